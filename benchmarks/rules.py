@@ -16,7 +16,7 @@ from pathlib import Path
 
 import turnspan
 from turnspan._checks import flags
-from turnspan._checks.facts import ActionFacts, TurnFacts
+from turnspan._model.facts import ActionFacts, TurnFacts
 from turnspan._review.audit.findings import ACROSS_RUNS, THRESHOLDS, score
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

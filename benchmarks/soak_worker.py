@@ -14,7 +14,7 @@ import workload
 from worker import Contender, Invalid, exported_spans, serve
 
 import turnspan
-from turnspan._loop.trails import Trails
+from turnspan._loop.inferred_runs import InferredRunIndex
 
 TEMPLATE = (
     f"{workload.SYSTEM_PROMPT}\n\nThe tools are get_order, search_help and refund. Reply with a Thought, "
@@ -127,7 +127,7 @@ class Soaked(Contender):
     def find_runs(self, style, runs, turns, seed):
         rng = random.Random(seed)
         loops = [self.begin(style, rng, turns) for _ in range(runs)]
-        claim, found, new = Trails.claim, [], []
+        claim, found, new = InferredRunIndex.claim, [], []
 
         def timed_claim(*arguments):
             start = time.perf_counter()
@@ -135,11 +135,11 @@ class Soaked(Contender):
             (new if trail is None else found).append(time.perf_counter() - start)
             return trail
 
-        Trails.claim = timed_claim
+        InferredRunIndex.claim = timed_claim
         whole = self.timed(
             lambda: [request_from_nowhere(loop) for loop in loops for _ in range(turns)], runs * turns
         )
-        Trails.claim = claim
+        InferredRunIndex.claim = claim
         self.check(runs=runs, turns=turns, marks=[])
         return {"found": median(found), "new": median(new), "turn": whole["cpu"]}
 

@@ -63,15 +63,15 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
 @pytest.mark.parametrize(
     ("stage", "target"),
     [
-        ("the price lookup", "turnspan._loop.call.call_cost"),
-        ("reading a reply", "turnspan._loop.grammar.read_reply"),
+        ("the price lookup", "turnspan._loop.model_call.call_cost"),
+        ("reading a reply", "turnspan._grammar.read_reply"),
         ("reading a reply", "turnspan._loop.turn.read_message"),
-        ("reading a request", "turnspan._loop.call.Call.write_input"),
+        ("reading a request", "turnspan._loop.model_call.Call.write_input"),
         ("reading observations", "turnspan._loop.turn.Turn.observe"),
-        ("reading a tool's result", "turnspan._loop.execution.result_snapshot"),
+        ("reading a tool's result", "turnspan._loop.tool_call.result_snapshot"),
         ("ending a turn", "turnspan._checks.flags.Checker.check"),
-        ("writing a span", "turnspan._emit.chain.link"),
-        ("recording metrics", "turnspan._emit.metrics.Metrics._bound"),
+        ("writing a span", "turnspan._model.chain.link"),
+        ("recording metrics", "turnspan._export.metrics.Metrics._bound"),
     ],
 )
 def test_a_stage_of_ours(traced, expect_fault, monkeypatch, stage, target):

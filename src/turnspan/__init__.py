@@ -8,12 +8,12 @@ from turnspan._version import VERSION
 if TYPE_CHECKING:
     from turnspan._checks.guard import Guard
     from turnspan._errors import Blocked
+    from turnspan._instrument.context import context
+    from turnspan._instrument.decorators import agent, llm, tool
+    from turnspan._instrument.manual import current_turn, score, turn
+    from turnspan._instrument.registry import tools
+    from turnspan._instrument.targets import patch
     from turnspan._lifecycle import flush, instrument, uninstrument
-    from turnspan._wrap.ambient import context
-    from turnspan._wrap.by_hand import current_turn, score, turn
-    from turnspan._wrap.by_name import patch
-    from turnspan._wrap.decorators import agent, llm, tool
-    from turnspan._wrap.registry import tools
 
 __version__ = VERSION
 __all__ = [
@@ -38,11 +38,11 @@ _HOMES = {
     "_checks.guard": ("Guard",),
     "_errors": ("Blocked",),
     "_lifecycle": ("flush", "instrument", "uninstrument"),
-    "_wrap.ambient": ("context",),
-    "_wrap.by_hand": ("current_turn", "score", "turn"),
-    "_wrap.by_name": ("patch",),
-    "_wrap.decorators": ("agent", "llm", "tool"),
-    "_wrap.registry": ("tools",),
+    "_instrument.context": ("context",),
+    "_instrument.manual": ("current_turn", "score", "turn"),
+    "_instrument.targets": ("patch",),
+    "_instrument.decorators": ("agent", "llm", "tool"),
+    "_instrument.registry": ("tools",),
 }
 
 if not TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from turnspan._runtime import Runtime, StandIn
+    from turnspan._runtime import Replayer, Runtime
 
 runtime: "Runtime | None" = None
-stand_in: "StandIn | None" = None  # set for the length of a replay, whichever runtime is in force
+replayer: "Replayer | None" = None  # set for the length of a replay, whichever runtime is in force

@@ -58,9 +58,8 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     A bad setting raises `ValueError` and leaves everything as it was.
     """
     from turnspan import _settings
-    from turnspan._clients import seam
+    from turnspan._instrument import client_patch, targets, threads
     from turnspan._runtime import Runtime
-    from turnspan._wrap import by_name, threads
 
     with _lock:
         merged = {**_given, **settings}
@@ -76,10 +75,10 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         _hook_process()
         _active.runtime = runtime
         try:
-            runtime.routes.start(runtime.patches, on_new_provider=_run_first_at_exit)
-            seam.install(runtime)
+            runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
+            client_patch.install(runtime)
             threads.install(runtime.patches)
-            by_name.apply_settings(runtime)
+            targets.apply_settings(runtime)
         except BaseException:
             uninstrument()
             raise
@@ -87,11 +86,11 @@ def instrument(**settings: Unpack[Keywords]) -> None:
 
 def uninstrument() -> None:
     """End the runs that are open, deliver what is queued, and remove every patch."""
-    if _active.stand_in is None:  # in a replay, the patches keep the model and the tools from running
+    if _active.replayer is None:  # in a replay, the patches keep the model and the tools from running
         _stop()
-        if (by_name := sys.modules.get("turnspan._wrap.by_name")) is not None:
+        if (targets := sys.modules.get("turnspan._instrument.targets")) is not None:
             with contained("stopping"):
-                by_name.undo()
+                targets.undo()
 
 
 def _stop() -> None:
@@ -133,7 +132,7 @@ def _after_fork() -> None:
         return
     with contained("forking"):
         runtime.after_fork()
-        sys.modules["turnspan._wrap.by_name"].say_no_more()
+        sys.modules["turnspan._instrument.targets"].suppress_target_warnings()
         leave = os._exit
 
         def deliver_then_exit(status: int) -> NoReturn:

@@ -8,27 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from turnspan import _active
-from turnspan._emit.gate import Gate
-from turnspan._emit.redact import Redactor
-from turnspan._export.routes import Routes
+from turnspan._export.destinations import Destinations
 from turnspan._faults import contained
+from turnspan._loop.inferred_runs import InferredRunIndex, RunMatchState
 from turnspan._loop.prompts import Prompts
 from turnspan._loop.reaper import Reaper
-from turnspan._loop.trails import Trail, Trails
 from turnspan._patching import Patches
 from turnspan._settings import Settings
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
 
 if TYPE_CHECKING:
-    from turnspan._loop.call import Call
-    from turnspan._loop.execution import Execution
-    from turnspan._loop.records import Request
+    from turnspan._loop.model_call import Call
     from turnspan._loop.run import Run
+    from turnspan._loop.tool_call import Execution
+    from turnspan._model.records import Request
 
 # A program that peeks at a stream comes back to it at once. One that broke out does not.
 _PAUSE_SECONDS = 2.0
 
 
-class StandIn(Protocol):
+class Replayer(Protocol):
     """Gives results in place of clients and wrapped functions, which then do not run."""
 
     def sender(self, call: "Call | None", request: "Request | None", *, is_async: bool) -> Any:
@@ -58,7 +58,7 @@ class Runtime:
         self.stopped = False
         self.program_name = program_name()
         redacts = settings.redact or settings.redact_patterns or settings.redactor
-        self.gate = Gate(
+        self.sanitizer = Sanitizer(
             Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
         )
         self.prompts = Prompts()
@@ -66,16 +66,16 @@ class Runtime:
         self.clients: set[str] = set()  # the libraries that are patched
         self.called_clients: set[str] = set()
         self.before_run: list[Callable[[], None]] = []
-        self.routes = Routes(settings, self.program_name)
-        self.route = self.routes.current
+        self.destinations = Destinations(settings, self.program_name)
+        self.route = self.destinations.current
         self._begin_process()
 
     @property
-    def stand_in(self) -> StandIn | None:
-        return _active.stand_in
+    def replayer(self) -> Replayer | None:
+        return _active.replayer
 
     def _begin_process(self) -> None:
-        self.trails = Trails()
+        self.trails = InferredRunIndex()
         self.reaper = Reaper(self._sweep, min(self.settings.idle_timeout / 2, 1.0))
         self._runs: dict[Run, None] = {}
 
@@ -84,7 +84,7 @@ class Runtime:
         for run in self._runs:
             run.lock, run.ended, run.streams = threading.RLock(), True, []
         self._begin_process()
-        self.routes.after_fork()
+        self.destinations.after_fork()
 
     def opened(self, run: "Run") -> None:
         self._runs[run] = None
@@ -93,12 +93,12 @@ class Runtime:
             with contained("wrapping tools"):
                 hook()
 
-    def closed(self, run: "Run", trail: Trail | None) -> None:
+    def closed(self, run: "Run", trail: RunMatchState | None) -> None:
         self._runs.pop(run, None)
         if trail is not None:
             self.trails.retire(trail)
         if run.parent is None:
-            self.routes.after_run()
+            self.destinations.after_run()
 
     def _sweep(self, *, impatient: bool = False) -> None:
         now, idle_timeout = time.monotonic(), self.settings.idle_timeout
@@ -112,17 +112,25 @@ class Runtime:
         for run in self.trails.overdue(idle_timeout, impatient=impatient):
             run.end("idle_timeout")
 
-    def flush(self, timeout: float) -> bool:
+    def open_runs(self) -> "list[Run]":
+        """The runs that have not ended, newest first."""
+        return list(self._runs)[::-1]
+
+    def settle(self) -> None:
+        """End the streams and inferred runs that the program has left, without waiting for their grace."""
         self.reaper.catch_up()
         self._sweep(impatient=True)
-        return self.routes.flush(timeout)
+
+    def flush(self, timeout: float) -> bool:
+        self.settle()
+        return self.destinations.flush(timeout)
 
     def stop(self, timeout: float) -> None:
         self.stopped = True
         self.reaper.stop()
         self.reaper.catch_up()
         self.patches.undo()
-        for run in reversed(list(self._runs)):
+        for run in self.open_runs():
             with contained("ending a run"):
                 run.end("exit")
-        self.routes.close(timeout)
+        self.destinations.close(timeout)

@@ -13,11 +13,11 @@ from typing import Any
 
 from turnspan._checks import flags as flag_rules
 from turnspan._checks.guard import Guard
-from turnspan._emit import budget, redact
-from turnspan._emit.cost import PRICE_KEYS, Rates
-from turnspan._emit.messages import KINDS
 from turnspan._errors import UsageError
 from turnspan._faults import warn_once
+from turnspan._formats.cost import PRICE_KEYS, Rates
+from turnspan._text import budget, redact
+from turnspan._text.messages import KINDS
 
 PREFIX = "TURNSPAN_"
 _STANDARD_CONTENT_SWITCH = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

@@ -8,10 +8,10 @@ from support.model import Model
 from support.wire import Say
 
 import turnspan
-from turnspan._emit import names
-from turnspan._emit.entries import Event
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Evaluation
+from turnspan._model import names
+from turnspan._model.entries import Event
+from turnspan._model.recorded import Evaluation
 
 PROMPT = (
     "You are a shop's support agent. Check an order before you refund it. Refunds over $50 need approval."

@@ -4,10 +4,10 @@ import json
 import random
 import time
 
-from turnspan._emit import chain, names
-from turnspan._emit.entries import Entry, SpanData
-from turnspan._emit.gate import sha256
 from turnspan._journal.writer import JournalWriter
+from turnspan._model import chain, names
+from turnspan._model.entries import Entry, SpanData
+from turnspan._model.hashing import sha256
 
 KINDS = frozenset({"thought", "action", "observation", "answer", "messages", "state"})
 PROMPT = "You look up orders. Think, then act."

@@ -7,13 +7,13 @@ import pytest
 from journal.forgery import lines_of, make_keys, rechain, records_of, segments
 from journal.handmade import Story, open_writer, record
 
-from turnspan._emit import names
-from turnspan._emit.entries import Event
 from turnspan._errors import UsageError
 from turnspan._journal import reader
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Evaluation, assemble
 from turnspan._journal.verify import verify
+from turnspan._model import names
+from turnspan._model.entries import Event
+from turnspan._model.recorded import Evaluation, assemble
 
 
 def found(command, word):

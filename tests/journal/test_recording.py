@@ -15,12 +15,12 @@ from support.otlp import Receiver
 from support.wire import call
 
 import turnspan
-from turnspan._emit import names
-from turnspan._emit.entries import Event
 from turnspan._export import otlp
 from turnspan._journal import export
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Evaluation
+from turnspan._model import names
+from turnspan._model.entries import Event
+from turnspan._model.recorded import Evaluation
 
 TEMPLATE = "You handle refunds for {shop}."
 KEY = "sk-proj-" + "a1B2" * 12

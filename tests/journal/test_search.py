@@ -4,10 +4,10 @@ import random
 import pytest
 from journal.handmade import SECOND, Story, record
 
-from turnspan._emit import names
 from turnspan._journal.reader import Journal
 from turnspan._journal.search import search
 from turnspan._journal.selection import EVERYTHING
+from turnspan._model import names
 
 TEXTS = [
     "订单已退款，请查收",

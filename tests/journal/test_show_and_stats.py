@@ -3,8 +3,8 @@ import json
 import pytest
 from journal.handmade import PROMPT, Story, record
 
-from turnspan._emit import names
-from turnspan._emit.gate import sha256
+from turnspan._model import names
+from turnspan._model.hashing import sha256
 
 HOSTILE = "\x1b[2J\x9b31m\u202e\x7f\r\nturn 9  final"
 

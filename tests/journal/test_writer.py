@@ -14,13 +14,13 @@ from journal import independent
 from journal.forgery import records_of, segments
 from journal.handmade import KINDS, PROMPT, Story, open_writer, record
 
-from turnspan._emit import names
-from turnspan._emit.gate import sha256
 from turnspan._errors import UsageError
 from turnspan._journal import appender, writer
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import assemble
 from turnspan._journal.verify import verify
+from turnspan._model import names
+from turnspan._model.hashing import sha256
+from turnspan._model.recorded import assemble
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 

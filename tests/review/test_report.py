@@ -17,8 +17,8 @@ from support.wire import Say, call
 
 import turnspan
 from turnspan import _cli
-from turnspan._emit import names
 from turnspan._journal.verify import verify
+from turnspan._model import names
 
 JOURNAL = Path("journal")
 REPORT = Path("report.html")

@@ -7,7 +7,7 @@ import pytest
 from services.queries import filled, panels, recipes
 from services.servers import HERE
 
-from turnspan._emit import names
+from turnspan._model import names
 
 TYPED = dict.fromkeys(["conversation", "run", "tool", "text", "prompt"], 'a "b" (c)\\')
 PANELS = {title: panel["targets"][0]["query"] for title, panel in panels("tempo").items()}

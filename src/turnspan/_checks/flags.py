@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from turnspan._checks.facts import ActionFacts, TurnFacts
+from turnspan._model.facts import ActionFacts, TurnFacts
 
 # Each rule, with its default threshold if it has one.
 THRESHOLDS: dict[str, float | None] = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes
 from turnspan._errors import UsageError
 from turnspan._faults import contained
 from turnspan._loop.specs import Grant
+from turnspan._model import names
+from turnspan._model.entries import Attributes
 
 _MOST_LISTED = 256
 
@@ -69,7 +69,7 @@ class Permissions(NamedTuple):
             return "unknown"
         return "missing" if self.missing else "excess" if self.excess else "ok"
 
-    def write(self, attributes: Attributes, gate: Callable[[str], str]) -> None:
+    def write(self, attributes: Attributes, sanitizer: Callable[[str], str]) -> None:
         if self.required is None and self.granted is None:
             return
         listed = {
@@ -80,7 +80,7 @@ class Permissions(NamedTuple):
         }
         for name, permissions in listed.items():
             if permissions is not None:
-                attributes[name] = tuple(map(gate, sorted(permissions)[:_MOST_LISTED]))
+                attributes[name] = tuple(map(sanitizer, sorted(permissions)[:_MOST_LISTED]))
 
 
 UNKNOWN = Permissions()

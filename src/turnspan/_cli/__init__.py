@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from turnspan._emit.terminal import harmless
 from turnspan._errors import ProgramError, UsageError
+from turnspan._text.terminal import harmless
 from turnspan._version import VERSION
 
 COMMANDS = {

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 
 from turnspan import _settings
 from turnspan._cli import options
-from turnspan._emit.gate import Gate
-from turnspan._emit.redact import Redactor
-from turnspan._emit.terminal import dollars, harmless, one_line
 from turnspan._errors import UsageError
-from turnspan._journal import printing
-from turnspan._journal.printing import SHORT_ID, counted
-from turnspan._journal.progress import Progress
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Evaluation, Run
 from turnspan._journal.selection import EVERYTHING
+from turnspan._model.recorded import Evaluation, Run
+from turnspan._render import printing
+from turnspan._render.printing import SHORT_ID, counted
+from turnspan._render.progress import Progress
 from turnspan._review.audit.findings import Rules, audit_run
 from turnspan._review.audit.ranking import Ranking, Report
 from turnspan._review.judge.verdicts import FAIL, NO_VERDICT, PASS
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
+from turnspan._text.terminal import dollars, harmless, one_line
 
 if TYPE_CHECKING:
     from turnspan._review.judge.asking import Judge
@@ -134,7 +134,7 @@ def _judge(model: str) -> "Judge":
         options.setting("redactor"),
     )
     explains = content is None or content >= NEEDED_KINDS
-    return Judge(model.strip(), Gate(redactor), options.setting("prices") or {}, explains=explains)
+    return Judge(model.strip(), Sanitizer(redactor), options.setting("prices") or {}, explains=explains)
 
 
 def _total(journal: Journal, arguments: argparse.Namespace) -> int:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._emit import names
-from turnspan._emit.terminal import dollars, duration, harmless, one_line
-from turnspan._journal import printing
-from turnspan._journal.printing import SHORT_ID, UNKNOWN
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Run
+from turnspan._model import names
+from turnspan._model.recorded import Run
+from turnspan._render import printing
+from turnspan._render.printing import SHORT_ID, UNKNOWN
 from turnspan._review.diff import family
 from turnspan._review.diff.comparison import Comparison, Parting
 from turnspan._review.diff.text import Difference, Ignoring, show
+from turnspan._text.terminal import dollars, duration, harmless, one_line
 
 _SHORT_VALUE = 40
 _TOTALS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -8,11 +8,11 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from turnspan._cli import options
-from turnspan._emit import budget
 from turnspan._errors import UsageError
 from turnspan._export import otlp
 from turnspan._journal.export import Exporter
-from turnspan._journal.printing import counted, print_json
+from turnspan._render.printing import counted, print_json
+from turnspan._text import budget
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

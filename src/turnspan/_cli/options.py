@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from turnspan import _settings
-from turnspan._emit import names
-from turnspan._emit.terminal import harmless
 from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
+from turnspan._model import names
+from turnspan._text.terminal import harmless
 
 RUN_HELP = "the start of a run's id, or `last`"
 TIME_HELP = "an age such as 30m, 12h or 7d, or an ISO date or time, local unless it has a zone"

@@ -13,10 +13,10 @@ from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
 from turnspan._errors import ProgramError, UsageError
-from turnspan._wrap import by_name
+from turnspan._instrument import targets
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_AFTER_STATEMENT = "__import__('sys').modules['turnspan._wrap.by_name'].after_statement()"
+_AFTER_STATEMENT = "__import__('sys').modules['turnspan._instrument.targets'].after_statement()"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -41,7 +41,7 @@ class Program:
         if self._is_packed or not sys.flags.safe_path:
             sys.path.insert(0, os.path.abspath(self._name) if self._is_packed else first)
         sys.argv = list(words)
-        by_name.script_aliases.update({"__main__", self._name if is_module else Path(self._name).stem})
+        targets.script_aliases.update({"__main__", self._name if is_module else Path(self._name).stem})
 
     def run(self) -> None:
         main = ModuleType("__main__")
@@ -56,7 +56,7 @@ class Program:
                 else self._load_script(namespace)
             )
         except Exception as error:
-            by_name.say_no_more()
+            targets.suppress_target_warnings()
             if isinstance(error, UsageError):
                 raise
             raise ProgramError(error) from None  # a syntax error, or one from a package's __init__
@@ -88,17 +88,17 @@ class Program:
             raise UsageError(f"{error}.") from None
         namespace.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
         namespace.update(__package__=spec.parent, __spec__=spec)
-        source = spec.loader.get_source(spec.name) if by_name.script_targets() else None
+        source = spec.loader.get_source(spec.name) if targets.script_targets() else None
         return code if source is None else _compile(source, spec.origin)
 
 
 def _compile(source: str | bytes, path: str) -> CodeType:
-    if not (targets := by_name.script_targets()):
+    if not (wanted := targets.script_targets()):
         return compile(source, path, "exec", dont_inherit=True)
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     bound = set(_bound_names(tree))
-    for target in targets:
+    for target in wanted:
         if target.path[0] not in bound and "*" not in bound:
             raise target.missing(target.path[0], bound)
     _watch(tree)

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from turnspan._cli import options
-from turnspan._emit.terminal import one_line
-from turnspan._journal.printing import counted, print_json
 from turnspan._journal.prune import plan_prune, prune
+from turnspan._render.printing import counted, print_json
+from turnspan._text.terminal import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,11 +14,11 @@ from turnspan._cli.program import Program, without_our_frames
 from turnspan._cli.run import add_program_arguments, settings_from
 from turnspan._errors import ProgramError
 from turnspan._review.diff.text import Ignoring
-from turnspan._review.replay import session
-from turnspan._review.replay.selection import Recordings
-from turnspan._review.replay.stand_in import Player
-from turnspan._review.replay.verdict import Halt, Refusal, describe, summarise
 from turnspan._runtime import program_name
+from turnspan._testing.replay import session
+from turnspan._testing.replay.player import Player
+from turnspan._testing.replay.selection import Recordings
+from turnspan._testing.replay.verdict import Halt, Refusal, describe, summarise
 
 # How long a program gets to unwind. It may catch everything, or wait for a thread that was halted.
 _GRACE_SECONDS = 3.0

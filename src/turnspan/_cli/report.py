@@ -11,17 +11,17 @@ from pathlib import Path
 
 from turnspan._cli import options
 from turnspan._cli import verify as verify_command
-from turnspan._emit.terminal import harmless
 from turnspan._errors import UsageError
 from turnspan._journal import layout
-from turnspan._journal.printing import counted, iso_time
-from turnspan._journal.progress import Progress
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Run
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import PublicKey
+from turnspan._model.recorded import Run
+from turnspan._render.printing import counted, iso_time
+from turnspan._render.progress import Progress
 from turnspan._review.report.checks import Checked
 from turnspan._review.report.page import render
+from turnspan._text.terminal import harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._emit.terminal import dollars, duration
-from turnspan._journal import printing
-from turnspan._journal.printing import SHORT_ID, UNKNOWN
 from turnspan._journal.reader import RunSummary
+from turnspan._render import printing
+from turnspan._render.printing import SHORT_ID, UNKNOWN
+from turnspan._text.terminal import dollars, duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._emit.terminal import one_line
 from turnspan._errors import UsageError
-from turnspan._journal import printing
 from turnspan._journal.search import Hit, search
 from turnspan._journal.selection import EVERYTHING
+from turnspan._render import printing
+from turnspan._text.terminal import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

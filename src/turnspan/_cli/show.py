@@ -5,15 +5,15 @@ import dataclasses
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._emit import names
-from turnspan._emit.entries import Event, SpanData
-from turnspan._emit.terminal import harmless
 from turnspan._errors import UsageError
-from turnspan._journal.printing import counted, iso_time, print_json
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Run, Turn
 from turnspan._journal.state import state_changes
-from turnspan._journal.transcript import transcript
+from turnspan._model import names
+from turnspan._model.entries import Event, SpanData
+from turnspan._model.recorded import Run, Turn
+from turnspan._render.printing import counted, iso_time, print_json
+from turnspan._render.transcript import transcript
+from turnspan._text.terminal import harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._emit.terminal import one_line
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.findings import Finding, Verification
-from turnspan._journal.printing import counted, print_json
 from turnspan._journal.prune import checkpoint
 from turnspan._journal.verify import verify
+from turnspan._render.printing import counted, print_json
+from turnspan._text.terminal import one_line
 
 _MOST_PROBLEMS = 20
 _MOST_NOTES = 5

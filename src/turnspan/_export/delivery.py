@@ -12,11 +12,11 @@ from opentelemetry import context as otel_context
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from turnspan._emit.gate import mend
 from turnspan._export import encoding
 from turnspan._export.otlp import BATCH_BYTES, BATCH_SPANS, span_bytes
 from turnspan._faults import logger, report, warn_once
-from turnspan._loop.reaper import start_thread
+from turnspan._text.sanitizer import fix_surrogates
+from turnspan._threads import start_thread
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _DELAY_MILLISECONDS = 1000
@@ -195,8 +195,8 @@ class Delivery(SpanProcessor):
 
 def _mend_in_place(span: ReadableSpan) -> None:
     """Other instrumentation's spans share our batches, which one lone surrogate would lose."""
-    span._name = mend(span.name)
+    span._name = fix_surrogates(span.name)
     if span.status.description:
-        span._status = type(span.status)(span.status.status_code, mend(span.status.description))
+        span._status = type(span.status)(span.status.status_code, fix_surrogates(span.status.description))
     for event in span.events:
-        event._name = mend(event.name)
+        event._name = fix_surrogates(event.name)

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.trace import StatusCode
 
-from turnspan._emit import names
+from turnspan._model import names
 
 # Attributes whose values recur from span to span, and so are encoded once for each batch.
 _RECURRING = frozenset(

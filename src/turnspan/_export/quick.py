@@ -14,10 +14,10 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, Status
 
-from turnspan._emit import names
-from turnspan._emit.delegating import DelegatingSpan
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._emit.spans import new_id
+from turnspan._export.delegating import DelegatingSpan
+from turnspan._export.spans import new_id
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
 from turnspan._version import VERSION
 
 _UNSET = Status()

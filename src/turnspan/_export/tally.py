@@ -8,8 +8,8 @@ from opentelemetry.metrics import Meter
 from opentelemetry.sdk.metrics import Exemplar
 from opentelemetry.sdk.metrics.export import AggregationTemporality, Histogram, HistogramDataPoint, Metric
 
-from turnspan._emit.metrics import HISTOGRAMS, Labels, Metrics
-from turnspan._emit.spans import OpenSpan
+from turnspan._export.metrics import HISTOGRAMS, Labels, Metrics
+from turnspan._export.spans import OpenSpan
 from turnspan._faults import report
 
 # Each of these asks for something that only the SDK's own histograms do.

@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from turnspan._emit.entries import Entry
-from turnspan._emit.fit import to_json
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.codec import encode_entry
@@ -15,6 +13,8 @@ from turnspan._journal.layout import Record
 from turnspan._journal.process import describe_process
 from turnspan._journal.signing import SigningKey
 from turnspan._journal.texts import Packer
+from turnspan._model.entries import Entry
+from turnspan._text.fit import to_json
 
 SEGMENT_BYTES = 32 * 1024 * 1024
 SEGMENT_SECONDS = 3600

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from turnspan._emit import names
-from turnspan._emit.entries import Entry, Event, SpanData
 from turnspan._journal.layout import Record
-from turnspan._journal.run import PROMPT, Evaluation, Process
 from turnspan._journal.texts import LONG, Packer, unpack
+from turnspan._model import names
+from turnspan._model.entries import Entry, Event, SpanData
+from turnspan._model.recorded import PROMPT, Evaluation, Process
 
 ENTRY_TYPES = ("start", "turn", "end")
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from turnspan._emit import names
 from turnspan._journal import layout
 from turnspan._journal.findings import Finding, ProblemKind
 from turnspan._journal.layout import Record, Segment
+from turnspan._model import names
 
 
 @dataclass(slots=True)

@@ -11,17 +11,17 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from turnspan._emit import names
-from turnspan._emit.budget import Budget
-from turnspan._emit.entries import Attributes, Entry, SpanData
-from turnspan._emit.entries import Event as EventData
-from turnspan._emit.fit import cut, to_json
-from turnspan._emit.terminal import harmless
 from turnspan._errors import UsageError
 from turnspan._journal import layout
-from turnspan._journal.progress import Progress
 from turnspan._journal.reader import Journal, Texts
-from turnspan._journal.run import Evaluation, Process
+from turnspan._model import names
+from turnspan._model.entries import Attributes, Entry, SpanData
+from turnspan._model.entries import Event as EventData
+from turnspan._model.recorded import Evaluation, Process
+from turnspan._render.progress import Progress
+from turnspan._text.budget import Budget
+from turnspan._text.fit import cut, to_json
+from turnspan._text.terminal import harmless
 
 Send = Callable[[Sequence[ReadableSpan]], bool]  # True if the backend took them all
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from turnspan._journal import layout
-from turnspan._journal.run import Run
+from turnspan._model.recorded import Run
 
 # docs/journal.md explains each.
 ProblemKind = Literal[

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from turnspan._errors import UsageError
 from turnspan._journal import layout, rows
 from turnspan._journal.layout import Segment
-from turnspan._journal.progress import Progress
+from turnspan._render.progress import Progress
 
 _WAIT_SECONDS = 900  # another command may be indexing a large journal
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from turnspan._emit import chain, names
-from turnspan._emit.entries import SpanData
 from turnspan._journal.layout import Record
 from turnspan._journal.texts import TEXT
+from turnspan._model import chain, names
+from turnspan._model.entries import SpanData
 
 
 def link_of(turn: Record) -> str:

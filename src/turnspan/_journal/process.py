@@ -6,8 +6,8 @@ import re
 import sys
 from collections.abc import Collection, Mapping
 
-from turnspan._emit.entries import AttributeValue
 from turnspan._journal.layout import Record
+from turnspan._model.entries import AttributeValue
 from turnspan._version import VERSION
 
 _METADATA_FOLDER = re.compile(r"([^-]+)-([^-]+)(?:-.*)?\.(?:dist|egg)-info")

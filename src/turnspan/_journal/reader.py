@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from turnspan._emit.entries import Entry
 from turnspan._errors import UsageError
 from turnspan._journal import codec, layout
 from turnspan._journal.appender import append_segment
 from turnspan._journal.index import Index
 from turnspan._journal.layout import Record
 from turnspan._journal.rows import text_key
-from turnspan._journal.run import Evaluation, Process, Run, assemble
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import SigningKey
+from turnspan._model.entries import Entry
+from turnspan._model.recorded import Evaluation, Process, Run, assemble
 
 _PAGE = 500
 _OPEN_FILES = 16

@@ -3,11 +3,11 @@
 import sqlite3
 from typing import Any
 
-from turnspan._emit import names
 from turnspan._journal import layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
-from turnspan._journal.run import flags_of, scores_of
+from turnspan._model import names
+from turnspan._model.recorded import flags_of, scores_of
 
 VERSION = layout.FORMAT * 1000 + 2  # a change to the tables or to what they hold adds one
 _TABLES = {

@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable
 
-from turnspan._emit import names
 from turnspan._journal import layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.diagnosis import explain_break, subject
 from turnspan._journal.findings import Finding, NoteKind, ProblemKind
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RunLinks, link_of
-from turnspan._journal.printing import counted
-from turnspan._journal.progress import Progress
+from turnspan._model import names
+from turnspan._render.printing import counted
+from turnspan._render.progress import Progress
 
 # Inside a JSON string every quote is escaped, so only a real reference matches.
 _REFERENCE = re.compile(rb'\{"\$(?:text|json)":"([0-9a-f]{64})"\}')

@@ -10,14 +10,14 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from turnspan._emit import names
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.index import writing
-from turnspan._journal.progress import Progress
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._journal.texts import unpack
+from turnspan._model import names
+from turnspan._render.progress import Progress
 
 MOST_WORDS = 32
 

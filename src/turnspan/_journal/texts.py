@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from turnspan._emit.fit import to_json
 from turnspan._journal.layout import text_hash
+from turnspan._text.fit import to_json
 
 TEXT = "$text"
 JSON = "$json"

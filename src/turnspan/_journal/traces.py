@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turnspan._emit import names
-from turnspan._emit.fit import CUT_MARK
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.findings import Finding
 from turnspan._journal.layout import Record
-from turnspan._journal.printing import counted
 from turnspan._journal.texts import TEXT
+from turnspan._model import names
+from turnspan._model.values import CUT_MARK
+from turnspan._render.printing import counted
 
 _FORMS = "save it as JSON from Jaeger (Download JSON) or from Tempo (/api/traces/ID)"
 

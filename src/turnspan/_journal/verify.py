@@ -8,11 +8,11 @@ from turnspan._journal import layout
 from turnspan._journal.findings import Finding, Verification
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RootedLinks, RunLinks
-from turnspan._journal.printing import counted
-from turnspan._journal.progress import Progress
 from turnspan._journal.scan import Scan
 from turnspan._journal.signing import PublicKey
 from turnspan._journal.traces import SavedTraces
+from turnspan._render.printing import counted
+from turnspan._render.progress import Progress
 
 
 def verify(

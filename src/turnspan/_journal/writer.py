@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from turnspan import _faults
-from turnspan._emit.entries import AttributeValue, Entry
 from turnspan._journal.appender import Appender
 from turnspan._journal.process import describe_process
 from turnspan._journal.signing import SigningKey
+from turnspan._model.entries import AttributeValue, Entry
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _SPAN_BYTES = 2048  # a span's attributes and evidence, roughly

@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from turnspan._emit import names
-from turnspan._emit.entries import Event, SpanData
-from turnspan._emit.fit import cut
-from turnspan._emit.gate import Gate
-from turnspan._emit.values import Snapshot, printed
 from turnspan._errors import Blocked
+from turnspan._model import names
+from turnspan._model.entries import Event, SpanData
+from turnspan._model.values import Snapshot, printed
+from turnspan._text.fit import cut
+from turnspan._text.sanitizer import Sanitizer
 
 if TYPE_CHECKING:
     from turnspan._loop.run import Run
@@ -73,19 +73,21 @@ def _decoded(text: str) -> Any:
         return None
 
 
-def mark_failed(data: SpanData, error_type: str, message: str | None, gate: Gate) -> None:
-    data.attributes[names.ERROR_TYPE] = gate.name(error_type)
-    data.error = cut(gate.text(message), STATUS_BYTES) if message else ""
+def mark_failed(data: SpanData, error_type: str, message: str | None, sanitizer: Sanitizer) -> None:
+    data.attributes[names.ERROR_TYPE] = sanitizer.name(error_type)
+    data.error = cut(sanitizer.text(message), STATUS_BYTES) if message else ""
 
 
-def mark_raised(data: SpanData, error: BaseException, time: int, gate: Gate, *, with_text: bool) -> None:
+def mark_raised(
+    data: SpanData, error: BaseException, time: int, sanitizer: Sanitizer, *, with_text: bool
+) -> None:
     """An exception's text may quote anything, so the caller says whether it may be shown."""
     message = printed(error) if with_text else None
-    mark_failed(data, type(error).__name__, message, gate)
+    mark_failed(data, type(error).__name__, message, sanitizer)
     event = Event(names.EXCEPTION_EVENT, time, {names.EXCEPTION_TYPE: data.attributes[names.ERROR_TYPE]})
     if message is not None:
-        frames = gate.text("".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES)))
-        event.attributes[names.EXCEPTION_MESSAGE] = cut(gate.text(message))
+        frames = sanitizer.text("".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES)))
+        event.attributes[names.EXCEPTION_MESSAGE] = cut(sanitizer.text(message))
         event.attributes[names.EXCEPTION_STACKTRACE] = cut(frames[-2000:])
     data.events.append(event)
 
@@ -93,9 +95,9 @@ def mark_raised(data: SpanData, error: BaseException, time: int, gate: Gate, *, 
 def write_refusal(run: "Run", data: SpanData, refusal: Blocked) -> None:
     # These reasons may quote an answer, an argument's key or an invented name.
     quotes = refusal.rule in ("check_answer", "validate_arguments", "allow", "") and not run.shows_all_text
-    data.attributes[names.GUARD_RULE] = run.gate.name(refusal.rule)
+    data.attributes[names.GUARD_RULE] = run.sanitizer.name(refusal.rule)
     reason = "refused" if quotes else str(refusal.reason)
-    data.attributes[names.GUARD_REASON] = cut(run.gate.text(reason), STATUS_BYTES)
+    data.attributes[names.GUARD_REASON] = cut(run.sanitizer.text(reason), STATUS_BYTES)
 
 
 def exception_evidence(run: "Run", error: BaseException) -> dict[str, Any]:
@@ -109,4 +111,4 @@ def exception_evidence(run: "Run", error: BaseException) -> dict[str, Any]:
         "body": Snapshot(getattr(error, "body", None)).value,
         "attributes": {k: copy.value for k, v in vars(error).items() if (copy := Snapshot(v)).exact},
     }
-    return {name: run.gate.value(value) for name, value in found.items() if value is not None}
+    return {name: run.sanitizer.value(value) for name, value in found.items() if value is not None}

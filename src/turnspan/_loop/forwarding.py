@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from turnspan._emit.delegating import DelegatingSpan
+from turnspan._export.delegating import DelegatingSpan
 
 if TYPE_CHECKING:
     from turnspan._loop.run import Run

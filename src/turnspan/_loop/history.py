@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnspan._loop.records import Message, Request, text_message, text_of
+from turnspan._model.records import Message, Request, text_message, text_of
 
 # Only the ends of a history are compared, so an edit deep in a long one is not seen.
 HEAD = 4

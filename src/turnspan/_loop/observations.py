@@ -4,13 +4,13 @@ import json
 import re
 from typing import Any
 
-from turnspan._emit.gate import readable_json
-from turnspan._loop import grammar
+from turnspan import _grammar as grammar
+from turnspan._loop.actions import Step
 from turnspan._loop.failures import TOOL_ERROR, looks_failed
 from turnspan._loop.history import Delta, reply_group
 from turnspan._loop.prompts import SYSTEM_ROLES
-from turnspan._loop.records import Message, Part, text_of
-from turnspan._loop.steps import Step
+from turnspan._model.records import Message, Part, text_of
+from turnspan._text.sanitizer import readable_json
 
 _SIGN = 48
 _COMPLAINT = re.compile(

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from turnspan._emit.gate import Gate, sha256
-from turnspan._loop.records import Message, Request, frozen, text_of
+from turnspan._model.hashing import sha256
+from turnspan._model.records import Message, Request, frozen, text_of
+from turnspan._text.sanitizer import Sanitizer
 
 _REMEMBERED = 32
 _LONGEST_REMEMBERED = 262_144
@@ -19,16 +20,16 @@ class Prompt(NamedTuple):
     hash: str
 
 
-class Offer:
+class ToolDefinitions:
     """The tools in a request."""
 
     __slots__ = ("definitions", "hash", "schemas", "wire")
 
-    def __init__(self, request: Request, gate: Gate) -> None:
+    def __init__(self, request: Request, sanitizer: Sanitizer) -> None:
         self.wire: list[Any] = frozen(list(request.tools))
         definitions = [request.convert_tool(tool) for tool in self.wire if type(tool) is dict]
         self.schemas: dict[str, Any] = {tool["name"]: tool.get("parameters") for tool in definitions}
-        self.definitions: list[Any] = gate.schema(definitions)
+        self.definitions: list[Any] = sanitizer.schema(definitions)
         self.hash = sha256(json.dumps(self.definitions, sort_keys=True, ensure_ascii=False))
 
 
@@ -44,12 +45,12 @@ def system_text(request: Request, messages: Sequence[Message]) -> str:
 class Prompts:
     def __init__(self) -> None:
         self._prompts: dict[tuple[str, str], Prompt] = {}
-        self._offers: list[Offer] = []
+        self._offers: list[ToolDefinitions] = []
 
-    def prompt(self, source: str, raw: str, gate: Gate) -> Prompt:
+    def prompt(self, source: str, raw: str, sanitizer: Sanitizer) -> Prompt:
         prompt = self._prompts.get((source, raw))
         if prompt is None:
-            text = gate.text(raw)
+            text = sanitizer.text(raw)
             prompt = Prompt(source, raw, text, sha256(text))
             if source != "first_message" and len(raw) <= _LONGEST_REMEMBERED:
                 if len(self._prompts) >= _REMEMBERED:
@@ -57,13 +58,15 @@ class Prompts:
                 self._prompts[source, raw] = prompt
         return prompt
 
-    def offer(self, request: Request, previous: Offer | None, gate: Gate) -> Offer | None:
+    def offer(
+        self, request: Request, previous: ToolDefinitions | None, sanitizer: Sanitizer
+    ) -> ToolDefinitions | None:
         if not request.tools:
             return None
         if previous is not None and previous.wire == request.tools:
             return previous
         offer = next((offer for offer in self._offers if offer.wire == request.tools), None)
         if offer is None:
-            offer = Offer(request, gate)
+            offer = ToolDefinitions(request, sanitizer)
             self._offers = [offer, *self._offers[: _REMEMBERED - 1]]
         return offer

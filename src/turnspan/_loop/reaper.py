@@ -1,12 +1,12 @@
 """One background thread, for what must end although the program will not come back to it."""
 
-import contextvars
 import gc
 import queue
 import threading
 from collections.abc import Callable
 
 from turnspan._faults import contained
+from turnspan._threads import start_thread
 
 _collecting_thread: int | None = None
 
@@ -14,13 +14,6 @@ _collecting_thread: int | None = None
 def _watch_collector(phase: str, _: object) -> None:
     global _collecting_thread
     _collecting_thread = threading.get_ident() if phase == "start" else None
-
-
-def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """In an empty context, so that the thread does not inherit the run that first needed it."""
-    thread = threading.Thread(target=target, name=f"turnspan-{name}", daemon=True)
-    contextvars.Context().run(thread.start)
-    return thread
 
 
 class Reaper:
@@ -45,7 +38,7 @@ class Reaper:
     def stop(self) -> None:
         self._stopped.set()
 
-    def safely(self, job: Callable[[], None]) -> None:
+    def run_outside_gc(self, job: Callable[[], None]) -> None:
         """Runs `job` now, unless this is the garbage collector, which may have interrupted any lock."""
         if _collecting_thread == threading.get_ident():
             self._postponed.put(job)

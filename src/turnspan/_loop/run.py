@@ -8,32 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
-from turnspan._checks.enforcement import admit_answer, enforce, over_budget
+from turnspan import _grammar as grammar
 from turnspan._checks.flags import Checker
-from turnspan._emit import names
-from turnspan._emit.budget import Budget
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._emit.messages import TURN_KINDS
-from turnspan._emit.spans import OpenSpan, Recorder, new_id
-from turnspan._emit.values import Snapshot, printed
 from turnspan._errors import Blocked
+from turnspan._export.spans import OpenSpan, Recorder, new_id
 from turnspan._faults import contained
-from turnspan._loop import grammar, marks
-from turnspan._loop.call import Call
+from turnspan._loop import match_keys
+from turnspan._loop.enforcement import admit_answer, enforce, over_budget
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.history import Delta, History
-from turnspan._loop.prompts import SYSTEM_ROLES, Offer, Prompt, system_text
-from turnspan._loop.records import Reply, Request, text_of
+from turnspan._loop.model_call import Call
+from turnspan._loop.prompts import SYSTEM_ROLES, Prompt, ToolDefinitions, system_text
 from turnspan._loop.run_span import close_run
 from turnspan._loop.scope import Activation, Scope
 from turnspan._loop.specs import AgentSpec, Grant
 from turnspan._loop.totals import Totals
 from turnspan._loop.turn import Turn
 from turnspan._loop.turn_span import close_turn
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.records import Reply, Request, text_of
+from turnspan._model.values import Snapshot, printed
+from turnspan._text.budget import Budget
+from turnspan._text.messages import TURN_KINDS
 
 if TYPE_CHECKING:
     from turnspan._checks.guard import Guard
-    from turnspan._loop.trails import Trail
+    from turnspan._loop.inferred_runs import RunMatchState
     from turnspan._runtime import Runtime
 
 _REMEMBERED_MENTIONS = 256
@@ -59,13 +60,13 @@ class Run:
         self.parent = parent = scope.run
         self.lock = threading.RLock()
         self.id = f"{new_id(128):032x}"
-        self.gate = gate = runtime.gate.for_run()
+        self.sanitizer = sanitizer = runtime.sanitizer.for_run()
         self.active_at = time.monotonic()
         self.ended = False
         self.leaving = False  # the agent has returned, and only its stream keeps the run open
         self.checks_on_leaving = False
         self.busy = 0  # calls and wrapped tools under way
-        self.trail: Trail | None = None
+        self.trail: RunMatchState | None = None
         self.turn: Turn | None = None
         self.last_turn: Turn | None = None
         self.sealed: list[Turn] = []  # explicit turns that wait for their observations
@@ -80,7 +81,7 @@ class Run:
         self.flags: set[str] = set()
         self.scores: Attributes = {}
         self.unmeasured: set[str] = set()
-        self.offer: Offer | None = None
+        self.offer: ToolDefinitions | None = None
         self.cue: str | None = None
         self.state: str | None = None  # as last read
         self.runs_code = self.has_run_tools = self.forces_tool = self.bars_tools = False
@@ -96,14 +97,14 @@ class Run:
         route = runtime.route()
         sinks = () if hollow else route.sinks
         self.metrics = route.metrics
-        name = gate.name(spec.name)
+        name = sanitizer.name(spec.name)
         self.agent_label = (names.AGENT_NAME, None if hollow else name)
         common: Attributes = {} if hollow else {names.AGENT_NAME: name, names.RUN_ID: self.id}
         self.conversation_id: str | None = (
             scope.ambient.conversation_id or (parent.conversation_id if parent else None) or conversation_id
         )
         if self.conversation_id:
-            common[names.CONVERSATION_ID] = gate.identifier(self.conversation_id)
+            common[names.CONVERSATION_ID] = sanitizer.identifier(self.conversation_id)
         # A nested run shares its caller's trace, and so the limit on that trace's size.
         budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
         self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.id, common, quick=route.quick)
@@ -113,13 +114,13 @@ class Run:
             self.is_watched = bool(sinks) or self.span.span.is_recording()
             runtime.opened(self)
         self.kinds = settings.content if self.is_watched else frozenset()
-        if runtime.stand_in is not None:  # a replay compares all the text, and stores none
+        if runtime.replayer is not None:  # a replay compares all the text, and stores none
             self.kinds |= TURN_KINDS | {"messages"}
         self.shows_all_text = self.kinds >= TURN_KINDS and "messages" in self.kinds
         self.has_journal = route.has_journal and not hollow
         self.keeps_evidence = self.has_journal and self.shows_all_text
         if spec.prompt is not None:
-            self.prompt = self.first_prompt = runtime.prompts.prompt("template", spec.prompt, gate)
+            self.prompt = self.first_prompt = runtime.prompts.prompt("template", spec.prompt, sanitizer)
 
     def _inherit(self, scope: Scope) -> None:
         parent, spec = self.parent, self.spec
@@ -136,7 +137,7 @@ class Run:
     def _start_span(self, scope: Scope, name: str, start: int) -> OpenSpan:
         attributes: Attributes = {names.OPERATION: "invoke_agent", names.INFERRED: self.inferred}
         if scope.ambient.user_id is not None:
-            attributes[names.USER_ID] = self.gate.identifier(scope.ambient.user_id)
+            attributes[names.USER_ID] = self.sanitizer.identifier(scope.ambient.user_id)
         if self.parent is not None:
             attributes[names.RUN_PARENT_ID] = self.parent.id
         span = self.recorder.start("run", f"invoke_agent {name}", self.outer, attributes, start)
@@ -155,11 +156,16 @@ class Run:
             if (
                 turn is not None
                 and turn.calls_in_flight
-                and not (turn.replied and marks.has_history(request))
+                and not (turn.replied and match_keys.has_history(request))
             ):
                 return self._begin_beside(turn, request, now)
             is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
-            if turn is not None and is_fresh and turn.takes_an_aside() and not marks.is_an_agents(request):
+            if (
+                turn is not None
+                and is_fresh
+                and turn.takes_an_aside()
+                and not match_keys.looks_like_agent_request(request)
+            ):
                 return self.begin_call_in_tool(request, turn, turn.span, now)
             delta = self.history.advance(request)
             if not (turn and any(step.native for step in turn.steps)) and self.history.messages:
@@ -169,7 +175,9 @@ class Run:
             earlier = self.sealed[-1] if self.sealed else turn
             acted = earlier is not None and earlier.replied and not earlier.concluded
             turn = self._turn_for(turn, delta, now, is_fresh=is_fresh)
-            is_next_task = delta.dropped and earlier and earlier.concluded and not marks.has_history(request)
+            is_next_task = (
+                delta.dropped and earlier and earlier.concluded and not match_keys.has_history(request)
+            )
             turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
             instructions, offer = self._read_setup(request, delta)
             turn.prompt, turn.offer = self.prompt, self.offer or turn.offer
@@ -181,7 +189,7 @@ class Run:
 
     def _is_another_conversation(self, request: Request) -> bool:
         """It has no history and a prompt of its own, as a summary's or a critic's has."""
-        if not self._system or marks.has_history(request) or self.history.resembles(request):
+        if not self._system or match_keys.has_history(request) or self.history.resembles(request):
             return False
         return not system_text(request, request.messages()).startswith(self._system[: len(self._system) // 2])
 
@@ -218,19 +226,21 @@ class Run:
             call.span.data.evidence["aside"] = True  # the next request does not build on this one
         if self.is_watched:
             with contained("reading a request"):
-                offer = self.runtime.prompts.offer(request, self.offer, self.gate)
+                offer = self.runtime.prompts.offer(request, self.offer, self.sanitizer)
                 whole = Delta("first", request.messages(), 0)
                 call.write_input(request, whole, request.instructions, offer, acted=self.turns > 1)
         return call
 
-    def _read_setup(self, request: Request, delta: Delta) -> tuple[str | None, Offer | None]:
+    def _read_setup(self, request: Request, delta: Delta) -> tuple[str | None, ToolDefinitions | None]:
         """Brings the prompt and tools up to date, and returns those of them that changed."""
         prompts, messages, everything = (
             self.runtime.prompts,
             self.history.messages,
             self.settings.full_history,
         )
-        offer = prompts.offer(request, self.offer, self.gate) or (self.offer if request.keeps_tools else None)
+        offer = prompts.offer(request, self.offer, self.sanitizer) or (
+            self.offer if request.keeps_tools else None
+        )
         new_offer = offer if everything or offer is not self.offer else None
         new_instructions = (
             request.instructions if everything or request.instructions != self._instructions else None
@@ -245,11 +255,11 @@ class Run:
             self._system = system
             self._mentions.clear()
             if self.spec.prompt is None:
-                self.prompt = prompts.prompt("system", system, self.gate)
+                self.prompt = prompts.prompt("system", system, self.sanitizer)
         if self.turns <= 1 and not self._opening:
             self._opening = next((text_of(m) for m in messages if m["role"] not in SYSTEM_ROLES), "")
             if self.prompt is None and self._opening:
-                self.prompt = prompts.prompt("first_message", self._opening, self.gate)
+                self.prompt = prompts.prompt("first_message", self._opening, self.sanitizer)
         self.first_prompt = self.first_prompt or self.prompt
         return new_instructions, new_offer
 
@@ -309,7 +319,7 @@ class Run:
                 self.state = self.state_text(self.spec.state())
 
     def state_text(self, state: Any) -> str:
-        return json.dumps(self.gate.value(Snapshot(state).value), ensure_ascii=False)
+        return json.dumps(self.sanitizer.value(Snapshot(state).value), ensure_ascii=False)
 
     def keep(self, data: SpanData, turn: Turn | None) -> None:
         """Holds a finished chat or tool span for the entry that it belongs in."""

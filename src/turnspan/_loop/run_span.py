@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from turnspan._emit import names
-from turnspan._emit.gate import WITHHELD
 from turnspan._errors import Blocked
 from turnspan._faults import contained
+from turnspan._grammar import has_labels
 from turnspan._loop.failures import mark_failed, mark_raised, write_refusal
-from turnspan._loop.grammar import has_labels
+from turnspan._model import names
+from turnspan._text.sanitizer import WITHHELD
 
 if TYPE_CHECKING:
     from turnspan._loop.run import Run
@@ -70,15 +70,15 @@ def _write(run: "Run", now: int, reason: str, result: Any, outcome: str, error: 
     if outcome == "final" and "answer" in run.kinds:
         answer = _answer(run, result)
         if answer is not None:
-            data.content[names.ANSWER] = run.gate.text(answer)
+            data.content[names.ANSWER] = run.sanitizer.text(answer)
     refusal = error if isinstance(error, Blocked) else last and last.refusal
     if outcome == "blocked" and isinstance(refusal, Blocked):
         write_refusal(run, data, refusal)
-        mark_failed(data, type(refusal).__name__, str(attributes[names.GUARD_REASON]), run.gate)
+        mark_failed(data, type(refusal).__name__, str(attributes[names.GUARD_REASON]), run.sanitizer)
     elif outcome == "error" and error is not None:
-        mark_raised(data, error, now, run.gate, with_text=run.shows_all_text)
+        mark_raised(data, error, now, run.sanitizer, with_text=run.shows_all_text)
     elif outcome == "error" and last is not None and last.failure is not None:
-        mark_failed(data, *last.failure, run.gate)
+        mark_failed(data, *last.failure, run.sanitizer)
 
 
 def _answer(run: "Run", result: Any) -> str | None:

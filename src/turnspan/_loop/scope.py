@@ -9,11 +9,11 @@ from opentelemetry.context import Context
 from turnspan._loop.specs import Ambient
 
 if TYPE_CHECKING:
-    from turnspan._loop.execution import Execution
+    from turnspan._instrument.llm_calls import FunctionCall
+    from turnspan._loop.inferred_runs import RunMatchState
     from turnspan._loop.run import Run
-    from turnspan._loop.trails import Trail
+    from turnspan._loop.tool_call import Execution
     from turnspan._loop.turn import Turn
-    from turnspan._wrap.llm import FunctionCall
 
 
 class Scope(NamedTuple):
@@ -31,7 +31,7 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 
 # The inferred run that last called a model from here. It is only a hint, checked before each use,
 # so it may be left behind or lost without harm.
-last_trail: "ContextVar[Trail | None]" = ContextVar("turnspan.trail", default=None)
+last_trail: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.trail", default=None)
 
 
 def live() -> Scope:

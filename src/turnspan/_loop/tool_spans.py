@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._emit.metrics import OTHER
-from turnspan._emit.spans import OpenSpan
+from turnspan._export.metrics import OTHER
+from turnspan._export.spans import OpenSpan
+from turnspan._loop.actions import Step
 from turnspan._loop.failures import TOOL_ERROR, looks_failed, mark_failed
-from turnspan._loop.steps import Step
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
 
 if TYPE_CHECKING:
     from turnspan._loop.run import Run
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def start_tool_span(
     run: "Run", step: Step, parent: OpenSpan | Context, start: int, *, inferred: bool
 ) -> OpenSpan:
-    name = run.gate.name(step.label(run.settings.content))
+    name = run.sanitizer.name(step.label(run.settings.content))
     attributes: Attributes = {
         names.OPERATION: "execute_tool",
         names.TOOL_NAME: name,
@@ -32,27 +32,27 @@ def start_tool_span(
 def input_text(run: "Run", step: Step) -> str:
     # As the model wrote it, unless its escapes would hide the text from a search.
     if step.written is not None and "\\u" not in step.written:
-        return run.gate.text(step.written)
-    return run.gate.rendered(step.input)
+        return run.sanitizer.text(step.written)
+    return run.sanitizer.rendered(step.input)
 
 
 def end_tool_span(run: "Run", step: Step, span: OpenSpan, end: int, verdict: str = "unknown") -> SpanData:
     data, kinds = span.data, run.kinds
     if step.call_id and run.is_watched:
-        data.attributes[names.TOOL_CALL_ID] = run.gate.identifier(step.call_id)
+        data.attributes[names.TOOL_CALL_ID] = run.sanitizer.identifier(step.call_id)
     data.attributes[names.PERMISSIONS_VERDICT] = verdict
     if step.input is not None and step.execution is None and "action" in kinds:
         data.content[names.TOOL_ARGUMENTS] = input_text(run, step)
     if step.observation is not None and "observation" in kinds:
-        data.content[names.TOOL_RESULT] = run.gate.text(step.observation)
+        data.content[names.TOOL_RESULT] = run.sanitizer.text(step.observation)
     run.recorder.end(span, end)
     step.seconds = (data.end - data.start) / 1e9
     if (metrics := run.metrics) is not None:
         tool = (
             names.TOOL_NAME,
-            OTHER if step.known is False else run.gate.name(step.label(run.settings.content)),
+            OTHER if step.known is False else run.sanitizer.name(step.label(run.settings.content)),
         )
-        labels = (run.agent_label, tool, (names.ERROR_TYPE, step.error and run.gate.name(step.error)))
+        labels = (run.agent_label, tool, (names.ERROR_TYPE, step.error and run.sanitizer.name(step.error)))
         metrics.record(names.METRIC_TOOL_DURATION, labels, step.seconds, span)
         metrics.count(names.METRIC_VERDICTS, (run.agent_label, tool, (names.PERMISSIONS_VERDICT, verdict)))
         if step.error is not None:
@@ -72,5 +72,7 @@ def end_inferred(turn: "Turn", step: Step, end: int) -> SpanData:
     if step.error is None and (step.known is False or looks_failed(step.observation)):
         step.error = TOOL_ERROR
     if step.error is not None:
-        mark_failed(span.data, step.error, step.observation if "observation" in run.kinds else None, run.gate)
+        mark_failed(
+            span.data, step.error, step.observation if "observation" in run.kinds else None, run.sanitizer
+        )
     return end_tool_span(run, step, span, end)

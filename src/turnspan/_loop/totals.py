@@ -2,8 +2,8 @@
 
 import time
 
-from turnspan._emit.entries import Attributes
-from turnspan._loop.records import Usage
+from turnspan._model.entries import Attributes
+from turnspan._model.records import Usage
 
 
 class Sum:

@@ -3,21 +3,22 @@
 import re
 from typing import TYPE_CHECKING, cast
 
+from turnspan import _grammar as grammar
 from turnspan._checks import permissions
-from turnspan._checks.facts import TurnFacts
 from turnspan._checks.schema import schema_problem
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._emit.spans import OpenSpan
 from turnspan._errors import Blocked
-from turnspan._loop import grammar, observations
-from turnspan._loop.grammar import Reading
+from turnspan._export.spans import OpenSpan
+from turnspan._grammar import Reading
+from turnspan._loop import observations
+from turnspan._loop.actions import Step, read_message, step_for
 from turnspan._loop.history import Delta
-from turnspan._loop.prompts import Offer, Prompt
-from turnspan._loop.records import Message, text_of
+from turnspan._loop.prompts import Prompt, ToolDefinitions
 from turnspan._loop.specs import wrapped_tools
-from turnspan._loop.steps import Step, read_message, step_for
 from turnspan._loop.totals import Sum
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.facts import TurnFacts
+from turnspan._model.records import Message, text_of
 
 if TYPE_CHECKING:
     from turnspan._loop.run import Run
@@ -41,7 +42,7 @@ class Turn:
         self.children: list[SpanData] = []
         self.sum = Sum()
         self.prompt: Prompt | None = None
-        self.offer: Offer | None = None
+        self.offer: ToolDefinitions | None = None
         self.model: str | None = None
         self.calls_in_flight: int = 0
         self.replied = False
@@ -131,7 +132,7 @@ class Turn:
             return True
         is_hinted = run.bars_tools if offer else grammar.teaches_an_ending(prompt.raw)
         # Most such loops do stop, and a run left open would be lost with its process.
-        return is_hinted and not (run.inferred and run.runtime.routes.may_stop_unwarned())
+        return is_hinted and not (run.inferred and run.runtime.destinations.is_ephemeral_process())
 
     def _take_steps(self, steps: list[Step]) -> None:
         # A loop may run a tool as soon as the stream has named it.

@@ -1,18 +1,19 @@
 """Ending a turn: its flags, its span and its metrics."""
 
 from turnspan._checks import permissions
-from turnspan._checks.facts import signals
-from turnspan._emit import names
-from turnspan._emit.entries import Event, SpanData
-from turnspan._emit.fit import byte_length, cut
-from turnspan._emit.gate import WITHHELD, sha256
-from turnspan._emit.messages import TURN_KINDS
 from turnspan._faults import contained, report
+from turnspan._loop.actions import Step
 from turnspan._loop.failures import STATUS_BYTES, mark_failed, write_refusal
 from turnspan._loop.observations import says_the_same
-from turnspan._loop.steps import Step
 from turnspan._loop.tool_spans import end_inferred, input_text
 from turnspan._loop.turn import Turn
+from turnspan._model import names
+from turnspan._model.entries import Event, SpanData
+from turnspan._model.facts import signals
+from turnspan._model.hashing import sha256
+from turnspan._text.fit import byte_length, cut
+from turnspan._text.messages import TURN_KINDS
+from turnspan._text.sanitizer import WITHHELD
 
 _MOST_ACTION_NAMES = 64
 _MOST_FLAGS = 32
@@ -73,7 +74,7 @@ def _flag(turn: Turn, data: SpanData, end: int) -> None:
         data.attributes[names.FLAG_PREFIX + name] = data.attributes[names.FLAGGED] = True
         run.flags.add(name)
         if run.is_watched:
-            said = cut(run.gate.text(reason), STATUS_BYTES)
+            said = cut(run.sanitizer.text(reason), STATUS_BYTES)
             data.events.append(Event(names.FLAG_EVENT, end, {names.FLAG_NAME: name, names.FLAG_REASON: said}))
         if run.metrics is not None:
             run.metrics.count(names.METRIC_FLAGS, (run.agent_label, (names.FLAG_NAME, name)))
@@ -81,7 +82,7 @@ def _flag(turn: Turn, data: SpanData, end: int) -> None:
 
 def _write(turn: Turn, data: SpanData) -> None:
     run, facts = turn.run, turn.facts
-    attributes, content, gate, kinds = data.attributes, data.content, run.gate, run.kinds
+    attributes, content, sanitizer, kinds = data.attributes, data.content, run.sanitizer, run.kinds
     if facts.outcome is not None:
         attributes[names.TURN_OUTCOME] = facts.outcome
     turn.sum.write(attributes, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
@@ -96,9 +97,9 @@ def _write(turn: Turn, data: SpanData) -> None:
     if turn.offer is not None:
         attributes[names.TOOLS_HASH] = turn.offer.hash
     if facts.thought and "thought" in kinds:
-        content[names.THOUGHT] = gate.text(facts.thought)
+        content[names.THOUGHT] = sanitizer.text(facts.thought)
     if facts.answer is not None and "answer" in kinds:
-        content[names.ANSWER] = gate.text(facts.answer) if turn.may_show_answer else WITHHELD
+        content[names.ANSWER] = sanitizer.text(facts.answer) if turn.may_show_answer else WITHHELD
     if turn.steps:
         _write_actions(turn, data)
     elif turn.complaint is not None:
@@ -112,22 +113,22 @@ def _write(turn: Turn, data: SpanData) -> None:
     if turn.state_after is not None:
         content[names.STATE_AFTER] = turn.state_after
     if run.has_journal and (found := signals(facts)):
-        data.evidence["signals"] = gate.value(found)
+        data.evidence["signals"] = sanitizer.value(found)
     if turn.refusal is not None:
         write_refusal(run, data, turn.refusal)
-        mark_failed(data, type(turn.refusal).__name__, str(attributes[names.GUARD_REASON]), gate)
+        mark_failed(data, type(turn.refusal).__name__, str(attributes[names.GUARD_REASON]), sanitizer)
     elif turn.failure is not None and facts.outcome == "error":
-        mark_failed(data, *turn.failure, gate)
+        mark_failed(data, *turn.failure, sanitizer)
 
 
 def _write_actions(turn: Turn, data: SpanData) -> None:
     run, first = turn.run, turn.steps[0]
-    data.attributes[names.ACTION_NAME] = name = run.gate.name(first.name)
+    data.attributes[names.ACTION_NAME] = name = run.sanitizer.name(first.name)
     if first.known:
         data.name = f"turn {name}"
     if len(turn.steps) > 1:
         listed = turn.steps[:_MOST_ACTION_NAMES]
-        data.attributes[names.ACTION_NAMES] = tuple(run.gate.name(step.name) for step in listed)
+        data.attributes[names.ACTION_NAMES] = tuple(run.sanitizer.name(step.name) for step in listed)
     if first.input is not None and "action" in run.kinds:
         data.content[names.ACTION_INPUT] = input_text(run, first)
     # A tool that raised returned nothing, so the loop's report of it is all there is.
@@ -138,11 +139,11 @@ def _write_actions(turn: Turn, data: SpanData) -> None:
     if first.shown is not None and "observation" in run.kinds:
         value = observation if first.execution is None else first.execution.value
         if not says_the_same(first.shown, observation, value):
-            data.content[names.OBSERVATION_SHOWN] = run.gate.text(first.shown)
+            data.content[names.OBSERVATION_SHOWN] = run.sanitizer.text(first.shown)
 
 
 def _write_observation(turn: Turn, data: SpanData, observation: str) -> None:
-    text = turn.run.gate.text(observation)
+    text = turn.run.sanitizer.text(observation)
     data.attributes[names.OBSERVATION_SHA256] = sha256(text)
     data.attributes[names.OBSERVATION_BYTES] = byte_length(text)
     if "observation" in turn.run.kinds:
@@ -154,6 +155,6 @@ def _write_permissions(turn: Turn, data: SpanData) -> None:
     # A callable is asked only for an action, since it may be costly or stateful.
     if run.grants and held == permissions.UNKNOWN and (turn.steps or not any(map(callable, run.grants))):
         held = permissions.Permissions(None, permissions.granted(run.grants))
-    held.write(data.attributes, run.gate.name)
+    held.write(data.attributes, run.sanitizer.name)
     if turn.steps or held.required is not None:
         data.attributes[names.PERMISSIONS_VERDICT] = held.verdict

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._journal.run import Run, Turn
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.recorded import Run, Turn
 
 UNRECORDED: Any = object()
 

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Self, cast
 
 from turnspan import _active, _settings
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes, Entry, Sink
 from turnspan._export.resource import make_resource
-from turnspan._journal.run import assemble
 from turnspan._journal.writer import JournalWriter
+from turnspan._model import names
+from turnspan._model.entries import Attributes, Entry, Sink
+from turnspan._model.recorded import assemble
 from turnspan._runtime import Runtime
 from turnspan._testing.captured_run import CapturedRun
-from turnspan._testing.diversion import Diversion, end_open_runs
+from turnspan._testing.sink_override import SinkOverride, end_open_runs
 
 _CLOSE_SECONDS = 30.0
 
@@ -19,7 +19,7 @@ _CLOSE_SECONDS = 30.0
 _claimed: set[Path] = set()
 
 
-class _Keeper:
+class CaptureSink:
     """The sink. It holds each run's last entry back from the journal, so that a test can add scores."""
 
     def __init__(self, directory: Path | None) -> None:
@@ -45,7 +45,7 @@ class _Keeper:
 
     def write(self, entry: Entry) -> None:
         self.entries.append(entry)
-        if entry.kind == "start" and _active.stand_in is not None:
+        if entry.kind == "start" and _active.replayer is not None:
             self._replayed.add(entry.run_id)
         if entry.kind != "end":
             self._store(entry)
@@ -74,16 +74,16 @@ class Capture:
     """
 
     def __init__(self) -> None:
-        self._keeper = _Keeper(None)
-        self._diversion: Diversion | None = None
+        self._keeper = CaptureSink(None)
+        self._diversion: SinkOverride | None = None
 
     def __enter__(self) -> Self:
         if self._diversion is not None:
             raise RuntimeError("this Capture is already open")
         # The variable alone: a journal that the program names in code is its production record.
         journal = _settings.load({}).journal
-        self._keeper = _Keeper(journal if isinstance(journal, Path) else None)
-        self._diversion = Diversion(self._keeper.sinks_for)
+        self._keeper = CaptureSink(journal if isinstance(journal, Path) else None)
+        self._diversion = SinkOverride(self._keeper.sinks_for)
         self._keeper.claim()
         return self
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from turnspan._emit import names
-from turnspan._emit.terminal import one_line
-from turnspan._journal.printing import counted
-from turnspan._journal.run import Run, flags_of
+from turnspan._model import names
+from turnspan._model.recorded import Run, flags_of
+from turnspan._render.printing import counted
 from turnspan._testing.calls import UNRECORDED, Call, calls_of, inner_calls_of
+from turnspan._text.terminal import one_line
 
 # pytest then shows a failure at the test's own line.
 __tracebackhide__ = True

@@ -12,10 +12,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, TraceFlags
 
-from turnspan._emit import names
-from turnspan._emit.spans import new_id
 from turnspan._export import otlp
 from turnspan._export.resource import make_resource
+from turnspan._export.spans import new_id
+from turnspan._model import names
 from turnspan._patching import Patches
 from turnspan._version import VERSION
 

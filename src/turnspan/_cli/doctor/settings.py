@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from turnspan import _settings
-from turnspan._emit.redact import MASK, Redactor, is_secret_key
 from turnspan._settings import Settings
+from turnspan._text.redact import MASK, Redactor, is_secret_key
 
 _SHORTEST_SECRET = 4  # a shorter one would be found inside ordinary words
 _FILE_ENDINGS = ("_CERTIFICATE", "_CLIENT_KEY")

@@ -2,7 +2,7 @@
 
 import re
 
-from turnspan._checks.facts import TurnFacts
+from turnspan._model.facts import TurnFacts
 
 _DONE = (
     "approved|added|applied|booked|cancell?ed|changed|charged|completed|confirmed|created|deleted|"

@@ -5,14 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._checks.facts import ActionFacts, TurnFacts, restore
 from turnspan._checks.flags import EMPTY
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._emit.gate import mend, readable_json, sha256
-from turnspan._emit.messages import KINDS
-from turnspan._emit.redact import MASK
-from turnspan._journal.run import Run, Turn
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.facts import ActionFacts, TurnFacts, restore
+from turnspan._model.hashing import sha256
+from turnspan._model.recorded import Run, Turn
+from turnspan._text.messages import KINDS
+from turnspan._text.redact import MASK
+from turnspan._text.sanitizer import fix_surrogates, readable_json
 
 _EMPTY_BY_HASH = {sha256(text + end): text for text in EMPTY for end in ("", " ", "\n", "\r\n")}
 
@@ -38,7 +39,7 @@ def input_of(action: ActionFacts) -> Any:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else mend(readable_json(value))
+    return value if isinstance(value, str) else fix_surrogates(readable_json(value))
 
 
 def decoded(text: str) -> Any:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnspan._checks import flags
-from turnspan._checks.facts import TurnFacts
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._emit.fit import cut
-from turnspan._journal.run import Run, Turn, flags_of
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.facts import TurnFacts
+from turnspan._model.recorded import Run, Turn, flags_of
 from turnspan._review.audit.claims import Claims
 from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of
 from turnspan._review.audit.grounding import Claim, Grounding
 from turnspan._review.judge.verdicts import failures
+from turnspan._text.fit import cut
 
 ACROSS_RUNS = "repeated_across_runs"
 THRESHOLDS: dict[str, float | None] = flags.THRESHOLDS | {

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from turnspan._checks.facts import TurnFacts
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._emit.gate import WITHHELD
-from turnspan._emit.redact import MASK
-from turnspan._journal.run import Turn
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.facts import TurnFacts
+from turnspan._model.recorded import Turn
 from turnspan._review.audit.facts import as_text, decoded, input_of, own_chats, parts_in
 from turnspan._review.audit.sources import EMAIL, NUMBER, TOKEN, Sources, phrases, readings
+from turnspan._text.redact import MASK
+from turnspan._text.sanitizer import WITHHELD
 
 _CURRENCY = r"USD|EUR|GBP|JPY|CNY|INR|CAD|AUD|CHF"
 _AMOUNT = re.compile(

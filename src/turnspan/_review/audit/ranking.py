@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._emit import names
-from turnspan._journal.printing import iso_time
-from turnspan._journal.run import Run
+from turnspan._model import names
+from turnspan._model.recorded import Run
+from turnspan._render.printing import iso_time
 from turnspan._review.audit.findings import ACROSS_RUNS, Audit, Finding, Rules, score
 
 Report = dict[str, Any]  # what `audit --json` prints for a run

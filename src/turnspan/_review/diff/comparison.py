@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._emit.messages import KINDS, TURN_KINDS
-from turnspan._journal.printing import SHORT_HASH
-from turnspan._journal.run import Run, Turn
 from turnspan._loop.prompts import SYSTEM_ROLES
-from turnspan._loop.records import text_of
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.recorded import Run, Turn
+from turnspan._model.records import text_of
+from turnspan._render.printing import SHORT_HASH
 from turnspan._review.diff import requests
 from turnspan._review.diff.requests import Requests, Sent
 from turnspan._review.diff.text import Difference, Ignoring, canonical_arguments
+from turnspan._text.messages import KINDS, TURN_KINDS
 
 # Each is another value in every run.
 _CHAINING = ("parameter previous_response_id", "parameter previous_response.id", "parameter conversation")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from turnspan._errors import UsageError
 from turnspan._journal.layout import SEGMENT_NAME
 from turnspan._journal.reader import Journal
-from turnspan._journal.run import Run
+from turnspan._model.recorded import Run
 
 
 def nested_in(journal: Journal, run: Run) -> list[Run]:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._loop.records import Message, Part, text_message, text_of
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.records import Message, Part, text_message, text_of
 from turnspan._review.diff.text import Difference, Ignoring, canonical
 
 

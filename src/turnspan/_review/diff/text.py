@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from turnspan._emit.terminal import harmless
 from turnspan._errors import UsageError
 from turnspan._loop.history import common_prefix
+from turnspan._text.terminal import harmless
 
 IGNORED = "[ignored]"
 

@@ -10,20 +10,20 @@ from urllib.parse import urlsplit
 
 import openai
 
-from turnspan._clients.openai_chat import read_reply
-from turnspan._emit import names
-from turnspan._emit.cost import Rates, call_cost
-from turnspan._emit.entries import Attributes
-from turnspan._emit.fit import cut
-from turnspan._emit.gate import Gate
-from turnspan._emit.messages import TURN_KINDS
 from turnspan._errors import UsageError
-from turnspan._journal.run import Evaluation, Run
-from turnspan._loop.records import Reply, text_of
+from turnspan._formats.cost import Rates, call_cost
+from turnspan._formats.openai_chat import read_reply
+from turnspan._model import names
+from turnspan._model.entries import Attributes
+from turnspan._model.recorded import Evaluation, Run
+from turnspan._model.records import Reply, text_of
 from turnspan._review.audit.facts import kinds_of
 from turnspan._review.judge import verdicts
 from turnspan._review.judge.verdicts import NO_VERDICT, Verdict
 from turnspan._review.judge.window import INSTRUCTIONS, Window, windows
+from turnspan._text.fit import cut
+from turnspan._text.messages import TURN_KINDS
+from turnspan._text.sanitizer import Sanitizer
 
 NEEDED_KINDS = TURN_KINDS | {"messages"}
 
@@ -80,12 +80,14 @@ def _lacking(run: Run) -> list[str]:
 
 
 class Judge:
-    def __init__(self, model: str, gate: Gate, prices: Mapping[str, Rates], *, explains: bool) -> None:
+    def __init__(
+        self, model: str, sanitizer: Sanitizer, prices: Mapping[str, Rates], *, explains: bool
+    ) -> None:
         self.model = model
         self.labels: Counter[str] = Counter()  # of the verdicts that this judge asked for
         self.cost = 0.0
         self.unpriced_calls = 0
-        self._gate, self._prices, self._explains = gate, prices, explains
+        self._gate, self._prices, self._explains = sanitizer, prices, explains
         self._client = _connect()
         self.host = self._client.base_url.host
         self._options = dict(_OPTIONS)

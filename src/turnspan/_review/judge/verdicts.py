@@ -5,9 +5,9 @@ import re
 import time
 from dataclasses import dataclass
 
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes, Event
-from turnspan._journal.run import Evaluation, Run, Turn
+from turnspan._model import names
+from turnspan._model.entries import Attributes, Event
+from turnspan._model.recorded import Evaluation, Run, Turn
 
 NAME = "turn_follows"
 PASS, FAIL, NO_VERDICT = "pass", "fail", "no_verdict"

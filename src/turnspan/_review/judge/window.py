@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from turnspan._checks.facts import TurnFacts
-from turnspan._emit import names
-from turnspan._emit.entries import SpanData
-from turnspan._emit.gate import readable_json
-from turnspan._journal.run import Run, Turn
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.facts import TurnFacts
+from turnspan._model.recorded import Run, Turn
 from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of, own_chats, parts_in
+from turnspan._text.sanitizer import readable_json
 
 INSTRUCTIONS = """\
 You review one turn of an AI agent. The user message is a JSON record: "agent_prompt" is what the agent \

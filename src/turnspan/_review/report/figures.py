@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._emit.terminal import duration
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._text.terminal import duration
 
 _TICKS = 6
 _WIDEST_COLUMN = 7.0

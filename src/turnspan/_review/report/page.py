@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from turnspan._emit import names
-from turnspan._emit.terminal import dollars, duration, harmless
-from turnspan._journal.printing import counted
-from turnspan._journal.run import Run
+from turnspan._model import names
+from turnspan._model.recorded import Run
+from turnspan._render.printing import counted
 from turnspan._review.judge import verdicts
 from turnspan._review.report.checks import Checked
 from turnspan._review.report.runs import Overview, RunView, Summary
+from turnspan._text.terminal import dollars, duration, harmless
 from turnspan._version import VERSION
 
 MOST_CHARACTERS = 50_000  # of one text

@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes
-from turnspan._emit.messages import KINDS
-from turnspan._emit.terminal import dollars, one_line
-from turnspan._journal.run import Run, flags_of, scores_of
+from turnspan._model import names
+from turnspan._model.entries import Attributes
+from turnspan._model.recorded import Run, flags_of, scores_of
 from turnspan._review.report.checks import Checked
 from turnspan._review.report.figures import Point, Timeline, number, plot
 from turnspan._review.report.turns import (
@@ -20,6 +18,8 @@ from turnspan._review.report.turns import (
     request_of,
     seconds,
 )
+from turnspan._text.messages import KINDS
+from turnspan._text.terminal import dollars, one_line
 
 _TURNS_ON_A_SCALE = 50
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from turnspan._emit import names
-from turnspan._emit.entries import Attributes, SpanData
-from turnspan._journal.run import Turn, flags_of
 from turnspan._journal.state import state_changes
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.recorded import Turn, flags_of
 from turnspan._review.report.figures import number
 
 _SAMPLING = "gen_ai.request."

@@ -1,1 +1,0 @@
-"""Model clients: wire formats in, neutral records out."""

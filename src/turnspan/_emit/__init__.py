@@ -1,1 +1,0 @@
-"""Names, the text gate, cost, the hash chain, spans and metrics."""

@@ -1,0 +1,112 @@
+"""Metrics with bounded labels. They count every run, sampled or not."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+
+from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
+
+from turnspan._export.spans import OpenSpan
+from turnspan._faults import report
+from turnspan._model import names
+
+OTHER = "_other"
+Labels = tuple[tuple[str, str | None], ...]
+
+# The most distinct values of a label in one process. Later ones are counted as OTHER.
+_LABEL_LIMITS = {names.PROMPT_HASH: 50, names.TOOL_NAME: 200, names.ERROR_TYPE: 50}
+_DEFAULT_LABEL_LIMIT = 100
+_SERIES_LIMIT = 2000
+_REMEMBERED_LABEL_SETS = 4096
+
+
+def _doubling(first: float, count: int, factor: int = 2) -> list[float]:
+    return [first * factor**step for step in range(count)]
+
+
+HISTOGRAMS: dict[str, tuple[str, str, list[float]]] = {
+    names.METRIC_TOKEN_USAGE: ("{token}", "Tokens in one model call", _doubling(1, 14, factor=4)),
+    names.METRIC_CALL_DURATION: ("s", "Duration of a model call", _doubling(0.01, 14)),
+    names.METRIC_FIRST_CHUNK: ("s", "Time to a stream's first chunk", _doubling(0.01, 14)),
+    names.METRIC_TOOL_DURATION: ("s", "Duration of a tool call", _doubling(0.01, 14)),
+    names.METRIC_RUN_DURATION: ("s", "Duration of a run", _doubling(0.1, 13)),
+    names.METRIC_TURN_DURATION: ("s", "Duration of a turn", _doubling(0.05, 14)),
+    names.METRIC_RUN_TURNS: (
+        "{turn}",
+        "Turns in a run",
+        [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024],
+    ),
+}
+_COUNTERS = {
+    names.METRIC_RUNS: ("{run}", "Runs that ended"),
+    names.METRIC_TURNS: ("{turn}", "Turns that ended"),
+    names.METRIC_COST: ("{USD}", "Cost of model calls"),
+    names.METRIC_TOKENS: ("{token}", "Input and output tokens"),
+    names.METRIC_CACHED_TOKENS: ("{token}", "Input tokens read from the provider's cache"),
+    names.METRIC_UNPRICED_CALLS: ("{call}", "Model calls whose cost is unknown"),
+    names.METRIC_TOOL_ERRORS: ("{error}", "Tool calls that failed"),
+    names.METRIC_VERDICTS: ("{call}", "Tool calls by permission verdict"),
+    names.METRIC_FLAGS: ("{flag}", "Flags set on turns"),
+    names.METRIC_LOST_SPANS: ("{span}", "Spans that could not be delivered"),
+}
+
+
+class Metrics:
+    """Counters are summed here and observed at export, which costs a tenth of `Counter.add`."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._lock = threading.RLock()
+        self._values: dict[str, set[str]] = defaultdict(set)
+        self._bounded: dict[Labels, tuple[Labels, dict[str, str]]] = {}
+        self._series: set[Labels] = set()
+        self._totals: dict[str, dict[Labels, float]] = {name: {} for name in _COUNTERS}
+        self._histograms: dict[str, Histogram] = {
+            name: meter.create_histogram(name, unit, summary, explicit_bucket_boundaries_advisory=buckets)
+            for name, (unit, summary, buckets) in HISTOGRAMS.items()
+        }
+        for name, (unit, summary) in _COUNTERS.items():
+            meter.create_observable_counter(name, [partial(self._observe, name)], unit, summary)
+
+    def count(self, name: str, labels: Labels, amount: float = 1) -> None:
+        try:
+            key = (self._bounded.get(labels) or self._bound(labels))[0]
+            totals = self._totals[name]
+            with self._lock:
+                totals[key] = totals.get(key, 0) + amount
+        except Exception as error:
+            report("recording metrics", error)
+
+    def record(self, name: str, labels: Labels, value: float, span: OpenSpan) -> None:
+        """`span` is where an exemplar leads."""
+        try:
+            attributes = (self._bounded.get(labels) or self._bound(labels))[1]
+            self._histograms[name].record(value, attributes, span.context)
+        except Exception as error:
+            report("recording metrics", error)
+
+    def _bound(self, labels: Labels) -> tuple[Labels, dict[str, str]]:
+        with self._lock:
+            attributes = {key: self._admit(key, value) for key, value in labels if value is not None}
+            key: Labels = tuple(attributes.items())
+            if key not in self._series and len(self._series) >= _SERIES_LIMIT:
+                closed = (names.TOKEN_TYPE, names.RUN_OUTCOME, names.TURN_OUTCOME, names.PERMISSIONS_VERDICT)
+                attributes = {name: value if name in closed else OTHER for name, value in attributes.items()}
+                key = tuple(attributes.items())
+            self._series.add(key)
+            if len(self._bounded) >= _REMEMBERED_LABEL_SETS:
+                self._bounded.clear()
+            self._bounded[labels] = (key, attributes)
+            return key, attributes
+
+    def _admit(self, label: str, value: str) -> str:
+        seen = self._values[label]
+        if value not in seen and len(seen) >= _LABEL_LIMITS.get(label, _DEFAULT_LABEL_LIMIT):
+            return OTHER
+        seen.add(value)
+        return value
+
+    def _observe(self, name: str, _: CallbackOptions) -> Iterable[Observation]:
+        with self._lock:
+            totals = list(self._totals[name].items())
+        return [Observation(total, {key: value or "" for key, value in labels}) for labels, total in totals]

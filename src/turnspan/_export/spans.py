@@ -1,0 +1,163 @@
+"""Starting and ending one run's spans, on the provider and on the sinks alike."""
+
+import os
+import random
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, Tracer
+
+from turnspan._faults import contained, report
+from turnspan._model import chain, names
+from turnspan._model.entries import Attributes, Entry, Sink, SpanData, SpanRole
+from turnspan._text.budget import Budget
+
+if TYPE_CHECKING:
+    from turnspan._export.quick import QuickSpan, QuickSpans
+
+# Not the shared generator: a program that seeds it must get the same numbers with us as without.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
+def new_id(bits: int) -> int:
+    return _random.getrandbits(bits) or 1
+
+
+def _set_attributes(span: Any, attributes: Attributes) -> None:
+    """Ours are sound already. Where no limit applies, the SDK's check of each one is skipped."""
+    bounded = getattr(span, "_attributes", None)
+    stored = getattr(bounded, "_dict", None) if type(span).__module__ == "opentelemetry.sdk.trace" else None
+    if (
+        isinstance(stored, dict)
+        and getattr(bounded, "max_value_len", 0) is None
+        and len(stored) + len(attributes) <= (getattr(bounded, "maxlen", 0) or 0)
+    ):
+        stored.update(attributes)
+    else:
+        span.set_attributes(attributes)
+
+
+class OpenSpan:
+    __slots__ = ("_context", "_outer", "data", "ids", "quick", "span")
+
+    def __init__(self, span: Span, ids: SpanContext, outer: Context, data: SpanData) -> None:
+        self.span = span
+        self.ids = ids
+        self.data = data
+        self.quick: QuickSpan | None = None
+        self._outer = outer
+        self._context: Context | None = None
+
+    @property
+    def context(self) -> Context:
+        """With this span as the current one."""
+        if self._context is None:
+            self._context = trace.set_span_in_context(self.span, self._outer)
+        return self._context
+
+
+class Recorder:
+    __slots__ = ("_common", "_quick", "_run_id", "_sinks", "_tracer", "budget", "chain_head")
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        sinks: Sequence[Sink],
+        budget: Budget,
+        run_id: str,
+        common: Attributes,
+        *,
+        quick: "QuickSpans | None",
+    ) -> None:
+        self._tracer = tracer
+        self._sinks = sinks
+        self._run_id = run_id
+        self._common = common
+        self._quick = quick
+        self.budget = budget
+        self.chain_head: str | None = None
+
+    def start(
+        self,
+        role: SpanRole,
+        name: str,
+        parent: OpenSpan | Context,
+        attributes: Attributes,
+        start: int,
+    ) -> OpenSpan:
+        attributes.update(self._common)
+        kind = SpanKind.CLIENT if role == "chat" else SpanKind.INTERNAL
+        if isinstance(parent, OpenSpan):
+            if self._quick is not None and parent.ids.trace_flags.sampled:
+                quick = self._quick.start(name, parent.ids, kind, start)
+                ids = quick.get_span_context()
+                data = SpanData(
+                    role, name, ids.trace_id, ids.span_id, parent.ids.span_id, start, 0, None, attributes
+                )
+                opened = OpenSpan(quick, ids, parent._outer, data)
+                opened.quick = quick
+                return opened
+            context, trace_id, parent_id = parent.context, parent.data.trace_id, parent.data.span_id
+        else:
+            outer = trace.get_current_span(parent).get_span_context()
+            context, trace_id, parent_id = parent, outer.trace_id, outer.span_id
+        try:
+            span = self._tracer.start_span(name, context, kind, dict(attributes), start_time=start)
+            ids = span.get_span_context()
+        except Exception as error:
+            report("span processor", error)
+            span, ids = trace.INVALID_SPAN, trace.INVALID_SPAN_CONTEXT
+        if not ids.is_valid or ids.span_id == parent_id:
+            # A no-op provider makes no ids, and the journal needs them.
+            outer = trace.get_current_span(context).get_span_context()
+            span = NonRecordingSpan(outer)
+            ids = SpanContext(trace_id or new_id(128), new_id(64), is_remote=False)
+        data = SpanData(role, name, ids.trace_id, ids.span_id, parent_id or None, start, 0, None, attributes)
+        return OpenSpan(span, ids, context, data)
+
+    def end(self, opened: OpenSpan, end: int, *, chained: bool = False) -> SpanData:
+        span, data = opened.span, opened.data
+        data.end = end = max(end, data.start)
+        attributes = data.attributes
+        try:
+            if chained:
+                attributes[names.CHAIN_PREV] = self.chain_head or chain.genesis(self._run_id)
+                attributes[names.CHAIN_HASH] = self.chain_head = chain.link(data)
+            if span.is_recording():
+                # Content last: if the provider has a low limit on attributes, the numbers stay.
+                exported = attributes | self.budget.spend(data.content, exempt=data.role == "run")
+                if opened.quick is not None:
+                    if opened.quick.end_quickly(data, exported):
+                        return data
+                    span = opened.quick.target
+                _set_attributes(span, exported)
+                if data.role != "run":
+                    span.update_name(data.name)
+                for event in data.events:
+                    span.add_event(event.name, self.budget.spend_on_event(event.attributes), event.time)
+                if data.error is not None:
+                    span.set_status(StatusCode.ERROR, self.budget.spend_on_text(data.error) or None)
+        except Exception as error:
+            report("writing a span", error)
+        try:
+            (span if opened.quick is None else opened.quick.target).end(end)
+        except Exception as error:
+            report("span processor", error)
+        return data
+
+    def announce(self, run: OpenSpan) -> None:
+        if self._sinks:
+            data = run.data
+            ids = (data.trace_id, data.span_id, data.parent_id)
+            self.publish(
+                "start", [SpanData("run", data.name, *ids, data.start, attributes=dict(data.attributes))]
+            )
+
+    def publish(self, kind: Literal["start", "turn", "end"], spans: list[SpanData]) -> None:
+        for sink in self._sinks:
+            with contained(type(sink).__name__):
+                sink.write(Entry(kind, self._run_id, spans))

@@ -1,0 +1,172 @@
+"""Readers shared by the wire formats. Servers and callers send almost anything, so none assumes a type."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from turnspan._model import names
+from turnspan._model.entries import Attributes
+from turnspan._model.records import RAW_ARGUMENTS, Part, Reply, Request, Server
+from turnspan._model.values import Snapshot, describe_base64
+from turnspan._text.sanitizer import readable_json
+
+Body = dict[str, Any]
+
+_NOTHING: Body = {}
+_INT64 = 2**63
+_MOST_STOP_SEQUENCES = 16
+_SAMPLING: dict[str, tuple[str, type]] = {
+    "temperature": (names.TEMPERATURE, float),
+    "top_p": (names.TOP_P, float),
+    "top_k": (names.TOP_K, float),
+    "frequency_penalty": (names.FREQUENCY_PENALTY, float),
+    "presence_penalty": (names.PRESENCE_PENALTY, float),
+    "max_tokens": (names.MAX_TOKENS, int),
+    "max_completion_tokens": (names.MAX_TOKENS, int),
+    "max_output_tokens": (names.MAX_TOKENS, int),
+    "seed": (names.SEED, int),
+    "n": (names.CHOICE_COUNT, int),
+}
+_FINISH_REASONS = {
+    "tool_calls": "tool_call",
+    "function_call": "tool_call",
+    "tool_use": "tool_call",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "max_output_tokens": "length",
+    "refusal": "content_filter",
+}
+
+
+class Accumulator(Protocol):
+    """Builds, from a stream's events, the body that the call would have had without streaming."""
+
+    @property
+    def complete(self) -> bool:
+        """The reply is whole, though its usage may be still to come."""
+
+    def add(self, event: Body) -> bool:
+        """True if no more is to be expected."""
+
+    def body(self) -> Body: ...
+
+
+@dataclass(slots=True, frozen=True)
+class Api:
+    read_request: Callable[[Body, Server], Request]
+    read_reply: Callable[[Body], Reply]
+    accumulator: Callable[[], Accumulator]
+    usage_is_opt_in: bool = False
+
+
+def mapping(value: Any) -> Body:
+    return value if type(value) is dict else _NOTHING
+
+
+def dicts(value: Any) -> list[Body]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def sequence(value: Any) -> list[Any]:
+    """Never an iterator's items: those belong to the request."""
+    return value if type(value) is list else list(value) if isinstance(value, list | tuple) else []
+
+
+def string(value: Any) -> str | None:
+    if type(value) is str:
+        return value
+    return Snapshot(value).value if isinstance(value, str) else None
+
+
+def count(value: Any) -> int | None:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < _INT64 else None
+
+
+def as_text(value: Any) -> str:
+    return value if type(value) is str else "" if value is None else readable_json(Snapshot(value).value)
+
+
+def finish_reason(reason: Any) -> str:
+    return _FINISH_REASONS.get(reason, reason) if type(reason) is str and reason else "unknown"
+
+
+def error_of(body: Body) -> tuple[str, str] | None:
+    error = body.get("error")
+    if not error:
+        return None
+    details = mapping(error)
+    kind = details.get("type") or details.get("code") or "provider_error"
+    return str(kind), as_text(details.get("message", error))
+
+
+def sampling(body: Mapping[str, Any]) -> Attributes:
+    found: Attributes = {}
+    for key, value in body.items():
+        if key in _SAMPLING and type(value) in (int, float) and abs(value) < _INT64:
+            name, kind = _SAMPLING[key]
+            found[name] = kind(value)
+    stop = body.get("stop") or body.get("stop_sequences")
+    if stop:
+        texts = [stop] if type(stop) is str else sequence(stop)[:_MOST_STOP_SEQUENCES]
+        found[names.STOP_SEQUENCES] = [text for text in texts if type(text) is str]
+    if body.get("stream") is True:
+        found[names.STREAM] = True
+    return found
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any, *, is_json: bool = True) -> Part:
+    part: Part = {"type": "tool_call", "name": string(name) or "", "arguments": arguments}
+    if call_id and type(call_id) is str:
+        part["id"] = call_id
+    if not is_json and type(arguments) is str:
+        part[RAW_ARGUMENTS] = arguments
+    elif type(arguments) is str:
+        try:
+            part["arguments"] = json.loads(arguments or "{}")
+        except (ValueError, RecursionError):
+            return part
+        if len(arguments) > 1024:
+            part["arguments"] = Snapshot(part["arguments"]).value
+        part[RAW_ARGUMENTS] = arguments or "{}"
+    return part
+
+
+def tool_result(call_id: Any, parts: list[Part]) -> Part:
+    texts = [part["content"] if part["type"] == "text" else readable_json(part) for part in parts]
+    part: Part = {"type": "tool_call_response", "response": texts[0] if len(texts) == 1 else "\n".join(texts)}
+    if call_id and type(call_id) is str:
+        part["id"] = call_id
+    return part
+
+
+def blob(modality: str, encoded: Any, mime_type: Any = None) -> Part:
+    """Its type, size and hash only."""
+    facts = describe_base64(string(encoded) or "", string(mime_type))
+    return {"type": "blob", "modality": modality, "content": "", **facts}
+
+
+def linked(modality: str, url: Any) -> Part:
+    address = string(url) or ""
+    header, comma, encoded = address.partition(",") if address.startswith("data:") else ("", "", "")
+    if comma:
+        return blob(modality, encoded, header[5:].partition(";")[0][:100] or None)
+    return {"type": "uri", "modality": modality, "uri": address}
+
+
+def other(kind: Any) -> Part:
+    """A part that we cannot read may hold anything, so only its type is kept."""
+    return {"type": "other", "name": string(kind) or "unknown"}
+
+
+def definition(kind: Any, tool: Body, schema_key: str = "parameters") -> Body:
+    kind = string(kind) or "function"
+    found: Body = {"type": kind, "name": string(tool.get("name")) or kind}
+    if type(tool.get("description")) is str:
+        found["description"] = tool["description"]
+    if type(tool.get(schema_key)) is dict:
+        found["parameters"] = tool[schema_key]
+    return found

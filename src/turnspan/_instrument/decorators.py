@@ -1,0 +1,311 @@
+"""`@agent`, `@tool` and `@llm`. This module stays light: the rest loads at the first traced call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import wrapt
+
+from turnspan import _active
+from turnspan._checks.guard import Guard
+from turnspan._checks.permissions import as_grant, as_set
+from turnspan._errors import Blocked, UsageError
+from turnspan._faults import warn_once
+from turnspan._instrument import call_hooks
+from turnspan._instrument.signatures import Parameters, code_version, name_of
+from turnspan._loop import scope
+from turnspan._loop.specs import AgentSpec, ToolSpec, wrapped_tools
+
+if TYPE_CHECKING:
+    from turnspan._runtime import Runtime
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Permissions = Iterable[str] | Callable[..., Iterable[str] | None]
+# (runtime, the function as called, its instance, args, kwargs)
+Opener = Callable[["Runtime", Any, Any, tuple[Any, ...], dict[str, Any]], call_hooks.CallHooks | None]
+
+
+class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        owner = getattr(self.__wrapped__, "__self__", None)
+        return (
+            self.__wrapped__.__qualname__ if owner is None else (getattr, (owner, self.__wrapped__.__name__))
+        )
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        import copy
+
+        owner = getattr(self.__wrapped__, "__self__", None)
+        return self if owner is None else getattr(copy.deepcopy(owner, memo), self.__wrapped__.__name__)
+
+
+class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """A proxy, so that a framework sees the function's own signature, hints and `__code__`."""
+
+    __bound_function_wrapper__ = _BoundWrapper
+
+    def __init__(self, function: Any, around: Any, role: str, listeners: list[Callable[[], None]]) -> None:
+        # No annotations on the class: they would hide the function's own.
+        super().__init__(function, around)
+        self._self_role = role
+        self._self_listeners = listeners  # told of each traced call
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        import pkgutil
+
+        wrapped = self.__wrapped__
+        try:
+            if pkgutil.resolve_name(f"{wrapped.__module__}:{wrapped.__qualname__}") is self:
+                return wrapped.__qualname__
+        except (AttributeError, ImportError, ValueError):
+            pass
+        # Wrapped in a registry only: the name still leads to the bare function.
+        return (_itself, (wrapped,))
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def has_role(function: Any, role: str) -> bool:
+    while isinstance(function, Wrapper | _BoundWrapper):
+        wrapper = function._self_parent if isinstance(function, _BoundWrapper) else function
+        if wrapper._self_role == role:
+            return True
+        function = wrapper.__wrapped__
+    return False
+
+
+def _is_deferred(function: Any) -> bool:
+    function = getattr(function, "__func__", function)
+    checks = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    return any(check(target) for target in (function, type(function).__call__) for check in checks)
+
+
+def _wrap(function: Any, role: str, opener: Opener, on_untraced: Callable[[], None] | None = None) -> Any:
+    if not (callable(function) or isinstance(function, classmethod)):
+        raise UsageError(f"@{role} wraps a function, not {function!r:.100}. Give its options by keyword.")
+    if type(function) is Wrapper and function._self_role == role:
+        function = function.__wrapped__  # the later options hold
+    call = call_hooks.call_deferred if _is_deferred(function) else call_hooks.call_plain
+    listeners: list[Callable[[], None]] = []
+
+    def around(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runtime = _active.runtime
+        if runtime is None:
+            if on_untraced is not None:
+                on_untraced()
+            return wrapped(*args, **kwargs)
+        for listener in listeners:
+            listener()
+        return call(
+            functools.partial(opener, runtime, wrapped, instance, args, kwargs), wrapped, args, kwargs
+        )
+
+    return Wrapper(function, around, role, listeners)
+
+
+def _check(argument: str, value: Any, sound: bool, accepts: str) -> None:
+    if value is not None and not sound:
+        raise UsageError(f"{argument} must be {accepts}, not {value!r:.100}.")
+
+
+def _function_and_name(first: Any, keyword: str, name: str | None) -> tuple[Any, str | None]:
+    """Reads `@tool`, `@tool("x")`, `@tool(name="x")` and `tool(function, name="x")`."""
+    _check(keyword, name, isinstance(name, str), "text")
+    if not isinstance(first, str):
+        return first, name
+    if name is not None:
+        raise UsageError(f"{keyword} was given twice: {first!r:.100} and {name!r:.100}.")
+    return None, first
+
+
+@overload
+def agent(
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    prompt: str | None = None,
+    permissions: Permissions | None = None,
+    state: Callable[..., Any] | None = None,
+    guard: Guard | None = None,
+) -> Function: ...
+@overload
+def agent(
+    function_or_name: str | None = None,
+    /,
+    *,
+    name: str | None = None,
+    prompt: str | None = None,
+    permissions: Permissions | None = None,
+    state: Callable[..., Any] | None = None,
+    guard: Guard | None = None,
+) -> Callable[[Function], Function]: ...
+def agent(
+    function_or_name: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    prompt: str | None = None,
+    permissions: Permissions | None = None,
+    state: Callable[..., Any] | None = None,
+    guard: Guard | None = None,
+) -> Any:
+    """Make each call of the function one run. The loop inside needs no edit.
+
+    `prompt` is the template whose hash the turns carry. `permissions` lists what the run may do.
+    `state` gives what to record before and after each turn. A callable `permissions` or `state`
+    may take any of the function's own arguments, `self` included, by their names.
+    """
+    given, name = _function_and_name(function_or_name, "name", name)
+    _check("prompt", prompt, isinstance(prompt, str), "the template's text")
+    _check("state", state, callable(state), "a callable")
+    _check("guard", guard, isinstance(guard, Guard), "a Guard")
+    grant = as_grant(permissions)
+
+    def decorate(function: Any) -> Any:
+        spec = AgentSpec(name_of(function) if name is None else name, prompt, grant, state, guard)
+        parameters = Parameters()
+
+        def opener(
+            runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
+        ) -> call_hooks.CallHooks:
+            from turnspan._instrument.agent_calls import AgentHooks
+
+            if state is None and not callable(grant):
+                return AgentHooks(runtime, spec)
+            bind = functools.partial(parameters.lend, wrapped, instance, args, kwargs)
+            bound = AgentSpec(
+                spec.name, prompt, bind(grant) if callable(grant) else grant, bind(state), guard
+            )
+            return AgentHooks(runtime, bound)
+
+        def warn() -> None:
+            warn_once(
+                "unguarded", f"{spec.name} has a Guard, which does nothing until instrument() is called."
+            )
+
+        return _wrap(function, "agent", _failing_closed(opener, guard), warn if guard is not None else None)
+
+    return decorate if given is None else decorate(given)
+
+
+def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
+    """If we fail where a guard is in force, the function must not run unguarded."""
+
+    def open_or_refuse(runtime: "Runtime", *call: Any) -> call_hooks.CallHooks | None:
+        try:
+            return opener(runtime, *call)
+        except Blocked:
+            raise
+        except Exception as error:
+            run = scope.live().run
+            if guard or runtime.settings.guard or runtime.replayer or (run is not None and run.guards):
+                raise Blocked(f"the Guard failed with {type(error).__name__}", "guard") from error
+            raise
+
+    return open_or_refuse
+
+
+@overload
+def tool(
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    requires: Iterable[str] | None = None,
+    version: str | int | None = None,
+    returns: Any = None,
+    failed: Callable[[Any], object] | None = None,
+) -> Function: ...
+@overload
+def tool(
+    function_or_name: str | None = None,
+    /,
+    *,
+    name: str | None = None,
+    requires: Iterable[str] | None = None,
+    version: str | int | None = None,
+    returns: Any = None,
+    failed: Callable[[Any], object] | None = None,
+) -> Callable[[Function], Function]: ...
+def tool(
+    function_or_name: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    requires: Iterable[str] | None = None,
+    version: str | int | None = None,
+    returns: Any = None,
+    failed: Callable[[Any], object] | None = None,
+) -> Any:
+    """Record each call of a tool, or of one dispatcher such as `execute(name, arguments)`.
+
+    `requires` lists the permissions that it needs. `returns` is a JSON Schema or a type for its
+    result. `failed` is given the result, and says whether that is a failure.
+    """
+    given, name = _function_and_name(function_or_name, "name", name)
+    _check("failed", failed, callable(failed), "a callable")
+    required = None if requires is None else as_set(requires, "requires")
+
+    def decorate(function: Any) -> Any:
+        parameters = Parameters()
+        spec = ToolSpec(
+            name_of(function) if name is None else name,
+            required,
+            code_version(function) if version is None else str(version),
+            returns,
+            failed,
+            dispatcher=name is None and parameters.suit_a_dispatcher(function),
+        )
+        wrapped_tools.add(spec)
+
+        def opener(
+            runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
+        ) -> call_hooks.CallHooks:
+            from turnspan._instrument.tool_calls import open_tool
+
+            return open_tool(runtime, spec, parameters, wrapped, args, kwargs)
+
+        return _wrap(function, "tool", _failing_closed(opener, None))
+
+    return decorate if given is None else decorate(given)
+
+
+@overload
+def llm(function: Function, /, *, model: str | None = None) -> Function: ...
+@overload
+def llm(
+    function_or_model: str | None = None, /, *, model: str | None = None
+) -> Callable[[Function], Function]: ...
+def llm(function_or_model: Any = None, /, *, model: str | None = None) -> Any:
+    """Record a function that takes a prompt or messages and gives the model's reply."""
+    given, model = _function_and_name(function_or_model, "model", model)
+
+    def decorate(function: Any) -> Any:
+        parameters, habits = Parameters(), {"served": False, "direct": False}
+
+        def opener(
+            runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
+        ) -> call_hooks.CallHooks | None:
+            from turnspan._instrument.llm_calls import open_function_call
+
+            arguments = parameters.bind(wrapped, args, kwargs, with_defaults=True)[0]
+            if not arguments and type(history := getattr(instance, "__dict__", {}).get("messages")) is list:
+                arguments = {"messages": history}  # a chat bot that keeps its own
+            return open_function_call(runtime, model, arguments, habits)
+
+        return _wrap(function, "llm", opener)
+
+    return decorate if given is None else decorate(given)

@@ -1,0 +1,200 @@
+"""One call of a function wrapped with `llm`."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import context as otel_context
+from opentelemetry import trace
+
+from turnspan._faults import warn_once
+from turnspan._formats import anthropic_messages, openai_chat, openai_responses, wire
+from turnspan._instrument import returned_streams
+from turnspan._instrument.call_hooks import CallHooks
+from turnspan._loop import dispatch, scope
+from turnspan._loop.model_call import Call
+from turnspan._loop.scope import Activation, Scope
+from turnspan._model.records import Reply, Request, Usage, text_message
+from turnspan._model.values import Snapshot, model_fields, result_snapshot
+
+if TYPE_CHECKING:
+    from turnspan._runtime import Runtime
+
+_PROMPT_NAMES = ("messages", "prompt", "history", "conversation", "input", "text", "query", "user", "message")
+_SYSTEM_NAMES = ("system", "system_prompt", "instructions")
+
+
+def open_function_call(
+    runtime: "Runtime", model: str | None, arguments: dict[str, Any], habits: dict[str, bool]
+) -> CallHooks | None:
+    here = scope.live()
+    return None if here.llm is not None else FunctionCall(runtime, here, _request(model, arguments), habits)
+
+
+def _request(model: str | None, arguments: dict[str, Any]) -> Request:
+    system_name = next((name for name in _SYSTEM_NAMES if type(arguments.get(name)) is str), None)
+    others = [name for name in arguments if name not in ("model", "stop", "tools", system_name)]
+    candidates = (arguments.get(name) for name in (*_PROMPT_NAMES, *others))
+    given = next((value for value in candidates if isinstance(value, str | list | tuple) and value), "")
+    return Request(
+        "function",
+        wire.string(arguments.get("model")) or model,
+        # A function that goes on to append to its caller's list must not change what was sent.
+        [{"role": "user", "content": given}] if isinstance(given, str) else list(given),
+        _read_message,
+        instructions=None if system_name is None else arguments[system_name],
+        tools=wire.dicts(arguments.get("tools")),
+        convert_tool=openai_chat.read_tool,
+        sampling=wire.sampling(arguments),
+    )
+
+
+def _read_message(item: Any) -> Any:
+    if type(item) is list and len(item) == 2 and type(item[0]) is str:
+        item = {"role": item[0], "content": item[1]}
+    return openai_chat.read_message(item)
+
+
+def _reply(result: Any) -> Reply:
+    snapshot = result_snapshot(result)
+    value = snapshot.value
+    if type(result) is tuple:  # such as (text, usage)
+        value = next((item for item in value if type(item) in (str, dict)), value)
+    fields = wire.mapping(value)
+    if "choices" in fields:
+        reply = openai_chat.read_reply(fields)
+    elif type(fields.get("output")) is list:
+        reply = openai_responses.read_reply(fields)
+    elif "stop_reason" in fields and type(fields.get("content")) is list:
+        reply = anthropic_messages.read_reply(fields)
+    else:
+        said = wire.mapping(fields.get("message")) or fields
+        if "tool_calls" in said or (
+            "content" in said and ("role" in said or model_fields(result) is not None)
+        ):
+            message = openai_chat.read_message({**said, "role": "assistant"})
+        else:
+            message = text_message("assistant", wire.as_text(value))
+        reply = Reply(
+            [{**message, "finish_reason": "stop"}], usage=openai_chat.read_usage(fields.get("usage"))
+        )
+    reply.wire = {"result": snapshot.value, "exact": snapshot.exact}
+    return reply
+
+
+def _piece_text(piece: Any) -> str:
+    fields = wire.mapping(wire.mapping(piece).get("message")) or wire.mapping(piece)
+    key = next((key for key in ("content", "response", "text", "delta") if key in fields), None)
+    return wire.as_text(piece if key is None else fields[key])
+
+
+def _streamed_reply(pieces: list[Any]) -> tuple[Reply, bool]:
+    """From pieces of text, or chunks as Chat Completions streams them. True if they say it is whole."""
+    if not any("choices" in wire.mapping(piece) for piece in pieces):
+        return _reply("".join(map(_piece_text, pieces))), False
+    accumulator = openai_chat.API.accumulator()
+    for chunk in wire.dicts(pieces):
+        accumulator.add(chunk)
+    return _reply(accumulator.body()), accumulator.complete
+
+
+class FunctionCall(CallHooks):
+    """If the function calls a patched client, that call is the chat span, since it knows more.
+
+    So the span is started beforehand only when the function is not expected to.
+    """
+
+    def __init__(self, runtime: "Runtime", here: Scope, request: Request, habits: dict[str, bool]) -> None:
+        self.runtime, self._here, self._request, self._habits = runtime, here, request, habits
+        self._start = time.time_ns()
+        self._context = context = otel_context.get_current()
+        self._call: Call | None = None
+        self._served = False
+        self._exact = True  # whether every piece is plain JSON
+        self._pieces: list[Any] | None = None
+        self._first_piece_at: int | None = None
+        self._usage: Usage | None = None
+        self.intercepts = runtime.replayer is not None and runtime.replayer.answers_function(request)
+        # A budget must be checked beforehand, unless nothing can have been spent yet.
+        run = here.run or dispatch.hinted_run()
+        guarded = run is not None and bool(run.guards) and (run.turns > 0 or run.parent is not None)
+        if self.intercepts or (not habits["served"] and (habits["direct"] or guarded or not runtime.clients)):
+            self._call = dispatch.begin_call(runtime, here, request)
+            context = trace.set_span_in_context(self._call.span.span)
+        self.activation = Activation(here._replace(llm=self), context)
+
+    def hand_over(self, request: Request) -> Call | None:
+        """A client is called inside. Gives the span for it to use, if one is waiting."""
+        self._served = self._habits["served"] = True
+        call, self._call = self._call, None
+        if call is not None:
+            call.adopt(request)
+        return call
+
+    def set_usage(self, usage: Usage, model: str | None) -> None:
+        self._usage = usage
+        if model is not None and not self._served:
+            self._request.model = model
+            if self._call is not None:
+                self._call.adopt(self._request)
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        assert self.runtime.replayer is not None and self._call is not None
+        return self.runtime.replayer.function(self._call, self._request)
+
+    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        assert self.runtime.replayer is not None and self._call is not None
+        return await self.runtime.replayer.function_async(self._call, self._request)
+
+    def take(self, item: Any) -> None:
+        self._pieces = self._pieces or []
+        self._first_piece_at = self._first_piece_at or time.time_ns()
+        if not self._served:
+            self._pieces.append((snapshot := Snapshot(item)).value)
+            self._exact &= snapshot.exact
+
+    def finish(self, result: Any) -> None:
+        if self._served:
+            return
+        call = self._own_call()
+        if not returned_streams.is_iterator(result):
+            self._conclude(call, result, None)
+        elif returned_streams.can_follow(result):
+            self._exact = False  # a replay could not make such an object
+            returned_streams.Follower(result, call, self.take, functools.partial(self._conclude, call, None))
+        else:
+            kind = type(result).__name__
+            warn_once(kind, f"the {kind} that an @llm function returns cannot be read: use `yield from`.")
+            call.finish(Reply([], wire={"exact": False}), partial=True)
+        if call.refusal is not None:
+            raise call.refusal
+
+    def fail(self, error: BaseException) -> None:
+        if not self._served:
+            self._conclude(self._own_call(), None, error)
+
+    def _own_call(self) -> Call:
+        """No client was called, so the span is this function's."""
+        self._habits["direct"] = True
+        if self._call is None:
+            with Activation(self._here, self._context):
+                self._call = dispatch.begin_call(self.runtime, self._here, self._request, self._start)
+        return self._call
+
+    def _conclude(self, call: Call, result: Any, error: BaseException | None) -> None:
+        if call.ended:
+            return
+        call.usage_by_hand, call.first_chunk_at = self._usage, self._first_piece_at
+        if self.deferred is not None and call.run.keeps_evidence:
+            call.span.data.evidence["deferred"] = self.deferred
+        reply, is_whole = None, False
+        try:
+            if self._pieces is not None:
+                reply, is_whole = _streamed_reply(self._pieces)
+                reply.wire.update(pieces=self._pieces, exact=self._exact)
+            elif error is None:
+                reply = _reply(result)
+        finally:
+            left = isinstance(error, GeneratorExit) and reply is not None
+            call.finish(reply, None if left else error, partial=left and not is_whole)

@@ -1,0 +1,56 @@
+"""Noticing that other instrumentation traces the same client."""
+
+import re
+import sys
+from typing import Any
+
+from opentelemetry import trace
+
+from turnspan._export.delegating import DelegatingSpan
+from turnspan._faults import warn_once
+from turnspan._model import names
+
+_MODEL_KEYS = (names.REQUEST_MODEL, "llm.system")
+_TRACING_MODULE = re.compile(r"telemetry|instrument|trac(?:e|ing)|langfuse|logfire|openlit|agentops")
+_RESOURCES = {
+    "openai": ("openai.resources.chat.completions", "Completions"),
+    "anthropic": ("anthropic.resources.messages", "Messages"),
+}
+
+
+def _warn(source: str, library: str) -> None:
+    warn_once(
+        "another tracer",
+        f"{source} also traces the {library} client, so a backend that gets both will count its tokens "
+        "twice. Remove that instrumentation, or name it in OTEL_PYTHON_DISABLED_INSTRUMENTATIONS.",
+    )
+
+
+def check_enclosing_span(library: str) -> None:
+    span = trace.get_current_span()
+    if isinstance(span, DelegatingSpan):
+        return
+    source = getattr(getattr(span, "instrumentation_scope", None), "name", names.SCOPE)
+    if source != names.SCOPE and any(key in (getattr(span, "attributes", None) or ()) for key in _MODEL_KEYS):
+        _warn(source, library)
+
+
+def check_patches(library: str, client: Any) -> None:
+    """For tracers whose span is not the current one during the call."""
+    module, class_name = _RESOURCES[library]
+    resource = getattr(sys.modules.get(module), class_name, None)
+    for method in (client.request, getattr(resource, "create", None)):
+        if (source := tracer_in(method)) is not None:
+            _warn(source, library)
+
+
+def tracer_in(function: Any) -> str | None:
+    """The module of another tracer that has wrapped or replaced the function."""
+    while function is not None:
+        wrapper = getattr(function, "_self_wrapper", function)
+        # `__module__` is copied from what is wrapped. The globals tell where the wrapper was written.
+        source: str = getattr(wrapper, "__globals__", {}).get("__name__") or type(wrapper).__module__
+        if _TRACING_MODULE.search(source):
+            return source
+        function = getattr(function, "__wrapped__", None)
+    return None

@@ -1,0 +1,81 @@
+"""`tools`: wrapping every tool in a dict or list, in place."""
+
+import inspect
+from collections.abc import Callable, MutableMapping, MutableSequence
+from typing import Any, TypeVar
+
+from turnspan._errors import UsageError
+from turnspan._faults import warn_once
+from turnspan._instrument.decorators import has_role, tool
+
+Registry = TypeVar("Registry", bound=MutableMapping[Any, Any] | MutableSequence[Any])
+_HANDLER_KEYS = (
+    *("handler", "function", "func", "fn", "callable", "impl", "tool"),
+    *("forward", "run", "execute", "use", "call", "invoke", "_run"),
+)
+_ASYNC_KEYS = ("coroutine", "arun", "aexecute", "acall", "ainvoke", "_arun")
+# Writes a wrapped function in place of another, as `holder[key] = wrapped` or by `setattr`.
+Write = Callable[[Any, Any, Any], None]
+
+
+def tools(registry: Registry) -> Registry:
+    """Wrap each tool of a dict or list, and return the same registry.
+
+    An entry is a function, a dict or object that holds one, such as `{"handler": f}`, or a tuple
+    with one in it. One that is already wrapped stays as it is, and one with no function gets a warning.
+    """
+    wrap_registry(registry, write_entry)
+    return registry
+
+
+def write_entry(holder: Any, key: Any, wrapped: Any) -> None:
+    if isinstance(holder, MutableMapping | MutableSequence):
+        holder[key] = wrapped
+    else:
+        object.__setattr__(holder, key, wrapped)  # frozen dataclasses and pydantic models too
+
+
+def wrap_registry(registry: Any, write: Write = write_entry) -> None:
+    if not isinstance(registry, MutableMapping | MutableSequence):
+        raise UsageError(f"tools() wraps a dict or a list in place, not a {type(registry).__name__}.")
+    is_named = isinstance(registry, MutableMapping)
+    for key, entry in list(registry.items() if isinstance(registry, MutableMapping) else enumerate(registry)):
+        name = str(getattr(key, "value", key)) if is_named else None
+        if isinstance(entry, tuple):
+            at = next((at for at, item in enumerate(entry) if _is_bare(item)), None)
+            if at is not None and not any(has_role(item, "tool") for item in entry):
+                label = name or (entry[0] if isinstance(entry[0], str) else None)
+                items = [*entry[:at], tool(label)(entry[at]), *entry[at + 1 :]]
+                write(registry, key, getattr(entry, "_make", tuple)(items))
+        elif not inspect.isroutine(entry) and _wrap_inside(entry, name, write):
+            continue
+        elif _is_bare(entry):
+            write(registry, key, tool(name)(entry))
+        elif not has_role(entry, "tool"):
+            warn_once(
+                f"tools {key}", f"the tools' entry {key!r} holds no function, so it is not traced or guarded."
+            )
+
+
+def _is_bare(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type) and not has_role(value, "tool")
+
+
+def _field(entry: Any, key: str) -> Any:
+    return entry.get(key) if isinstance(entry, MutableMapping) else getattr(entry, key, None)
+
+
+def _wrap_inside(entry: Any, name: str | None, write: Write) -> bool:
+    if isinstance(entry, type):
+        return False
+    keys = [key for key in _HANDLER_KEYS if callable(_field(entry, key))][:1]
+    if isinstance(entry, MutableMapping):
+        keys = keys or [key for key, value in entry.items() if inspect.isroutine(value)][:1]
+    else:
+        keys += [key for key in _ASYNC_KEYS if callable(_field(entry, key))][:1]
+    label = name or _field(entry, "name") or _field(_field(entry, "function"), "name")
+    for key in keys:
+        if _is_bare(function := _field(entry, key)):
+            decorate = tool(label if isinstance(label, str) else None, requires=_field(entry, "requires"))
+            write(entry, key, decorate(function))
+    return bool(keys)

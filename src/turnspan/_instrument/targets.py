@@ -1,0 +1,205 @@
+"""`patch`: wrapping functions by name, in code that the user cannot edit."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterable, MutableMapping, MutableSequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from turnspan import _settings
+from turnspan._errors import UsageError
+from turnspan._faults import warn_once
+from turnspan._instrument import decorators
+from turnspan._instrument.registry import wrap_registry, write_entry
+from turnspan._patching import Patches
+
+if TYPE_CHECKING:
+    from turnspan._runtime import Runtime
+
+ROLES = ("agent", "tool", "tools", "llm")
+Targets = str | Iterable[str] | None
+
+# Set by `turnspan run`: the names under which the script could also be imported.
+script_aliases: set[str] = set()
+# These outlive a change of settings, and end at `uninstrument`.
+_targets: dict[tuple[str, str], "Target"] = {}
+_patches = Patches()
+
+
+@dataclass(eq=False)
+class Target:
+    role: str
+    text: str
+    found: bool = False
+    called: bool = False
+    is_reported: bool = True
+
+    @property
+    def module(self) -> str:
+        module = self.text.rpartition(":")[0]
+        return "__main__" if not module or module in script_aliases else module
+
+    @property
+    def path(self) -> list[str]:
+        return self.text.rpartition(":")[2].split(".")
+
+    def missing(self, name: str, known: Iterable[str]) -> UsageError:
+        public = [candidate for candidate in known if not candidate.startswith("__")]
+        hint = _settings.nearest(name, public)
+        return UsageError(f"The {self.role} target {self.text} does not exist: there is no {name!r}.{hint}")
+
+    def apply(self, module: ModuleType) -> None:
+        owner: Any = module
+        for name in self.path[:-1]:
+            owner = self._get(owner, name)
+        name = self.path[-1]
+        value = self._get(owner, name)
+        if self.role == "tools":
+            wrap_registry(value, self._write_entry)
+        elif not callable(value):
+            raise UsageError(
+                f"The {self.role} target {self.text} is a {type(value).__name__}, not a function."
+            )
+        elif not decorators.has_role(value, self.role):
+            self._wrap(owner, name, inspect.getattr_static(owner, name) if isinstance(owner, type) else value)
+        elif not self.found:
+            self.called = True  # it has a decorator of its own, which we do not watch
+        self.found = True
+
+    def _get(self, owner: Any, name: str) -> Any:
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            raise self.missing(name, dir(owner)) from None
+
+    def _wrap(self, owner: Any, name: str, function: Any) -> None:
+        is_lambda = getattr(function, "__name__", None) == "<lambda>" and self.role != "llm"
+        decorate = getattr(decorators, self.role)
+        wrapped = decorate(name)(function) if is_lambda else decorate(function)
+        wrapped._self_listeners.append(self._note_call)
+        _patches.replace(owner, name, wrapped)
+        if isinstance(owner, ModuleType) and owner.__name__ != "__main__":
+            # `from pkg.mod import function` has made copies of the name.
+            for other in list(sys.modules.values()):
+                if type(other) is ModuleType and vars(other).get(name) is function:
+                    _patches.replace(other, name, wrapped)
+
+    def _note_call(self) -> None:
+        self.called = True
+
+    def _write_entry(self, holder: Any, key: Any, wrapped: Any) -> None:
+        is_container = isinstance(holder, MutableMapping | MutableSequence)
+
+        def read() -> Any:
+            return holder[key] if is_container else getattr(holder, key)
+
+        def restore() -> None:
+            try:
+                if read() is wrapped:
+                    write_entry(holder, key, original)
+            except LookupError:
+                pass  # the program has removed the entry
+
+        original = read()
+        write_entry(holder, key, wrapped)
+        _patches.on_undo(restore)
+
+    def warn_if_unreached(self) -> None:
+        if not self.found:
+            what = "defined" if self.module == "__main__" else f"reached: {self.module} was not imported"
+            warn_once(self.text, f"the {self.role} target {self.text} was never {what}.")
+        elif not self.called and self.role in ("agent", "llm"):
+            warn_once(self.text, f"the {self.role} target {self.text} was never called.")
+
+
+def patch(*, agent: Targets = None, tool: Targets = None, tools: Targets = None, llm: Targets = None) -> None:
+    """Wrap functions by name, as the decorators would: `"pkg.mod:Class.method"`, or a list of such.
+
+    A bare name is one in the main script. A target that does not exist raises `ValueError`.
+    """
+    for role, given in zip(ROLES, (agent, tool, tools, llm), strict=True):
+        for text in () if given is None else _settings.read(role, given, f"patch's {role}"):
+            target = _targets.get((role, text)) or Target(role, text)
+            _require_module(target)
+            try:
+                module = importlib.import_module(target.module)
+            except ModuleNotFoundError as error:
+                raise _no_module(target, error.name or target.module) from None
+            target.apply(module)
+            _targets[role, text] = target
+
+
+def _no_module(target: Target, name: str) -> UsageError:
+    import pkgutil
+
+    package, _, last = name.rpartition(".")
+    siblings = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []) if package else None)
+    return target.missing(last, [module.name for module in siblings])
+
+
+def _require_module(target: Target) -> None:
+    package = target.module.partition(".")[0]
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        raise _no_module(target, package)
+
+
+def apply_settings(runtime: "Runtime") -> None:
+    """Unlike `patch`, this imports nothing: the program's own order of imports must hold."""
+    runtime.before_run.append(_wrap_new_entries)
+    for role in ROLES:
+        for text in getattr(runtime.settings, role):
+            if (role, text) in _targets:
+                continue
+            _require_module(target := Target(role, text))
+            if target.module != "__main__" and target.module in sys.modules:
+                target.apply(sys.modules[target.module])
+            _targets[role, text] = target
+            if not (target.found or (target.module == "__main__" and script_aliases)):
+                wrapt.register_post_import_hook(functools.partial(_apply_or_warn, target), target.module)
+
+
+def _apply_or_warn(target: Target, module: ModuleType) -> None:
+    """The program is running by now, and must not be stopped."""
+    if _targets.get((target.role, target.text)) is target:
+        try:
+            target.apply(module)
+        except UsageError as error:
+            warn_once(target.text, str(error))
+
+
+def _wrap_new_entries() -> None:
+    """A registry is often filled after it is made."""
+    for target in list(_targets.values()):
+        if target.role == "tools" and target.found and target.module in sys.modules:
+            _apply_or_warn(target, sys.modules[target.module])
+
+
+def script_targets() -> list[Target]:
+    return [target for target in _targets.values() if target.module == "__main__"]
+
+
+def after_statement() -> None:
+    """The script has run one more top-level statement, which may have bound a target's name."""
+    script = sys.modules["__main__"]
+    for target in script_targets():
+        if vars(script).get(target.path[0]) is not None:
+            _apply_or_warn(target, script)
+
+
+def suppress_target_warnings() -> None:
+    """For a script that did not start, and a forked worker, where an unreached target is no news."""
+    for target in _targets.values():
+        target.is_reported = False
+
+
+def undo() -> None:
+    _patches.undo()
+    while _targets:
+        if (target := _targets.pop(next(iter(_targets)))).is_reported:
+            target.warn_if_unreached()

@@ -1,0 +1,203 @@
+"""One call of a wrapped tool, and the guard that may stand before it."""
+
+import contextvars
+import json
+import threading
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+
+from turnspan._errors import Blocked
+from turnspan._instrument.call_hooks import CallHooks
+from turnspan._instrument.signatures import Parameters
+from turnspan._loop import dispatch, scope
+from turnspan._loop.enforcement import admit_tool, enforce, enforce_async
+from turnspan._loop.scope import Activation, Scope
+from turnspan._loop.specs import ToolSpec
+from turnspan._loop.tool_call import Execution
+from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
+
+if TYPE_CHECKING:
+    from turnspan._runtime import Runtime
+
+
+def open_tool(
+    runtime: "Runtime", spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
+) -> CallHooks:
+    here = scope.live()
+    arguments, misfit = parameters.bind(function, args, kwargs)
+    name, given = spec.name, arguments
+    if spec.dispatcher and dispatch.knows_tool(runtime, here, name, arguments):
+        spec = spec.as_ordinary
+    elif spec.dispatcher:
+        name, given, misfit = *_dispatched(spec.name, arguments), None
+    outer = here.tool
+    if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
+        outer.adopt(spec)
+        outer.misfit = misfit
+        return _DispatchedToolHooks(runtime, outer, arguments, here)
+    execution = dispatch.begin_tool(runtime, here, spec, name, Snapshot(given).value)
+    execution.misfit = misfit
+    return ToolHooks(runtime, execution, given if type(given) is dict else {"input": given}, here)
+
+
+def _dispatched(fallback: str, arguments: dict[str, Any]) -> tuple[str, Any]:
+    """The tool that a dispatcher was asked for, and its arguments."""
+    name, *rest = arguments.values() or [None]
+    given: Any = dict(list(arguments.items())[1:])
+    if not isinstance(name, str):
+        call = Snapshot(name).value if type(name) is dict or model_fields(name) is not None else None
+        call = call.get("function") or call if type(call) is dict else {}
+        name, given = (
+            call.get("name"),
+            next((call[k] for k in ("arguments", "input", "args") if k in call), {}),
+        )
+    elif (
+        rest and (len(rest) == 1 or type(rest[0]) is dict) and Parameters.holds_arguments(list(arguments)[1])
+    ):
+        given = rest[0]
+    if type(given) is str and given.lstrip().startswith("{"):
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            return name if type(name) is str else fallback, given
+    return Snapshot(name).value if isinstance(name, str) else fallback, given
+
+
+class ToolHooks(CallHooks):
+    def __init__(
+        self, runtime: "Runtime", execution: Execution, arguments: dict[str, Any], here: Scope
+    ) -> None:
+        self.runtime, self.execution, self._arguments = runtime, execution, arguments
+        run = execution.run
+        inside = Scope(
+            here.ambient, None if run.hollow else run, here.turn, execution, checking=here.checking
+        )
+        self.activation = Activation(inside, trace.set_span_in_context(execution.span.span))
+        self.intercepts = bool(run.guards) or runtime.replayer is not None
+        self._items: list[Any] | None = None
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        try:
+            enforce(admit_tool(self.execution, self._arguments))
+            if self.runtime.replayer is not None:
+                return self.runtime.replayer.tool(self.execution)
+            seconds = self._timeout()
+            return body() if seconds is None else self._within(seconds, body)
+        except Blocked as refusal:
+            return self._refused(refusal)
+
+    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            await enforce_async(admit_tool(self.execution, self._arguments))
+            if self.runtime.replayer is not None:
+                return await self.runtime.replayer.tool_async(self.execution)
+            return await self._within_async(self._timeout(), body())
+        except Blocked as refusal:
+            return self._refused(refusal)
+
+    def _timeout(self) -> float | None:
+        return min((g.tool_timeout for g, _ in self.execution.run.guards if g.tool_timeout), default=None)
+
+    def _overdue(self, seconds: float) -> Blocked:
+        return Blocked(f"{self.execution.name} gave no result within {seconds:g} s", "tool_timeout")
+
+    def _within(self, seconds: float, body: Callable[[], Any]) -> Any:
+        """Python cannot stop a thread, so an overdue tool is left to finish unheard."""
+        outcome: list[tuple[Any, BaseException | None]] = []
+
+        def run() -> None:
+            try:
+                outcome.append((body(), None))
+            except BaseException as error:
+                outcome.append((None, error))
+
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+        thread.start()
+        thread.join(seconds)
+        if not outcome:
+            raise self._overdue(seconds)
+        result, error = outcome.pop()
+        if error is not None:
+            raise error
+        return self._within_async(seconds, result) if type(result) is CoroutineType else result
+
+    async def _within_async(self, seconds: float | None, awaitable: Awaitable[Any]) -> Any:
+        if seconds is None:
+            return await awaitable
+        import asyncio
+
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await awaitable
+        except TimeoutError:
+            if limit.expired():
+                raise self._overdue(seconds) from None
+            raise
+
+    def _refused(self, refusal: Blocked) -> str:
+        execution = self.execution
+        if execution.admitted and refusal.rule != "tool_timeout":
+            raise refusal  # it comes from inside the tool
+        returns = all(guard.on_block == "return" for guard, _ in execution.run.guards)
+        message = f"Error: the call was refused: {refusal.reason}."
+        execution.refuse(refusal, message if returns else None)
+        if not returns:
+            raise refusal
+        return message
+
+    def take(self, item: Any) -> None:
+        self._items = self._items or []
+        if len(self._items) <= MAX_ITEMS:
+            self._items.append(Snapshot(item))
+
+    def _write_manner(self) -> None:
+        if self.deferred is not None and self.execution.run.keeps_evidence:
+            self.execution.span.data.evidence["deferred"] = self.deferred
+
+    def finish(self, result: Any) -> None:
+        self._write_manner()
+        if self._items is None:
+            self.execution.finish(result)
+            return
+        values = [item.value for item in self._items]
+        exact = result is None and len(values) <= MAX_ITEMS and all(item.exact for item in self._items)
+        whole = "".join(values) if all(type(value) is str for value in values) else values
+        self.execution.finish(whole, pieces=values, exact=exact)
+
+    def fail(self, error: BaseException) -> None:
+        self._write_manner()
+        if self._items is not None and (run := self.execution.run).keeps_evidence:
+            self.execution.span.data.evidence["result"] = {
+                "exact": len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items),
+                "pieces": run.sanitizer.value([item.value for item in self._items]),
+            }
+        self.execution.fail(error)
+
+
+class _DispatchedToolHooks(ToolHooks):
+    """The tool that a dispatcher chose. The dispatcher's span is already its span."""
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        self.execution.admitted = False
+        try:
+            enforce(admit_tool(self.execution, self._arguments, counted=True))
+        except Blocked as refusal:
+            return self._refused(refusal)
+        return body()
+
+    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        self.execution.admitted = False
+        try:
+            await enforce_async(admit_tool(self.execution, self._arguments, counted=True))
+        except Blocked as refusal:
+            return self._refused(refusal)
+        return await body()
+
+    def finish(self, result: Any) -> None:
+        """The dispatcher's own result is the one that the loop gets."""
+
+    def fail(self, error: BaseException) -> None:
+        self.execution.swallowed = error

@@ -1,0 +1,1 @@
+"""Plain records and names that every other package shares."""

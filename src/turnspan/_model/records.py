@@ -1,0 +1,130 @@
+"""What the state machine is told, in terms that belong to no provider."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnspan._model.entries import Attributes
+from turnspan._model.values import model_fields
+
+# In the shape of the GenAI conventions: {"role": ..., "parts": [{"type": ..., ...}]}.
+Message = dict[str, Any]
+Part = dict[str, Any]
+
+# On a tool call part: its arguments as the model wrote them. It is never exported.
+RAW_ARGUMENTS = "_raw"
+
+
+def frozen(item: Any) -> Any:
+    """A copy in JSON types that the caller's later changes cannot reach. Strings are shared."""
+    kind = type(item)
+    if kind is dict:
+        return {key: value if type(value) is str else frozen(value) for key, value in item.items()}
+    if kind is list or kind is tuple:
+        return [frozen(value) for value in item]
+    if kind is str or kind is int or item is None:
+        return item
+    fields = model_fields(item)
+    if fields is None:
+        return {key: frozen(value) for key, value in item.items()} if isinstance(item, dict) else item
+    return {
+        key: value if type(value) is str else frozen(value)
+        for key, value in fields.items()
+        if value is not None and key[0] != "_"
+    }
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "content": text}
+
+
+def text_message(role: str, text: str) -> Message:
+    return {"role": role, "parts": [{"type": "text", "content": text}]}
+
+
+def text_of(message: Message, part_type: str = "text") -> str:
+    parts = message["parts"]
+    if len(parts) == 1:
+        return parts[0]["content"] if parts[0]["type"] == part_type else ""
+    return "\n".join([part["content"] for part in parts if part["type"] == part_type])
+
+
+def parts_of(message: Message, part_type: str) -> list[Part]:
+    return [part for part in message["parts"] if part["type"] == part_type]
+
+
+@dataclass(slots=True)
+class Usage:
+    """Input includes both cache counts, and output includes reasoning."""
+
+    input: int | None = None
+    output: int | None = None
+    cache_read: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+    cache_write_1h: int | None = None  # the dearer share of `cache_write`
+    cost: float | None = None  # as the provider reported it
+
+
+@dataclass(slots=True, frozen=True)
+class Server:
+    provider: str | None = None
+    address: str | None = None
+    port: int | None = None
+    url: str | None = None
+
+
+@dataclass(slots=True)
+class Request:
+    """History and tools stay in wire form, so that only what is new is ever converted."""
+
+    api: str
+    model: str | None
+    items: Sequence[Any]
+    convert: Callable[[Any], Message]
+    server: Server = field(default_factory=Server)
+    instructions: str | None = None
+    tools: Sequence[Any] = ()
+    convert_tool: Callable[[Any], dict[str, Any]] = dict
+    sampling: Attributes = field(default_factory=dict)
+    parameters: dict[str, Any] = field(default_factory=dict)  # the rest of the body
+    previous_response_id: str | None = None
+    server_conversation: str | None = None
+    keeps_tools: bool = False  # the server remembers the tools of the request that this one continues
+    _read: dict[int, tuple[Any, Message]] = field(default_factory=dict)
+
+    def read(self, position: int) -> tuple[Any, Message]:
+        """A frozen copy of one item, and the message that it stands for."""
+        found = self._read.get(position)
+        if found is None:
+            wire = frozen(self.items[position])
+            found = self._read[position] = (wire, self.convert(wire))
+        return found
+
+    def message(self, position: int) -> Message:
+        return self.read(position)[1]
+
+    def messages(self) -> list[Message]:
+        return [self.read(position)[1] for position in range(len(self.items))]
+
+    @property
+    def chained(self) -> bool:
+        """The server holds the history, so every item is new."""
+        return bool(self.previous_response_id or self.server_conversation)
+
+
+@dataclass(slots=True)
+class Reply:
+    outputs: list[Message]  # one for each choice; the loop is taken to follow the first
+    id: str | None = None
+    model: str | None = None
+    finish_reasons: list[str] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    service_tier: str | None = None
+    fingerprint: str | None = None
+    error: tuple[str, str] | None = None  # type and message of an error sent with status 200
+    wire: Any = None
+
+    @property
+    def message(self) -> Message:
+        return self.outputs[0] if self.outputs else {"role": "assistant", "parts": []}

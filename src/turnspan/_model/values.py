@@ -1,0 +1,139 @@
+"""Bounded JSON snapshots of whatever a program passes to a tool or gets back."""
+
+import base64
+import dataclasses
+import enum
+import hashlib
+import math
+import re
+from itertools import islice
+from typing import Any
+
+CUT_MARK = "…[cut]"
+
+MAX_DEPTH = 32
+MAX_ITEMS = 100_000
+
+# `str` of these has no side effect. Of anything else it might run a query or drain an iterator.
+_PRINTABLE_MODULES = frozenset({"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"})
+_MAX_INTEGER_BITS = 4096  # Python refuses to print integers not far above this
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]+={0,2}")
+
+
+def describe_bytes(data: bytes | bytearray | memoryview, mime_type: str | None = None) -> dict[str, Any]:
+    found = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    return {"mime_type": mime_type, **found} if mime_type else found
+
+
+def describe_base64(encoded: str, mime_type: str | None = None) -> dict[str, Any]:
+    try:
+        data = base64.b64decode(encoded + "==", altchars="-_")
+    except ValueError:
+        data = encoded.encode(errors="replace")
+    return describe_bytes(data, mime_type)
+
+
+def is_base64(text: str) -> bool:
+    return _BASE64.fullmatch(text) is not None
+
+
+def model_fields(value: Any) -> dict[str, Any] | None:
+    """The fields of a pydantic model, read without running any of its code."""
+    kind = type(value)
+    if not (hasattr(kind, "__pydantic_fields_set__") or hasattr(kind, "__fields_set__")):
+        return None
+    extra = getattr(value, "__pydantic_extra__", None)
+    fields: dict[str, Any] = value.__dict__
+    return {**fields, **extra} if extra else fields
+
+
+class Snapshot:
+    """A copy of `value` in JSON types. `exact` is False if it would not decode to an equal value."""
+
+    __slots__ = ("_open", "_room", "exact", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.exact = True
+        self._room = MAX_ITEMS
+        self._open: set[int] = set()
+        self.value: Any = value if type(value) is str else self._copy(value)
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str or kind is bool or value is None:
+            return value
+        if (kind is int and value.bit_length() < _MAX_INTEGER_BITS) or (
+            kind is float and math.isfinite(value)
+        ):
+            return value
+        if kind is not dict and kind is not list:
+            self.exact = False
+        if id(value) in self._open or len(self._open) >= MAX_DEPTH:
+            self.exact = False
+            return "<cycle>" if id(value) in self._open else CUT_MARK
+        self._open.add(id(value))
+        try:
+            return self._container(value)
+        except Exception:  # the object's own code, or another thread changing it
+            self.exact = False
+            return f"<{kind.__name__}>"
+        finally:
+            self._open.discard(id(value))
+
+    def _container(self, value: Any) -> Any:
+        # `issubclass`, because `isinstance` would wake a lazy proxy through its `__class__`.
+        kind = type(value)
+        if issubclass(kind, dict):
+            room = self._take(len(value))
+            copied = {self._key(key): self._copy(item) for key, item in islice(dict.items(value), room)}
+            return copied if room == len(value) else {**copied, CUT_MARK: len(value) - room}
+        if issubclass(kind, (list, tuple, set, frozenset)):
+            room = self._take(len(value))
+            items = [self._copy(item) for item in islice(value, room)]
+            if issubclass(kind, (set, frozenset)):
+                items.sort(key=repr)
+            return items if room == len(value) else [*items, CUT_MARK]
+        if issubclass(kind, enum.Enum):
+            return self._copy(value.value)
+        if issubclass(kind, str):
+            return "".join(value.splitlines(keepends=True))
+        if issubclass(kind, (bytes, bytearray, memoryview)):
+            return describe_bytes(value)
+        if issubclass(kind, float):
+            return float(value) if math.isfinite(value) else str(value)
+        if dataclasses.is_dataclass(kind):
+            shown = (field.name for field in dataclasses.fields(kind) if field.repr)
+            return self._container({name: getattr(value, name) for name in shown})
+        if (fields := model_fields(value)) is not None:
+            return self._container(fields)
+        if kind.__module__.partition(".")[0] in _PRINTABLE_MODULES:
+            return str(value)
+        return f"<{kind.__name__}>"
+
+    def _take(self, wanted: int) -> int:
+        room = min(wanted, self._room)
+        self._room -= room
+        self.exact &= room == wanted
+        return room
+
+    def _key(self, key: Any) -> str:
+        if type(key) is str:
+            return key
+        self.exact = False
+        return str(self._copy(key))
+
+
+def result_snapshot(value: Any) -> Snapshot:
+    """Like `Snapshot`, but an object with its own `__str__` is printed, as the loop will do."""
+    snapshot = Snapshot(value)
+    kind: Any = type(value)
+    if not snapshot.exact and snapshot.value == f"<{kind.__name__}>" and kind.__str__ is not object.__str__:
+        snapshot.value = printed(value)
+    return snapshot
+
+
+def printed(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:  # the object's own code
+        return f"<{type(value).__name__}>"

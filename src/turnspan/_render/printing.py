@@ -1,0 +1,76 @@
+"""Tables, times and JSON, as the journal's commands print them."""
+
+import json
+import shutil
+import time
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from turnspan._text.terminal import harmless, one_line
+
+SHORT_ID = 8
+SHORT_HASH = 12
+UNKNOWN = "-"
+
+_CELL_COLUMNS = 40
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def local_time(nanoseconds: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(nanoseconds // 10**9))
+
+
+def iso_time(nanoseconds: int | None) -> str | None:
+    if not nanoseconds:
+        return None
+    return (_EPOCH + timedelta(microseconds=nanoseconds // 1000)).isoformat(timespec="microseconds")
+
+
+def terminal_columns() -> int:
+    return max(shutil.get_terminal_size((120, 24)).columns, 60)
+
+
+def _as_json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if harmless(text) == text else json.dumps(value).replace("\x7f", "\\u007f")
+
+
+def print_json(value: Any) -> None:
+    print(_as_json(value))
+
+
+def print_json_array(items: Iterable[Any]) -> None:
+    """An item on each line, printed as it comes."""
+    opening = "["
+    for item in items:
+        print(opening, _as_json(item), sep="\n", end="")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: range) -> None:
+    """The columns in `numeric` are set to the right. The last column is not cut."""
+    last = len(headings) - 1
+    cells = [
+        [one_line(cell, 1000 if column == last else _CELL_COLUMNS) for column, cell in enumerate(row)]
+        for row in (headings, *rows)
+    ]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = []
+        for column, cell in enumerate(row):
+            gap = " " * (widths[column] - _width(cell))
+            padded.append(gap + cell if column in numeric else cell + gap)
+        print("  ".join(padded).rstrip())

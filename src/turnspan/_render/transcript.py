@@ -1,0 +1,214 @@
+"""A run as lines for a terminal."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from turnspan._journal.state import state_changes
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.recorded import Run, Turn, flags_of, scores_of
+from turnspan._render.printing import SHORT_HASH, counted, local_time, terminal_columns
+from turnspan._text.terminal import dollars, duration, harmless, one_line
+
+_LABEL_COLUMNS = 15
+_MOST_CHANGES = 8
+_SAMPLING = "gen_ai.request."
+
+Field = tuple[str, Any]  # a label and its text; None is not printed
+
+
+def transcript(run: Run, turns: list[Turn], *, full: bool) -> Iterator[str]:
+    """With `full`, no text is cut, and each model call and tool call is shown too."""
+    attributes = run.span.attributes
+    outcome = attributes.get(names.RUN_OUTCOME, "ended") if run.finished else "unfinished"
+    usage = _usage(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
+    agent = attributes.get(names.AGENT_NAME)
+    yield _heading(f"run {run.id}", agent, outcome, counted(len(run.turns), "turn"), _took(run.span), *usage)
+    yield from _lines(_run_fields(run, turns, full), full)
+    for turn in turns:
+        attributes = turn.span.attributes
+        usage = _usage(attributes, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
+        yield ""
+        yield _heading(f"turn {turn.index}", attributes.get(names.TURN_OUTCOME), _took(turn.span), *usage)
+        yield from _lines(_turn_fields(run, turn, full), full)
+    if run.loose and len(turns) == len(run.turns):
+        yield ""
+        yield "outside any turn"
+        for span in run.loose:
+            yield from _lines(_call_fields(span), full)
+
+
+def _heading(*parts: Any) -> str:
+    return "  ".join(one_line(str(part), 80) for part in parts if part)
+
+
+def _took(span: SpanData) -> str | None:
+    return duration((span.end - span.start) / 1e9) if span.end else None
+
+
+def _usage(attributes: Attributes, sent: str, received: str, cost: str) -> Iterator[str]:
+    if sent in attributes or received in attributes:
+        yield f"{attributes.get(sent, '?')} in, {attributes.get(received, '?')} out"
+    if isinstance(amount := attributes.get(cost), (int, float)):
+        yield dollars(amount)
+
+
+def _lines(fields: Iterator[Field], full: bool) -> Iterator[str]:
+    room = terminal_columns() - _LABEL_COLUMNS - 1
+    for label, value in fields:
+        if value is None:
+            continue
+        text = (value or "(empty)") if isinstance(value, str) else _json(value)
+        # Indented, so that no text can pass for a label.
+        shown = harmless(text).replace("\n", "\n" + " " * _LABEL_COLUMNS) if full else one_line(text, room)
+        yield f"  {one_line(label, _LABEL_COLUMNS - 3):<{_LABEL_COLUMNS - 2}}{shown}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _listed(values: Any) -> str | None:
+    return ", ".join(map(str, values)) or None
+
+
+def _run_fields(run: Run, turns: list[Turn], full: bool) -> Iterator[Field]:
+    attributes = run.span.attributes
+    if not run.whole:
+        yield "incomplete", "part of this run was lost, pruned or damaged; see `turnspan verify`"
+    yield "started", local_time(run.span.start)
+    yield "trace", f"{run.span.trace_id:032x}"
+    yield "inferred", "read from the conversation" if attributes.get(names.INFERRED) else None
+    yield "conversation", attributes.get(names.CONVERSATION_ID)
+    yield "user", attributes.get(names.USER_ID)
+    yield "called by", attributes.get(names.RUN_PARENT_ID)
+    chats = [chat for turn in run.turns for chat in turn.chats]
+    yield "model", _listed(dict.fromkeys(filter(None, map(_model, chats))))
+    prompts = run.prompts
+    for digest in dict.fromkeys(turn.span.attributes.get(names.PROMPT_HASH) for turn in turns):
+        yield "prompt", digest and f"{str(digest)[:SHORT_HASH]}  {prompts.get(str(digest), '')}".rstrip()
+    yield "flags", _listed(flags_of(attributes))
+    yield "scores", _listed(f"{name}={_json(value)}" for name, value in scores_of(attributes).items())
+    yield from _error(run.span)
+    if process := run.process:
+        yield "recorded by", f"turnspan {process.turnspan} on Python {process.python}"
+        if not process.content:
+            yield "content", "none was recorded"
+        if full:
+            yield "packages", _listed(f"{name} {version}" for name, version in process.dependencies.items())
+    answer = run.span.content.get(names.ANSWER)
+    if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
+        yield "answer", answer
+
+
+def _model(chat: SpanData) -> str:
+    asked, served = (chat.attributes.get(name, "") for name in (names.REQUEST_MODEL, names.RESPONSE_MODEL))
+    return f"{asked} (served as {served})" if asked and served and served != asked else str(asked or served)
+
+
+def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
+    if span.error is not None:
+        kind = str(span.attributes.get(names.ERROR_TYPE, ""))
+        parts = (prefix, "" if span.error.startswith(kind) else kind, span.error)
+        yield "error", ": ".join(filter(None, parts))
+
+
+def _turn_fields(run: Run, turn: Turn, full: bool) -> Iterator[Field]:
+    attributes, content = turn.span.attributes, turn.span.content
+    yield "thought", content.get(names.THOUGHT)
+    if len(turn.tools) > 1 and not full:
+        for tool in turn.tools:
+            yield (
+                "action",
+                _action(tool.attributes.get(names.TOOL_NAME), tool.content.get(names.TOOL_ARGUMENTS)),
+            )
+    else:
+        yield "action", _action(attributes.get(names.ACTION_NAME), content.get(names.ACTION_INPUT))
+    yield "observation", content.get(names.OBSERVATION)
+    yield "shown", content.get(names.OBSERVATION_SHOWN)
+    yield "answer", content.get(names.ANSWER)
+    yield from _error(turn.span)
+    for child in turn.children:
+        if child.error != turn.span.error and not full:
+            yield from _error(child, child.name)
+    yield from _permission_fields(attributes)
+    yield from _state_fields(content, full)
+    reasons = {
+        event.attributes.get(names.FLAG_NAME): event.attributes.get(names.FLAG_REASON)
+        for event in turn.span.events
+    }
+    for flag in flags_of(attributes):
+        yield "flag", f"{flag}: {reasons[flag]}" if reasons.get(flag) else flag
+    for evaluation in run.evaluations:
+        if evaluation.turn_index == turn.index:
+            verdict = evaluation.event.attributes
+            shown = (names.EVALUATION_NAME, names.EVALUATION_LABEL, names.EVALUATION_EXPLANATION)
+            parts = ": ".join(str(verdict[name]) for name in shown if name in verdict)
+            yield "judge", f"(model-labelled) {parts}"
+    for child in turn.children if full else ():
+        yield from _call_fields(child)
+
+
+def _action(name: Any, arguments: Any) -> str | None:
+    return " ".join(str(part) for part in (name, arguments) if part) or None
+
+
+def _permission_fields(attributes: Attributes) -> Iterator[Field]:
+    if verdict := attributes.get(names.PERMISSIONS_VERDICT):
+        lists = {
+            "needs": names.PERMISSIONS_REQUIRED,
+            "has": names.PERMISSIONS_GRANTED,
+            "lacks": names.PERMISSIONS_MISSING,
+        }
+        told = [f"{verb} {_listed(attributes[name])}" for verb, name in lists.items() if attributes.get(name)]
+        if told:
+            yield "permissions", f"{verdict}: {'; '.join(told)}"
+    if decision := attributes.get(names.APPROVAL_DECISION):
+        by = attributes.get(names.APPROVAL_BY)
+        yield "approval", f"{decision} by {by}" if by else decision
+    if rule := attributes.get(names.GUARD_RULE):
+        reason = attributes.get(names.GUARD_REASON)
+        yield "blocked", f"{rule}: {reason}" if reason else rule
+
+
+def _state_fields(content: dict[str, Any], full: bool) -> Iterator[Field]:
+    before, after = content.get(names.STATE_BEFORE), content.get(names.STATE_AFTER)
+    both = before is not None and after is not None
+    if full or not both:
+        yield "state before", before
+        yield "state after", after
+    changes = state_changes(before, after) if both else []
+    for change in changes if full else changes[:_MOST_CHANGES]:
+        old, new = (_json(change[side]) if side in change else "(absent)" for side in ("before", "after"))
+        yield "state", f"{change['path']}: {old} → {new}".removeprefix(": ")
+    if not full and len(changes) > _MOST_CHANGES:
+        yield "state", f"and {len(changes) - _MOST_CHANGES} more changes"
+
+
+def _call_fields(span: SpanData) -> Iterator[Field]:
+    attributes, content = span.attributes, span.content
+    if span.role == "tool":
+        version = attributes.get(names.TOOL_VERSION)
+        inferred = attributes.get(names.INFERRED) and "inferred"
+        yield "tool", _heading(attributes.get(names.TOOL_NAME), version and f"version {version}", inferred)
+        yield "· arguments", content.get(names.TOOL_ARGUMENTS)
+        yield "· result", content.get(names.TOOL_RESULT)
+    else:
+        sampling = (
+            f"{name.removeprefix(_SAMPLING)}={_json(value)}"
+            for name, value in attributes.items()
+            if name.startswith(_SAMPLING) and name != names.REQUEST_MODEL
+        )
+        yield "model call", _heading(_model(span), _took(span), *sampling)
+        yield "· tools", content.get(names.TOOL_DEFINITIONS)
+        instructions = {"role": "system", "parts": content.get(names.SYSTEM_INSTRUCTIONS, ())}
+        messages = (
+            instructions,
+            *content.get(names.INPUT_MESSAGES, ()),
+            *content.get(names.OUTPUT_MESSAGES, ()),
+        )
+        for message in messages:
+            for part in message["parts"]:
+                yield f"· {message['role']}", part.get("content") if part["type"] == "text" else part
+    yield from _error(span)

@@ -1,0 +1,220 @@
+"""What answers in place of models and wrapped tools, and notes the first thing that does not match."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from turnspan import _active
+from turnspan._journal.layout import MALFORMED
+from turnspan._loop import scope
+from turnspan._loop.model_call import Call, whole_request
+from turnspan._loop.tool_call import Execution
+from turnspan._model import names
+from turnspan._model.entries import Entry
+from turnspan._model.records import Request
+from turnspan._review.diff.requests import message_difference
+from turnspan._review.diff.text import Difference, Ignoring
+from turnspan._testing.replay import responses
+from turnspan._testing.replay.matching import Mismatch, ModelCall, ToolCall, left_undone
+from turnspan._testing.replay.recording import Recording, Step, was_refused
+from turnspan._testing.replay.results import Outcome, Unrestorable, restore_exception
+from turnspan._testing.replay.selection import Recordings
+from turnspan._testing.replay.verdict import Halt, Refusal, describe
+
+# A parallel call waits for those that once finished before it, unless they seem not to be coming.
+_LONGEST_WAIT_SECONDS = 1.0
+_GAP_SECONDS = 0.02
+
+
+class Player:
+    """It is the runtime's `StandIn`, and a `Sink`, to hear when a run ends."""
+
+    def __init__(self, recordings: Recordings, ignoring: Ignoring, *, allow_unwrapped: bool) -> None:
+        self.recordings = recordings
+        self.trouble: Mismatch | Refusal | None = None
+        self.came_after = False  # the trouble is no part of the wanted run, which was over and the same
+        self.on_halt: Callable[[], None] = lambda: None
+        self._ignoring, self._allow_unwrapped = ignoring, allow_unwrapped
+        self._lock = threading.RLock()
+        self._open: dict[str, Recording] = {}  # by the id of the program's run
+
+    def is_playing(self, run_id: str) -> bool:
+        return run_id in self._open
+
+    def _note(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> None:
+        with self._lock:
+            if self.trouble is None:
+                ours = list(self.recordings.wanted.family())
+                is_over = not any(each.due_step() or each in self._open.values() for each in ours)
+                self.trouble, self.came_after = (
+                    trouble,
+                    is_over and not is_extra and trouble.recording not in ours,
+                )
+
+    def _halt(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> NoReturn:
+        self._note(trouble, is_extra=is_extra)
+        self.on_halt()
+        raise Halt(describe(self.trouble or trouble, self.recordings.wanted))
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._halt(Refusal(reason))
+
+    def conclude(self) -> None:
+        """The program has ended."""
+        with self._lock:
+            undone = filter(None, map(left_undone, self.recordings.wanted.family()))
+            if (mismatch := next(undone, None)) is not None:
+                self._note(mismatch)
+
+    def _take(self, asked: ModelCall | ToolCall) -> tuple[Recording, Step, Outcome]:
+        try:
+            return self._match(asked)
+        except MALFORMED as error:  # as an Exception, the program would take it for its model's or tool's
+            self.refuse(f"a record is not as turnspan writes it ({type(error).__name__}: {error})")
+
+    def _match(self, asked: ModelCall | ToolCall) -> tuple[Recording, Step, Outcome]:
+        with self._lock:
+            if self.trouble is not None:
+                self._halt(self.trouble)
+            recording = self._open.get(asked.run.id) or self._begin(asked)
+            step = asked.match(recording)
+            if isinstance(step, Mismatch):
+                self._halt(step)
+            if step.is_chat and step.turn is not None:
+                self._require_wrapped(recording, step.turn)
+            try:
+                outcome = Outcome(step.span)
+                if outcome.failure is not None and step.span.evidence.get("api") in (None, "function"):
+                    restore_exception(outcome.failure)
+            except Unrestorable as problem:
+                self._halt(Refusal(f"{step.title} {problem}", recording))
+            recording.take(step)
+            return recording, step, outcome
+
+    def _begin(self, asked: ModelCall | ToolCall) -> Recording:
+        parent = None if asked.run.parent is None else self._open.get(asked.run.parent.id)
+        recording = self.recordings.find(asked, parent)
+        if recording is None:
+            last = parent or self.recordings.wanted
+            mismatch = Mismatch(
+                last, last.turn, "the program starts one more run than is recorded", [asked.shown()]
+            )
+            self._halt(mismatch, is_extra=True)
+        if not self.recordings.is_wanted(recording) and (obstacle := recording.obstacle()) is not None:
+            self._halt(Refusal(obstacle, recording))
+        recording.is_begun, self._open[asked.run.id] = True, recording
+        return recording
+
+    def _require_wrapped(self, recording: Recording, turn: int) -> None:
+        """Asked before each reply, since a program may wrap its tools as late as that."""
+        if not self._allow_unwrapped and recording.unwrapped(turn):
+            tools = recording.unwrapped()
+            reason = (
+                f"{', '.join(tools)} {'is' if len(tools) == 1 else 'are'} not wrapped, and would really run. "
+                "Wrap tools with @turnspan.tool, --tool or --tools, or let them run with --allow-unwrapped "
+                "(in Python, allow_unwrapped=True)"
+            )
+            self._halt(Refusal(reason, recording))
+
+    def sender(self, call: Call | None, request: Request | None, *, is_async: bool) -> Any:
+        def take(options: Any) -> tuple[Outcome, str]:
+            if call is None or request is None:
+                what = f"{options.method.upper()} {str(options.url).partition('?')[0]}"
+                self.refuse(f"the program sends {what}, and only chat requests are recorded")
+            return self._take(ModelCall(call, request, self._ignoring))[2], request.api
+
+        def send(client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
+            return responses.respond(*take(options), client, cast_to, options, **how)
+
+        async def send_async(client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
+            return await responses.respond_async(*take(options), client, cast_to, options, **how)
+
+        return send_async if is_async else send
+
+    def answers_function(self, request: Request) -> bool:
+        """One that called a client must run, so that the client's request is compared."""
+        with self._lock:
+            if self.trouble is not None or (runtime := _active.runtime) is None:
+                return True
+            run = scope.live().run
+            here = None if run is None else self._open.get(run.id)
+            near = [here] if here is not None else [*self._open.values(), *self.recordings.waiting()]
+            chats = [(each, step.span) for each in near for step in each.open_steps() if step.is_chat]
+            direct = [(each, chat) for each, chat in chats if chat.evidence.get("api") == "function"]
+            if len(direct) in (0, len(chats)):
+                return len(direct) == len(chats)
+            messages = whole_request(request, runtime.sanitizer)["messages"]
+            return any(
+                message_difference(each.requests.whole(chat).messages, messages, self._ignoring) is None
+                for each, chat in direct
+            )
+
+    def function(self, call: Call, request: Request) -> Any:
+        outcome = self._take(ModelCall(call, request, self._ignoring))[2]
+        return self._give_async(outcome) if outcome.deferred == "coroutine" else outcome.give()
+
+    async def function_async(self, call: Call, request: Request) -> Any:
+        return await self._give_async(self._take(ModelCall(call, request, self._ignoring))[2])
+
+    def tool(self, execution: Execution) -> Any:
+        outcome, pauses = self._take_tool(execution)
+        if outcome.deferred == "coroutine":
+            return self._give_async(outcome, pauses)
+        for seconds in pauses:
+            time.sleep(seconds)
+        return outcome.give()
+
+    async def tool_async(self, execution: Execution) -> Any:
+        return await self._give_async(*self._take_tool(execution))
+
+    def _take_tool(self, execution: Execution) -> tuple[Outcome, Iterator[float]]:
+        if execution.run.hollow:
+            self.refuse(
+                f"the program calls the tool {execution.name} outside any run, where nothing is recorded"
+            )
+        with self._lock:
+            recording, step, outcome = self._take(ToolCall(execution, self._ignoring))
+            if was_refused(step.span):
+                execution.admitted = False  # the tool that the dispatcher chose was refused
+            return outcome, _pauses(step, recording.overtaken(step))
+
+    async def _give_async(self, outcome: Outcome, pauses: Iterator[float] | None = None) -> Any:
+        for seconds in pauses or ():
+            import asyncio
+
+            await asyncio.sleep(seconds)
+        if outcome.pieces is None:
+            await outcome.wait_if_cancelled()
+        return outcome.give()
+
+    def write(self, entry: Entry) -> None:
+        if entry.kind != "end":
+            return
+        with self._lock:
+            if (recording := self._open.pop(entry.run_id, None)) is None:
+                return
+            mismatch, live = left_undone(recording), entry.spans[0]
+            kind = live.attributes.get(names.ERROR_TYPE)
+            if live.error is not None and recording.run.span.error is None:
+                failure = Difference("failure", None, f"{kind}: {live.error}")
+                summary = f"the run fails with {kind}, and the recorded one did not"
+                mismatch = Mismatch(recording, (mismatch or recording).turn, summary, [failure])
+            if mismatch is not None:
+                self._note(mismatch)
+
+    def flush(self, timeout: float) -> bool:
+        return True
+
+    def close(self, timeout: float) -> None:
+        """Nothing is stored."""
+
+
+def _pauses(step: Step, earlier: list[Step]) -> Iterator[float]:
+    """How long to sleep, again and again, so that parallel calls finish in the recorded order."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS + _GAP_SECONDS * len(earlier)
+    while (now := time.monotonic()) < deadline and any(
+        other.given_at is None or now - other.given_at < _GAP_SECONDS for other in earlier
+    ):
+        yield _GAP_SECONDS / 4
+    step.given_at = now

@@ -1,0 +1,193 @@
+"""A recorded run as the steps that a program has yet to take."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from turnspan._journal.layout import MALFORMED
+from turnspan._loop.failures import looks_failed
+from turnspan._loop.specs import wrapped_tools
+from turnspan._loop.turn import _NO_SUCH_TOOL
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+from turnspan._model.recorded import Run, Turn
+from turnspan._render.printing import SHORT_ID
+from turnspan._review.diff.requests import Requests
+from turnspan._testing.replay.results import Outcome, Unrestorable
+from turnspan._text.messages import TURN_KINDS
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One model call or tool call."""
+
+    span: SpanData
+    turn: int | None
+    is_due: bool  # False once taken, and for a call that a replay is not asked to answer
+    is_taken: bool = False
+    given_at: float | None = None  # by the monotonic clock
+
+    @property
+    def name(self) -> str:
+        return str(self.span.attributes.get(names.TOOL_NAME))
+
+    @property
+    def is_chat(self) -> bool:
+        return self.span.role == "chat"
+
+    @property
+    def title(self) -> str:
+        what = "the model call" if self.is_chat else f"the tool {self.name}"
+        return what if self.turn is None else f"at turn {self.turn}, {what}"
+
+
+def is_wrapped(span: SpanData) -> bool:
+    return span.role == "tool" and not span.attributes.get(names.INFERRED)
+
+
+def was_refused(span: SpanData) -> bool:
+    """A guard stood before the tool, and will again."""
+    return span.attributes.get(names.GUARD_RULE) not in (None, "tool_timeout")
+
+
+class Recording:
+    def __init__(self, run: Run, parent: "Recording | None" = None) -> None:
+        self.run, self.parent = run, parent
+        self.nested: list[Recording] = []
+        self.is_begun = False
+        self.is_skipped = False  # it ran inside a tool that is wrapped by now
+        self.turn: int | None = None  # of the latest step taken
+        self._turns = {turn.index: turn for turn in run.turns}
+        self._wrapped = {span.span_id: span for span in run.spans() if is_wrapped(span)}
+        self._dispatched = {
+            span.attributes.get(names.TOOL_NAME) for span in run.spans() if span.evidence.get("dispatched")
+        }
+        self._span_ids = {span.span_id for span in run.spans()}
+        self._groups = deque(self._steps(turn.children, turn.index) for turn in run.turns)
+        self._loose = self._steps(run.loose, None)
+        self.steps = [*chain(*self._groups), *self._loose]
+        self.requests = Requests(span for span in run.spans() if span.role == "chat")
+
+    def _steps(self, spans: list[SpanData], turn: int | None) -> list[Step]:
+        return [
+            Step(span, turn, span.role == "chat" or (is_wrapped(span) and not was_refused(span)))
+            for span in sorted(spans, key=lambda span: span.start)
+            if span.parent_id not in self._wrapped
+        ]
+
+    @property
+    def name(self) -> str:
+        return f"run {self.run.id[:SHORT_ID]}"
+
+    def load_nested(self, nested_in: Callable[[Run], list[Run]]) -> "Recording":
+        """Those inside a wrapped tool are left out, since that tool will not run."""
+        self.nested = [
+            Recording(run, self).load_nested(nested_in)
+            for run in nested_in(self.run)
+            if not self._is_in_wrapped_tool(run.span)
+        ]
+        return self
+
+    def _is_in_wrapped_tool(self, span: SpanData) -> bool:
+        if span.parent_id in self._span_ids:
+            return span.parent_id in self._wrapped
+        # Another instrumentation's span lies between the two.
+        return any(tool.start <= span.start <= tool.end for tool in self._wrapped.values())
+
+    def family(self) -> Iterator["Recording"]:
+        if not self.is_skipped:
+            yield self
+            for nested in self.nested:
+                yield from nested.family()
+
+    def open_steps(self) -> list[Step]:
+        """What may come next: the rest of this turn, in any order, or a call that is in no turn."""
+        found = []
+        for group in self._groups:
+            found += [step for step in group if not step.is_taken]
+            if any(step.is_due for step in group):
+                break
+        return found + [step for step in self._loose if not step.is_taken]
+
+    def due_step(self) -> Step | None:
+        due = (step for step in self.open_steps() if step.is_due)
+        return min(due, key=lambda step: step.span.start, default=None)
+
+    def take(self, step: Step) -> None:
+        step.is_taken, step.is_due = True, False
+        if step.turn is not None:
+            self.turn = step.turn
+            while step not in self._groups[0]:
+                self._groups.popleft()
+        if step.span.attributes.get(names.INFERRED):
+            for inner in self.open_steps():
+                inner.is_due &= inner.span.parent_id != step.span.span_id
+            for nested in self.nested:
+                nested.is_skipped |= nested.run.span.parent_id == step.span.span_id
+
+    def overtaken(self, step: Step) -> list[Step]:
+        """The tool calls that ran beside this one and finished first."""
+        span, group = step.span, self._loose if step.turn is None else self._groups[0]
+        return [
+            other
+            for other in group
+            if is_wrapped(other.span)
+            and not was_refused(other.span)
+            and span.start < other.span.end < span.end
+        ]
+
+    def obstacle(self) -> str | None:
+        """Why the run cannot be replayed, whatever the program."""
+        run = self.run
+        if not run.whole:
+            return "some of its records are lost, pruned or damaged; `turnspan verify` says which"
+        if not run.finished:
+            return "it has not ended, so its last turn is not in the journal"
+        if run.process is not None and (lacking := (TURN_KINDS | {"messages"}) - run.process.content):
+            return (
+                f"its content was not recorded ({', '.join(sorted(lacking))}). "
+                "Record it again with TURNSPAN_CONTENT=all"
+            )
+        for step in self.steps:
+            try:
+                if step.is_due:
+                    Outcome(step.span)
+            except Unrestorable as problem:
+                return f"{step.title} {problem}"
+            except MALFORMED:
+                return f"{step.title} has a record that is not as turnspan writes it"
+        return None
+
+    def unwrapped(self, turn: int | None = None) -> list[str]:
+        """The tools that would really run if the model asked for them now, in one turn or in all."""
+        turns = self.run.turns if turn is None else [self._turns[turn]]
+        asked = dict.fromkeys(name for each in turns for name in self._tools_of(each))
+        return [name for name in asked if name not in wrapped_tools]
+
+    def _tools_of(self, turn: Turn) -> Iterator[str]:
+        spans = [span for span in turn.tools if span.parent_id not in self._wrapped]
+        attributes = turn.span.attributes
+        asked: Any = attributes.get(names.ACTION_NAMES) or [attributes.get(names.ACTION_NAME)]
+        called = {str(span.attributes.get(names.TOOL_NAME)): span for span in spans}
+        # A loop may stop after its last action, whose result no request then tells of.
+        for name in (*called, *asked):
+            span = called.get(name)
+            if name is not None and not _is_invented(span) and not self._is_dispatched(name, span):
+                yield name
+
+    def _is_dispatched(self, name: str, span: SpanData | None) -> bool:
+        """Whether a dispatcher took the call then, and there is one to take it now."""
+        if not wrapped_tools.dispatchers:
+            return False
+        # An action that never reached the dispatcher has no span to say so. The run's other calls do.
+        return name in self._dispatched or (span is None and bool(self._dispatched))
+
+
+def _is_invented(span: SpanData | None) -> bool:
+    """The model asked for a tool that is not known, and the loop said so too."""
+    if span is None or is_wrapped(span) or span.name != "execute_tool":
+        return False
+    said = span.content.get(names.TOOL_RESULT, "")
+    return looks_failed(said) or _NO_SUCH_TOOL.search(said, 0, 200) is not None

@@ -1,0 +1,152 @@
+"""Recorded results and exceptions as Python values again. Nothing is imported, unpickled or evaluated."""
+
+import json
+import re
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from types import WrapperDescriptorType
+from typing import Any
+
+from turnspan._model import names
+from turnspan._model.entries import SpanData
+
+# What the gate leaves in place of base64 data.
+_SUMMARISED = re.compile(
+    r', \d+ bytes, sha256 [0-9a-f]{64}\]|"(?:data|b64_json|base64|image|audio|blob)": \{"size": \d+, "sha256"'
+)
+_made: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+class Unrestorable(Exception):
+    """Its text says why, to follow the name of the call."""
+
+
+class Outcome:
+    """What one recorded call of a tool, an `llm` function or a client gave, and how it ended."""
+
+    def __init__(self, span: SpanData) -> None:
+        evidence = span.evidence
+        self.seconds = (span.end - span.start) / 1e9
+        self.deferred: str | None = evidence.get("deferred")
+        self.failure: dict[str, Any] | None = evidence.get("exception") or evidence.get("error")
+        self.value: Any = None
+        self.pieces: list[Any] | None = None
+        if span.role == "tool":
+            self._read_tool(span)
+        elif evidence.get("api") == "function":
+            self._read_function(evidence.get("reply"))
+        else:
+            self.value = evidence.get("reply")
+            if self.value is None and self.failure is None:
+                raise Unrestorable("has no recorded reply")
+        if self.failure is not None and self.failure["type"] == "GeneratorExit":
+            self.failure, self.pieces = None, self.pieces or []  # the program read no further
+
+    def _read_tool(self, span: SpanData) -> None:
+        result, text = span.evidence.get("result"), span.content.get(names.TOOL_RESULT)
+        if span.attributes.get(names.INFERRED) and text is not None:
+            self.value = text
+        elif result is None or (text is None and self.failure is None):
+            if self.failure is None:
+                raise Unrestorable("has no recorded result")
+        elif not result["exact"]:
+            if "pieces" in result:
+                what = "items that JSON cannot hold"
+            elif result["type"] in ("dict", "list"):
+                what = f"a {result['type']} that JSON cannot hold"
+            else:
+                what = f"an object of type {result['type']}"
+            raise Unrestorable(f"gave {what}, and only text and plain JSON values can be restored")
+        elif _SUMMARISED.search(text or ""):
+            raise Unrestorable("gave base64 data, of which only the size and hash are recorded")
+        elif "pieces" in result:
+            self.pieces = result["pieces"]
+        elif text is not None:
+            try:
+                self.value = text if result["is_text"] else json.loads(text)
+            except ValueError:
+                raise Unrestorable("gave a result that redaction has left unreadable") from None
+
+    def _read_function(self, reply: dict[str, Any] | None) -> None:
+        if reply is None:
+            if self.failure is None:
+                raise Unrestorable("has no recorded reply")
+        elif not reply["exact"]:
+            raise Unrestorable("gave an object, and only text and plain JSON values can be restored")
+        else:
+            self.value, self.pieces = reply["result"], reply.get("pieces")
+
+    def give(self) -> Any:
+        """Returns or raises as the function did."""
+        if self.deferred == "async_generator" or (self.deferred == "coroutine" and self.pieces is not None):
+            return self._items_async()
+        if self.deferred == "generator" or self.pieces is not None:
+            return self._items()
+        self.raise_failure()
+        return self.value
+
+    def _items(self) -> Iterator[Any]:
+        yield from self.pieces or ()
+        self.raise_failure()
+
+    async def _items_async(self) -> AsyncIterator[Any]:
+        for piece in self.pieces or ():
+            yield piece
+        await self.wait_if_cancelled()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if self.failure is not None:
+            raise restore_exception(self.failure)
+
+    async def wait_if_cancelled(self) -> None:
+        """A timeout turns only its own cancellation into `TimeoutError`, so it must get to fire."""
+        if self.failure is not None and self.failure["type"] == "CancelledError":
+            import asyncio
+
+            await asyncio.sleep(self.seconds + 1)
+
+
+def restore_exception(recorded: dict[str, Any]) -> BaseException:
+    """The class's own `__init__` is not called: its arguments are not known, and it may do anything."""
+    kind, message = _exception_class(recorded["module"], recorded["type"]), recorded["message"]
+    arguments = recorded.get("arguments", [message])
+    try:
+        error = _allocate(kind, arguments, recorded)
+        with suppress(Exception):  # its own `__str__` may need an attribute that was not kept
+            if str(error) == message:
+                return error
+        saying = _subclass(kind, kind.__module__, kind.__qualname__, __str__=lambda _: message)
+        return _allocate(saying, arguments, recorded)
+    except Exception:
+        raise Unrestorable(f"raised {recorded['type']}, which cannot be made from what is recorded") from None
+
+
+def _allocate(kind: type[BaseException], arguments: list[Any], recorded: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind, *arguments)
+    if isinstance(kind.__init__, WrapperDescriptorType):
+        with suppress(TypeError):
+            kind.__init__(error, *arguments)  # a built-in one only fills fields, such as `code`
+    error.args = tuple(arguments)
+    vars(error).update(recorded.get("attributes", {}))
+    return error
+
+
+def _exception_class(module: str, name: str) -> type[BaseException]:
+    """Among the classes that the program has loaded. One that it has not, it cannot catch by name."""
+    known: list[type[BaseException]] = [BaseException]
+    for kind in known:
+        known += type.__subclasses__(kind)
+    named = [kind for kind in known if kind.__qualname__ == name and kind not in _made]
+    # A script's classes are in `__main__` when it is run, and in its own module when a test imports it.
+    found = [kind for kind in named if kind.__module__ == module] or [
+        kind for kind in named if "__main__" in (module, kind.__module__)
+    ]
+    return found[-1] if found else _subclass(Exception, module, name)
+
+
+def _subclass(base: type[BaseException], module: str, name: str, **members: Any) -> type[BaseException]:
+    kind = type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name, **members})
+    _made.add(kind)
+    return kind

@@ -1,0 +1,63 @@
+"""Which recorded run each of the program's runs is."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+from turnspan._errors import UsageError
+from turnspan._journal.reader import Journal
+from turnspan._review.diff import family
+from turnspan._testing.replay.matching import Mismatch, ModelCall, ToolCall
+from turnspan._testing.replay.recording import Recording
+
+
+class Recordings:
+    """The run that was asked for, and the others that its process made, which a program may make again."""
+
+    def __init__(self, journal: Journal, name: str, program_name: str | None) -> None:
+        self._directory = Path(journal.directory).absolute()  # the program may change its own
+        run = journal.run(name)
+        self.wanted = Recording(run).load_nested(partial(family.nested_in, journal))
+        resource = {} if run.process is None else run.process.resource
+        # The same script makes the same runs in the same order. Another probably makes just this one.
+        self._in_order = program_name is not None and program_name == resource.get("service.name")
+        for recording in self.wanted.family():
+            if (obstacle := recording.obstacle()) is not None:
+                raise UsageError(f"cannot replay {recording.name}: {obstacle}.")
+        if not any(step.is_chat for each in self.wanted.family() for step in each.steps):
+            raise UsageError(
+                f"cannot replay {self.wanted.name}: it has no recorded model call. Wrap the function that "
+                "calls the model with @turnspan.llm or --llm, and record it again."
+            )
+
+    @cached_property
+    def _others(self) -> list[Recording]:
+        """Read only when needed, and afresh, since an index belongs to the thread that opened it."""
+        ours = {recording.run.id for recording in self.wanted.family()}
+        with Journal(self._directory) as journal:
+            nested_in = partial(family.nested_in, journal)
+            runs = family.beside(journal, self.wanted.run, from_the_start=self._in_order)
+            outermost = [Recording(run).load_nested(nested_in) for run in runs]
+        return [each for outer in outermost for each in outer.family() if each.run.id not in ours]
+
+    def is_wanted(self, recording: Recording) -> bool:
+        return recording in self.wanted.family()
+
+    def waiting(self, parent: Recording | None = None) -> Iterator[Recording]:
+        """The runs that the program has yet to start, the likeliest first."""
+        return (each for each in self._ranked(parent) if not each.is_begun and each.due_step())
+
+    def _ranked(self, parent: Recording | None) -> Iterator[Recording]:
+        if parent is not None:
+            yield from (nested for nested in parent.nested if not nested.is_skipped)
+        if self._in_order:
+            yield from (other for other in self._others if other.run.span.start < self.wanted.run.span.start)
+        yield from self.wanted.family()
+        yield from self._others
+
+    def find(self, asked: ModelCall | ToolCall, parent: Recording | None) -> Recording | None:
+        """The run that begins as this one does, or else the one most like it."""
+        for recording in self.waiting(parent):
+            if not isinstance(asked.match(recording), Mismatch):
+                return recording
+        return max(self.waiting(parent), key=asked.likeness, default=None)

@@ -1,0 +1,1 @@
+"""Redacting, mending and cutting text before it leaves the process."""

@@ -1,1 +1,0 @@
-"""Decorators, patching by name, and the context that follows a run."""

@@ -11,18 +11,29 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric, MetricExportResult
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from turnspan._export import otlp
 from turnspan._export.delivery import Delivery, milliseconds, tame_exporters, without_tracing
 from turnspan._export.metrics import Metrics
-from turnspan._export.quick import PrivateIds, QuickSpans
 from turnspan._export.resource import make_resource
+from turnspan._export.spans import new_id
 from turnspan._export.tally import SDK_VARIABLES, TalliedMetrics
 from turnspan._faults import contained, warn_once
 from turnspan._model import names
 from turnspan._patching import Patches
 from turnspan._threads import start_thread
 from turnspan._version import VERSION
+
+
+class PrivateIds(IdGenerator):
+    """Makes span and trace ids without drawing on `random`, which the program may have seeded."""
+
+    def generate_span_id(self) -> int:
+        return new_id(64)
+
+    def generate_trace_id(self) -> int:
+        return new_id(128)
 
 
 class MetricSender:
@@ -83,14 +94,10 @@ class DefaultProviders:
         self._program_name = program_name
         self._resource = make_resource(program_name)
         self._delivery = Delivery(otlp.span_exporter, self._count_loss)
-        ids = PrivateIds()
         self.tracer_provider = TracerProvider(
-            resource=self._resource, shutdown_on_exit=False, id_generator=ids
+            resource=self._resource, shutdown_on_exit=False, id_generator=PrivateIds()
         )
         self.tracer_provider.add_span_processor(self._delivery)
-        self.quick: QuickSpans | None = None
-        if QuickSpans.suit(self.tracer_provider):
-            self.quick = QuickSpans(self.tracer_provider, ids, self._delivery.on_end)
         self._sends_metrics = otlp.endpoint("metrics") is not None
         self._sender: MetricSender | None = None
         self._lock = threading.Lock()

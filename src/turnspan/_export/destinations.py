@@ -25,7 +25,6 @@ from turnspan._version import VERSION
 
 if TYPE_CHECKING:
     from turnspan._export.default_providers import DefaultProviders
-    from turnspan._export.quick import QuickSpans
 
 DEFAULT_JOURNAL = ".turnspan"
 _FREEZING_HOSTS = ("AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME", "VERCEL")
@@ -41,7 +40,6 @@ class Route(NamedTuple):
     metrics: Metrics | None
     has_journal: bool
     ceiling: int  # the longest value that the provider keeps whole
-    quick: "QuickSpans | None" = None
 
 
 def _is_set(provider: object) -> bool:
@@ -98,13 +96,13 @@ class Destinations:
         return known[1]
 
     def _build(self, tracer_provider: Any, meter_provider: Any) -> Route:
-        settings, metrics, quick = self._settings, None, None
+        settings, metrics = self._settings, None
         for provider in (tracer_provider, meter_provider):
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
                 self._on_new_provider()
         if tracer_provider is None and self._own is not None:
-            tracer_provider, quick = self._own.tracer_provider, self._own.quick
+            tracer_provider = self._own.tracer_provider
             metrics = self._own.start(with_metrics=meter_provider is None)
         if meter_provider is not None:
             with contained("the meter provider"):
@@ -126,7 +124,7 @@ class Destinations:
         tracer = (tracer_provider or trace.NoOpTracerProvider()).get_tracer(names.SCOPE, VERSION)
         limit = getattr(getattr(tracer_provider, "_span_limits", None), "max_span_attribute_length", None)
         ceiling = min(CONTENT_BYTES, limit) if type(limit) is int else CONTENT_BYTES
-        return Route(tracer, sinks, metrics, has_journal, ceiling, quick)
+        return Route(tracer, sinks, metrics, has_journal, ceiling)
 
     def _open_journal(self) -> Sink:
         if self._journal is None:

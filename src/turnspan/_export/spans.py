@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -13,9 +13,6 @@ from turnspan._faults import contained, report
 from turnspan._model import chain, names
 from turnspan._model.entries import Attributes, Entry, Sink, SpanData, SpanRole
 from turnspan._text.budget import Budget
-
-if TYPE_CHECKING:
-    from turnspan._export.quick import QuickSpan, QuickSpans
 
 # Not the shared generator: a program that seeds it must get the same numbers with us as without.
 _random = random.Random()
@@ -27,28 +24,13 @@ def new_id(bits: int) -> int:
     return _random.getrandbits(bits) or 1
 
 
-def _set_attributes(span: Any, attributes: Attributes) -> None:
-    """Ours are sound already. Where no limit applies, the SDK's check of each one is skipped."""
-    bounded = getattr(span, "_attributes", None)
-    stored = getattr(bounded, "_dict", None) if type(span).__module__ == "opentelemetry.sdk.trace" else None
-    if (
-        isinstance(stored, dict)
-        and getattr(bounded, "max_value_len", 0) is None
-        and len(stored) + len(attributes) <= (getattr(bounded, "maxlen", 0) or 0)
-    ):
-        stored.update(attributes)
-    else:
-        span.set_attributes(attributes)
-
-
 class OpenSpan:
-    __slots__ = ("_context", "_outer", "data", "ids", "quick", "span")
+    __slots__ = ("_context", "_outer", "data", "ids", "span")
 
     def __init__(self, span: Span, ids: SpanContext, outer: Context, data: SpanData) -> None:
         self.span = span
         self.ids = ids
         self.data = data
-        self.quick: QuickSpan | None = None
         self._outer = outer
         self._context: Context | None = None
 
@@ -61,7 +43,7 @@ class OpenSpan:
 
 
 class Recorder:
-    __slots__ = ("_common", "_quick", "_run_id", "_sinks", "_tracer", "budget", "chain_head")
+    __slots__ = ("_common", "_run_id", "_sinks", "_tracer", "budget", "chain_head")
 
     def __init__(
         self,
@@ -70,14 +52,11 @@ class Recorder:
         budget: Budget,
         run_id: str,
         common: Attributes,
-        *,
-        quick: "QuickSpans | None",
     ) -> None:
         self._tracer = tracer
         self._sinks = sinks
         self._run_id = run_id
         self._common = common
-        self._quick = quick
         self.budget = budget
         self.chain_head: str | None = None
 
@@ -92,15 +71,6 @@ class Recorder:
         attributes.update(self._common)
         kind = SpanKind.CLIENT if role == "chat" else SpanKind.INTERNAL
         if isinstance(parent, OpenSpan):
-            if self._quick is not None and parent.ids.trace_flags.sampled:
-                quick = self._quick.start(name, parent.ids, kind, start)
-                ids = quick.get_span_context()
-                data = SpanData(
-                    role, name, ids.trace_id, ids.span_id, parent.ids.span_id, start, 0, None, attributes
-                )
-                opened = OpenSpan(quick, ids, parent._outer, data)
-                opened.quick = quick
-                return opened
             context, trace_id, parent_id = parent.context, parent.data.trace_id, parent.data.span_id
         else:
             outer = trace.get_current_span(parent).get_span_context()
@@ -130,11 +100,7 @@ class Recorder:
             if span.is_recording():
                 # Content last: if the provider has a low limit on attributes, the numbers stay.
                 exported = attributes | self.budget.spend(data.content, exempt=data.role == "run")
-                if opened.quick is not None:
-                    if opened.quick.end_quickly(data, exported):
-                        return data
-                    span = opened.quick.target
-                _set_attributes(span, exported)
+                span.set_attributes(exported)
                 if data.role != "run":
                     span.update_name(data.name)
                 for event in data.events:
@@ -144,7 +110,7 @@ class Recorder:
         except Exception as error:
             report("writing a span", error)
         try:
-            (span if opened.quick is None else opened.quick.target).end(end)
+            span.end(end)
         except Exception as error:
             report("span processor", error)
         return data

@@ -107,7 +107,7 @@ class Run:
             common[names.CONVERSATION_ID] = sanitizer.identifier(self.conversation_id)
         # A nested run shares its caller's trace, and so the limit on that trace's size.
         budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
-        self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.id, common, quick=route.quick)
+        self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.id, common)
         self.is_watched = True
         if not hollow:
             self.span: OpenSpan = self._start_span(scope, name, start or time.time_ns())

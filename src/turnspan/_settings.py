@@ -20,6 +20,7 @@ from turnspan._text import budget, redact
 from turnspan._text.messages import KINDS
 
 PREFIX = "TURNSPAN_"
+DEFAULT_JOURNAL = ".turnspan"
 _STANDARD_CONTENT_SWITCH = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -81,7 +82,7 @@ def _path(value: Any) -> Path:
 def _journal(value: Any) -> Path | bool:
     if str(value).lower() in (*_FALSE, "none"):
         return False
-    path = _path(".turnspan" if str(value).lower() in _TRUE else value)
+    path = _path(DEFAULT_JOURNAL if str(value).lower() in _TRUE else value)
     if path.is_file():
         raise ValueError("that is a file")
     return path

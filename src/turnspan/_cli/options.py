@@ -25,7 +25,9 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 def add_journal(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--journal", metavar="DIR", help="the journal's folder (default: TURNSPAN_JOURNAL, else .turnspan)"
+        "--journal",
+        metavar="DIR",
+        help=f"the journal's folder (default: TURNSPAN_JOURNAL, else {_settings.DEFAULT_JOURNAL})",
     )
 
 
@@ -70,7 +72,7 @@ def setting(name: str) -> Any:
 
 def journal_directory(arguments: argparse.Namespace) -> Path:
     # `off` stops recording. What was recorded before is still in the default place.
-    return Path(os.path.expanduser(arguments.journal or setting("journal") or ".turnspan"))
+    return Path(os.path.expanduser(arguments.journal or setting("journal") or _settings.DEFAULT_JOURNAL))
 
 
 def open_journal(arguments: argparse.Namespace) -> Journal:

@@ -18,7 +18,7 @@ from turnspan._faults import contained
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Sink
 from turnspan._patching import Patches
-from turnspan._settings import Settings
+from turnspan._settings import DEFAULT_JOURNAL, Settings
 from turnspan._text.fit import CONTENT_BYTES
 from turnspan._threads import start_thread
 from turnspan._version import VERSION
@@ -26,7 +26,6 @@ from turnspan._version import VERSION
 if TYPE_CHECKING:
     from turnspan._export.default_providers import DefaultProviders
 
-DEFAULT_JOURNAL = ".turnspan"
 _FREEZING_HOSTS = ("AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME", "VERCEL")
 _RUN_END_SECONDS = 2.5
 

@@ -1,12 +1,11 @@
 """`CapturedRun`: what a test can ask of a run, and what it is told when the answer is no."""
 
-import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from turnspan._model import names
 from turnspan._model.recorded import Run, flags_of
+from turnspan._model.scores import checked_score
 from turnspan._render.printing import counted
 from turnspan._testing.calls import UNRECORDED, Call, calls_of, inner_calls_of
 from turnspan._text.terminal import one_line
@@ -129,14 +128,11 @@ class CapturedRun:
             self._fail(*problems)
 
     def score(self, name: str, value: float) -> None:
-        """As `turnspan.score`, for a measure that is known only once the run has ended."""
-        if not re.fullmatch(r"[\w.-]{1,64}", name):
-            raise ValueError(f"{name!r} cannot name a score: use up to 64 letters, digits, _, . or -")
-        if not isinstance(value, int | float) or not math.isfinite(value):
-            raise ValueError(f"the score {name} must be True, False or a finite number, not {value!r:.100}")
+        """Record a score on the run, as `turnspan.score` does, for a measure known only after it ended."""
+        stored = checked_score(name, value)
         if not self._is_open():
             raise RuntimeError("score a run before its Capture closes, which is when it is journalled")
-        self._run.span.attributes[names.SCORE_PREFIX + name] = value if type(value) is bool else float(value)
+        self._run.span.attributes[names.SCORE_PREFIX + name] = stored
 
     def _family(self) -> Iterator["CapturedRun"]:
         yield self

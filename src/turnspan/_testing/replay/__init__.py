@@ -9,7 +9,6 @@ from types import TracebackType
 
 from turnspan import _settings
 from turnspan._errors import UsageError
-from turnspan._export.destinations import DEFAULT_JOURNAL
 from turnspan._journal.reader import Journal
 from turnspan._review.diff.text import Ignoring
 from turnspan._testing.replay import session
@@ -42,7 +41,7 @@ class replay:
 
     def __enter__(self) -> None:
         __tracebackhide__ = True
-        directory = self._journal or _settings.load({}).journal or DEFAULT_JOURNAL
+        directory = self._journal or _settings.load({}).journal or _settings.DEFAULT_JOURNAL
         with Journal(Path(str(directory)).expanduser()) as journal:
             recordings = Recordings(journal, self._run, None)
         player = Player(recordings, self._ignoring, allow_unwrapped=self._allow_unwrapped)

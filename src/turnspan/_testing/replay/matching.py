@@ -8,32 +8,35 @@ from weakref import WeakKeyDictionary
 from turnspan._loop.model_call import Call, whole_request
 from turnspan._loop.run import Run
 from turnspan._loop.tool_call import Execution
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.records import Message, Request
 from turnspan._review.diff import requests
 from turnspan._review.diff.requests import Sent
 from turnspan._review.diff.text import Difference, Ignoring, canonical_arguments
-from turnspan._testing.replay.recording import Recording, Step, is_wrapped, was_refused
+from turnspan._testing.replay.recording import Recording, ReplayStep, is_wrapped, was_refused
 from turnspan._text.messages import sanitized
 
 _MOST_DIFFERENCES = 5
-# For each of the program's runs, by position: a message as it was sent, and after the gate.
+# For each of the program's runs, by position: a message as it was sent, and once sanitized.
 _gated_before: "WeakKeyDictionary[Run, dict[int, tuple[Any, Message]]]" = WeakKeyDictionary()
 
 
 class Mismatch(NamedTuple):
+    """The place where the program departs from a recording, and how."""
+
     recording: Recording
     turn: int | None
     summary: str
     differences: list[Difference]
 
 
-def recorded_call(step: Step) -> str:
+def recorded_call(step: ReplayStep) -> str:
+    """Return a recorded tool call as one line: its name and its arguments."""
     return f"{step.name} {canonical_arguments(step.span.content.get(names.TOOL_ARGUMENTS)) or ''}"
 
 
 def _instead(recording: Recording, did: str, live_call: str | None) -> Mismatch:
-    """The program did one kind of thing where the recording has another, or nothing more."""
+    """Describe a program that did one kind of thing where the recording has another, or nothing more."""
     due = recording.due_step()
     if due is not None and not due.is_chat:
         summary = f"the recording has a call of {due.name} here, but the program {did}"
@@ -47,12 +50,15 @@ def _instead(recording: Recording, did: str, live_call: str | None) -> Mismatch:
 
 
 def left_undone(recording: Recording) -> Mismatch | None:
+    """Return a mismatch if the recording still has a step that the program should have taken."""
     if recording.due_step() is None:
         return None
     return _instead(recording, "ends the run" if recording.is_begun else "never starts the run", None)
 
 
-class ModelCall:
+class ModelCallMatcher:
+    """A model call that the program is making now, to be matched with a recorded step."""
+
     def __init__(self, call: Call, request: Request, ignoring: Ignoring) -> None:
         self.run, self._request, self._ignoring = call.run, request, ignoring
         self._span = call.span.data
@@ -60,7 +66,7 @@ class ModelCall:
 
     @cached_property
     def _whole(self) -> Sent:
-        """Most of a request is as in the last one, and need not pass the gate again."""
+        """The whole request, sanitized. Messages that the last request had too are not redone."""
         request, sanitizer = self._request, self.run.sanitizer
         known = _gated_before.setdefault(self.run, {})
         for position, item in enumerate(request.items):
@@ -70,7 +76,8 @@ class ModelCall:
         setup = Sent(**whole_request(replace(request, items=()), sanitizer))
         return setup._replace(messages=[known[position][1] for position in range(len(request.items))])
 
-    def match(self, recording: Recording) -> Step | Mismatch:
+    def match(self, recording: Recording) -> ReplayStep | Mismatch:
+        """Return the open step with the same request, or else how the closest one differs."""
         closest: Mismatch | None = None
         for step in recording.open_steps():
             if not (step.is_chat and step.is_due):
@@ -90,16 +97,17 @@ class ModelCall:
         return mismatch._replace(turn=(recording.turn or 0) + 1, differences=[self.shown()])
 
     def shown(self) -> Difference:
+        """Return the last message sent, to show where the recording has nothing to compare."""
         return Difference(
             "last message sent", None, "".join(map(requests.written, self._whole.messages[-1:]))
         )
 
-    def _skips_a_tool(self, recording: Recording, step: Step) -> bool:
-        """A call in no turn, made before this request, has been left out."""
+    def _skips_a_tool(self, recording: Recording, step: ReplayStep) -> bool:
+        """True if a tool call in no turn, recorded before this request, has been left out."""
         due = recording.due_step()
         return due is not None and due.turn is None and not due.is_chat and due.span.end < step.span.start
 
-    def _differences(self, recording: Recording, step: Step) -> list[Difference]:
+    def _differences(self, recording: Recording, step: ReplayStep) -> list[Difference]:
         ignoring, recorded, live = self._ignoring, step.span, self._span
         settings = requests.settings_of(recorded)
         if self._request.api == "function" and "model" not in self._settings:
@@ -114,19 +122,23 @@ class ModelCall:
         return found[:_MOST_DIFFERENCES]
 
     def likeness(self, recording: Recording) -> float:
+        """Rate from 0 to 1 how much this request resembles the recording's next one."""
         chat = next((step.span for step in recording.open_steps() if step.is_chat), None)
         if chat is None:
             return 0.0
         return _overlap(_text_of(recording.requests.whole(chat)), _text_of(self._whole))
 
 
-class ToolCall:
+class ToolCallMatcher:
+    """A call of a wrapped tool that the program is making now, to be matched with a recorded step."""
+
     def __init__(self, execution: Execution, ignoring: Ignoring) -> None:
         self.run, self._ignoring = execution.run, ignoring
         self._name = self.run.sanitizer.name(execution.name)
         self._arguments = canonical_arguments(self.run.sanitizer.rendered(execution.arguments))
 
-    def match(self, recording: Recording) -> Step | Mismatch:
+    def match(self, recording: Recording) -> ReplayStep | Mismatch:
+        """Return the open step with the same tool and arguments, or else how the closest differs."""
         steps, closest = recording.open_steps(), None
         for step in steps:
             if step.is_chat or step.name != self._name or _awaits_a_reply(step, steps):
@@ -138,7 +150,7 @@ class ToolCall:
             if found is not None:
                 summary = f"{self._name} is called with other arguments"
                 closest = closest or Mismatch(recording, step.turn, summary, [found])
-            elif was_refused(step.span) and not (step.span.evidence.get("dispatched") and self.run.guards):
+            elif was_refused(step.span) and not (evidence.DISPATCHED.read(step.span) and self.run.guards):
                 summary = f"a Guard refused the recorded call of {self._name}, and nothing refuses it now"
                 return Mismatch(recording, step.turn, summary, [])
             else:
@@ -149,20 +161,21 @@ class ToolCall:
         return Difference("tool call", None, f"{self._name} {self._arguments}")
 
     def likeness(self, recording: Recording) -> float:
+        """Rate from 0 to 1 how much this call resembles the step that is due."""
         due = recording.due_step()
         if due is None or due.is_chat:
             return 0.0
         return _overlap(recorded_call(due), f"{self._name} {self._arguments}")
 
 
-def _awaits_a_reply(tool: Step, steps: list[Step]) -> bool:
-    """The reply that asks for the tool has not been given yet."""
+def _awaits_a_reply(tool: ReplayStep, steps: list[ReplayStep]) -> bool:
+    """True if the reply that asks for the tool has not been given yet."""
     return tool.turn is not None and any(
         step.is_chat
         and step.is_due
         and step.turn == tool.turn
         and step.span.end <= tool.span.start
-        and not step.span.evidence.get("aside")
+        and not evidence.ASIDE.read(step.span)
         for step in steps
     )
 
@@ -172,5 +185,6 @@ def _text_of(sent: Sent) -> str:
 
 
 def _overlap(first: str, second: str) -> float:
+    """Return the share of the two texts' words that both have."""
     ours, theirs = set(first.split()), set(second.split())
     return len(ours & theirs) / (len(ours | theirs) or 1)

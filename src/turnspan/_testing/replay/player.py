@@ -10,15 +10,15 @@ from turnspan._journal.layout import MALFORMED
 from turnspan._loop import scope
 from turnspan._loop.model_call import Call, whole_request
 from turnspan._loop.tool_call import Execution
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import Entry
 from turnspan._model.records import Request
 from turnspan._review.diff.requests import message_difference
 from turnspan._review.diff.text import Difference, Ignoring
 from turnspan._testing.replay import responses
-from turnspan._testing.replay.matching import Mismatch, ModelCall, ToolCall, left_undone
-from turnspan._testing.replay.recording import Recording, Step, was_refused
-from turnspan._testing.replay.results import Outcome, Unrestorable, restore_exception
+from turnspan._testing.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
+from turnspan._testing.replay.recording import Recording, ReplayStep, was_refused
+from turnspan._testing.replay.results import RecordedResult, Unrestorable, restore_exception
 from turnspan._testing.replay.selection import Recordings
 from turnspan._testing.replay.verdict import Halt, Refusal, describe
 
@@ -28,7 +28,7 @@ _GAP_SECONDS = 0.02
 
 
 class Player:
-    """It is the runtime's `StandIn`, and a `Sink`, to hear when a run ends."""
+    """Answers model and tool calls from recordings. It is also a `Sink`, to hear when a run ends."""
 
     def __init__(self, recordings: Recordings, ignoring: Ignoring, *, allow_unwrapped: bool) -> None:
         self.recordings = recordings
@@ -61,19 +61,23 @@ class Player:
         self._halt(Refusal(reason))
 
     def conclude(self) -> None:
-        """The program has ended."""
+        """Once the program has ended, note the first recorded step that it never took."""
         with self._lock:
             undone = filter(None, map(left_undone, self.recordings.wanted.family()))
             if (mismatch := next(undone, None)) is not None:
                 self._note(mismatch)
 
-    def _take(self, asked: ModelCall | ToolCall) -> tuple[Recording, Step, Outcome]:
+    def _take(
+        self, asked: ModelCallMatcher | ToolCallMatcher
+    ) -> tuple[Recording, ReplayStep, RecordedResult]:
         try:
             return self._match(asked)
         except MALFORMED as error:  # as an Exception, the program would take it for its model's or tool's
             self.refuse(f"a record is not as turnspan writes it ({type(error).__name__}: {error})")
 
-    def _match(self, asked: ModelCall | ToolCall) -> tuple[Recording, Step, Outcome]:
+    def _match(
+        self, asked: ModelCallMatcher | ToolCallMatcher
+    ) -> tuple[Recording, ReplayStep, RecordedResult]:
         with self._lock:
             if self.trouble is not None:
                 self._halt(self.trouble)
@@ -84,15 +88,16 @@ class Player:
             if step.is_chat and step.turn is not None:
                 self._require_wrapped(recording, step.turn)
             try:
-                outcome = Outcome(step.span)
-                if outcome.failure is not None and step.span.evidence.get("api") in (None, "function"):
+                outcome = RecordedResult(step.span)
+                is_function = evidence.API.read(step.span) in (None, evidence.FUNCTION_API)
+                if outcome.failure is not None and is_function:
                     restore_exception(outcome.failure)
             except Unrestorable as problem:
                 self._halt(Refusal(f"{step.title} {problem}", recording))
             recording.take(step)
             return recording, step, outcome
 
-    def _begin(self, asked: ModelCall | ToolCall) -> Recording:
+    def _begin(self, asked: ModelCallMatcher | ToolCallMatcher) -> Recording:
         parent = None if asked.run.parent is None else self._open.get(asked.run.parent.id)
         recording = self.recordings.find(asked, parent)
         if recording is None:
@@ -107,7 +112,10 @@ class Player:
         return recording
 
     def _require_wrapped(self, recording: Recording, turn: int) -> None:
-        """Asked before each reply, since a program may wrap its tools as late as that."""
+        """Halt if the turn's reply asks for a tool that would really run.
+
+        This is checked before each reply, since a program may wrap its tools as late as that.
+        """
         if not self._allow_unwrapped and recording.unwrapped(turn):
             tools = recording.unwrapped()
             reason = (
@@ -118,11 +126,11 @@ class Player:
             self._halt(Refusal(reason, recording))
 
     def sender(self, call: Call | None, request: Request | None, *, is_async: bool) -> Any:
-        def take(options: Any) -> tuple[Outcome, str]:
+        def take(options: Any) -> tuple[RecordedResult, str]:
             if call is None or request is None:
                 what = f"{options.method.upper()} {str(options.url).partition('?')[0]}"
                 self.refuse(f"the program sends {what}, and only chat requests are recorded")
-            return self._take(ModelCall(call, request, self._ignoring))[2], request.api
+            return self._take(ModelCallMatcher(call, request, self._ignoring))[2], request.api
 
         def send(client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
             return responses.respond(*take(options), client, cast_to, options, **how)
@@ -133,7 +141,10 @@ class Player:
         return send_async if is_async else send
 
     def answers_function(self, request: Request) -> bool:
-        """One that called a client must run, so that the client's request is compared."""
+        """True if an `llm` function is answered from the recording, and need not run.
+
+        One that called a client must run, so that the client's request is compared.
+        """
         with self._lock:
             if self.trouble is not None or (runtime := _active.runtime) is None:
                 return True
@@ -141,7 +152,9 @@ class Player:
             here = None if run is None else self._open.get(run.id)
             near = [here] if here is not None else [*self._open.values(), *self.recordings.waiting()]
             chats = [(each, step.span) for each in near for step in each.open_steps() if step.is_chat]
-            direct = [(each, chat) for each, chat in chats if chat.evidence.get("api") == "function"]
+            direct = [
+                (each, chat) for each, chat in chats if evidence.API.read(chat) == evidence.FUNCTION_API
+            ]
             if len(direct) in (0, len(chats)):
                 return len(direct) == len(chats)
             messages = whole_request(request, runtime.sanitizer)["messages"]
@@ -151,11 +164,11 @@ class Player:
             )
 
     def function(self, call: Call, request: Request) -> Any:
-        outcome = self._take(ModelCall(call, request, self._ignoring))[2]
+        outcome = self._take(ModelCallMatcher(call, request, self._ignoring))[2]
         return self._give_async(outcome) if outcome.deferred == "coroutine" else outcome.give()
 
     async def function_async(self, call: Call, request: Request) -> Any:
-        return await self._give_async(self._take(ModelCall(call, request, self._ignoring))[2])
+        return await self._give_async(self._take(ModelCallMatcher(call, request, self._ignoring))[2])
 
     def tool(self, execution: Execution) -> Any:
         outcome, pauses = self._take_tool(execution)
@@ -168,18 +181,18 @@ class Player:
     async def tool_async(self, execution: Execution) -> Any:
         return await self._give_async(*self._take_tool(execution))
 
-    def _take_tool(self, execution: Execution) -> tuple[Outcome, Iterator[float]]:
+    def _take_tool(self, execution: Execution) -> tuple[RecordedResult, Iterator[float]]:
         if execution.run.hollow:
             self.refuse(
                 f"the program calls the tool {execution.name} outside any run, where nothing is recorded"
             )
         with self._lock:
-            recording, step, outcome = self._take(ToolCall(execution, self._ignoring))
+            recording, step, outcome = self._take(ToolCallMatcher(execution, self._ignoring))
             if was_refused(step.span):
                 execution.admitted = False  # the tool that the dispatcher chose was refused
             return outcome, _pauses(step, recording.overtaken(step))
 
-    async def _give_async(self, outcome: Outcome, pauses: Iterator[float] | None = None) -> Any:
+    async def _give_async(self, outcome: RecordedResult, pauses: Iterator[float] | None = None) -> Any:
         for seconds in pauses or ():
             import asyncio
 
@@ -210,8 +223,8 @@ class Player:
         """Nothing is stored."""
 
 
-def _pauses(step: Step, earlier: list[Step]) -> Iterator[float]:
-    """How long to sleep, again and again, so that parallel calls finish in the recorded order."""
+def _pauses(step: ReplayStep, earlier: list[ReplayStep]) -> Iterator[float]:
+    """Yield seconds to sleep until it is this step's turn, so parallel calls finish in the recorded order."""
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS + _GAP_SECONDS * len(earlier)
     while (now := time.monotonic()) < deadline and any(
         other.given_at is None or now - other.given_at < _GAP_SECONDS for other in earlier

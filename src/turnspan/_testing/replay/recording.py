@@ -15,12 +15,12 @@ from turnspan._model.entries import SpanData
 from turnspan._model.recorded import Run, Turn
 from turnspan._render.printing import SHORT_ID
 from turnspan._review.diff.requests import Requests
-from turnspan._testing.replay.results import Outcome, Unrestorable
+from turnspan._testing.replay.results import RecordedResult, Unrestorable
 from turnspan._text.messages import TURN_KINDS
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class ReplayStep:
     """One model call or tool call."""
 
     span: SpanData
@@ -70,9 +70,9 @@ class Recording:
         self.steps = [*chain(*self._groups), *self._loose]
         self.requests = Requests(span for span in run.spans() if span.role == "chat")
 
-    def _steps(self, spans: list[SpanData], turn: int | None) -> list[Step]:
+    def _steps(self, spans: list[SpanData], turn: int | None) -> list[ReplayStep]:
         return [
-            Step(span, turn, span.role == "chat" or (is_wrapped(span) and not was_refused(span)))
+            ReplayStep(span, turn, span.role == "chat" or (is_wrapped(span) and not was_refused(span)))
             for span in sorted(spans, key=lambda span: span.start)
             if span.parent_id not in self._wrapped
         ]
@@ -102,7 +102,7 @@ class Recording:
             for nested in self.nested:
                 yield from nested.family()
 
-    def open_steps(self) -> list[Step]:
+    def open_steps(self) -> list[ReplayStep]:
         """What may come next: the rest of this turn, in any order, or a call that is in no turn."""
         found = []
         for group in self._groups:
@@ -111,11 +111,11 @@ class Recording:
                 break
         return found + [step for step in self._loose if not step.is_taken]
 
-    def due_step(self) -> Step | None:
+    def due_step(self) -> ReplayStep | None:
         due = (step for step in self.open_steps() if step.is_due)
         return min(due, key=lambda step: step.span.start, default=None)
 
-    def take(self, step: Step) -> None:
+    def take(self, step: ReplayStep) -> None:
         step.is_taken, step.is_due = True, False
         if step.turn is not None:
             self.turn = step.turn
@@ -127,7 +127,7 @@ class Recording:
             for nested in self.nested:
                 nested.is_skipped |= nested.run.span.parent_id == step.span.span_id
 
-    def overtaken(self, step: Step) -> list[Step]:
+    def overtaken(self, step: ReplayStep) -> list[ReplayStep]:
         """The tool calls that ran beside this one and finished first."""
         span, group = step.span, self._loose if step.turn is None else self._groups[0]
         return [
@@ -153,7 +153,7 @@ class Recording:
         for step in self.steps:
             try:
                 if step.is_due:
-                    Outcome(step.span)
+                    RecordedResult(step.span)
             except Unrestorable as problem:
                 return f"{step.title} {problem}"
             except MALFORMED:

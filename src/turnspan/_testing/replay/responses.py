@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from turnspan._formats.wire import mapping
+from turnspan._model.evidence import RaisedException
 from turnspan._testing.replay import streams
-from turnspan._testing.replay.results import Outcome, restore_exception
+from turnspan._testing.replay.results import RecordedResult, restore_exception
 
 
-def respond(outcome: Outcome, api: str, client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
+def respond(outcome: RecordedResult, api: str, client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
     response, parsing = _prepare(outcome, api, client, cast_to, options, **how)
     if _is_read_first(client, response, parsing):
         response.read()
@@ -21,7 +22,7 @@ def respond(outcome: Outcome, api: str, client: Any, cast_to: Any, options: Any,
 
 
 async def respond_async(
-    outcome: Outcome, api: str, client: Any, cast_to: Any, options: Any, **how: Any
+    outcome: RecordedResult, api: str, client: Any, cast_to: Any, options: Any, **how: Any
 ) -> Any:
     if outcome.value is None:
         await outcome.wait_if_cancelled()
@@ -36,7 +37,7 @@ def _is_read_first(client: Any, response: Any, parsing: dict[str, Any]) -> bool:
 
 
 def _prepare(
-    outcome: Outcome,
+    outcome: RecordedResult,
     api: str,
     client: Any,
     cast_to: Any,
@@ -50,7 +51,8 @@ def _prepare(
     request = client._client.build_request("POST", client._prepare_url(options.url), headers=headers)
     http = sys.modules[type(request).__module__.partition(".")[0]]  # httpx or httpx2
     if outcome.value is None:
-        raise _client_error(outcome.failure or {}, api, client, http, request)
+        assert outcome.failure is not None
+        raise _client_error(outcome.failure, api, client, http, request)
     if stream:
         body = {**options.json_data, **(options.extra_json or {})}
         usage_apart = bool(mapping(body.get("stream_options")).get("include_usage"))
@@ -78,7 +80,7 @@ def _prepare(
     return response, {"cast_to": cast_to, "options": options, "stream": stream, "stream_cls": stream_cls}
 
 
-def _client_error(failure: dict[str, Any], api: str, client: Any, http: Any, request: Any) -> BaseException:
+def _client_error(failure: RaisedException, api: str, client: Any, http: Any, request: Any) -> BaseException:
     body = failure.get("body")
     if type(status := failure.get("status")) is not int:
         error = restore_exception(failure)

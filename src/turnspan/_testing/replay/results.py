@@ -8,10 +8,10 @@ from contextlib import suppress
 from types import WrapperDescriptorType
 from typing import Any
 
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 
-# What the gate leaves in place of base64 data.
+# What the sanitizer leaves in place of base64 data.
 _SUMMARISED = re.compile(
     r', \d+ bytes, sha256 [0-9a-f]{64}\]|"(?:data|b64_json|base64|image|audio|blob)": \{"size": \d+, "sha256"'
 )
@@ -19,32 +19,31 @@ _made: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class Unrestorable(Exception):
-    """Its text says why, to follow the name of the call."""
+    """A recorded result cannot be made again. The text says why, and reads on from the call's name."""
 
 
-class Outcome:
+class RecordedResult:
     """What one recorded call of a tool, an `llm` function or a client gave, and how it ended."""
 
     def __init__(self, span: SpanData) -> None:
-        evidence = span.evidence
         self.seconds = (span.end - span.start) / 1e9
-        self.deferred: str | None = evidence.get("deferred")
-        self.failure: dict[str, Any] | None = evidence.get("exception") or evidence.get("error")
+        self.deferred = evidence.DEFERRED.read(span)
+        self.failure = evidence.EXCEPTION.read(span) or evidence.ERROR.read(span)
         self.value: Any = None
         self.pieces: list[Any] | None = None
         if span.role == "tool":
             self._read_tool(span)
-        elif evidence.get("api") == "function":
-            self._read_function(evidence.get("reply"))
+        elif evidence.API.read(span) == evidence.FUNCTION_API:
+            self._read_function(evidence.REPLY.read(span))
         else:
-            self.value = evidence.get("reply")
+            self.value = evidence.REPLY.read(span)
             if self.value is None and self.failure is None:
                 raise Unrestorable("has no recorded reply")
         if self.failure is not None and self.failure["type"] == "GeneratorExit":
             self.failure, self.pieces = None, self.pieces or []  # the program read no further
 
     def _read_tool(self, span: SpanData) -> None:
-        result, text = span.evidence.get("result"), span.content.get(names.TOOL_RESULT)
+        result, text = evidence.RESULT.read(span), span.content.get(names.TOOL_RESULT)
         if span.attributes.get(names.INFERRED) and text is not None:
             self.value = text
         elif result is None or (text is None and self.failure is None):
@@ -78,7 +77,7 @@ class Outcome:
             self.value, self.pieces = reply["result"], reply.get("pieces")
 
     def give(self) -> Any:
-        """Returns or raises as the function did."""
+        """Return or raise as the recorded function did."""
         if self.deferred == "async_generator" or (self.deferred == "coroutine" and self.pieces is not None):
             return self._items_async()
         if self.deferred == "generator" or self.pieces is not None:
@@ -101,15 +100,21 @@ class Outcome:
             raise restore_exception(self.failure)
 
     async def wait_if_cancelled(self) -> None:
-        """A timeout turns only its own cancellation into `TimeoutError`, so it must get to fire."""
+        """If the recorded call was cancelled, wait so that the program's timeout can fire.
+
+        A timeout turns only its own cancellation into `TimeoutError`.
+        """
         if self.failure is not None and self.failure["type"] == "CancelledError":
             import asyncio
 
             await asyncio.sleep(self.seconds + 1)
 
 
-def restore_exception(recorded: dict[str, Any]) -> BaseException:
-    """The class's own `__init__` is not called: its arguments are not known, and it may do anything."""
+def restore_exception(recorded: evidence.RaisedException) -> BaseException:
+    """Make an exception of the recorded class, with the recorded message and attributes.
+
+    The class's own `__init__` is not called: its arguments are not known, and it may do anything.
+    """
     kind, message = _exception_class(recorded["module"], recorded["type"]), recorded["message"]
     arguments = recorded.get("arguments", [message])
     try:
@@ -123,7 +128,9 @@ def restore_exception(recorded: dict[str, Any]) -> BaseException:
         raise Unrestorable(f"raised {recorded['type']}, which cannot be made from what is recorded") from None
 
 
-def _allocate(kind: type[BaseException], arguments: list[Any], recorded: dict[str, Any]) -> BaseException:
+def _allocate(
+    kind: type[BaseException], arguments: list[Any], recorded: evidence.RaisedException
+) -> BaseException:
     error = kind.__new__(kind, *arguments)
     if isinstance(kind.__init__, WrapperDescriptorType):
         with suppress(TypeError):
@@ -134,7 +141,7 @@ def _allocate(kind: type[BaseException], arguments: list[Any], recorded: dict[st
 
 
 def _exception_class(module: str, name: str) -> type[BaseException]:
-    """Among the classes that the program has loaded. One that it has not, it cannot catch by name."""
+    """Find the class among those that the program has loaded, or else make one of that name."""
     known: list[type[BaseException]] = [BaseException]
     for kind in known:
         known += type.__subclasses__(kind)

@@ -7,7 +7,7 @@ from pathlib import Path
 from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
 from turnspan._review.diff import family
-from turnspan._testing.replay.matching import Mismatch, ModelCall, ToolCall
+from turnspan._testing.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher
 from turnspan._testing.replay.recording import Recording
 
 
@@ -55,7 +55,7 @@ class Recordings:
         yield from self.wanted.family()
         yield from self._others
 
-    def find(self, asked: ModelCall | ToolCall, parent: Recording | None) -> Recording | None:
+    def find(self, asked: ModelCallMatcher | ToolCallMatcher, parent: Recording | None) -> Recording | None:
         """The run that begins as this one does, or else the one most like it."""
         for recording in self.waiting(parent):
             if not isinstance(asked.match(recording), Mismatch):

@@ -1,0 +1,23 @@
+"""What counts as a score, and the value that is stored for one."""
+
+import math
+import re
+from typing import Any
+
+_NAME = re.compile(r"[\w.-]{1,64}")
+
+
+def checked_score(name: str, value: Any) -> bool | float:
+    """Return the value to store: a bool as it is, and any other number as a float.
+
+    Raises ValueError, saying why, if the name or the value cannot be a score's.
+    """
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a score: use up to 64 letters, digits, _, . or -")
+    try:
+        is_finite = math.isfinite(value)  # also takes a Decimal, or one of numpy's numbers
+    except (TypeError, ValueError, OverflowError):
+        is_finite = False
+    if not is_finite:
+        raise ValueError(f"the score {name} must be True, False or a finite number, not {value!r:.100}")
+    return value if type(value) is bool else float(value)

@@ -36,7 +36,7 @@ def test_its_runs_open_whole(folder):
     first, second, third = support.turns
     assert (support.whole, support.finished, research.whole, research.finished) == (True, True, True, False)
     assert list(support.prompts.values()) == ["You handle refunds for {shop}."]
-    assert first.span.content[names.OBSERVATION] == first.tools[0].content[names.TOOL_RESULT] == OBSERVATION
+    assert first.span.content[names.OBSERVATION] == first.actions[0].result == OBSERVATION
     assert [tool["name"] for tool in first.chats[0].content[names.TOOL_DEFINITIONS]] == ["lookup", "refund"]
     assert second.span.content[names.STATE_AFTER] == '{"refunded": ["7"]}'
     assert third.chats[0].evidence["reply"]["choices"][0]["message"]["content"] == "Please try tomorrow."

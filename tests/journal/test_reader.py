@@ -4,7 +4,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from journal.forgery import lines_of, make_keys, rechain, records_of, segments
+from journal.forgery import lines_of, rechain, records_of, segments
 from journal.handmade import Story, open_writer, record
 
 from turnspan._errors import UsageError
@@ -75,15 +75,6 @@ def test_evaluations_are_chained_and_survive_a_judge_that_fails(folder, command)
         assert journal.run("last").evaluations == [verdict]
     assert (verify(folder).problems, verify(folder).notes) == ([], [])
     assert "(model-labelled) follows: fail" in command("show", "--turn", 2).out
-
-
-def test_unsigned_verdicts_in_a_signed_journal_get_a_warning(folder, tmp_path, capsys):
-    private, _ = make_keys(tmp_path)
-    with Journal(record(folder, Story().end(), signing_key=private)) as journal:
-        journal.add_evaluations([], private)
-        assert capsys.readouterr().err == ""
-        journal.add_evaluations([])
-        assert "TURNSPAN_SIGNING_KEY" in capsys.readouterr().err
 
 
 def test_the_index_follows_a_segment_as_it_grows_and_closes(folder, command):

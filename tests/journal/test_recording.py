@@ -15,8 +15,7 @@ from support.otlp import Receiver
 from support.wire import call
 
 import turnspan
-from turnspan._export import otlp
-from turnspan._journal import export
+from turnspan._export import journal_sender, otlp
 from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.entries import Event
@@ -133,7 +132,7 @@ def test_export_delivers_a_run_that_the_backend_was_down_for(folder, backend, co
 
 def test_export_goes_on_where_each_endpoint_stopped(folder, backend, command, monkeypatch):
     record(folder, *(Story().turn().turn().turn().end() for _ in range(3)))
-    monkeypatch.setattr(export, "_RECORDS_AT_ONCE", 3)
+    monkeypatch.setattr(journal_sender, "_RECORDS_AT_ONCE", 3)
     batches = otlp.batches
 
     def fail_the_fourth(spans):

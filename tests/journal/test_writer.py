@@ -61,7 +61,7 @@ def test_an_observation_is_stored_once_though_three_spans_carry_it(folder):
 def test_a_text_that_repeats_another_many_times(folder):
     story = Story().turn("a" * 200, result="a" * 4_000_000).end()
     with Journal(record(folder, story)) as journal:
-        assert journal.run("last").turns[0].tools[0].evidence["result"] == "a" * 4_000_000
+        assert journal.run("last").turns[0].actions[0].span.evidence["result"] == "a" * 4_000_000
 
 
 def test_size_is_linear_in_turns(tmp_path):

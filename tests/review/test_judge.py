@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+from journal.forgery import make_keys
 from journal.handmade import Story, record
 from review.auditing import audit, command, findings, recording, reports, solve
 from support.loops import text_loop
@@ -47,6 +48,16 @@ def shown_to(model):
 def stored(capsys):
     turns = json.loads(command(capsys, "show", "--json")[1])["turns"]
     return [evaluation["attributes"] for turn in turns for evaluation in turn["evaluations"]]
+
+
+def test_unsigned_verdicts_in_a_signed_journal_get_a_warning(capsys, judge, tmp_path, monkeypatch):
+    private, _ = make_keys(tmp_path)
+    record("journal", Story().end(), signing_key=private)
+    judge()
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
+    assert "TURNSPAN_SIGNING_KEY" not in audit(capsys, *JUDGE)[2]
+    monkeypatch.delenv("TURNSPAN_SIGNING_KEY")
+    assert "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail" in audit(capsys, *JUDGE)[2]
 
 
 def test_verdicts_are_reported_stored_and_exported(capsys, judge, receiver, monkeypatch):

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING
 from turnspan import _settings
 from turnspan._cli import options
 from turnspan._errors import UsageError
+from turnspan._journal.audit_store import Report
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import EVERYTHING
-from turnspan._model.recorded import Evaluation, Run
+from turnspan._model.recorded import Evaluation, RecordedRun
 from turnspan._render import printing
-from turnspan._render.printing import SHORT_ID, counted
-from turnspan._render.progress import Progress
+from turnspan._render.printing import SHORT_ID
+from turnspan._render.progress import show_progress
 from turnspan._review.audit.findings import Rules, audit_run
-from turnspan._review.audit.ranking import Ranking, Report
+from turnspan._review.audit.ranking import Ranking
 from turnspan._review.judge.verdicts import FAIL, NO_VERDICT, PASS
 from turnspan._text.redact import Redactor
 from turnspan._text.sanitizer import Sanitizer
-from turnspan._text.terminal import dollars, harmless, one_line
+from turnspan._text.terminal import counted, dollars, harmless, one_line
 
 if TYPE_CHECKING:
     from turnspan._review.judge.asking import Judge
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--limit",
-        type=options._count,
+        type=options.whole_number,
         metavar="N",
         help="print the N highest-ranked runs; 0 for all (default: 20, or all that are named)",
     )
@@ -87,16 +88,20 @@ def main(arguments: argparse.Namespace) -> int:
         named = sorted({(run.span.start, run.id) for run in map(journal.run, arguments.runs)})
         arguments.runs = [run_id for _, run_id in named]
         if judge is not None:
-            journal.add_evaluations(_verdicts(judge, journal, arguments), options.signing_key())
-            journal = stack.enter_context(Journal(journal.directory))
+            if (key := options.signing_key()) is None and journal.is_signed():
+                options.warn(
+                    "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail `verify --public-key`"
+                )
+            journal.add_evaluations(_verdicts(judge, journal, arguments), key)
+            journal = stack.enter_context(Journal(journal.directory, show_progress))
         ranking, total = stack.enter_context(closing(Ranking(rules))), _total(journal, arguments)
-        with Progress("Auditing", total) as progress:
+        with show_progress("Auditing", total) as advance:
             for run in _runs(journal, arguments):
                 audit = audit_run(run, rules)
                 if judge is not None and (gap := judge.gap(run)):
                     audit.not_checked["judge"] = gap
                 ranking.add(run, audit)
-                progress.advance()
+                advance(1)
         reports = tally.count(ranking.reports())
         shown = (report for rank, report in enumerate(reports) if rank < limit or not limit)
         if arguments.json:
@@ -141,7 +146,7 @@ def _total(journal: Journal, arguments: argparse.Namespace) -> int:
     return len(arguments.runs) or journal.count(options.selection(arguments))
 
 
-def _runs(journal: Journal, arguments: argparse.Namespace) -> Iterator[Run]:
+def _runs(journal: Journal, arguments: argparse.Namespace) -> Iterator[RecordedRun]:
     return map(journal.run, arguments.runs) if arguments.runs else journal.runs(options.selection(arguments))
 
 
@@ -152,14 +157,14 @@ def _verdicts(judge: "Judge", journal: Journal, arguments: argparse.Namespace) -
         turns = sum(summary.turns for summary in journal.summaries(options.selection(arguments)))
     asking = f"Asking {judge.model} at {judge.host} about up to {counted(turns, 'turn')}."
     print(harmless(asking), file=sys.stderr)
-    with Progress("Judging", turns) as progress:
+    with show_progress("Judging", turns) as advance:
         for run in _runs(journal, arguments):
             left = len(run.turns)
             for evaluation in judge.evaluations(run):
                 yield evaluation
-                progress.advance()
+                advance(1)
                 left -= 1
-            progress.advance(left)
+            advance(left)
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnspan._cli import options
-from turnspan._journal.reader import Journal
 from turnspan._model import names
-from turnspan._model.recorded import Run
+from turnspan._model.recorded import RecordedRun, RunSource
 from turnspan._render import printing
 from turnspan._render.printing import SHORT_ID, UNKNOWN
-from turnspan._review.diff import family
 from turnspan._review.diff.comparison import Comparison, Parting
 from turnspan._review.diff.text import Difference, Ignoring, show
 from turnspan._text.terminal import dollars, duration, harmless, one_line
@@ -61,13 +59,15 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if found["same"] else 1
 
 
-def _compare(journal: Journal, first: Run, second: Run, ignoring: Ignoring) -> dict[str, Any]:
+def _compare(
+    source: RunSource, first: RecordedRun, second: RecordedRun, ignoring: Ignoring
+) -> dict[str, Any]:
     comparison = Comparison(first, second, ignoring)
     parting, setup = comparison.parting(), comparison.setup()
-    ours, theirs = family.nested_in(journal, first), family.nested_in(journal, second)
+    ours, theirs = source.nested_in(first), source.nested_in(second)
     if parting is None and len(ours) != len(theirs):
         parting = Parting(None, [Difference("nested runs", str(len(ours)), str(len(theirs)))])
-    nested = [_compare(journal, *pair, ignoring) for pair in zip(ours, theirs, strict=False)]
+    nested = [_compare(source, *pair, ignoring) for pair in zip(ours, theirs, strict=False)]
     return {
         "same": parting is None and not setup and all(pair["same"] for pair in nested),
         "a": _totals(first),
@@ -88,7 +88,7 @@ def _parting_as_json(parting: Parting | None) -> dict[str, Any] | None:
     return parting and {"turn": parting.turn, "differences": list(map(_as_json, parting.differences))}
 
 
-def _totals(run: Run) -> dict[str, Any]:
+def _totals(run: RecordedRun) -> dict[str, Any]:
     attributes = run.span.attributes
 
     def total(of_run: str, of_turn: str) -> Any:

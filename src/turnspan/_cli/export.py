@@ -10,9 +10,10 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._export import otlp
-from turnspan._journal.export import Exporter
-from turnspan._render.printing import counted, print_json
+from turnspan._export.journal_sender import JournalSender
+from turnspan._render.printing import print_json
 from turnspan._text import budget
+from turnspan._text.terminal import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
         def send(spans: Sequence[ReadableSpan]) -> bool:
             return all(backend.export(batch) is SpanExportResult.SUCCESS for batch in otlp.batches(spans))
 
-        exporter = Exporter(journal, send, content_budget)
+        exporter = JournalSender(journal, send, content_budget, options.warn)
         try:
             if run_ids:
                 outcome = exporter.send_runs(run_ids)

@@ -14,6 +14,7 @@ from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._model import names
+from turnspan._render.progress import show_progress
 from turnspan._text.terminal import harmless
 
 RUN_HELP = "the start of a run's id, or `last`"
@@ -38,7 +39,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_limit(parser: argparse.ArgumentParser, things: str) -> None:
     parser.add_argument(
         "--limit",
-        type=_count,
+        type=whole_number,
         default=20,
         metavar="N",
         help=f"the newest N {things}; 0 for all (default: 20)",
@@ -75,11 +76,16 @@ def journal_directory(arguments: argparse.Namespace) -> Path:
     return Path(os.path.expanduser(arguments.journal or setting("journal") or _settings.DEFAULT_JOURNAL))
 
 
+def warn(warning: str) -> None:
+    """Print a warning on stderr."""
+    print(f"turnspan: {harmless(warning)}", file=sys.stderr)
+
+
 def open_journal(arguments: argparse.Namespace) -> Journal:
     """Warns on stderr of each file that is damaged or too new."""
-    journal = Journal(journal_directory(arguments))
+    journal = Journal(journal_directory(arguments), show_progress)
     for warning in journal.warnings:
-        print(f"turnspan: {harmless(warning)}", file=sys.stderr)
+        warn(warning)
     return journal
 
 
@@ -110,7 +116,7 @@ def moment(word: str) -> int:
     return round(min(max(seconds, 0), 9e9) * 1e6) * 1000
 
 
-def _count(word: str) -> int:
+def whole_number(word: str) -> int:
     if not word.isdecimal():
         raise argparse.ArgumentTypeError(f"{word!r} is not a whole number of 0 or more")
     return min(int(word), sys.maxsize)

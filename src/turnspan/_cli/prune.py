@@ -5,8 +5,9 @@ import sys
 
 from turnspan._cli import options
 from turnspan._journal.prune import plan_prune, prune
-from turnspan._render.printing import counted, print_json
-from turnspan._text.terminal import one_line
+from turnspan._render.printing import print_json
+from turnspan._render.progress import show_progress
+from turnspan._text.terminal import counted, one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     directory = options.journal_directory(arguments)
-    plan = plan_prune(directory, arguments.before)
+    plan = plan_prune(directory, arguments.before, show_progress)
     files = sorted(segment.path.name for segment in plan.segments)
     size = sum(segment.size() for segment in plan.segments)
     refused = bool(plan.problems) and not arguments.force

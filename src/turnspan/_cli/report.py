@@ -16,12 +16,12 @@ from turnspan._journal import layout
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import PublicKey
-from turnspan._model.recorded import Run
-from turnspan._render.printing import counted, iso_time
-from turnspan._render.progress import Progress
+from turnspan._model.recorded import RecordedRun, RunSource
+from turnspan._render.printing import iso_time
+from turnspan._render.progress import show_progress
 from turnspan._review.report.checks import Checked
 from turnspan._review.report.page import render
-from turnspan._text.terminal import harmless
+from turnspan._text.terminal import counted, harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,15 +64,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _named(journal: Journal, given: list[str]) -> tuple[list[str], str]:
-    """With the runs nested in them, without which a run is not whole. Oldest first."""
+    """Return the ids of the named runs and those nested in them, oldest first, and a sentence on that."""
     named = set(map(journal.find, given))
-    chosen = set(named)
-    found = journal.index.query("SELECT run_id, parent FROM runs WHERE start NOT NULL ORDER BY start, run_id")
-    while nested := {run_id for run_id, parent in found if parent in chosen} - chosen:
-        chosen |= nested
-    added = f", with {counted(len(chosen - named), 'nested run')}" if chosen != named else ""
-    scope = f"It holds {len(named):,} of the journal's {counted(len(found), 'run')}, chosen by name{added}."
-    return [run_id for run_id, _ in found if run_id in chosen], scope
+    run_ids = journal.with_nested(named)
+    added = f", with {counted(len(run_ids) - len(named), 'nested run')}" if len(run_ids) > len(named) else ""
+    total = counted(journal.count(), "run")
+    return run_ids, f"It holds {len(named):,} of the journal's {total}, chosen by name{added}."
 
 
 def _newest(journal: Journal, selection: Selection, limit: int) -> tuple[list[str], str]:
@@ -90,15 +87,15 @@ def _newest(journal: Journal, selection: Selection, limit: int) -> tuple[list[st
     return run_ids, f"It holds {which} in the journal."
 
 
-def _load(journal: Journal, run_ids: list[str]) -> Iterator[Run]:
-    with Progress("Writing the report", len(run_ids)) as progress:
+def _load(source: RunSource, run_ids: list[str]) -> Iterator[RecordedRun]:
+    with show_progress("Writing the report", len(run_ids)) as advance:
         for run_id in run_ids:
             try:
-                run = journal.run(run_id)
+                run = source.run(run_id)
             except UsageError:
                 continue  # its records are damaged, and the report names it as left out
             yield run
-            progress.advance()
+            advance(1)
 
 
 def _check_output(output: Path) -> None:

@@ -7,13 +7,12 @@ from typing import Any
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
-from turnspan._journal.state import state_changes
-from turnspan._model import names
+from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Event, SpanData
-from turnspan._model.recorded import Run, Turn
-from turnspan._render.printing import counted, iso_time, print_json
+from turnspan._model.recorded import RecordedRun, RecordedTurn
+from turnspan._render.printing import iso_time, print_json
 from turnspan._render.transcript import transcript
-from turnspan._text.terminal import harmless
+from turnspan._text.terminal import counted, harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,19 +76,27 @@ def _span_json(span: SpanData) -> dict[str, Any]:
     }
 
 
-def _turn_json(run: Run, turn: Turn) -> dict[str, Any]:
-    before, after = (turn.span.content.get(name) for name in (names.STATE_BEFORE, names.STATE_AFTER))
-    judged = (evaluation for evaluation in run.evaluations if evaluation.turn_index == turn.index)
+def _action_json(action: RecordedAction) -> dict[str, Any]:
+    return {
+        "name": action.name,
+        "input": action.input,
+        "span_id": action.span and f"{action.span.span_id:016x}",
+        "inner_calls": [_action_json(inner) for inner in action.inner_calls],
+    }
+
+
+def _turn_json(run: RecordedRun, turn: RecordedTurn) -> dict[str, Any]:
     return {
         "turn": turn.index,
         **_span_json(turn.span),
-        "state_changes": None if before is None or after is None else state_changes(before, after),
-        "evaluations": [_event_json(evaluation.event) for evaluation in judged],
+        "actions": [_action_json(action) for action in turn.actions],
+        "state_changes": turn.state_changes,
+        "evaluations": [_event_json(verdict) for verdict in run.evaluations_of(turn)],
         "calls": [_span_json(child) for child in turn.children],
     }
 
 
-def _run_json(run: Run, turns: list[Turn]) -> dict[str, Any]:
+def _run_json(run: RecordedRun, turns: list[RecordedTurn]) -> dict[str, Any]:
     process = run.process and dataclasses.asdict(run.process) | {"content": sorted(run.process.content)}
     return {
         "run_id": run.id,

@@ -7,8 +7,8 @@ from typing import get_args
 from turnspan._cli import options
 from turnspan._journal.stats import Group, Grouping, Score, stats
 from turnspan._render import printing
-from turnspan._render.printing import SHORT_HASH, UNKNOWN, counted
-from turnspan._text.terminal import dollars, duration
+from turnspan._render.printing import SHORT_HASH, UNKNOWN
+from turnspan._text.terminal import counted, dollars, duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

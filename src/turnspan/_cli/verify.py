@@ -8,11 +8,12 @@ from typing import Any
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._journal import layout
-from turnspan._journal.findings import Finding, Verification
+from turnspan._journal.findings import JournalFinding, Verification
 from turnspan._journal.prune import checkpoint
 from turnspan._journal.verify import verify
-from turnspan._render.printing import counted, print_json
-from turnspan._text.terminal import one_line
+from turnspan._render.printing import print_json
+from turnspan._render.progress import show_progress
+from turnspan._text.terminal import counted, one_line
 
 _MOST_PROBLEMS = 20
 _MOST_NOTES = 5
@@ -61,6 +62,7 @@ def checked(arguments: argparse.Namespace) -> Verification:
         allow_open=arguments.allow_open,
         heads=arguments.head,
         traces=arguments.trace,
+        track=show_progress,
     )
 
 
@@ -78,7 +80,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if result.intact else 1
 
 
-def _print_findings(label: str, findings: list[Finding], most: int) -> None:
+def _print_findings(label: str, findings: list[JournalFinding], most: int) -> None:
     for finding in findings[:most]:
         print(f"{label}{one_line(str(finding), 500)}")
     if len(findings) > most:

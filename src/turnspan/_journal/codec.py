@@ -7,7 +7,8 @@ from turnspan._journal.layout import Record
 from turnspan._journal.texts import LONG, Packer, unpack
 from turnspan._model import names
 from turnspan._model.entries import Entry, Event, SpanData
-from turnspan._model.recorded import PROMPT, Evaluation, Process
+from turnspan._model.evidence import PROMPT
+from turnspan._model.recorded import Evaluation, Process
 
 ENTRY_TYPES = ("start", "turn", "end")
 
@@ -51,11 +52,12 @@ def _encode_content(span: SpanData, name: str, value: Any, packer: Packer) -> An
 
 
 def _encode_evidence(evidence: dict[str, Any], packer: Packer) -> Any:
-    prompt = evidence.get(PROMPT)
+    prompt = evidence.get(PROMPT.name)
     if not isinstance(prompt, str):
         return packer.pack(evidence)
     # In one piece however short, so that `react.prompt.hash` finds it.
-    return {PROMPT: packer.whole(prompt)} | packer.pack({k: v for k, v in evidence.items() if k != PROMPT})
+    rest = {key: value for key, value in evidence.items() if key != PROMPT.name}
+    return {PROMPT.name: packer.whole(prompt)} | packer.pack(rest)
 
 
 def _encode_event(event: Event) -> Record:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnspan._journal import layout
-from turnspan._journal.findings import Finding, ProblemKind
+from turnspan._journal.findings import JournalFinding, ProblemKind
 from turnspan._journal.layout import Record, Segment
 from turnspan._model import names
 
@@ -40,13 +40,13 @@ def _read(line: bytes) -> _Line:
     return _Line(intact, links[0], links[1], links[2], *subject(record), links[3], crlf)
 
 
-def explain_break(segment: Segment, number: int) -> Finding:
+def explain_break(segment: Segment, number: int) -> JournalFinding:
     """Every line before line `number` follows from the one before it, and this one does not."""
     with segment.open() as file:
         lines = [_read(line) for line in file]
     kind, at, message = _classify(lines, number)
     about = (None, None) if kind == "removed" else (lines[at - 1].run_id, lines[at - 1].turn)
-    return Finding(kind, message, segment.path.name, at, *about)
+    return JournalFinding(kind, message, segment.path.name, at, *about)
 
 
 def _classify(lines: list[_Line], number: int) -> tuple[ProblemKind, int, str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from turnspan._journal import layout
-from turnspan._model.recorded import Run
+from turnspan._model.recorded import RecordedRun
 
 # docs/journal.md explains each.
 ProblemKind = Literal[
@@ -24,7 +24,7 @@ NoteKind = Literal["open", "torn", "loss", "pruned", "untraced", "ignored"]
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class JournalFinding:
     kind: ProblemKind | NoteKind
     message: str
     file: str | None = None
@@ -45,8 +45,8 @@ class Finding:
 
 @dataclass(slots=True)
 class Verification:
-    problems: list[Finding] = field(default_factory=list)
-    notes: list[Finding] = field(default_factory=list)  # worth knowing, and no sign of tampering
+    problems: list[JournalFinding] = field(default_factory=list)
+    notes: list[JournalFinding] = field(default_factory=list)  # worth knowing, and no sign of tampering
     segments: int = 0
     records: int = 0
     turns: int = 0
@@ -61,7 +61,7 @@ class Verification:
     def intact(self) -> bool:
         return not self.problems
 
-    def problems_of(self, run: Run) -> list[Finding]:
+    def problems_of(self, run: RecordedRun) -> list[JournalFinding]:
         """Those that name the run, or lie in a segment that holds part of it."""
         return [
             problem

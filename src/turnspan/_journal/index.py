@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from turnspan._errors import UsageError
 from turnspan._journal import layout, rows
 from turnspan._journal.layout import Segment
-from turnspan._render.progress import Progress
+from turnspan._journal.progress import Advance, TrackProgress
 
 _WAIT_SECONDS = 900  # another command may be indexing a large journal
 
@@ -28,8 +28,9 @@ def delete_index(directory: Path) -> None:
 class Index:
     """Brought up to date when it is opened."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, track: TrackProgress) -> None:
         self.directory = directory
+        self._track = track
         self.segments: dict[str, Segment] = {}
         self.unreadable: list[str] = []
         self._attempts = iter((self._on_disk, self._on_disk_afresh, self._temporary))
@@ -108,11 +109,11 @@ class Index:
         if not known.keys() <= self.segments.keys():
             raise _Stale
         due = [segment for name, segment in self.segments.items() if _is_due(segment, known.get(name))]
-        with Progress("Indexing the journal", sum(segment.size() for segment in due)) as progress:
+        with self._track("Indexing the journal", sum(segment.size() for segment in due)) as advance:
             for segment in due:
                 try:
                     with segment.open() as file, writing(db):
-                        _index_segment(db, segment, file, progress)
+                        _index_segment(db, segment, file, advance)
                 except OSError as error:
                     self.unreadable.append(f"{segment.path.name} cannot be read: {error.strerror}")
 
@@ -143,14 +144,14 @@ def _checksum(file: BinaryIO, length: int) -> int:
     return checksum
 
 
-def _index_segment(db: sqlite3.Connection, segment: Segment, file: BinaryIO, progress: Progress) -> None:
+def _index_segment(db: sqlite3.Connection, segment: Segment, file: BinaryIO, advance: Advance) -> None:
     fingerprint = _fingerprint(os.fstat(file.fileno()))
     db.execute("INSERT OR IGNORE INTO segments (name) VALUES (?)", (segment.name,))
     known = db.execute("SELECT * FROM segments WHERE name = ?", (segment.name,)).fetchone()
     offset, number, checksum, problem = known["bytes"], known["lines"], known["checksum"], known["problem"]
     if _checksum(file, offset) != checksum:
         raise _Stale
-    progress.advance(offset)
+    advance(offset)
     for line in file:
         if not line.endswith(b"\n"):
             break  # being written, or torn by a crash
@@ -162,7 +163,7 @@ def _index_segment(db: sqlite3.Connection, segment: Segment, file: BinaryIO, pro
             problem = problem or f"is damaged, first at line {number}; `turnspan verify` says how"
         offset += len(line)
         checksum = zlib.crc32(line, checksum)
-        progress.advance(len(line))
+        advance(len(line))
     db.execute(
         "UPDATE segments SET fingerprint = ?, bytes = ?, lines = ?, checksum = ?, problem = ? WHERE id = ?",
         (fingerprint, offset, number, checksum, problem, known["id"]),

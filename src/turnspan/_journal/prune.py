@@ -8,9 +8,10 @@ from pathlib import Path
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.appender import append_segment
-from turnspan._journal.findings import Finding, Verification
+from turnspan._journal.findings import JournalFinding, Verification
 from turnspan._journal.index import delete_index
 from turnspan._journal.layout import Segment
+from turnspan._journal.progress import TrackProgress, no_progress
 from turnspan._journal.signing import SigningKey
 from turnspan._journal.verify import verify
 
@@ -19,10 +20,10 @@ _ABANDONED_NANOSECONDS = 24 * 3600 * 10**9
 
 
 @dataclass(slots=True)
-class Plan:
+class PrunePlan:
     verification: Verification
     segments: list[Segment] = field(default_factory=list)  # each writer's oldest, in order
-    problems: list[Finding] = field(default_factory=list)  # in those segments
+    problems: list[JournalFinding] = field(default_factory=list)  # in those segments
 
 
 def _key_for(verification: Verification, signing_key: Path | None) -> SigningKey | None:
@@ -48,11 +49,11 @@ def _is_older(segment: Segment, before: int) -> bool:
         raise UsageError(f"cannot read {segment.path}: {error.strerror}") from None
 
 
-def plan_prune(directory: Path, before: int) -> Plan:
+def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress) -> PrunePlan:
     segments = sorted(layout.require_journal(directory), key=lambda found: (found.writer, found.number))
     old = {segment.name for segment in segments if _is_older(segment, before)}
     # Only now, so that a segment which closes meanwhile is not dropped with an outdated head.
-    plan = Plan(verify(directory) if old else Verification())
+    plan = PrunePlan(verify(directory, track=track) if old else Verification())
     # Earlier prunes explain gaps that are still there, and what is too new to read may as well.
     kept = [note for note in plan.verification.notes if note.kind == "pruned"]
     kept += [problem for problem in plan.verification.problems if problem.kind == "unreadable"]
@@ -64,7 +65,7 @@ def plan_prune(directory: Path, before: int) -> Plan:
     return plan
 
 
-def prune(directory: Path, plan: Plan, before: int, signing_key: Path | None) -> None:
+def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | None) -> None:
     """The record comes first, so the journal verifies wherever this is stopped."""
     last = {segment.writer: segment.name for segment in plan.segments}
     damaged = {problem.segment for problem in plan.problems}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -11,11 +12,12 @@ from turnspan._journal import codec, layout
 from turnspan._journal.appender import append_segment
 from turnspan._journal.index import Index
 from turnspan._journal.layout import Record
+from turnspan._journal.progress import TrackProgress, no_progress
 from turnspan._journal.rows import text_key
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import SigningKey
 from turnspan._model.entries import Entry
-from turnspan._model.recorded import Evaluation, Process, Run, assemble
+from turnspan._model.recorded import Evaluation, Process, RecordedRun, assemble
 
 _PAGE = 500
 _OPEN_FILES = 16
@@ -43,10 +45,11 @@ class RunSummary:
 class Journal:
     """The journal in `directory` as it stood when this was made. Close it, or use `with`."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, track: TrackProgress = no_progress) -> None:
         layout.require_journal(directory)
         self.directory = directory
-        self.index = Index(directory)
+        self.track = track
+        self.index = Index(directory, track)
         self._files: dict[str, BinaryIO] = {}
 
     def close(self) -> None:
@@ -92,18 +95,51 @@ class Journal:
             raise UsageError(f"{name!r} fits several runs: {some}")
         return str(found[0][0])
 
-    def run(self, name: str) -> Run:
+    def run(self, name: str) -> RecordedRun:
         run_id = self.find(name)
         run = self._load(run_id)
         if run is None:
             raise UsageError(f"the records of run {run_id} are damaged; `turnspan verify` says how")
         return run
 
-    def runs(self, selection: Selection = EVERYTHING, *, newest_first: bool = False) -> Iterator[Run]:
+    def runs(self, selection: Selection = EVERYTHING, *, newest_first: bool = False) -> Iterator[RecordedRun]:
         """By start time. Only one is in memory at a time."""
         for summary in self.summaries(selection, newest_first=newest_first):
             if (run := self._load(summary.id)) is not None:
                 yield run
+
+    def nested_in(self, run: RecordedRun) -> list[RecordedRun]:
+        """Return the runs that `run` itself started, in that order."""
+        select = "SELECT run_id FROM runs WHERE parent = ? AND start NOT NULL ORDER BY start"
+        return [self.run(run_id) for (run_id,) in self.index.query(select, (run.id,))]
+
+    def with_nested(self, run_ids: Iterable[str]) -> list[str]:
+        """Return these ids and those of the runs nested in them at any depth, oldest first."""
+        chosen = set(run_ids)
+        found = self.index.query(
+            "SELECT run_id, parent FROM runs WHERE start NOT NULL ORDER BY start, run_id"
+        )
+        while nested := {run_id for run_id, parent in found if parent in chosen} - chosen:
+            chosen |= nested
+        return [run_id for run_id, _ in found if run_id in chosen]
+
+    def recorded_with(self, run: RecordedRun, *, from_the_start: bool) -> list[RecordedRun]:
+        """Return the other outermost runs in the segments of `run`, oldest first.
+
+        With `from_the_start`, those in its process's earlier segments are included.
+        """
+        segments = set(run.segments)
+        if from_the_start and (own := layout.SEGMENT_NAME.fullmatch(max(segments))):
+            segments |= {name for name in self.index.segments if own["writer"] in name and name < own[0]}
+        select = """SELECT DISTINCT runs.start, run_id FROM runs JOIN records ON records.run = runs.id
+            JOIN segments ON segments.id = records.segment
+            WHERE name = ? AND parent IS NULL AND runs.start NOT NULL"""
+        found = {tuple(row) for name in segments for row in self.index.query(select, (name,))}
+        runs = []
+        for _, run_id in sorted(found):
+            with suppress(UsageError):  # damage to another run is no reason to give up on this one
+                runs += [] if run_id == run.id else [self.run(run_id)]
+        return runs
 
     def count(self, selection: Selection = EVERYTHING) -> int:
         where, parameters = selection.of_runs()
@@ -150,7 +186,24 @@ class Journal:
             (run_id,),
         )
 
-    def _load(self, run_id: str) -> Run | None:
+    def segment_sizes(self) -> dict[str, int]:
+        """Return how many bytes of each segment are indexed, oldest segment first."""
+        return dict(self.index.query("SELECT name, bytes FROM segments ORDER BY name"))
+
+    def offsets(self, segment: str, start: int, end: int) -> list[int]:
+        """Return where each record of a run begins, between two offsets of a segment."""
+        select = """SELECT offset FROM records JOIN segments ON segments.id = records.segment
+            WHERE name = ? AND offset >= ? AND offset < ? ORDER BY offset"""
+        return [offset for (offset,) in self.index.query(select, (segment, start, end))]
+
+    def find_turn(self, run_id: str, index: int) -> tuple[str, int] | None:
+        """Return the segment that holds a turn and the time that it ended, or None if it is gone."""
+        select = """SELECT name, turns.start + CAST(seconds * 1e9 AS INT) FROM runs
+            JOIN turns ON turns.run = runs.id JOIN segments ON segments.id = turns.segment
+            WHERE run_id = ? AND number = ?"""
+        return next(map(tuple, self.index.query(select, (run_id, index))), None)
+
+    def _load(self, run_id: str) -> RecordedRun | None:
         places = self.places(run_id)
         texts = Texts(self)
         entries: list[Entry] = []
@@ -243,12 +296,9 @@ class Journal:
     def add_evaluations(self, evaluations: Iterable[Evaluation], signing_key: Path | None = None) -> None:
         """Each is stored as it comes, so those before a failure stay. A new `Journal` reads them back."""
         key = SigningKey(signing_key) if signing_key else None
-        if key is None and self._is_signed():
-            warning = "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail `verify --public-key`"
-            print(f"turnspan: {warning}", file=sys.stderr)
         append_segment(self.directory, "evaluation", map(codec.encode_evaluation, evaluations), key)
 
-    def _is_signed(self) -> bool:
+    def is_signed(self) -> bool:
         try:
             return any("signature" in (segment.seal() or {}) for segment in self.index.segments.values())
         except OSError:

@@ -7,6 +7,7 @@ from turnspan._journal import layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
 from turnspan._model import names
+from turnspan._model.actions import action_names
 from turnspan._model.recorded import flags_of, scores_of
 
 VERSION = layout.FORMAT * 1000 + 2  # a change to the tables or to what they hold adds one
@@ -111,7 +112,7 @@ def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
 
 def _add_labels(db: sqlite3.Connection, run: int, turn: int, spans: list[Record]) -> None:
     attributes = spans[0]["attributes"]
-    tools = {attributes.get(names.ACTION_NAME), *attributes.get(names.ACTION_NAMES, ())}
+    tools = set(action_names(attributes))
     tools.update(span["attributes"].get(names.TOOL_NAME) for span in spans)
     labels = [("tool", str(tool)) for tool in tools if tool] + [("flag", f) for f in flags_of(attributes)]
     db.executemany("INSERT INTO labels VALUES (?, ?, ?, ?)", [(run, turn, *label) for label in labels])

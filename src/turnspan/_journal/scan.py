@@ -6,12 +6,12 @@ from collections.abc import Callable
 from turnspan._journal import layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.diagnosis import explain_break, subject
-from turnspan._journal.findings import Finding, NoteKind, ProblemKind
+from turnspan._journal.findings import JournalFinding, NoteKind, ProblemKind
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RunLinks, link_of
+from turnspan._journal.progress import Advance
 from turnspan._model import names
-from turnspan._render.printing import counted
-from turnspan._render.progress import Progress
+from turnspan._text.terminal import counted
 
 # Inside a JSON string every quote is escaped, so only a real reference matches.
 _REFERENCE = re.compile(rb'\{"\$(?:text|json)":"([0-9a-f]{64})"\}')
@@ -24,8 +24,8 @@ class Scan:
     def __init__(self, segment: Segment, links: RunLinks, visit: Callable[["Scan", Record], None]) -> None:
         self.segment = segment
         self.file = segment.path.name
-        self.problems: list[Finding] = []
-        self.notes: list[Finding] = []
+        self.problems: list[JournalFinding] = []
+        self.notes: list[JournalFinding] = []
         self.header: Record | None = None
         self.seal: Record | None = None
         self.head: str | None = None
@@ -41,24 +41,24 @@ class Scan:
         self._links.excuse_open_runs()
         if len(self.problems) < _MOST_PROBLEMS:
             self.problems.append(
-                Finding(kind, message, self.file, line or self.line or None, *subject(record))
+                JournalFinding(kind, message, self.file, line or self.line or None, *subject(record))
             )
 
     def _note(self, kind: NoteKind, message: str, line: int | None = None) -> None:
-        self.notes.append(Finding(kind, message, self.file, line))
+        self.notes.append(JournalFinding(kind, message, self.file, line))
 
-    def run(self, progress: Progress) -> None:
+    def run(self, advance: Advance) -> None:
         try:
-            self._read_lines(progress)
+            self._read_lines(advance)
         except OSError as error:
             self.unbroken = False
             self.problem("unreadable", f"it cannot be read: {error.strerror}")
 
-    def _read_lines(self, progress: Progress) -> None:
+    def _read_lines(self, advance: Advance) -> None:
         torn = False
         with self.segment.open() as file:
             for line in file:
-                progress.advance(len(line))
+                advance(len(line))
                 if not line.endswith(b"\n") and not self.segment.closed and self.seal is None:
                     torn = True
                     break

@@ -17,7 +17,7 @@ from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._journal.texts import unpack
 from turnspan._model import names
-from turnspan._render.progress import Progress
+from turnspan._model.actions import action_names
 
 MOST_WORDS = 32
 
@@ -74,7 +74,7 @@ def _fields(journal: Journal, segment: str, offset: int) -> dict[str, str]:
             for field, name in _FIELDS.items()
             if name in content
         }
-        tools = attributes.get(names.ACTION_NAMES) or [attributes.get(names.ACTION_NAME, "")]
+        tools = action_names(attributes)
         return fields | {"action": f"{' '.join(tools)} {fields.get('action', '')}"}
     except layout.MALFORMED:
         return {}
@@ -87,7 +87,7 @@ def _index_new_turns(journal: Journal, db: sqlite3.Connection) -> None:
         USING fts5(body, content='', detail=none, columnsize=0, tokenize='trigram case_sensitive 1')"""
     )
     (due,) = db.execute(f"SELECT count(*) FROM turns WHERE {new}").fetchone()
-    with Progress("Indexing the text", due) as progress:
+    with journal.track("Indexing the text", due) as advance:
         for _ in range(0, due, _BATCH):
             with writing(db):
                 for turn, segment, offset in db.execute(
@@ -98,7 +98,7 @@ def _index_new_turns(journal: Journal, db: sqlite3.Connection) -> None:
                     body = "\n".join(map(_fold, _fields(journal, segment, offset).values()))
                     db.execute("INSERT INTO bodies VALUES (?, ?)", (turn, body))
                     db.execute("INSERT INTO trigrams (rowid, body) VALUES (?, ?)", (turn, _padded(body)))
-                    progress.advance()
+                    advance(1)
 
 
 def _trigram_query(words: list[str]) -> str:

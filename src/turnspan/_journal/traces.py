@@ -8,12 +8,12 @@ from typing import Any
 
 from turnspan._errors import UsageError
 from turnspan._journal import layout
-from turnspan._journal.findings import Finding
+from turnspan._journal.findings import JournalFinding
 from turnspan._journal.layout import Record
 from turnspan._journal.texts import TEXT
 from turnspan._model import names
 from turnspan._model.values import CUT_MARK
-from turnspan._render.printing import counted
+from turnspan._text.terminal import counted
 
 _FORMS = "save it as JSON from Jaeger (Download JSON) or from Tempo (/api/traces/ID)"
 
@@ -86,7 +86,7 @@ class SavedTraces:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.confirmed = 0
-        self._problems: list[Finding] = []
+        self._problems: list[JournalFinding] = []
         self._expected: dict[tuple[str, int], _Expected] = {}  # by run and turn; 0 is the run's own span
         self._texts: dict[str, str] = {}
         self._file = ""
@@ -117,7 +117,9 @@ class SavedTraces:
             expected.seen = True
             if differing := self._differences(span, expected.attributes):
                 message = f"it differs from {expected.path} in {', '.join(differing)}"
-                self._problems.append(Finding("trace", message, file, line, record["run"], index or None))
+                self._problems.append(
+                    JournalFinding("trace", message, file, line, record["run"], index or None)
+                )
             else:
                 self.confirmed += bool(index)
 
@@ -138,17 +140,17 @@ class SavedTraces:
         differing += [name for name in theirs if str(name).startswith("react.") and name not in ours]
         return sorted(differing)
 
-    def notes(self) -> list[Finding]:
+    def notes(self) -> list[JournalFinding]:
         return [
-            Finding("untraced", f"the saved trace lacks {counted(count, 'turn')}", run_id=run_id)
+            JournalFinding("untraced", f"the saved trace lacks {counted(count, 'turn')}", run_id=run_id)
             for run_id, count in self._untraced.items()
             if count
         ]
 
-    def problems(self) -> list[Finding]:
+    def problems(self) -> list[JournalFinding]:
         """For each run, the first turn that differs and the first that the journal lacks."""
         absent = [
-            Finding(
+            JournalFinding(
                 "trace",
                 f"{expected.path} has {'a turn' if index else 'the end of a run'} that the journal lacks",
                 run_id=run_id,
@@ -157,7 +159,7 @@ class SavedTraces:
             for (run_id, index), expected in self._expected.items()
             if not expected.seen
         ]
-        first: dict[tuple[str | None, bool], Finding] = {}
+        first: dict[tuple[str | None, bool], JournalFinding] = {}
         for problem in sorted(self._problems + absent, key=lambda found: (found.turn is None, found.turn)):
             first.setdefault((problem.run_id, problem.file is None), problem)
         return list(first.values())

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from turnspan._journal import layout
-from turnspan._journal.findings import Finding, Verification
+from turnspan._journal.findings import JournalFinding, Verification
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RootedLinks, RunLinks
+from turnspan._journal.progress import Advance, TrackProgress, no_progress
 from turnspan._journal.scan import Scan
 from turnspan._journal.signing import PublicKey
 from turnspan._journal.traces import SavedTraces
-from turnspan._render.printing import counted
-from turnspan._render.progress import Progress
+from turnspan._text.terminal import counted
 
 
 def verify(
@@ -22,15 +22,16 @@ def verify(
     allow_open: bool = False,
     heads: Collection[str] = (),
     traces: Iterable[Path] = (),
+    track: TrackProgress = no_progress,
 ) -> Verification:
     """With `public_keys`, every segment must be signed by one, or else be open and `allow_open`."""
     segments = layout.require_journal(directory)
     keys = [PublicKey(path) for path in public_keys]
-    result = _Verifier(keys, allow_open, heads, SavedTraces(traces)).run(segments)
+    result = _Verifier(keys, allow_open, heads, SavedTraces(traces), track).run(segments)
     for path in sorted(directory.glob("*.jsonl")):
         if layout.segment_name(path.name) is None:
             result.notes.append(
-                Finding("ignored", "it is not named like a segment, so it was not read", path.name)
+                JournalFinding("ignored", "it is not named like a segment, so it was not read", path.name)
             )
     return result
 
@@ -49,7 +50,9 @@ class _Verifier:
         allow_open: bool,
         heads: Collection[str],
         traces: SavedTraces,
+        track: TrackProgress,
     ) -> None:
+        self._track = track
         self._keys = keys
         self._allow_open = allow_open
         self._traces = traces
@@ -67,9 +70,9 @@ class _Verifier:
     def run(self, segments: list[Segment]) -> Verification:
         result = self._result
         ordered = sorted(segments, key=lambda segment: (segment.writer, segment.number, segment.name))
-        with Progress("Verifying the journal", sum(segment.size() for segment in segments)) as progress:
+        with self._track("Verifying the journal", sum(segment.size() for segment in segments)) as advance:
             for _, chain in itertools.groupby(ordered, lambda segment: segment.writer):
-                self._check_writer(chain, progress)
+                self._check_writer(chain, advance)
         self._check_gaps()
         self._check_checkpoints({segment.name: segment for segment in segments})
         for findings in (result.problems, result.notes):
@@ -80,7 +83,7 @@ class _Verifier:
         result.traced_turns = self._traces.confirmed
         return result
 
-    def _check_writer(self, chain: Iterable[Segment], progress: Progress) -> None:
+    def _check_writer(self, chain: Iterable[Segment], advance: Advance) -> None:
         result, links = self._result, RunLinks()
         previous: Scan | None = None
         head = None
@@ -89,7 +92,7 @@ class _Verifier:
             if not adjoins or not (previous and previous.seal):
                 links.excuse_open_runs()
             scan = Scan(segment, links, self._visit)
-            scan.run(progress)
+            scan.run(advance)
             self._check_start(scan, previous, adjoins)
             self._check_seal(scan)
             self._accept_prunes(scan)
@@ -107,7 +110,7 @@ class _Verifier:
         # In an open segment, a turn that another thread ended may be still to come.
         for run_id, file, line in links.broken() if previous and previous.seal else ():
             message = "the run's own chain lacks a turn, or has one too many"
-            result.problems.append(Finding("run_chain", message, file, line, run_id))
+            result.problems.append(JournalFinding("run_chain", message, file, line, run_id))
 
     def _check_start(self, scan: Scan, previous: Scan | None, adjoins: bool) -> None:
         if scan.header is None:
@@ -122,10 +125,10 @@ class _Verifier:
             self._after_gaps.append((scan.segment, str(prev)))
         elif previous.unbroken and previous.seal is None:
             message = f"the end was cut off: {scan.file} follows a seal that is not here"
-            self._result.problems.append(Finding("removed", message, previous.file, previous.line + 1))
+            self._result.problems.append(JournalFinding("removed", message, previous.file, previous.line + 1))
         elif previous.unbroken and previous.head != prev:
             message = f"this seal is not the one that {scan.file} follows: one of the two was rewritten"
-            self._result.problems.append(Finding("edited", message, previous.file, previous.line))
+            self._result.problems.append(JournalFinding("edited", message, previous.file, previous.line))
 
     def _check_seal(self, scan: Scan) -> None:
         seal = scan.seal
@@ -167,7 +170,7 @@ class _Verifier:
             message = f"{counted(int(record['segments']), 'segment')} pruned"
             if record["problems"]:
                 message += f", by force, with {counted(int(record['problems']), 'problem')}"
-            self._result.notes.append(Finding("pruned", message, scan.file, scan.line))
+            self._result.notes.append(JournalFinding("pruned", message, scan.file, scan.line))
         elif kind == "checkpoint":
             for head in record["heads"]:
                 _writer_and_number(head["segment"])
@@ -184,7 +187,7 @@ class _Verifier:
                 message = "it does not follow the segment that was pruned before it"
             else:
                 continue
-            self._result.problems.append(Finding("removed", message, segment.path.name, 1))
+            self._result.problems.append(JournalFinding("removed", message, segment.path.name, 1))
 
     def _check_checkpoints(self, segments: dict[str, Segment]) -> None:
         accused = {problem.segment for problem in self._result.problems}
@@ -202,14 +205,14 @@ class _Verifier:
                 file, message = segments[name].path.name, "it was cut short or rewritten"
             accused.add(name)
             self._result.problems.append(
-                Finding("head", f"{message} after the checkpoint {checkpoint}", file)
+                JournalFinding("head", f"{message} after the checkpoint {checkpoint}", file)
             )
 
     def _check_heads(self) -> None:
         causes = "was cut short, rewritten or pruned" if self._pruned else "was cut short or rewritten"
         for head in sorted(self._unseen_heads):
             message = f"no record has the hash {head}: the journal {causes}, or the hash is another's"
-            self._result.problems.append(Finding("head", message))
+            self._result.problems.append(JournalFinding("head", message))
 
 
 def _holds(segment: Segment, digest: str) -> bool:

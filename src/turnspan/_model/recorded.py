@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
 
-from turnspan._journal.layout import text_hash
-from turnspan._model import names
+from turnspan._model import chain, evidence, names
+from turnspan._model.actions import RecordedAction, ToolUse, outermost_calls, tool_use_of
 from turnspan._model.entries import Attributes, Entry, Event, SpanData
+from turnspan._model.state_changes import Change, state_changes
 
-PROMPT = "prompt"  # the key of the prompt's text in a turn's evidence
+_REQUEST_PREFIX = "gen_ai.request."
 
 
 @dataclass(slots=True)
@@ -32,8 +35,10 @@ class Evaluation:
     event: Event
 
 
-@dataclass(slots=True)
-class Turn:
+@dataclass
+class RecordedTurn:
+    """A turn that has ended: its span, and what the spans under it say."""
+
     span: SpanData
     children: list[SpanData]  # every chat and tool span under it, in the order they ended
 
@@ -42,22 +47,52 @@ class Turn:
         index = self.span.attributes.get(names.TURN_INDEX)
         return index if isinstance(index, int) else 0
 
+    @cached_property
+    def _tool_use(self) -> ToolUse:
+        return tool_use_of(self.span, self.children)
+
+    @property
+    def actions(self) -> list[RecordedAction]:
+        """The actions in the order that the model asked for them, including any that never ran."""
+        return self._tool_use.actions
+
+    @property
+    def other_calls(self) -> list[RecordedAction]:
+        """The tool calls that are no action and are under none, such as one that took the final answer."""
+        return self._tool_use.other_calls
+
     @property
     def chats(self) -> list[SpanData]:
+        """Every model call, including those that a tool made, in the order they ended."""
         return [span for span in self.children if span.role == "chat"]
 
     @property
-    def tools(self) -> list[SpanData]:
-        return [span for span in self.children if span.role == "tool"]
+    def own_chats(self) -> list[SpanData]:
+        """The loop's model calls, without those that a tool made, in the order they started."""
+        own = (chat for chat in self.chats if chat.parent_id == self.span.span_id)
+        return sorted(own, key=lambda chat: chat.start)
+
+    @property
+    def flags(self) -> dict[str, str | None]:
+        """The rules that fired on the turn, each with its reason if that was recorded."""
+        events = (event.attributes for event in self.span.events if event.name == names.FLAG_EVENT)
+        reasons = {event.get(names.FLAG_NAME): str(event.get(names.FLAG_REASON, "")) for event in events}
+        return {flag: reasons.get(flag) or None for flag in flags_of(self.span.attributes)}
+
+    @property
+    def state_changes(self) -> list[Change] | None:
+        """What the turn changed in the agent's state. None unless both snapshots were recorded."""
+        before, after = (self.span.content.get(name) for name in (names.STATE_BEFORE, names.STATE_AFTER))
+        return None if before is None or after is None else state_changes(before, after)
 
 
 @dataclass(slots=True)
-class Run:
+class RecordedRun:
     id: str
     # The run span. Its `end` is 0 if the run is still going or its process died. If its own records
-    # are gone, it is a stand-in that holds only what the turns repeat.
+    # are gone, it is a placeholder that holds only what the turns repeat.
     span: SpanData
-    turns: list[Turn]  # by index
+    turns: list[RecordedTurn]  # by index
     loose: list[SpanData] = field(default_factory=list)  # chat and tool spans that belong to no turn
     # False if a record or a text of the run is known to be absent: lost, pruned or damaged.
     whole: bool = True
@@ -74,10 +109,19 @@ class Run:
     def prompts(self) -> dict[str, str]:
         """The text of each prompt that the run used and recorded, by its `react.prompt.hash`."""
         return {
-            str(turn.span.attributes.get(names.PROMPT_HASH)): turn.span.evidence[PROMPT]
+            str(turn.span.attributes.get(names.PROMPT_HASH)): text
             for turn in self.turns
-            if isinstance(turn.span.evidence.get(PROMPT), str)
+            if isinstance(text := evidence.PROMPT.read(turn.span), str)
         }
+
+    @property
+    def loose_calls(self) -> list[RecordedAction]:
+        """The tool calls that belong to no turn, each with its inner calls, in the order they started."""
+        return outermost_calls(self.loose, self.span)
+
+    def evaluations_of(self, turn: RecordedTurn) -> list[Event]:
+        """Return the judges' verdicts on one turn, oldest first."""
+        return [each.event for each in self.evaluations if each.turn_index == turn.index]
 
     def spans(self) -> Iterator[SpanData]:
         """The run span, each turn followed by its children, then the loose spans."""
@@ -86,6 +130,31 @@ class Run:
             yield turn.span
             yield from turn.children
         yield from self.loose
+
+
+class RunSource(Protocol):
+    """Somewhere that recorded runs can be read from, such as a journal."""
+
+    def run(self, name: str) -> RecordedRun:
+        """Return the run with this id. Raises `UsageError` if there is none, or it cannot be read."""
+
+    def nested_in(self, run: RecordedRun) -> list[RecordedRun]:
+        """Return the runs that `run` itself started, in that order."""
+
+
+def model_of(chat: SpanData) -> str:
+    """Name the model that a call asked for, and the one that served it if that differs. May be empty."""
+    asked, served = (chat.attributes.get(name, "") for name in (names.REQUEST_MODEL, names.RESPONSE_MODEL))
+    return f"{asked} (served as {served})" if asked and served and served != asked else str(asked or served)
+
+
+def sampling_of(chat: SpanData) -> Attributes:
+    """Return a model call's request attributes, less the model, by short names such as `temperature`."""
+    return {
+        name.removeprefix(_REQUEST_PREFIX): value
+        for name, value in chat.attributes.items()
+        if name.startswith(_REQUEST_PREFIX) and name != names.REQUEST_MODEL
+    }
 
 
 def flags_of(attributes: Attributes) -> list[str]:
@@ -101,7 +170,7 @@ def scores_of(attributes: Attributes) -> dict[str, bool | int | float]:
     }
 
 
-def assemble(entries: Iterable[Entry]) -> list[Run]:
+def assemble(entries: Iterable[Entry]) -> list[RecordedRun]:
     """The runs that `entries` tell of, finished or not, in the order of their first entries."""
     by_run: dict[str, list[Entry]] = {}
     for entry in entries:
@@ -109,25 +178,27 @@ def assemble(entries: Iterable[Entry]) -> list[Run]:
     return [_assemble_one(run_id, its_entries) for run_id, its_entries in by_run.items()]
 
 
-def _assemble_one(run_id: str, entries: list[Entry]) -> Run:
-    turns = [Turn(entry.spans[0], entry.spans[1:]) for entry in entries if entry.kind == "turn"]
+def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
+    turns = [RecordedTurn(entry.spans[0], entry.spans[1:]) for entry in entries if entry.kind == "turn"]
     turns.sort(key=lambda turn: turn.index)
     starts = [entry for entry in entries if entry.kind == "start"]
     ends = [entry for entry in entries if entry.kind == "end"]
-    span = (ends or starts)[-1].spans[0] if ends or starts else _stand_in(turns[0].span)
+    span = (ends or starts)[-1].spans[0] if ends or starts else _placeholder_run_span(turns[0].span)
     loose = [child for entry in ends for child in entry.spans[1:]]
-    return Run(run_id, span, turns, loose, whole=bool(starts) and _has_every_link(run_id, span, turns))
+    return RecordedRun(
+        run_id, span, turns, loose, whole=bool(starts) and _has_every_link(run_id, span, turns)
+    )
 
 
-def _stand_in(turn: SpanData) -> SpanData:
+def _placeholder_run_span(turn: SpanData) -> SpanData:
     shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID)
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData("run", name, turn.trace_id, turn.parent_id or 0, None, turn.start, attributes=attributes)
 
 
-def _has_every_link(run_id: str, span: SpanData, turns: list[Turn]) -> bool:
+def _has_every_link(run_id: str, span: SpanData, turns: list[RecordedTurn]) -> bool:
     present = {turn.span.attributes.get(names.CHAIN_HASH) for turn in turns}
     needed = {turn.span.attributes.get(names.CHAIN_PREV) for turn in turns}
     needed.add(span.attributes.get(names.CHAIN_HASH))
-    return needed <= present | {None, text_hash(run_id)}
+    return needed <= present | {None, chain.genesis(run_id)}

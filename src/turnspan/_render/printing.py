@@ -18,10 +18,6 @@ _CELL_COLUMNS = 40
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
 def local_time(nanoseconds: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(nanoseconds // 10**9))
 

@@ -2,37 +2,36 @@
 
 import sys
 import time
-from types import TracebackType
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from turnspan._journal.progress import Advance
 
 _QUIET_SECONDS = 1.0
 _TERMINAL_SECONDS = 0.2
 _LOG_SECONDS = 10.0
 
 
-class Progress:
-    """Silent for short work. It redraws one line on a terminal, and adds one now and then to a log."""
+@contextmanager
+def show_progress(doing: str, total: int) -> Iterator[Advance]:
+    """Show the share of `total` that is done, as the function that this yields is told of it.
 
-    def __init__(self, doing: str, total: int) -> None:
-        self._doing = doing
-        self._total = max(total, 1)
-        self._done = 0
-        self._due = time.monotonic() + _QUIET_SECONDS
-        self._drawn = False
+    Short work shows nothing. A terminal gets one line, redrawn, and a log gets a line now and then.
+    """
+    done, due, is_drawn = 0, time.monotonic() + _QUIET_SECONDS, False
 
-    def advance(self, amount: int = 1) -> None:
-        self._done += amount
-        if time.monotonic() < self._due:
+    def advance(amount: int) -> None:
+        nonlocal done, due, is_drawn
+        done += amount
+        if time.monotonic() < due:
             return
-        line = f"{self._doing}: {min(self._done * 100 // self._total, 100)}%"
-        self._drawn = sys.stderr.isatty()
-        print(f"\r{line}" if self._drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
-        self._due = time.monotonic() + (_TERMINAL_SECONDS if self._drawn else _LOG_SECONDS)
+        line = f"{doing}: {min(done * 100 // max(total, 1), 100)}%"
+        is_drawn = sys.stderr.isatty()
+        print(f"\r{line}" if is_drawn else f"{line}\n", end="", file=sys.stderr, flush=True)
+        due = time.monotonic() + (_TERMINAL_SECONDS if is_drawn else _LOG_SECONDS)
 
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if self._drawn:
-            print("\r" + " " * (len(self._doing) + 6) + "\r", end="", file=sys.stderr, flush=True)
+    try:
+        yield advance
+    finally:
+        if is_drawn:
+            print("\r" + " " * (len(doing) + 6) + "\r", end="", file=sys.stderr, flush=True)

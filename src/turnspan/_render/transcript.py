@@ -4,21 +4,20 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._journal.state import state_changes
 from turnspan._model import names
+from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.recorded import Run, Turn, flags_of, scores_of
-from turnspan._render.printing import SHORT_HASH, counted, local_time, terminal_columns
-from turnspan._text.terminal import dollars, duration, harmless, one_line
+from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of, model_of, sampling_of, scores_of
+from turnspan._render.printing import SHORT_HASH, local_time, terminal_columns
+from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
 _LABEL_COLUMNS = 15
 _MOST_CHANGES = 8
-_SAMPLING = "gen_ai.request."
 
 Field = tuple[str, Any]  # a label and its text; None is not printed
 
 
-def transcript(run: Run, turns: list[Turn], *, full: bool) -> Iterator[str]:
+def transcript(run: RecordedRun, turns: list[RecordedTurn], *, full: bool) -> Iterator[str]:
     """With `full`, no text is cut, and each model call and tool call is shown too."""
     attributes = run.span.attributes
     outcome = attributes.get(names.RUN_OUTCOME, "ended") if run.finished else "unfinished"
@@ -73,7 +72,7 @@ def _listed(values: Any) -> str | None:
     return ", ".join(map(str, values)) or None
 
 
-def _run_fields(run: Run, turns: list[Turn], full: bool) -> Iterator[Field]:
+def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iterator[Field]:
     attributes = run.span.attributes
     if not run.whole:
         yield "incomplete", "part of this run was lost, pruned or damaged; see `turnspan verify`"
@@ -84,7 +83,7 @@ def _run_fields(run: Run, turns: list[Turn], full: bool) -> Iterator[Field]:
     yield "user", attributes.get(names.USER_ID)
     yield "called by", attributes.get(names.RUN_PARENT_ID)
     chats = [chat for turn in run.turns for chat in turn.chats]
-    yield "model", _listed(dict.fromkeys(filter(None, map(_model, chats))))
+    yield "model", _listed(dict.fromkeys(filter(None, map(model_of, chats))))
     prompts = run.prompts
     for digest in dict.fromkeys(turn.span.attributes.get(names.PROMPT_HASH) for turn in turns):
         yield "prompt", digest and f"{str(digest)[:SHORT_HASH]}  {prompts.get(str(digest), '')}".rstrip()
@@ -102,11 +101,6 @@ def _run_fields(run: Run, turns: list[Turn], full: bool) -> Iterator[Field]:
         yield "answer", answer
 
 
-def _model(chat: SpanData) -> str:
-    asked, served = (chat.attributes.get(name, "") for name in (names.REQUEST_MODEL, names.RESPONSE_MODEL))
-    return f"{asked} (served as {served})" if asked and served and served != asked else str(asked or served)
-
-
 def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
     if span.error is not None:
         kind = str(span.attributes.get(names.ERROR_TYPE, ""))
@@ -114,17 +108,10 @@ def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
         yield "error", ": ".join(filter(None, parts))
 
 
-def _turn_fields(run: Run, turn: Turn, full: bool) -> Iterator[Field]:
+def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[Field]:
     attributes, content = turn.span.attributes, turn.span.content
     yield "thought", content.get(names.THOUGHT)
-    if len(turn.tools) > 1 and not full:
-        for tool in turn.tools:
-            yield (
-                "action",
-                _action(tool.attributes.get(names.TOOL_NAME), tool.content.get(names.TOOL_ARGUMENTS)),
-            )
-    else:
-        yield "action", _action(attributes.get(names.ACTION_NAME), content.get(names.ACTION_INPUT))
+    yield from _action_fields(turn)
     yield "observation", content.get(names.OBSERVATION)
     yield "shown", content.get(names.OBSERVATION_SHOWN)
     yield "answer", content.get(names.ANSWER)
@@ -133,25 +120,36 @@ def _turn_fields(run: Run, turn: Turn, full: bool) -> Iterator[Field]:
         if child.error != turn.span.error and not full:
             yield from _error(child, child.name)
     yield from _permission_fields(attributes)
-    yield from _state_fields(content, full)
-    reasons = {
-        event.attributes.get(names.FLAG_NAME): event.attributes.get(names.FLAG_REASON)
-        for event in turn.span.events
-    }
-    for flag in flags_of(attributes):
-        yield "flag", f"{flag}: {reasons[flag]}" if reasons.get(flag) else flag
-    for evaluation in run.evaluations:
-        if evaluation.turn_index == turn.index:
-            verdict = evaluation.event.attributes
-            shown = (names.EVALUATION_NAME, names.EVALUATION_LABEL, names.EVALUATION_EXPLANATION)
-            parts = ": ".join(str(verdict[name]) for name in shown if name in verdict)
-            yield "judge", f"(model-labelled) {parts}"
+    yield from _state_fields(turn, full)
+    for flag, reason in turn.flags.items():
+        yield "flag", f"{flag}: {reason}" if reason else flag
+    for verdict in run.evaluations_of(turn):
+        shown = (names.EVALUATION_NAME, names.EVALUATION_LABEL, names.EVALUATION_EXPLANATION)
+        parts = ": ".join(str(verdict.attributes[name]) for name in shown if name in verdict.attributes)
+        yield "judge", f"(model-labelled) {parts}"
     for child in turn.children if full else ():
         yield from _call_fields(child)
 
 
-def _action(name: Any, arguments: Any) -> str | None:
-    return " ".join(str(part) for part in (name, arguments) if part) or None
+def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
+    """Yield each action with its inner calls, then the tool calls that are no action."""
+    is_alone = len(turn.actions) == 1
+    for action in turn.actions:
+        yield "action", _call_text(action.name, action.asked_input if is_alone else action.input)
+        if action.span is None and not is_alone:
+            yield "· result", "none was seen"
+        yield from _inner_call_fields(action)
+    for call in turn.other_calls:
+        yield "tool call", _call_text(call.name, call.input)
+        yield from _inner_call_fields(call)
+
+
+def _inner_call_fields(call: RecordedAction) -> Iterator[Field]:
+    return (("· inner call", _call_text(inner.name, inner.input)) for inner in call.inner_calls)
+
+
+def _call_text(name: str, arguments: str | None) -> str:
+    return f"{name} {arguments}" if arguments else name
 
 
 def _permission_fields(attributes: Attributes) -> Iterator[Field]:
@@ -172,13 +170,12 @@ def _permission_fields(attributes: Attributes) -> Iterator[Field]:
         yield "blocked", f"{rule}: {reason}" if reason else rule
 
 
-def _state_fields(content: dict[str, Any], full: bool) -> Iterator[Field]:
-    before, after = content.get(names.STATE_BEFORE), content.get(names.STATE_AFTER)
-    both = before is not None and after is not None
-    if full or not both:
-        yield "state before", before
-        yield "state after", after
-    changes = state_changes(before, after) if both else []
+def _state_fields(turn: RecordedTurn, full: bool) -> Iterator[Field]:
+    changes = turn.state_changes
+    if full or changes is None:
+        yield "state before", turn.span.content.get(names.STATE_BEFORE)
+        yield "state after", turn.span.content.get(names.STATE_AFTER)
+    changes = changes or []
     for change in changes if full else changes[:_MOST_CHANGES]:
         old, new = (_json(change[side]) if side in change else "(absent)" for side in ("before", "after"))
         yield "state", f"{change['path']}: {old} → {new}".removeprefix(": ")
@@ -195,12 +192,8 @@ def _call_fields(span: SpanData) -> Iterator[Field]:
         yield "· arguments", content.get(names.TOOL_ARGUMENTS)
         yield "· result", content.get(names.TOOL_RESULT)
     else:
-        sampling = (
-            f"{name.removeprefix(_SAMPLING)}={_json(value)}"
-            for name, value in attributes.items()
-            if name.startswith(_SAMPLING) and name != names.REQUEST_MODEL
-        )
-        yield "model call", _heading(_model(span), _took(span), *sampling)
+        sampling = (f"{name}={_json(value)}" for name, value in sampling_of(span).items())
+        yield "model call", _heading(model_of(span), _took(span), *sampling)
         yield "· tools", content.get(names.TOOL_DEFINITIONS)
         instructions = {"role": "system", "parts": content.get(names.SYSTEM_INSTRUCTIONS, ())}
         messages = (

@@ -6,6 +6,7 @@ import sys
 import threading
 
 from turnspan._model import names
+from turnspan._model.actions import action_names
 from turnspan._model.entries import Entry, SpanData
 from turnspan._text.terminal import dollars, duration, one_line
 
@@ -30,10 +31,9 @@ def _failure(span: SpanData) -> str:
 def _turn_fields(turn: SpanData, children: list[SpanData]) -> list[tuple[str, str | None]]:
     attributes, content = turn.attributes, turn.content
     fields: list[tuple[str, str | None]] = [("thought", content.get(names.THOUGHT))]
-    if names.ACTION_NAME in attributes:
-        fields.append(("action", f"{attributes[names.ACTION_NAME]} {content.get(names.ACTION_INPUT, '')}"))
-    if isinstance(all_names := attributes.get(names.ACTION_NAMES), tuple):
-        fields.append(("and", ", ".join(all_names[1:])))
+    if asked := action_names(attributes):
+        fields.append(("action", f"{asked[0]} {content.get(names.ACTION_INPUT, '')}"))
+        fields.append(("and", ", ".join(asked[1:]) or None))
     fields += [
         ("observation", content.get(names.OBSERVATION)),
         ("shown", content.get(names.OBSERVATION_SHOWN)),

@@ -1,76 +1,68 @@
-"""The tool calls of a run, in the order in which the agent asked for them."""
+"""The tool calls of a run, as a test's assertions look at them."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from turnspan._model import names
+from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
-from turnspan._model.recorded import Run, Turn
+from turnspan._model.recorded import RecordedRun
 
 UNRECORDED: Any = object()
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    name: str
+class PlacedCall(NamedTuple):
+    """A tool call, and the index of its turn, which is None outside any turn."""
+
+    action: RecordedAction
     turn: int | None
-    written: str | None  # the arguments, unless they were not recorded
-    trouble: str | None = None
 
     @property
-    def input(self) -> Any:
-        if self.written is None:
+    def place(self) -> str:
+        return "outside any turn" if self.turn is None else f"turn {self.turn}"
+
+    @property
+    def value(self) -> Any:
+        """The input, decoded if it is JSON, or `UNRECORDED`."""
+        if (text := self.action.input) is None:
             return UNRECORDED
         try:
-            return json.loads(self.written)
+            return json.loads(text)
         except (ValueError, RecursionError):
-            return self.written
+            return text
+
+    @property
+    def trouble(self) -> str | None:
+        """What went wrong with the call, if anything did."""
+        if (span := self.action.span) is None:
+            return "no result was seen"
+        if rule := span.attributes.get(names.GUARD_RULE):
+            return f"refused by {rule}"
+        return (
+            None if span.error is None else f"failed: {span.error or span.attributes.get(names.ERROR_TYPE)}"
+        )
 
 
-def _call(span: SpanData, turn: int | None) -> Call:
-    trouble = None
-    if rule := span.attributes.get(names.GUARD_RULE):
-        trouble = f"refused by {rule}"
-    elif span.error is not None:
-        trouble = f"failed: {span.error or span.attributes.get(names.ERROR_TYPE)}"
-    return Call(str(span.attributes[names.TOOL_NAME]), turn, span.content.get(names.TOOL_ARGUMENTS), trouble)
+def _outermost(run: RecordedRun) -> Iterator[tuple[SpanData, PlacedCall]]:
+    """Yield each call that is nested under no other, with the span of its turn, or else of the run."""
+    for turn in run.turns:
+        yield from ((turn.span, PlacedCall(call, turn.index)) for call in (*turn.actions, *turn.other_calls))
+    yield from ((run.span, PlacedCall(call, None)) for call in run.loose_calls)
 
 
-def _tool_spans(spans: Sequence[SpanData], parent: SpanData) -> list[SpanData]:
-    direct = (span for span in spans if span.role == "tool" and span.parent_id == parent.span_id)
-    return sorted(direct, key=lambda span: span.start)
-
-
-def _actions(turn: Turn) -> Iterator[Call]:
-    """By the reply's order, since parallel calls start and end in any."""
-    attributes, waiting = turn.span.attributes, _tool_spans(turn.children, turn.span)
-    first = attributes.get(names.ACTION_NAME)
-    asked: Any = attributes.get(names.ACTION_NAMES) or ([] if first is None else [first])
-    for position, name in enumerate(asked):
-        span = next((span for span in waiting if span.attributes[names.TOOL_NAME] == name), None)
-        if span is None:
-            written = None if position else turn.span.content.get(names.ACTION_INPUT)
-            yield Call(name, turn.index, written, "no result was seen")
-        else:
-            waiting.remove(span)
-            yield _call(span, turn.index)
-    yield from (_call(span, turn.index) for span in waiting)
-
-
-def calls_of(run: Run) -> list[Call]:
-    """Without the calls that one tool makes of another."""
-    timed = [(turn.span.start, call) for turn in run.turns for call in _actions(turn)]
-    timed += [(span.start, _call(span, None)) for span in _tool_spans(run.loose, run.span)]
+def own_calls(run: RecordedRun) -> list[PlacedCall]:
+    """Return the actions, and the other calls that the loop itself made, in order."""
+    timed = []
+    for owner, call in _outermost(run):
+        span = call.action.span
+        if span is None or span.parent_id == owner.span_id:
+            timed.append((span.start if span and call.turn is None else owner.start, call))
     return [call for _, call in sorted(timed, key=lambda pair: pair[0])]
 
 
-def inner_calls_of(run: Run) -> list[Call]:
-    """The calls that one tool makes of another."""
-    owners = {run.span.span_id, *(turn.span.span_id for turn in run.turns)}
-    placed: list[tuple[SpanData, int | None]] = [(span, None) for span in run.loose]
-    placed += [(span, turn.index) for turn in run.turns for span in turn.children]
-    return [
-        _call(span, turn) for span, turn in placed if span.role == "tool" and span.parent_id not in owners
-    ]
+def every_call(run: RecordedRun) -> Iterator[PlacedCall]:
+    """Yield every call that was made or asked for, including those that one tool made of another."""
+    for _, call in _outermost(run):
+        yield call
+        yield from (PlacedCall(inner, call.turn) for inner in call.action.inner_calls)

@@ -74,31 +74,31 @@ class Capture:
     """
 
     def __init__(self) -> None:
-        self._keeper = CaptureSink(None)
-        self._diversion: SinkOverride | None = None
+        self._sink = CaptureSink(None)
+        self._override: SinkOverride | None = None
 
     def __enter__(self) -> Self:
-        if self._diversion is not None:
+        if self._override is not None:
             raise RuntimeError("this Capture is already open")
         # The variable alone: a journal that the program names in code is its production record.
         journal = _settings.load({}).journal
-        self._keeper = CaptureSink(journal if isinstance(journal, Path) else None)
-        self._diversion = SinkOverride(self._keeper.sinks_for)
-        self._keeper.claim()
+        self._sink = CaptureSink(journal if isinstance(journal, Path) else None)
+        self._override = SinkOverride(self._sink.sinks_for)
+        self._sink.claim()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._end_open_runs(wrapped_too=True)
-        diversion, self._diversion = self._diversion, None
+        override, self._override = self._override, None
         try:
-            if diversion is not None:
-                diversion.end()
+            if override is not None:
+                override.end()
         finally:
-            self._keeper.close(_CLOSE_SECONDS)
+            self._sink.close(_CLOSE_SECONDS)
 
     def _end_open_runs(self, *, wrapped_too: bool) -> None:
-        if self._diversion is not None:
-            ours = {entry.run_id for entry in self._keeper.entries}
+        if self._override is not None:
+            ours = {entry.run_id for entry in self._sink.entries}
             end_open_runs(ours.__contains__, wrapped_too=wrapped_too)
 
     @property
@@ -106,14 +106,14 @@ class Capture:
         """Every run so far, nested ones included, in the order they started."""
         __tracebackhide__ = True
         self._end_open_runs(wrapped_too=False)
-        keeper, found = self._keeper, {}
-        for run in assemble(list(keeper.entries)):
+        sink, found = self._sink, {}
+        for run in assemble(list(sink.entries)):
             if not run.finished:
                 raise AssertionError(
                     f"the run of {run.span.attributes.get(names.AGENT_NAME)} has not ended. "
                     "Await it, join its thread, or read its stream to the end first."
                 )
-            found[run.id] = CapturedRun(run, lambda: not keeper.closed)
+            found[run.id] = CapturedRun(run, lambda: not sink.closed)
         for captured in found.values():
             if (parent := found.get(captured._parent_id)) is not None:
                 parent._nested.append(captured)

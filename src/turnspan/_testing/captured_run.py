@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from turnspan._model import names
-from turnspan._model.recorded import Run, flags_of
+from turnspan._model.recorded import RecordedRun, flags_of
 from turnspan._model.scores import checked_score
-from turnspan._render.printing import counted
-from turnspan._testing.calls import UNRECORDED, Call, calls_of, inner_calls_of
-from turnspan._text.terminal import one_line
+from turnspan._testing.calls import UNRECORDED, PlacedCall, every_call, own_calls
+from turnspan._text.terminal import counted, one_line
 
 # pytest then shows a failure at the test's own line.
 __tracebackhide__ = True
@@ -21,9 +20,9 @@ _MOST_LINES = 40
 class CapturedRun:
     """One finished run. Each `assert_` method raises `AssertionError`, with the run's turns."""
 
-    def __init__(self, run: Run, is_open: Callable[[], bool]) -> None:
+    def __init__(self, run: RecordedRun, is_open: Callable[[], bool]) -> None:
         self._run, self._is_open = run, is_open
-        self._calls = calls_of(run)
+        self._calls = own_calls(run)
         self._nested: list[CapturedRun] = []
         attributes = run.span.attributes
         self._parent_id = str(attributes.get(names.RUN_PARENT_ID))
@@ -32,7 +31,7 @@ class CapturedRun:
         self.outcome: str = str(attributes.get(names.RUN_OUTCOME))
         self.answer: str | None = run.span.content.get(names.ANSWER)
         self.turns: int = len(run.turns)
-        self.tools: list[str] = [call.name for call in self._calls]
+        self.tools: list[str] = [call.action.name for call in self._calls]
         self.flags: list[str] = sorted(flags_of(attributes))
 
     def __repr__(self) -> str:
@@ -80,12 +79,12 @@ class CapturedRun:
 
     def assert_called(self, tool: str, input: Any = _ANY, /, **arguments: Any) -> None:
         """Some call of the tool had these arguments, among others. `input` must equal the whole."""
-        calls = [call for call in self._calls if call.name == _names((tool,))[0]]
+        calls = [call for call in self._calls if call.action.name == _names((tool,))[0]]
         if not calls:
             self._fail(f"{tool} was not called", f"called: {_listed(self.tools)}")
         misfits = [list(_misfits(call, input, arguments)) for call in calls]
         if all(misfits):
-            details = (f"{_place(call)}: {'; '.join(its)}" for call, its in zip(calls, misfits, strict=True))
+            details = (f"{call.place}: {'; '.join(its)}" for call, its in zip(calls, misfits, strict=True))
             self._fail(f"no call of {tool} had the expected arguments", *details)
 
     def assert_not_called(self, *tools: str) -> None:
@@ -93,9 +92,9 @@ class CapturedRun:
         if not (unwanted := _names(tools)):
             raise TypeError("assert_not_called needs at least one tool")
         for run in self._family():
-            for call in (*run._calls, *inner_calls_of(run._run)):
-                if call.name in unwanted:
-                    run._fail(f"{call.name} was called ({_place(call)})")
+            for call in every_call(run._run):
+                if call.action.name in unwanted:
+                    run._fail(f"{call.action.name} was called ({call.place})")
 
     def assert_flags(self, *flags: str) -> None:
         """Exactly these rules fired, in any order. With no argument: none did."""
@@ -164,16 +163,13 @@ class CapturedRun:
         by_turn: dict[int | None, list[str]] = {}
         for call in self._calls:
             trouble = f" [{one_line(call.trouble, 60)}]" if call.trouble else ""
-            said = one_line(f"{call.name} {call.written or ''}", _COLUMNS)
+            said = one_line(f"{call.action.name} {call.action.input or ''}", _COLUMNS)
             by_turn.setdefault(call.turn, []).append(said + trouble)
         for turn in self._run.turns:
             span = turn.span
             ending = (span.attributes.get(names.TURN_OUTCOME), span.content.get(names.ANSWER) or span.error)
             lines = by_turn.get(turn.index) or [one_line(": ".join(map(str, filter(None, ending))), _COLUMNS)]
-            for event in span.events:
-                if event.name == names.FLAG_EVENT:
-                    flag, reason = event.attributes[names.FLAG_NAME], event.attributes[names.FLAG_REASON]
-                    lines.append(one_line(f"flag {flag}: {reason}", _COLUMNS))
+            lines += [one_line(f"flag {flag}: {reason}", _COLUMNS) for flag, reason in turn.flags.items()]
             yield from (f"turn {turn.index}  {line}" for line in lines)
         yield from (f"outside any turn  {line}" for line in by_turn.get(None, ()))
 
@@ -190,17 +186,13 @@ def _listed(tools: list[str]) -> str:
     return one_line(", ".join(tools), _COLUMNS * 4) or "(none)"
 
 
-def _place(call: Call) -> str:
-    return "outside any turn" if call.turn is None else f"turn {call.turn}"
-
-
-def _misfits(call: Call, whole: Any, arguments: dict[str, Any]) -> Iterator[str]:
-    given = call.input
+def _misfits(call: PlacedCall, whole: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    given = call.value
     if given is UNRECORDED:
         if whole is not _ANY or arguments:
             yield "its arguments were not recorded"
         return
-    if whole is not _ANY and not (whole == given or whole == call.written):
+    if whole is not _ANY and not (whole == given or whole == call.action.input):
         yield f"the input was {given!r:.300}, not {whole!r:.300}"
     if arguments and not isinstance(given, dict):
         yield f"the input was {given!r:.300}, which has no named arguments"

@@ -24,6 +24,11 @@ def one_line(text: str, columns: int) -> str:
     return line if len(head) == len(text) else line + "…"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 turn" and "1,200 turns"."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

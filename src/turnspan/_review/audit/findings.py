@@ -10,7 +10,7 @@ from turnspan._checks import flags
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
-from turnspan._model.recorded import Run, Turn, flags_of
+from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of
 from turnspan._review.audit.claims import Claims
 from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of
 from turnspan._review.audit.grounding import Claim, Grounding
@@ -78,7 +78,7 @@ def score(rules_fired: Iterable[str]) -> float:
     return round(sum(WEIGHTS.get(rule, 2) * (1 + math.log2(count) / 2) for rule, count in counts), 2)
 
 
-def audit_run(run: Run, rules: Rules) -> Audit:
+def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     kinds, in_force = kinds_of(run), rules.in_force
     audit = Audit(not_checked=_out_of_reach(run, in_force))
     checker, claims, grounding = flags.Checker(in_force), Claims(), Grounding()
@@ -87,9 +87,9 @@ def audit_run(run: Run, rules: Rules) -> Audit:
     for turn in run.turns:
         facts = facts_of(turn, kinds)
         fired = checker.check(facts)
-        for rule, reason in _recorded(turn.span).items():
+        for rule, reason in turn.flags.items():
             if rule not in rules.changed or (rule in audit.not_checked and rule in in_force):
-                fired[rule] = reason
+                fired[rule] = reason or "flagged as it ran"
         if "blocked" in in_force and names.GUARD_RULE in turn.span.attributes:
             fired["blocked"] = _refusal(turn.span)
         evidence = _evidence(turn, facts) if fired or turn.index in verdicts else {}
@@ -109,7 +109,7 @@ def audit_run(run: Run, rules: Rules) -> Audit:
     return audit
 
 
-def _out_of_reach(run: Run, in_force: Mapping[str, float]) -> dict[str, str]:
+def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, str]:
     kinds, reasons = kinds_of(run), {}
     if not run.whole:
         reasons["whole_run"] = "part of the record is lost, pruned or damaged"
@@ -125,17 +125,11 @@ def _out_of_reach(run: Run, in_force: Mapping[str, float]) -> dict[str, str]:
     return reasons
 
 
-def _recorded(turn: SpanData) -> dict[str, str]:
-    events = (event.attributes for event in turn.events if event.name == names.FLAG_EVENT)
-    reasons = {event.get(names.FLAG_NAME): event.get(names.FLAG_REASON) for event in events}
-    return {rule: str(reasons.get(rule) or "flagged as it ran") for rule in flags_of(turn.attributes)}
-
-
 def _refusal(span: SpanData) -> str:
     return f"{span.attributes[names.GUARD_RULE]}: {span.attributes.get(names.GUARD_REASON, 'refused')}"
 
 
-def _ending(run: Run, earlier: list[Finding], in_force: Mapping[str, float]) -> Iterator[Finding]:
+def _ending(run: RecordedRun, earlier: list[Finding], in_force: Mapping[str, float]) -> Iterator[Finding]:
     attributes, last = run.span.attributes, run.turns[-1].index if run.turns else None
     if "run_failed" in in_force and attributes.get(names.RUN_OUTCOME) == "error":
         evidence = {"error": _short(run.span.error)} if run.span.error else {}
@@ -145,7 +139,7 @@ def _ending(run: Run, earlier: list[Finding], in_force: Mapping[str, float]) -> 
         yield Finding("blocked", last, _refusal(run.span))
 
 
-def _of_lost_turns(run: Run, rules: Rules) -> Iterator[Finding]:
+def _of_lost_turns(run: RecordedRun, rules: Rules) -> Iterator[Finding]:
     """The run's span repeats its turns' flags, so they outlive the turns."""
     present = {rule for turn in run.turns for rule in flags_of(turn.span.attributes)}
     for rule in flags_of(run.span.attributes):
@@ -157,7 +151,7 @@ def _short(text: str) -> str:
     return cut(text, _EVIDENCE_BYTES)
 
 
-def _evidence(turn: Turn, facts: TurnFacts) -> dict[str, str]:
+def _evidence(turn: RecordedTurn, facts: TurnFacts) -> dict[str, str]:
     """What the turn did. Of parallel actions, the one shown is the first with something amiss."""
     shown = {"thought": facts.thought, "answer": facts.answer}
     if facts.actions:
@@ -185,7 +179,7 @@ def _evidence(turn: Turn, facts: TurnFacts) -> dict[str, str]:
     return {label: _short(text) for label, text in shown.items() if text}
 
 
-def _ungrounded(turn: Turn, facts: TurnFacts, unsourced: dict[str, list[Claim]]) -> Finding:
+def _ungrounded(turn: RecordedTurn, facts: TurnFacts, unsourced: dict[str, list[Claim]]) -> Finding:
     said = [
         f"the {kind} {cut(text, 80)!r} in the {place}"
         for place, found in unsourced.items()

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
-from turnspan._model.recorded import Turn
-from turnspan._review.audit.facts import as_text, decoded, input_of, own_chats, parts_in
+from turnspan._model.recorded import RecordedTurn
+from turnspan._review.audit.facts import as_text, decoded, input_of, parts_in
 from turnspan._review.audit.sources import EMAIL, NUMBER, TOKEN, Sources, phrases, readings
 from turnspan._text.redact import MASK
 from turnspan._text.sanitizer import WITHHELD
@@ -84,9 +84,9 @@ class Grounding:
         self._started = False
         self.blind: str | None = None  # why the record no longer shows all that the model saw
 
-    def check(self, turn: Turn, facts: TurnFacts) -> dict[str, list[Claim]]:
+    def check(self, turn: RecordedTurn, facts: TurnFacts) -> dict[str, list[Claim]]:
         """What is new and has no source, by where it stands. Each is reported only the first time."""
-        chats = own_chats(turn)
+        chats = turn.own_chats
         if not self._started and (not chats or _continues_on_server(chats[0])):
             self.blind = self.blind or "the run's opening messages are not in the record"
         self._started = True
@@ -200,7 +200,7 @@ def _by_the_model(claims: list[Claim], chats: list[SpanData]) -> list[Claim]:
 
 
 def _continues_on_server(chat: SpanData) -> bool:
-    parameters = chat.evidence.get("parameters", {})
+    parameters = evidence.PARAMETERS.read(chat) or {}
     return (
         names.PREVIOUS_RESPONSE_ID in chat.attributes
         or "conversation" in parameters

@@ -1,14 +1,17 @@
 """Where two recorded runs part, and what differed in how they were set up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from turnspan._loop.prompts import SYSTEM_ROLES
 from turnspan._model import names
+from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
-from turnspan._model.recorded import Run, Turn
+from turnspan._model.recorded import RecordedRun, RecordedTurn
 from turnspan._model.records import text_of
 from turnspan._render.printing import SHORT_HASH
+from turnspan._review.audit.facts import kinds_of
 from turnspan._review.diff import requests
 from turnspan._review.diff.requests import Requests, Sent
 from turnspan._review.diff.text import Difference, Ignoring, canonical_arguments
@@ -24,20 +27,20 @@ class Parting(NamedTuple):
 
 
 class _Side:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RecordedRun) -> None:
         self.run, self.prompts = run, run.prompts
-        self.kinds = KINDS if run.process is None else run.process.content
+        self.kinds = kinds_of(run)
         self.requests = Requests(span for span in run.spans() if span.role == "chat")
 
 
 class Comparison:
-    def __init__(self, first: Run, second: Run, ignoring: Ignoring) -> None:
+    def __init__(self, first: RecordedRun, second: RecordedRun, ignoring: Ignoring) -> None:
         self._a, self._b, self._ignoring = _Side(first), _Side(second), ignoring
         self._kinds = self._a.kinds & self._b.kinds
         self.not_compared = sorted(KINDS - self._kinds)
         self._has_requests = self._kinds >= TURN_KINDS | {"messages"}
 
-    def _turns(self) -> Iterator[tuple[int, Turn | None, Turn | None]]:
+    def _turns(self) -> Iterator[tuple[int, RecordedTurn | None, RecordedTurn | None]]:
         ours, theirs = ({turn.index: turn for turn in side.run.turns} for side in (self._a, self._b))
         for index in sorted(ours | theirs):
             yield index, ours.get(index), theirs.get(index)
@@ -49,7 +52,11 @@ class Comparison:
         for index, ours, theirs in self._turns():
             if ours is None or theirs is None:
                 return Parting(index, [Difference("only one run has this turn", _gist(ours), _gist(theirs))])
-            if found := [*self._sent(ours, theirs), *self._differing(self._said(ours), self._said(theirs))]:
+            before, after = self._said(ours), self._said(theirs)
+            if self._act_alike(ours, theirs):
+                before.pop("actions", None)
+                after.pop("actions", None)
+            if found := [*self._sent(ours, theirs), *self._differing(before, after)]:
                 return Parting(index, found)
         found = self._differing(self._ending(self._a.run), self._ending(self._b.run))
         return Parting(None, found) if found else None
@@ -58,14 +65,14 @@ class Comparison:
         """Two runs of a real model often word a thought differently long before they act differently."""
         for index, *turns in self._turns():
             before, after = ("\n".join(self._calls(turn)) or None if turn else None for turn in turns)
-            if found := self._ignoring.difference("actions", before, after):
+            if not self._act_alike(*turns) and (found := self._ignoring.difference("actions", before, after)):
                 return Parting(index, [found])
         return None
 
-    def _sent(self, ours: Turn, theirs: Turn) -> Iterator[Difference]:
+    def _sent(self, ours: RecordedTurn, theirs: RecordedTurn) -> Iterator[Difference]:
         """The system text is left to `setup`, and call ids are new in every run."""
         for first, second in (
-            zip(_leading(ours), _leading(theirs), strict=False) if self._has_requests else ()
+            zip(ours.own_chats, theirs.own_chats, strict=False) if self._has_requests else ()
         ):
             if requests.fit_alike(first, second) and not self._messages(
                 requests.news(first), requests.news(second)
@@ -80,7 +87,7 @@ class Comparison:
         skipped = len(before.messages) - len(ours)
         return requests.message_difference(ours, theirs, self._ignoring, with_ids=False, skipped=skipped)
 
-    def _said(self, turn: Turn) -> dict[str, str]:
+    def _said(self, turn: RecordedTurn) -> dict[str, str]:
         span = turn.span
         found = {
             "state before": self._text(span, names.STATE_BEFORE, "state"),
@@ -97,34 +104,39 @@ class Comparison:
     def _text(self, span: SpanData, name: str, kind: str) -> str | None:
         return span.content.get(name) if kind in self._kinds else None
 
-    def _calls(self, turn: Turn) -> list[str]:
-        """The first is read from the turn, so that a wrapped tool and an unwrapped one read alike."""
-        attributes = turn.span.attributes
-        if (name := attributes.get(names.ACTION_NAME)) is None:
-            return []
-        listed = attributes.get(names.ACTION_NAMES)
-        if not isinstance(listed, list | tuple):
-            return [_call(name, self._text(turn.span, names.ACTION_INPUT, "action"))]
-        calls = [self._tool_call(tool) for tool in _own_tools(turn)]
-        if len(calls) < len(listed):
-            return [_call(name, self._text(turn.span, names.ACTION_INPUT, "action")), *listed[1:]]
-        return sorted(calls)  # parallel calls start in any order
+    def _act_alike(self, ours: RecordedTurn | None, theirs: RecordedTurn | None) -> bool:
+        """True if two turns have the same actions. Parallel actions may come in any order."""
+        before, after = (
+            sorted(map(self._ignoring, self._calls(turn))) if turn else [] for turn in (ours, theirs)
+        )
+        return before == after
 
-    def _tool_call(self, tool: SpanData) -> str:
-        return _call(tool.attributes.get(names.TOOL_NAME), self._text(tool, names.TOOL_ARGUMENTS, "action"))
+    def _calls(self, turn: RecordedTurn) -> list[str]:
+        """Return a line for each action, in the order that the model asked for them."""
+        if len(actions := turn.actions) == 1:
+            # As the turn has it, so that a wrapped tool and an unwrapped one read alike.
+            actions = [replace(actions[0], span=None)]
+        return list(map(self._line, actions))
 
-    def _observations(self, turn: Turn) -> dict[str, object]:
+    def _line(self, call: RecordedAction) -> str:
+        is_shown = call.input is not None and "action" in self._kinds
+        return f"{call.name} {canonical_arguments(call.input)}" if is_shown else call.name
+
+    def _observations(self, turn: RecordedTurn) -> dict[str, object]:
         if "observation" not in self._kinds:
             return {"observation's SHA-256": turn.span.attributes.get(names.OBSERVATION_SHA256)}
-        if len(tools := _own_tools(turn)) < 2:
+        if len(turn.actions) < 2:
             return {"observation": turn.span.content.get(names.OBSERVATION)}
         return {
-            f"observation {number} ({tool.attributes.get(names.TOOL_NAME)})": _result(tool)
-            for number, tool in enumerate(sorted(tools, key=self._tool_call), 1)
+            f"observation {number} ({action.name})": action.span.error
+            if action.result is None
+            else action.result
+            for number, action in enumerate(sorted(turn.actions, key=self._line), 1)
+            if action.span is not None
         }
 
-    def _ending(self, run: Run) -> dict[str, str]:
-        loose = sorted(self._tool_call(span) for span in run.loose if span.role == "tool")
+    def _ending(self, run: RecordedRun) -> dict[str, str]:
+        loose = sorted(self._line(call) for outer in run.loose_calls for call in (outer, *outer.inner_calls))
         found = {
             "tool calls in no turn": "\n".join(loose) or None,
             "answer": self._text(run.span, names.ANSWER, "answer"),
@@ -146,7 +158,7 @@ class Comparison:
         software = self._differing(ours_had, theirs_had) if ours_had and theirs_had else []
         return [*found.values(), *(version for version in versions if None not in version), *software]
 
-    def _prompt(self, ours: Turn, theirs: Turn) -> list[Difference]:
+    def _prompt(self, ours: RecordedTurn, theirs: RecordedTurn) -> list[Difference]:
         sources = {turn.span.attributes.get(names.PROMPT_SOURCE) for turn in (ours, theirs)}
         if sources == {"first_message"} and self._has_requests:
             return []  # it is a message, and is compared as one
@@ -160,8 +172,8 @@ class Comparison:
             found = self._ignoring.difference("system text", *systems)
         return [] if found is None else [found]
 
-    def _call_setup(self, ours: Turn, theirs: Turn) -> Iterator[Difference]:
-        for first, second in zip(_leading(ours), _leading(theirs), strict=False):
+    def _call_setup(self, ours: RecordedTurn, theirs: RecordedTurn) -> Iterator[Difference]:
+        for first, second in zip(ours.own_chats, theirs.own_chats, strict=False):
             found = self._differing(self._settings(first), self._settings(second))
             yield from found
             served = [chat.attributes.get(names.RESPONSE_MODEL) for chat in (first, second)]
@@ -182,39 +194,22 @@ class Comparison:
         return {what: text for what, text in settings.items() if what not in _CHAINING}
 
 
-def _leading(turn: Turn) -> list[SpanData]:
-    """The loop's own model calls, and not those that a tool made."""
-    return sorted((c for c in turn.chats if c.parent_id == turn.span.span_id), key=lambda chat: chat.start)
-
-
-def _own_tools(turn: Turn) -> list[SpanData]:
-    return [tool for tool in turn.tools if tool.parent_id == turn.span.span_id]
-
-
-def _call(name: object, arguments: str | None) -> str:
-    return str(name) if arguments is None else f"{name} {canonical_arguments(arguments)}"
-
-
-def _result(tool: SpanData) -> str | None:
-    return tool.content.get(names.TOOL_RESULT, tool.error)
-
-
-def _gist(turn: Turn | None) -> str | None:
+def _gist(turn: RecordedTurn | None) -> str | None:
     if turn is None:
         return None
     attributes = turn.span.attributes
     return str(attributes.get(names.ACTION_NAME) or attributes.get(names.TURN_OUTCOME, "empty"))
 
 
-def _system_text(side: _Side, turn: Turn) -> str | None:
-    if not (chats := _leading(turn)):
+def _system_text(side: _Side, turn: RecordedTurn) -> str | None:
+    if not (chats := turn.own_chats):
         return None
     sent = side.requests.whole(chats[0])
     texts = [sent.instructions, *(text_of(m) for m in sent.messages if m["role"] in SYSTEM_ROLES)]
     return "\n".join(filter(None, texts)) or None
 
 
-def _tool_versions(run: Run) -> dict[str, str]:
+def _tool_versions(run: RecordedRun) -> dict[str, str]:
     return {
         f"version of {span.attributes.get(names.TOOL_NAME)}": str(span.attributes[names.TOOL_VERSION])
         for span in run.spans()
@@ -222,7 +217,7 @@ def _tool_versions(run: Run) -> dict[str, str]:
     }
 
 
-def _software(run: Run) -> dict[str, str]:
+def _software(run: RecordedRun) -> dict[str, str]:
     if run.process is None:
         return {}
     packages = {**run.process.dependencies, "turnspan": run.process.turnspan}

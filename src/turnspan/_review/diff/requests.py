@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
+from turnspan._model.recorded import sampling_of
 from turnspan._model.records import Message, Part, text_message, text_of
 from turnspan._review.diff.text import Difference, Ignoring, canonical
 
@@ -25,13 +26,13 @@ class Requests:
     """Asking for them in order takes one pass over the run."""
 
     def __init__(self, chats: Iterable[SpanData]) -> None:
-        self._chats = sorted((c for c in chats if not c.evidence.get("aside")), key=lambda c: c.start)
+        self._chats = sorted((c for c in chats if not evidence.ASIDE.read(c)), key=lambda c: c.start)
         self._positions = {chat.span_id: position for position, chat in enumerate(self._chats)}
         self._position, self._sent = -1, _NOTHING
 
     def whole(self, chat: SpanData) -> Sent:
-        if "sent" in chat.evidence:
-            return Sent(**chat.evidence["sent"])
+        if (sent := evidence.SENT.read(chat)) is not None:
+            return Sent(**sent)
         wanted = self._positions.get(chat.span_id)
         if wanted is None:
             return news(chat)
@@ -56,14 +57,15 @@ def news(chat: SpanData) -> Sent:
 def fit_alike(first: SpanData, second: SpanData) -> bool:
     """Whether each span's own messages go in at the same place among the earlier ones."""
     return (
-        "sent" not in first.evidence | second.evidence
-        and first.evidence.get("carried") == second.evidence.get("carried")
+        evidence.SENT.read(first) is None
+        and evidence.SENT.read(second) is None
+        and evidence.CARRIED.read(first) == evidence.CARRIED.read(second)
         and first.attributes.get(names.INPUT_TEXT_OFFSET) == second.attributes.get(names.INPUT_TEXT_OFFSET)
     )
 
 
 def _following(previous: Sent, chat: SpanData) -> Sent:
-    new, carried = news(chat), chat.evidence.get("carried", {})
+    new, carried = news(chat), evidence.CARRIED.read(chat) or {}
     messages: list[Message] = []
     taken = 0
     for position, earlier, length in carried.get("messages", ()):
@@ -87,14 +89,10 @@ def _following(previous: Sent, chat: SpanData) -> Sent:
 
 def settings_of(chat: SpanData, *, by_attributes: bool = False) -> dict[str, str]:
     """The model, the API and each parameter, by the name that a difference gives it."""
-    found = {"model": chat.attributes.get(names.REQUEST_MODEL), "API": chat.evidence.get("api")}
+    found = {"model": chat.attributes.get(names.REQUEST_MODEL), "API": evidence.API.read(chat)}
     settings = {what: str(value) for what, value in found.items() if value is not None}
     # A function wrapped with `llm` has no body to keep, only the parameters that became attributes.
-    parameters = (not by_attributes and chat.evidence.get("parameters")) or {
-        name.removeprefix("gen_ai.request."): value
-        for name, value in chat.attributes.items()
-        if name.startswith("gen_ai.request.") and name != names.REQUEST_MODEL
-    }
+    parameters = (not by_attributes and evidence.PARAMETERS.read(chat)) or sampling_of(chat)
     return settings | {f"parameter {name}": f"{name}={canonical(v)}" for name, v in parameters.items()}
 
 

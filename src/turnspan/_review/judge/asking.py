@@ -15,7 +15,7 @@ from turnspan._formats.cost import Rates, call_cost
 from turnspan._formats.openai_chat import read_reply
 from turnspan._model import names
 from turnspan._model.entries import Attributes
-from turnspan._model.recorded import Evaluation, Run
+from turnspan._model.recorded import Evaluation, RecordedRun
 from turnspan._model.records import Reply, text_of
 from turnspan._review.audit.facts import kinds_of
 from turnspan._review.judge import verdicts
@@ -75,7 +75,7 @@ def _connect() -> openai.OpenAI:
     return client
 
 
-def _lacking(run: Run) -> list[str]:
+def _lacking(run: RecordedRun) -> list[str]:
     return sorted(NEEDED_KINDS - kinds_of(run))
 
 
@@ -87,7 +87,7 @@ class Judge:
         self.labels: Counter[str] = Counter()  # of the verdicts that this judge asked for
         self.cost = 0.0
         self.unpriced_calls = 0
-        self._gate, self._prices, self._explains = sanitizer, prices, explains
+        self._sanitizer, self._prices, self._explains = sanitizer, prices, explains
         self._client = _connect()
         self.host = self._client.base_url.host
         self._options = dict(_OPTIONS)
@@ -97,7 +97,7 @@ class Judge:
     def close(self) -> None:
         self._client.close()
 
-    def evaluations(self, run: Run) -> Iterator[Evaluation]:
+    def evaluations(self, run: RecordedRun) -> Iterator[Evaluation]:
         """A verdict for each turn on which this model has given none yet."""
         for window in () if _lacking(run) else self._unjudged(run):
             more: Attributes = {verdicts.MODEL: self.model}
@@ -110,11 +110,11 @@ class Judge:
                 verdict = verdicts.read_verdict(text_of(reply.message))
                 more |= self._spending(reply)
             if self._explains:
-                more[names.EVALUATION_EXPLANATION] = cut(self._gate.text(verdict.explanation))
+                more[names.EVALUATION_EXPLANATION] = cut(self._sanitizer.text(verdict.explanation))
             self.labels[verdict.label] += 1
             yield verdicts.as_evaluation(run, window.turn, verdict, more)
 
-    def gap(self, run: Run) -> str | None:
+    def gap(self, run: RecordedRun) -> str | None:
         """Why some turn of the run is still without a verdict."""
         if absent := _lacking(run):
             return f"content was not recorded ({', '.join(absent)})"
@@ -122,7 +122,7 @@ class Judge:
         listed = ", ".join(turns[:10]) + (f" and {len(turns) - 10:,} more" if len(turns) > 10 else "")
         return f"no verdict on turn{'s' * (len(turns) > 1)} {listed}" if turns else None
 
-    def _unjudged(self, run: Run) -> Iterator[Window]:
+    def _unjudged(self, run: RecordedRun) -> Iterator[Window]:
         judged = verdicts.stored(run)
         return (window for window in windows(run) if (window.turn.index, self.model) not in judged)
 
@@ -157,7 +157,7 @@ class Judge:
     def _tolerate(self, error: openai.APIError) -> str:
         """Says what went wrong, or stops the judging if the next call would fare no better."""
         said = error.message if error.__cause__ is None else f"{error.message} {error.__cause__}"
-        said = cut(self._gate.text(said.replace(self._client.api_key, "…")), 400)
+        said = cut(self._sanitizer.text(said.replace(self._client.api_key, "…")), 400)
         self._failures += 1
         is_refusal = getattr(error, "status_code", None) in (401, 402, 403, 404)
         is_absent = isinstance(error, openai.APIConnectionError) and not self.labels

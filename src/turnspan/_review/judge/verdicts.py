@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Event
-from turnspan._model.recorded import Evaluation, Run, Turn
+from turnspan._model.recorded import Evaluation, RecordedRun, RecordedTurn
 
 NAME = "turn_follows"
 PASS, FAIL, NO_VERDICT = "pass", "fail", "no_verdict"
@@ -56,7 +56,7 @@ def read_verdict(reply: str) -> Verdict:
     )
 
 
-def as_evaluation(run: Run, turn: Turn, verdict: Verdict, more: Attributes) -> Evaluation:
+def as_evaluation(run: RecordedRun, turn: RecordedTurn, verdict: Verdict, more: Attributes) -> Evaluation:
     attributes: Attributes = {
         names.EVALUATION_NAME: NAME,
         names.EVALUATION_LABEL: verdict.label,
@@ -71,7 +71,7 @@ def as_evaluation(run: Run, turn: Turn, verdict: Verdict, more: Attributes) -> E
     return Evaluation(run.id, turn.index, turn.span.trace_id, turn.span.span_id, event)
 
 
-def stored(run: Run) -> dict[tuple[int, str], Attributes]:
+def stored(run: RecordedRun) -> dict[tuple[int, str], Attributes]:
     """The latest pass or fail for each turn and judge."""
     return {
         (evaluation.turn_index, str(attributes.get(MODEL))): attributes
@@ -81,7 +81,7 @@ def stored(run: Run) -> dict[tuple[int, str], Attributes]:
     }
 
 
-def failures(run: Run) -> dict[int, str]:
+def failures(run: RecordedRun) -> dict[int, str]:
     """The reason for each turn that a judge has failed."""
     reasons = {}
     for (index, model), verdict in stored(run).items():

@@ -8,8 +8,8 @@ from typing import Any
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
-from turnspan._model.recorded import Run, Turn
-from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of, own_chats, parts_in
+from turnspan._model.recorded import RecordedRun, RecordedTurn
+from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of, parts_in
 from turnspan._text.sanitizer import readable_json
 
 INSTRUCTIONS = """\
@@ -34,7 +34,7 @@ _EVENTS = 12
 _ACTIONS = 8
 _SHARES = 8  # no single text takes more than this part of the window
 
-Event = dict[str, Any]
+WindowEvent = dict[str, Any]
 
 
 def _clipped(value: Any, characters: int) -> Any:
@@ -50,18 +50,18 @@ def _clipped(value: Any, characters: int) -> Any:
 
 @dataclass(slots=True)
 class Window:
-    turn: Turn
+    turn: RecordedTurn
     prompt: str
     task: str
-    earlier: list[Event]
-    judged: Event
+    earlier: list[WindowEvent]
+    judged: WindowEvent
 
     def text(self, characters: int) -> str:
         """About `characters` long at most."""
         share = characters // _SHARES
         record = _clipped({"agent_prompt": self.prompt, "task": self.task}, share)
         judged = _clipped(self.judged, share)
-        room, earlier = characters - len(readable_json([record, judged])), list[Event]()
+        room, earlier = characters - len(readable_json([record, judged])), list[WindowEvent]()
         for event in reversed(self.earlier):
             # The latest observation is what the thought must follow from, so it gets the most room.
             clipped = _clipped(event, share if earlier else 3 * share)
@@ -72,7 +72,7 @@ class Window:
         return readable_json({**record, "earlier": earlier, "turn": judged})
 
 
-def _event(facts: TurnFacts, *, with_results: bool, shown: str | None = None) -> Event:
+def _event(facts: TurnFacts, *, with_results: bool, shown: str | None = None) -> WindowEvent:
     actions = []
     for action in facts.actions[:_ACTIONS]:
         arguments = input_of(action)
@@ -95,14 +95,14 @@ def _said(chat: SpanData) -> Iterator[tuple[str, str]]:
             yield "tool", as_text(part.get("response"))
 
 
-def windows(run: Run) -> Iterator[Window]:
+def windows(run: RecordedRun) -> Iterator[Window]:
     """One for each turn that has an action or an answer."""
     kinds, prompt, task = kinds_of(run), "", ""
-    earlier: deque[Event] = deque(maxlen=_EVENTS)
+    earlier: deque[WindowEvent] = deque(maxlen=_EVENTS)
     previous: TurnFacts | None = None
     for turn in run.turns:
         facts = facts_of(turn, kinds)
-        for role, text in (said for chat in own_chats(turn)[:1] for said in _said(chat)):
+        for role, text in (said for chat in turn.own_chats[:1] for said in _said(chat)):
             if role == "system":
                 prompt = prompt or text
             elif role == "user" and not task:

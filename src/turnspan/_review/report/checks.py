@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from turnspan._journal.findings import Verification
-from turnspan._render.printing import counted
+from turnspan._text.terminal import counted
 
 _ANCHORED_KINDS = ("signature", "head", "trace")
 

@@ -13,12 +13,11 @@ import jinja2
 from markupsafe import Markup
 
 from turnspan._model import names
-from turnspan._model.recorded import Run
-from turnspan._render.printing import counted
+from turnspan._model.recorded import RecordedRun
 from turnspan._review.judge import verdicts
 from turnspan._review.report.checks import Checked
-from turnspan._review.report.runs import Overview, RunView, Summary
-from turnspan._text.terminal import dollars, duration, harmless
+from turnspan._review.report.runs import Overview, RunHeadline, RunView
+from turnspan._text.terminal import counted, dollars, duration, harmless
 from turnspan._version import VERSION
 
 MOST_CHARACTERS = 50_000  # of one text
@@ -59,14 +58,16 @@ def _asset(name: str) -> tuple[Markup, str]:
     return Markup(text), "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def render(runs: Iterable[Run], run_ids: Collection[str], checked: Checked, scope: str) -> Iterator[str]:
+def render(
+    runs: Iterable[RecordedRun], run_ids: Collection[str], checked: Checked, scope: str
+) -> Iterator[str]:
     """The page, in pieces. `run_ids` are those of `runs`, and `scope` says how they were chosen."""
     environment, summaries = _environment(), []
     (style, style_hash), (script, script_hash) = _asset("report.css"), _asset("report.js")
     # The list of runs comes first and is made from the records, not the index, so their sections wait.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as sections:
         for run in runs:
-            summaries.append(summary := Summary.of(run, checked))
+            summaries.append(summary := RunHeadline.of(run, checked))
             view = RunView(run, summary, checked)
             template = environment.get_template("run.html")
             sections.writelines(template.generate(run=view, run_ids=run_ids, checked=checked))

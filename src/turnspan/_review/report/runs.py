@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from turnspan._model import names
 from turnspan._model.entries import Attributes
-from turnspan._model.recorded import Run, flags_of, scores_of
+from turnspan._model.recorded import RecordedRun, flags_of, scores_of
 from turnspan._review.report.checks import Checked
 from turnspan._review.report.figures import Point, Timeline, number, plot
 from turnspan._review.report.turns import (
-    Action,
+    ActionView,
     Authority,
-    ModelCall,
+    ModelCallView,
     TurnView,
     error_of,
     request_of,
@@ -38,7 +38,7 @@ class Amount:
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class RunHeadline:
     id: str
     agent: str
     request: str
@@ -56,7 +56,7 @@ class Summary:
     is_whole: bool
 
     @classmethod
-    def of(cls, run: Run, checked: Checked) -> "Summary":
+    def of(cls, run: RecordedRun, checked: Checked) -> "RunHeadline":
         attributes, turns = run.span.attributes, [turn.span.attributes for turn in run.turns]
 
         def amount(gaps: str, of_run: Sequence[str], of_turn: Sequence[str]) -> Amount:
@@ -92,7 +92,7 @@ class Summary:
 
 
 class Overview:
-    def __init__(self, runs: Sequence[Summary]) -> None:
+    def __init__(self, runs: Sequence[RunHeadline]) -> None:
         self.runs = runs
         self.agents = list(dict.fromkeys(run.agent for run in runs))
         self.turns = sum(run.turns for run in runs)
@@ -108,7 +108,7 @@ def _total(amounts: Sequence[Amount]) -> Amount:
 
 
 class RunView:
-    def __init__(self, run: Run, summary: Summary, checked: Checked) -> None:
+    def __init__(self, run: RecordedRun, summary: RunHeadline, checked: Checked) -> None:
         self.summary, self.span, self.process = summary, run.span, run.process
         self.finished = run.finished
         self.problems = checked.verification.problems_of(run)
@@ -117,8 +117,8 @@ class RunView:
         self.turns = _turn_views(run)
         self.loose = sorted(run.loose, key=lambda span: span.start)
         self.loose_timeline = Timeline([run.span, *run.loose], run.span.start)
-        self.loose_actions = [Action.of(span) for span in self.loose if span.role == "tool"]
-        self.loose_calls = [ModelCall.of(span) for span in self.loose if span.role == "chat"]
+        self.loose_tools = [ActionView.of(call) for call in run.loose_calls]
+        self.loose_calls = [ModelCallView.of(span) for span in self.loose if span.role == "chat"]
         calls = [call for turn in self.turns for call in turn.calls] + self.loose_calls
         self.models = list(dict.fromkeys(call.model for call in calls))
         self.error = error_of(run.span)
@@ -148,7 +148,7 @@ class RunView:
             yield Timeline(spans, self.span.start), turns
 
 
-def _turn_views(run: Run) -> list[TurnView]:
+def _turn_views(run: RecordedRun) -> list[TurnView]:
     verdicts: dict[int, list[Attributes]] = defaultdict(list)
     for evaluation in run.evaluations:
         verdicts[evaluation.turn_index].append(evaluation.event.attributes)

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from turnspan._journal.state import state_changes
 from turnspan._model import names
+from turnspan._model.actions import RecordedAction, action_names
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.recorded import Turn, flags_of
+from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
 from turnspan._review.report.figures import number
 
-_SAMPLING = "gen_ai.request."
 _PERMISSION_LISTS = {
     "required": names.PERMISSIONS_REQUIRED,
     "granted": names.PERMISSIONS_GRANTED,
@@ -40,23 +39,16 @@ def _text(messages: Iterable[Any]) -> str | None:
     return "\n".join(map(str, said)) or None
 
 
-def _own_chats(turn: Turn) -> list[SpanData]:
-    """A call made inside a tool has a conversation of its own."""
-    return [chat for chat in turn.chats if chat.parent_id == turn.span.span_id]
-
-
-def request_of(turn: Turn) -> str | None:
+def request_of(turn: RecordedTurn) -> str | None:
     """The last message with the user's role in what the turn first sent."""
-    sent = (
-        message for chat in _own_chats(turn)[:1] for message in chat.content.get(names.INPUT_MESSAGES, ())
-    )
+    sent = (message for chat in turn.own_chats[:1] for message in chat.content.get(names.INPUT_MESSAGES, ()))
     return _text([message for message in sent if message["role"] == "user"][-1:])
 
 
-def _context_size(turn: Turn) -> float | None:
+def _context_size(turn: RecordedTurn) -> float | None:
     if not turn.chats:
         return number(turn.span.attributes, names.TURN_INPUT_TOKENS)  # recorded by hand
-    sizes = (number(chat.attributes, names.INPUT_TOKENS) for chat in _own_chats(turn))
+    sizes = (number(chat.attributes, names.INPUT_TOKENS) for chat in turn.own_chats)
     return max((size for size in sizes if size is not None), default=None)
 
 
@@ -90,17 +82,20 @@ class Authority(NamedTuple):
         return rest
 
 
-class Action(NamedTuple):
-    name: Any
+class ActionView(NamedTuple):
+    name: str
     input: str | None
     observation: str | None
     notes: Sequence[str] = ()
     error: str | None = None
     authority: Authority = Authority()
+    inner_calls: Sequence["ActionView"] = ()
 
     @classmethod
-    def of(cls, span: SpanData, *, is_inner: bool = False) -> "Action":
-        attributes, result = span.attributes, span.content.get(names.TOOL_RESULT)
+    def of(cls, call: RecordedAction, *, is_inner: bool = False) -> "ActionView":
+        if (span := call.span) is None:
+            return cls(call.name, call.input, None, ["asked for; no result was seen"])
+        attributes, result = span.attributes, call.result
         version = attributes.get(names.TOOL_VERSION)
         notes = (
             version and f"version {version}",
@@ -111,16 +106,17 @@ class Action(NamedTuple):
         if error and result and span.error and result.startswith(span.error):
             error = "The tool's result reports a failure."
         return cls(
-            attributes.get(names.TOOL_NAME),
-            span.content.get(names.TOOL_ARGUMENTS),
+            call.name,
+            call.input,
             result,
             [str(note) for note in notes if note],
             error,
             Authority.of(attributes),
+            [cls.of(inner, is_inner=True) for inner in call.inner_calls],
         )
 
 
-class ModelCall(NamedTuple):
+class ModelCallView(NamedTuple):
     model: str
     parameters: str
     seconds: float | None
@@ -129,23 +125,17 @@ class ModelCall(NamedTuple):
     error: str | None
 
     @classmethod
-    def of(cls, span: SpanData) -> "ModelCall":
+    def of(cls, span: SpanData) -> "ModelCallView":
         attributes = span.attributes
-        asked, served = (attributes.get(key) for key in (names.REQUEST_MODEL, names.RESPONSE_MODEL))
-        model = f"{asked} (served as {served})" if asked and served and asked != served else asked or served
-        parameters = (
-            f"{key.removeprefix(_SAMPLING)}={as_json(value)}"
-            for key, value in attributes.items()
-            if key.startswith(_SAMPLING) and key != names.REQUEST_MODEL
-        )
+        parameters = (f"{name}={as_json(value)}" for name, value in sampling_of(span).items())
         tokens = number(attributes, names.INPUT_TOKENS), number(attributes, names.OUTPUT_TOKENS)
         return cls(
-            str(model or "unnamed model"), " ".join(parameters), seconds(span), *tokens, error_of(span)
+            model_of(span) or "unnamed model", " ".join(parameters), seconds(span), *tokens, error_of(span)
         )
 
 
 class TurnView:
-    def __init__(self, turn: Turn, verdicts: Sequence[Attributes], *, follows_a_person: bool) -> None:
+    def __init__(self, turn: RecordedTurn, verdicts: Sequence[Attributes], *, follows_a_person: bool) -> None:
         span, attributes, content = turn.span, turn.span.attributes, turn.span.content
         self.span, self.index, self.verdicts = span, turn.index, verdicts
         self.children = sorted(turn.children, key=lambda child: child.start)
@@ -154,46 +144,35 @@ class TurnView:
         self.cost = number(attributes, names.TURN_COST)
         self.thought, self.answer = content.get(names.THOUGHT), content.get(names.ANSWER)
         self.shown = content.get(names.OBSERVATION_SHOWN)
-        self.calls = [ModelCall.of(child) for child in self.children if child.role == "chat"]
+        self.calls = [ModelCallView.of(child) for child in self.children if child.role == "chat"]
         self.context = _context_size(turn)
         self.request = request_of(turn) if follows_a_person else None
-        unread = _own_chats(turn)[-1:] if self.outcome == "unparsed" else []
+        unread = turn.own_chats[-1:] if self.outcome == "unparsed" else []
         self.reply = _text(
             message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ())
         )
-        self._read_actions()
-        told = [action.error for action in self.actions] + [call.error for call in self.calls]
+        self.actions = [ActionView.of(action) for action in turn.actions]
+        self.other_calls = [
+            ActionView.of(call, is_inner=call.span is not None and call.span.parent_id != span.span_id)
+            for call in turn.other_calls
+        ]
+        self.title = ", ".join(action_names(attributes))
+        tools = [each for outer in self.actions + self.other_calls for each in (outer, *outer.inner_calls)]
+        # The turn's own is the loop's report of a tool that raised, or was recorded by hand.
+        observation = content.get(names.OBSERVATION)
+        self.observation = None if any(tool.observation == observation for tool in tools) else observation
+        told = [tool.error for tool in tools] + [call.error for call in self.calls]
         self.error = None if error_of(span) in told else error_of(span)
-        self.authority = Authority.of(attributes).beyond([action.authority for action in self.actions])
-        reasons = {event.attributes.get(names.FLAG_NAME): event.attributes for event in span.events}
-        self.flags = {flag: reasons.get(flag, {}).get(names.FLAG_REASON) for flag in flags_of(attributes)}
+        self.authority = Authority.of(attributes).beyond([tool.authority for tool in tools])
+        self.flags = turn.flags
         self.state_before, self.state_after = content.get(names.STATE_BEFORE), content.get(names.STATE_AFTER)
-        both = self.state_before is not None and self.state_after is not None
+        changes = turn.state_changes
         self.changes = [
             (
                 change["path"],
                 *(as_json(change[side]) if side in change else None for side in ("before", "after")),
             )
-            for change in (state_changes(self.state_before, self.state_after) if both else ())
+            for change in changes or ()
         ]
-        if both:
+        if changes is not None:
             self.state_before = self.state_after = None
-
-    def _read_actions(self) -> None:
-        attributes, content = self.span.attributes, self.span.content
-        tools = [child for child in self.children if child.role == "tool"]
-        self.actions = [Action.of(tool, is_inner=tool.parent_id != self.span.span_id) for tool in tools]
-        first = attributes.get(names.ACTION_NAME)
-        asked: Any = attributes.get(names.ACTION_NAMES) or ([] if first is None else [first])
-        self.title = ", ".join(map(str, asked))
-        unmatched = [action.name for action in self.actions]
-        for position, name in enumerate(asked):
-            if name in unmatched:
-                unmatched.remove(name)
-            else:
-                written = None if position else content.get(names.ACTION_INPUT)
-                self.actions.append(Action(name, written, None, ["asked for; no result was seen"]))
-        # The turn's own is the loop's report of a tool that raised, or was recorded by hand.
-        observation = content.get(names.OBSERVATION)
-        repeated = any(action.observation == observation for action in self.actions)
-        self.observation = None if repeated else observation

@@ -1,18 +1,17 @@
 """A recorded run as the steps that a program has yet to take."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 from turnspan._journal.layout import MALFORMED
 from turnspan._loop.failures import looks_failed
 from turnspan._loop.specs import wrapped_tools
 from turnspan._loop.turn import _NO_SUCH_TOOL
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
-from turnspan._model.recorded import Run, Turn
+from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
 from turnspan._render.printing import SHORT_ID
 from turnspan._review.diff.requests import Requests
 from turnspan._testing.replay.results import RecordedResult, Unrestorable
@@ -53,7 +52,7 @@ def was_refused(span: SpanData) -> bool:
 
 
 class Recording:
-    def __init__(self, run: Run, parent: "Recording | None" = None) -> None:
+    def __init__(self, run: RecordedRun, parent: "Recording | None" = None) -> None:
         self.run, self.parent = run, parent
         self.nested: list[Recording] = []
         self.is_begun = False
@@ -62,7 +61,7 @@ class Recording:
         self._turns = {turn.index: turn for turn in run.turns}
         self._wrapped = {span.span_id: span for span in run.spans() if is_wrapped(span)}
         self._dispatched = {
-            span.attributes.get(names.TOOL_NAME) for span in run.spans() if span.evidence.get("dispatched")
+            span.attributes.get(names.TOOL_NAME) for span in run.spans() if evidence.DISPATCHED.read(span)
         }
         self._span_ids = {span.span_id for span in run.spans()}
         self._groups = deque(self._steps(turn.children, turn.index) for turn in run.turns)
@@ -81,11 +80,11 @@ class Recording:
     def name(self) -> str:
         return f"run {self.run.id[:SHORT_ID]}"
 
-    def load_nested(self, nested_in: Callable[[Run], list[Run]]) -> "Recording":
+    def load_nested(self, source: RunSource) -> "Recording":
         """Those inside a wrapped tool are left out, since that tool will not run."""
         self.nested = [
-            Recording(run, self).load_nested(nested_in)
-            for run in nested_in(self.run)
+            Recording(run, self).load_nested(source)
+            for run in source.nested_in(self.run)
             if not self._is_in_wrapped_tool(run.span)
         ]
         return self
@@ -166,16 +165,15 @@ class Recording:
         asked = dict.fromkeys(name for each in turns for name in self._tools_of(each))
         return [name for name in asked if name not in wrapped_tools]
 
-    def _tools_of(self, turn: Turn) -> Iterator[str]:
-        spans = [span for span in turn.tools if span.parent_id not in self._wrapped]
-        attributes = turn.span.attributes
-        asked: Any = attributes.get(names.ACTION_NAMES) or [attributes.get(names.ACTION_NAME)]
-        called = {str(span.attributes.get(names.TOOL_NAME)): span for span in spans}
-        # A loop may stop after its last action, whose result no request then tells of.
-        for name in (*called, *asked):
-            span = called.get(name)
-            if name is not None and not _is_invented(span) and not self._is_dispatched(name, span):
-                yield name
+    def _tools_of(self, turn: RecordedTurn) -> Iterator[str]:
+        """Yield the names of the tools that the turn's reply leads the program to call."""
+        # An action with no span counts too: a loop may stop before any request tells of its result.
+        for outer in (*turn.actions, *turn.other_calls):
+            for call in (outer, *outer.inner_calls):
+                name, span = call.name, call.span
+                is_skipped = span is not None and span.parent_id in self._wrapped
+                if not (is_skipped or _is_invented(span) or self._is_dispatched(name, span)):
+                    yield name
 
     def _is_dispatched(self, name: str, span: SpanData | None) -> bool:
         """Whether a dispatcher took the call then, and there is one to take it now."""

@@ -1,12 +1,11 @@
 """Which recorded run each of the program's runs is."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
-from turnspan._review.diff import family
 from turnspan._testing.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher
 from turnspan._testing.replay.recording import Recording
 
@@ -17,7 +16,7 @@ class Recordings:
     def __init__(self, journal: Journal, name: str, program_name: str | None) -> None:
         self._directory = Path(journal.directory).absolute()  # the program may change its own
         run = journal.run(name)
-        self.wanted = Recording(run).load_nested(partial(family.nested_in, journal))
+        self.wanted = Recording(run).load_nested(journal)
         resource = {} if run.process is None else run.process.resource
         # The same script makes the same runs in the same order. Another probably makes just this one.
         self._in_order = program_name is not None and program_name == resource.get("service.name")
@@ -35,9 +34,8 @@ class Recordings:
         """Read only when needed, and afresh, since an index belongs to the thread that opened it."""
         ours = {recording.run.id for recording in self.wanted.family()}
         with Journal(self._directory) as journal:
-            nested_in = partial(family.nested_in, journal)
-            runs = family.beside(journal, self.wanted.run, from_the_start=self._in_order)
-            outermost = [Recording(run).load_nested(nested_in) for run in runs]
+            runs = journal.recorded_with(self.wanted.run, from_the_start=self._in_order)
+            outermost = [Recording(run).load_nested(journal) for run in runs]
         return [each for outer in outermost for each in outer.family() if each.run.id not in ours]
 
     def is_wanted(self, recording: Recording) -> bool:

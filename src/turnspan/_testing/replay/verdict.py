@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from turnspan._model import names
-from turnspan._render.printing import counted
 from turnspan._review.diff.text import show
 from turnspan._testing.replay.matching import Mismatch
 from turnspan._testing.replay.recording import Recording
 from turnspan._text.redact import MASK
-from turnspan._text.terminal import harmless
+from turnspan._text.terminal import counted, harmless
 
 
 class Halt(BaseException):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,10 +17,8 @@ from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
 from turnspan._model.recorded import Evaluation, Process
-from turnspan._render.progress import Progress
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
-from turnspan._text.terminal import harmless
 
 Send = Callable[[Sequence[ReadableSpan]], bool]  # True if the backend took them all
 
@@ -30,7 +27,7 @@ _BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice a
 
 
 @dataclass(slots=True)
-class Outcome:
+class SendResult:
     spans: int = 0
     damaged: int = 0  # records that were left out
     delivered: bool = True
@@ -88,7 +85,8 @@ def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
 class _Bookmarks:
     """How many bytes of each segment an endpoint has been sent."""
 
-    def __init__(self, journal: Journal, endpoint: str, *, again: bool) -> None:
+    def __init__(self, journal: Journal, endpoint: str, warn: Callable[[str], None], *, again: bool) -> None:
+        self._warn = warn
         self._path = journal.directory / layout.EXPORT_FILE
         self._writable = True
         try:
@@ -118,42 +116,39 @@ class _Bookmarks:
             draft.replace(self._path)
         except OSError as error:
             self._writable = False
-            warning = f"cannot write {self._path} ({error.strerror}), so the next export will start over"
-            print(f"turnspan: {harmless(warning)}", file=sys.stderr)
+            self._warn(f"cannot write {self._path} ({error.strerror}), so the next export will start over")
 
 
-class Exporter:
-    def __init__(self, journal: Journal, send: Send, content_budget: int) -> None:
+class JournalSender:
+    def __init__(
+        self, journal: Journal, send: Send, content_budget: int, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self._content_budget = content_budget
         self._journal = journal
         self._send = send
-        self._outcome = Outcome()
+        self._result = SendResult()
         self._budgets: dict[str, Budget] = {}
 
-    def send_new(self, endpoint: str, *, again: bool = False) -> Outcome:
+    def send_new(self, endpoint: str, *, again: bool = False) -> SendResult:
         """Everything that `endpoint` has not been sent, stopping at the first refusal."""
-        bookmarks = _Bookmarks(self._journal, endpoint, again=again)
-        indexed = self._journal.index.query("SELECT name, bytes FROM segments ORDER BY name")
+        bookmarks = _Bookmarks(self._journal, endpoint, self._warn, again=again)
+        indexed = self._journal.segment_sizes().items()
         due = {name: size for name, size in indexed if size > bookmarks.sent.get(name, 0)}
         total = sum(size - bookmarks.sent.get(name, 0) for name, size in due.items())
-        with Progress("Sending the journal", total) as progress:
+        with self._journal.track("Sending the journal", total) as advance:
             for segment, size in due.items():
                 start = bookmarks.sent.get(segment, 0)
-                places = self._journal.index.query(
-                    """SELECT offset FROM records JOIN segments ON segments.id = records.segment
-                    WHERE name = ? AND offset >= ? AND offset < ? ORDER BY offset""",
-                    (segment, start, size),
-                )
-                for offsets, following in _chunks(offset for (offset,) in places):
+                for offsets, following in _chunks(self._journal.offsets(segment, start, size)):
                     if not self._send_records(segment, offsets):
-                        return self._outcome
+                        return self._result
                     bookmarks.sent[segment] = end = following or size
                     bookmarks.save()
-                    progress.advance(end - start)
+                    advance(end - start)
                     start = end
-        return self._outcome
+        return self._result
 
-    def send_runs(self, run_ids: Iterable[str]) -> Outcome:
+    def send_runs(self, run_ids: Iterable[str]) -> SendResult:
         """These runs, whether or not they were sent before."""
         for run_id in run_ids:
             by_segment: dict[str, list[int]] = {}
@@ -161,8 +156,8 @@ class Exporter:
                 by_segment.setdefault(segment, []).append(offset)
             for segment, all_offsets in by_segment.items():
                 if not all(self._send_records(segment, offsets) for offsets, _ in _chunks(all_offsets)):
-                    return self._outcome
-        return self._outcome
+                    return self._result
+        return self._result
 
     def _send_records(self, segment: str, offsets: list[int]) -> bool:
         origin, texts = _Origin(self._journal.process(segment)), Texts(self._journal)
@@ -171,7 +166,7 @@ class Exporter:
             texts.missing = False
             item = self._journal.read(segment, offset, texts)
             if item is None or texts.missing:
-                self._outcome.damaged += 1
+                self._result.damaged += 1
             elif isinstance(item, Evaluation):
                 spans.append(self._verdict(item))
             else:
@@ -179,19 +174,14 @@ class Exporter:
                 spans += origin.entry(item, budget)
                 if item.kind == "end":
                     del self._budgets[item.run_id]
-        self._outcome.delivered = not spans or self._send(spans)
-        self._outcome.spans += len(spans) if self._outcome.delivered else 0
-        return self._outcome.delivered
+        self._result.delivered = not spans or self._send(spans)
+        self._result.spans += len(spans) if self._result.delivered else 0
+        return self._result.delivered
 
     def _verdict(self, evaluation: Evaluation) -> ReadableSpan:
         """It takes the judged turn's resource, so that it shows under the same service."""
-        found = self._journal.index.query(
-            """SELECT name, turns.start + CAST(seconds * 1e9 AS INT) FROM runs
-            JOIN turns ON turns.run = runs.id JOIN segments ON segments.id = turns.segment
-            WHERE run_id = ? AND number = ?""",
-            (evaluation.run_id, evaluation.turn_index),
-        )
-        segment, turn_end = found[0] if found else (None, None)
+        found = self._journal.find_turn(evaluation.run_id, evaluation.turn_index)
+        segment, turn_end = found or (None, None)
         origin = _Origin(self._journal.process(segment) if segment else None)
         return origin.span(_evaluation_span(evaluation, turn_end), Budget())
 

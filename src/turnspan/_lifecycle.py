@@ -58,7 +58,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     A bad setting raises `ValueError` and leaves everything as it was.
     """
     from turnspan import _settings
-    from turnspan._instrument import client_patch, targets, threads
+    from turnspan._instrument import targets, threads, transports
     from turnspan._runtime import Runtime
 
     with _lock:
@@ -76,7 +76,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         _active.runtime = runtime
         try:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
-            client_patch.install(runtime)
+            transports.install(runtime)
             threads.install(runtime.patches)
             targets.apply_settings(runtime)
         except BaseException:

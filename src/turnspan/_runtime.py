@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from turnspan import _active
 from turnspan._export.destinations import Destinations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from turnspan._loop.model_call import Call
     from turnspan._loop.run import Run
     from turnspan._loop.tool_call import Execution
-    from turnspan._model.records import Request
+    from turnspan._model.records import RecordedReply, Request
 
 # A program that peeks at a stream comes back to it at once. One that broke out does not.
 _PAUSE_SECONDS = 2.0
@@ -31,8 +31,11 @@ _PAUSE_SECONDS = 2.0
 class Replayer(Protocol):
     """Gives results in place of clients and wrapped functions, which then do not run."""
 
-    def sender(self, call: "Call | None", request: "Request | None", *, is_async: bool) -> Any:
-        """What to call in place of a client's `request`. With no `call`, it is not one that we trace."""
+    def reply(self, call: "Call", request: "Request") -> "RecordedReply":
+        """The recorded reply to a request that a transport has intercepted."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """End the replay, because the program does something that it cannot stand in for."""
 
     def tool(self, execution: "Execution") -> Any: ...
 

@@ -1,9 +1,13 @@
 """Anthropic's Messages API."""
 
+import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import wire
-from turnspan._formats.wire import Api, Body, count, dicts, mapping, string
+from turnspan._formats import server_sent_events, wire
+from turnspan._formats.wire import Body, count, dicts, mapping, string
+from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Message, Part, Reply, Request, Server, Usage, frozen, text_part
 
 _NOT_PARAMETERS = frozenset({"messages", "system", "model", "tools"})
@@ -57,7 +61,7 @@ def _read_tool(tool: Body) -> Body:
     return wire.definition("function" if kind in (None, "custom") else kind, tool, "input_schema")
 
 
-def _read_request(body: Body, server: Server) -> Request:
+def _read_request(url: str, body: Body, server: Server) -> Request:
     system = body.get("system")
     if system is not None and type(system) is not str:
         system = "\n".join(part["content"] for part in _parts(frozen(system)) if part["type"] == "text")
@@ -114,6 +118,8 @@ def read_reply(body: Body) -> Reply:
 
 
 class _Accumulator:
+    """Joins a stream's events into a message."""
+
     def __init__(self) -> None:
         self.complete = False
         self._message: Body = {}
@@ -153,4 +159,54 @@ class _Accumulator:
         return body
 
 
-API = Api(_read_request, read_reply, _Accumulator)
+def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
+    """A recorded reply as events. Each text comes in one piece."""
+    return map(server_sent_events.named_frame, _events(reply))
+
+
+def _events(reply: Body) -> Iterator[Body]:
+    usage, is_complete = mapping(reply.get("usage")), bool(reply.get("stop_reason"))
+    ending = {key: reply.get(key) for key in ("stop_reason", "stop_sequence")}
+    if "id" in reply or reply.get("content"):
+        start = {**wire.without(reply, "error"), "content": [], **dict.fromkeys(ending)}
+        yield {"type": "message_start", "message": {**start, "usage": {**usage, "output_tokens": 0}}}
+    blocks = dicts(reply.get("content"))
+    for index, block in enumerate(blocks):
+        empty, deltas = _block_pieces(block)
+        yield {"type": "content_block_start", "index": index, "content_block": {**block, **empty}}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        if is_complete or type(block.get("input")) is dict or index < len(blocks) - 1:
+            yield {"type": "content_block_stop", "index": index}
+    if reply.get("error"):
+        yield {"type": "error", "error": reply["error"]}
+    elif is_complete:
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
+        yield {"type": "message_stop"}
+
+
+def _block_pieces(block: Body) -> tuple[Body, list[Body]]:
+    """What a content block starts with, and the deltas that fill it."""
+    texts = [key for key in ("text", "thinking", "signature") if type(block.get(key)) is str]
+    empty: Body = dict.fromkeys(texts, "")
+    deltas = [{"type": f"{key}_delta", key: block[key]} for key in texts if block[key]]
+    if given := block.get("input"):
+        empty["input"] = {}
+        text = given if type(given) is str else json.dumps(given, ensure_ascii=False)
+        deltas.append({"type": "input_json_delta", "partial_json": text})
+    return empty, deltas
+
+
+FORMAT = WireFormat(
+    api_names=("messages",),
+    provider="anthropic",
+    key_variable="ANTHROPIC_API_KEY",
+    path=re.compile(r"(?:^|/)messages$"),
+    is_request=lambda body: "messages" in body,
+    read_request=_read_request,
+    is_reply=lambda body: "stop_reason" in body and type(body.get("content")) is list,
+    read_reply=read_reply,
+    framing=server_sent_events.FRAMING,
+    accumulator=_Accumulator,
+    write_stream=_write_stream,
+)

@@ -1,10 +1,13 @@
 """Chat Completions, and the older Completions, as OpenAI and compatible servers speak them."""
 
 import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import wire
-from turnspan._formats.wire import Api, Body, count, dicts, mapping, string
+from turnspan._formats import server_sent_events, wire
+from turnspan._formats.wire import Body, count, dicts, mapping, string
+from turnspan._formats.wire_format import UsageOption, WireFormat
 from turnspan._model import names
 from turnspan._model.records import Message, Part, Reply, Request, Server, Usage, text_part
 
@@ -78,7 +81,7 @@ def read_tool(tool: Body) -> Body:
     return wire.definition(kind, mapping(tool.get(kind)) or tool)
 
 
-def _read_request(body: Body, server: Server) -> Request:
+def _read_request(url: str, body: Body, server: Server) -> Request:
     sampling = wire.sampling(body)
     if "messages" in body:
         api, items = "chat_completions", wire.sequence(body["messages"])
@@ -104,7 +107,7 @@ def _read_request(body: Body, server: Server) -> Request:
 
 
 def read_usage(reported: Any, *, hides_thinking: bool = False) -> Usage:
-    """For the Responses API too, which has the same counts under other names."""
+    """Read token counts, here or from the Responses API, which has them under other names."""
     usage = mapping(reported)
     if not usage:
         return Usage()
@@ -159,6 +162,8 @@ def read_reply(body: Body) -> Reply:
 
 
 class _Choice:
+    """One choice of a streamed reply, as far as it has come."""
+
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = {}
         self.calls: list[Body] = []
@@ -224,6 +229,8 @@ class _Choice:
 
 
 class _Accumulator:
+    """Joins a stream's chunks into a completion."""
+
     def __init__(self) -> None:
         self._head: Body = {}
         self._choices: dict[int, _Choice] = {}
@@ -249,4 +256,70 @@ class _Accumulator:
         }
 
 
-API = Api(_read_request, read_reply, _Accumulator, usage_is_opt_in=True)
+def _asks_for_usage(request: Body) -> bool:
+    return bool(mapping(request.get("stream_options")).get("include_usage"))
+
+
+def _usage_fields(request: Body) -> Body:
+    if _asks_for_usage(request):
+        return {}
+    return {"stream_options": {**mapping(request.get("stream_options")), "include_usage": True}}
+
+
+def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
+    """A recorded reply as chunks. Each text comes in one piece."""
+    yield from map(server_sent_events.frame, _chunks(reply, _asks_for_usage(request)))
+    if is_whole and not reply.get("error"):
+        yield server_sent_events.END_FRAME
+
+
+def _chunks(reply: Body, usage_apart: bool) -> Iterator[Body]:
+    head = wire.without(reply, "choices", "usage", "error")
+    chunks = [
+        {**head, "choices": [piece]}
+        for choice in dicts(reply.get("choices"))
+        for piece in _choice_pieces(choice)
+    ]
+    if usage := reply.get("usage"):
+        # A loop that did not ask for usage may take `choices[0]` of every chunk.
+        if usage_apart or not chunks:
+            chunks.append({**head, "choices": []})
+        chunks[-1]["usage"] = usage
+    yield from chunks
+    if reply.get("error"):
+        yield {"error": reply["error"]}
+
+
+def _choice_pieces(choice: Body) -> Iterator[Body]:
+    place, reason = {"index": choice.get("index", 0)}, choice.get("finish_reason")
+    if "message" not in choice:
+        yield {**place, "text": choice.get("text", ""), "finish_reason": reason}
+        return
+    message = mapping(choice["message"])
+    deltas: list[Body] = [{key: value} for key, value in wire.without(message, "role", "tool_calls").items()]
+    deltas += [
+        {"tool_calls": [{"index": at, **call}]} for at, call in enumerate(dicts(message.get("tool_calls")))
+    ]
+    for delta in [{"role": "assistant"}, *deltas]:
+        yield {**place, "delta": delta, "finish_reason": None}
+    if reason:
+        yield {**place, "delta": {}, "finish_reason": reason}
+
+
+FORMAT = WireFormat(
+    api_names=("chat_completions", "completions"),
+    provider="openai",
+    key_variable="OPENAI_API_KEY",
+    path=re.compile(r"(?:^|/)completions$"),
+    is_request=lambda body: "messages" in body or "prompt" in body,
+    read_request=_read_request,
+    is_reply=lambda body: "choices" in body,
+    read_reply=read_reply,
+    framing=server_sent_events.FRAMING,
+    accumulator=_Accumulator,
+    is_event=lambda event: "choices" in event,
+    usage_option=UsageOption(
+        _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices")
+    ),
+    write_stream=_write_stream,
+)

@@ -1,14 +1,21 @@
 """The Responses API."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import wire
+from turnspan._formats import server_sent_events, wire
 from turnspan._formats.openai_chat import content_parts, read_usage
-from turnspan._formats.wire import Api, Body, count, dicts, mapping, string
+from turnspan._formats.wire import Body, count, dicts, mapping, string
+from turnspan._formats.wire_format import WireFormat
 from turnspan._model import names
 from turnspan._model.records import Message, Part, Reply, Request, Server
 
 _NOT_PARAMETERS = frozenset({"input", "instructions", "model", "tools"})
+# No field is required, but a request has at least one of these.
+_REQUEST_FIELDS = frozenset(
+    {"input", "instructions", "model", "prompt", "previous_response_id", "conversation"}
+)
 # Calls that the program runs, each with the key of its input. The server runs the others.
 _LOCAL_CALLS = {
     "computer_call": "action",
@@ -65,7 +72,7 @@ def _read_tool(tool: Body) -> Body:
     return {**found, "name": _LOCAL_TOOLS.get(found["name"], found["name"])}
 
 
-def _read_request(body: Body, server: Server) -> Request:
+def _read_request(url: str, body: Body, server: Server) -> Request:
     given, conversation = body.get("input"), body.get("conversation")
     sampling = {**wire.sampling(body), names.OPENAI_API_TYPE: "responses"}
     if previous := string(body.get("previous_response_id")):
@@ -107,6 +114,8 @@ def read_reply(body: Body) -> Reply:
 
 
 class _Accumulator:
+    """Joins a stream's events into a response."""
+
     def __init__(self) -> None:
         self.complete = False
         self._response: Body = {}
@@ -147,4 +156,72 @@ class _Accumulator:
         return {**item, "input" if kind == "custom_tool_call" else "arguments": text}
 
 
-API = Api(_read_request, read_reply, _Accumulator)
+def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
+    """A recorded reply as numbered events. Each text comes in one piece."""
+    for number, event in enumerate(_events(reply)):
+        yield server_sent_events.named_frame({**event, "sequence_number": number})
+
+
+def _events(reply: Body) -> Iterator[Body]:
+    status = reply.get("status")
+    if "id" in reply:
+        begun: Body = {**wire.without(reply, "error"), "status": "in_progress", "output": [], "usage": None}
+        yield {"type": "response.created", "response": begun}
+        yield {"type": "response.in_progress", "response": begun}
+    for index, item in enumerate(dicts(reply.get("output"))):
+        yield from _item_events(item, index)
+    if status in ("completed", "incomplete", "failed"):
+        yield {"type": f"response.{status}", "response": reply}
+    elif error := mapping(reply.get("error")):
+        yield error if error.get("type") == "error" else {"type": "error", "error": error}
+
+
+# For each list in an output item: the stem of its part events, and the key that numbers the parts.
+_PART_LISTS = {
+    "content": ("response.content_part", "content_index"),
+    "summary": ("response.reasoning_summary_part", "summary_index"),
+}
+_CALL_INPUTS = {"function_call": "arguments", "custom_tool_call": "input", "mcp_call": "arguments"}
+
+
+def _item_events(item: Body, index: int) -> Iterator[Body]:
+    kind, place = item.get("type", ""), {"output_index": index, "item_id": item.get("id", "")}
+    lists = [key for key in _PART_LISTS if type(item.get(key)) is list]
+    empty: dict[str, Any] = {key: [] for key in lists}
+    if (input_key := _CALL_INPUTS.get(kind)) is not None:
+        empty[input_key] = ""
+    yield {"type": "response.output_item.added", "output_index": index, "item": {**item, **empty}}
+    if input_key is not None:
+        stem, text = f"response.{kind}_{input_key}", item.get(input_key, "")
+        yield {"type": f"{stem}.delta", **place, "delta": text}
+        yield {"type": f"{stem}.done", **place, "name": item.get("name"), input_key: text}
+    for key in lists:
+        stem, index_key = _PART_LISTS[key]
+        for number, part in enumerate(dicts(item[key])):
+            yield from _part_events(part, stem, {**place, index_key: number})
+    yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+
+def _part_events(part: Body, stem: str, place: Body) -> Iterator[Body]:
+    kind = part.get("type")
+    key = "refusal" if kind == "refusal" else "text"
+    name = "reasoning_summary_text" if kind == "summary_text" else kind
+    yield {"type": f"{stem}.added", **place, "part": {**part, key: ""}}
+    yield {"type": f"response.{name}.delta", **place, "delta": part.get(key, ""), "logprobs": []}
+    yield {"type": f"response.{name}.done", **place, key: part.get(key, ""), "logprobs": []}
+    yield {"type": f"{stem}.done", **place, "part": part}
+
+
+FORMAT = WireFormat(
+    api_names=("responses",),
+    provider="openai",
+    key_variable="OPENAI_API_KEY",
+    path=re.compile(r"(?:^|/)responses$"),
+    is_request=lambda body: not _REQUEST_FIELDS.isdisjoint(body),
+    read_request=_read_request,
+    is_reply=lambda body: type(body.get("output")) is list,
+    read_reply=read_reply,
+    framing=server_sent_events.FRAMING,
+    accumulator=_Accumulator,
+    write_stream=_write_stream,
+)

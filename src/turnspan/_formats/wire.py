@@ -1,13 +1,12 @@
 """Readers shared by the wire formats. Servers and callers send almost anything, so none assumes a type."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 from turnspan._model import names
 from turnspan._model.entries import Attributes
-from turnspan._model.records import RAW_ARGUMENTS, Part, Reply, Request, Server
+from turnspan._model.records import RAW_ARGUMENTS, Part
 from turnspan._model.values import Snapshot, describe_base64
 from turnspan._text.sanitizer import readable_json
 
@@ -40,25 +39,17 @@ _FINISH_REASONS = {
 }
 
 
-class Accumulator(Protocol):
-    """Builds, from a stream's events, the body that the call would have had without streaming."""
-
-    @property
-    def complete(self) -> bool:
-        """The reply is whole, though its usage may be still to come."""
-
-    def add(self, event: Body) -> bool:
-        """True if no more is to be expected."""
-
-    def body(self) -> Body: ...
+def json_body(content: bytes | bytearray) -> Body:
+    """The JSON object in `content`, or an empty one if it holds anything else."""
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        return {}
+    return body if type(body) is dict else {}
 
 
-@dataclass(slots=True, frozen=True)
-class Api:
-    read_request: Callable[[Body, Server], Request]
-    read_reply: Callable[[Body], Reply]
-    accumulator: Callable[[], Accumulator]
-    usage_is_opt_in: bool = False
+def without(body: Body, *keys: str) -> Body:
+    return {key: value for key, value in body.items() if key not in keys}
 
 
 def mapping(value: Any) -> Body:
@@ -70,7 +61,7 @@ def dicts(value: Any) -> list[Body]:
 
 
 def sequence(value: Any) -> list[Any]:
-    """Never an iterator's items: those belong to the request."""
+    """The items of a list or tuple. An iterator gives none, since reading it would empty the request."""
     return value if type(value) is list else list(value) if isinstance(value, list | tuple) else []
 
 
@@ -144,7 +135,7 @@ def tool_result(call_id: Any, parts: list[Part]) -> Part:
 
 
 def blob(modality: str, encoded: Any, mime_type: Any = None) -> Part:
-    """Its type, size and hash only."""
+    """A part for base64 data, which keeps only its type, size and hash."""
     facts = describe_base64(string(encoded) or "", string(mime_type))
     return {"type": "blob", "modality": modality, "content": "", **facts}
 
@@ -158,7 +149,7 @@ def linked(modality: str, url: Any) -> Part:
 
 
 def other(kind: Any) -> Part:
-    """A part that we cannot read may hold anything, so only its type is kept."""
+    """A part of an unknown kind. It may hold anything, so only its type is kept."""
     return {"type": "other", "name": string(kind) or "unknown"}
 
 

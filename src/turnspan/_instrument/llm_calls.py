@@ -9,7 +9,7 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from turnspan._faults import warn_once
-from turnspan._formats import anthropic_messages, openai_chat, openai_responses, wire
+from turnspan._formats import format_of_events, format_of_reply, openai_chat, wire
 from turnspan._instrument import returned_streams
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._loop import dispatch, scope
@@ -33,6 +33,7 @@ def open_function_call(
 
 
 def _request(model: str | None, arguments: dict[str, Any]) -> Request:
+    """Make a request out of the function's arguments, going by their names."""
     system_name = next((name for name in _SYSTEM_NAMES if type(arguments.get(name)) is str), None)
     others = [name for name in arguments if name not in ("model", "stop", "tools", system_name)]
     candidates = (arguments.get(name) for name in (*_PROMPT_NAMES, *others))
@@ -57,17 +58,14 @@ def _read_message(item: Any) -> Any:
 
 
 def _reply(result: Any) -> Reply:
+    """Read what the function returned: a reply in a wire format, a message, or else text."""
     snapshot = result_snapshot(result)
     value = snapshot.value
     if type(result) is tuple:  # such as (text, usage)
         value = next((item for item in value if type(item) in (str, dict)), value)
     fields = wire.mapping(value)
-    if "choices" in fields:
-        reply = openai_chat.read_reply(fields)
-    elif type(fields.get("output")) is list:
-        reply = openai_responses.read_reply(fields)
-    elif "stop_reason" in fields and type(fields.get("content")) is list:
-        reply = anthropic_messages.read_reply(fields)
+    if (wire_format := format_of_reply(fields)) is not None:
+        reply = wire_format.read_reply(fields)
     else:
         said = wire.mapping(fields.get("message")) or fields
         if "tool_calls" in said or (
@@ -90,19 +88,20 @@ def _piece_text(piece: Any) -> str:
 
 
 def _streamed_reply(pieces: list[Any]) -> tuple[Reply, bool]:
-    """From pieces of text, or chunks as Chat Completions streams them. True if they say it is whole."""
-    if not any("choices" in wire.mapping(piece) for piece in pieces):
+    """Read a reply from pieces of text, or from a format's events. True if they say that it is whole."""
+    events = wire.dicts(pieces)
+    if (wire_format := format_of_events(events)) is None:
         return _reply("".join(map(_piece_text, pieces))), False
-    accumulator = openai_chat.API.accumulator()
-    for chunk in wire.dicts(pieces):
+    accumulator = wire_format.accumulator()
+    for chunk in events:
         accumulator.add(chunk)
     return _reply(accumulator.body()), accumulator.complete
 
 
 class FunctionCall(CallHooks):
-    """If the function calls a patched client, that call is the chat span, since it knows more.
+    """Traces a call of an `llm` function as a chat span, unless it calls a client, which knows more.
 
-    So the span is started beforehand only when the function is not expected to.
+    The span is started early only if earlier calls of the function did not reach a patched client.
     """
 
     def __init__(self, runtime: "Runtime", here: Scope, request: Request, habits: dict[str, bool]) -> None:
@@ -125,7 +124,7 @@ class FunctionCall(CallHooks):
         self.activation = Activation(here._replace(llm=self), context)
 
     def hand_over(self, request: Request) -> Call | None:
-        """A client is called inside. Gives the span for it to use, if one is waiting."""
+        """Note that the function calls a client. Gives the call for it to use, if one was started early."""
         self._served = self._habits["served"] = True
         call, self._call = self._call, None
         if call is not None:
@@ -175,7 +174,7 @@ class FunctionCall(CallHooks):
             self._conclude(self._own_call(), None, error)
 
     def _own_call(self) -> Call:
-        """No client was called, so the span is this function's."""
+        """The function's own call, begun now if need be, for when it has called no client."""
         self._habits["direct"] = True
         if self._call is None:
             with Activation(self._here, self._context):

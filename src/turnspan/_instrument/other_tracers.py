@@ -1,7 +1,6 @@
 """Noticing that other instrumentation traces the same client."""
 
 import re
-import sys
 from typing import Any
 
 from opentelemetry import trace
@@ -12,10 +11,6 @@ from turnspan._model import names
 
 _MODEL_KEYS = (names.REQUEST_MODEL, "llm.system")
 _TRACING_MODULE = re.compile(r"telemetry|instrument|trac(?:e|ing)|langfuse|logfire|openlit|agentops")
-_RESOURCES = {
-    "openai": ("openai.resources.chat.completions", "Completions"),
-    "anthropic": ("anthropic.resources.messages", "Messages"),
-}
 
 
 def _warn(source: str, library: str) -> None:
@@ -27,6 +22,7 @@ def _warn(source: str, library: str) -> None:
 
 
 def check_enclosing_span(library: str) -> None:
+    """Warn if the current span is another tracer's span for a model call."""
     span = trace.get_current_span()
     if isinstance(span, DelegatingSpan):
         return
@@ -35,11 +31,9 @@ def check_enclosing_span(library: str) -> None:
         _warn(source, library)
 
 
-def check_patches(library: str, client: Any) -> None:
-    """For tracers whose span is not the current one during the call."""
-    module, class_name = _RESOURCES[library]
-    resource = getattr(sys.modules.get(module), class_name, None)
-    for method in (client.request, getattr(resource, "create", None)):
+def check_wrappers(library: str, *methods: Any) -> None:
+    """Warn if another tracer has wrapped one of the methods. Its span may not be the current one."""
+    for method in methods:
         if (source := tracer_in(method)) is not None:
             _warn(source, library)
 

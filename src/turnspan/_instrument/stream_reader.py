@@ -1,7 +1,6 @@
-"""Reading a response as the program reads it, beneath the client's own stream classes."""
+"""Reading a streamed response as the program reads it, whatever the HTTP library and the framing."""
 
 import json
-import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -9,64 +8,55 @@ from typing import Any
 
 from turnspan._asyncgen import first_step
 from turnspan._faults import contained, report
-from turnspan._formats.wire import Api
+from turnspan._formats.wire import json_body
+from turnspan._formats.wire_format import WireFormat
 from turnspan._loop.model_call import Call
-
-TAP = "_turnspan_tap"
-_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
 
 class StreamReader:
-    def __init__(self, call: Call, api: Api, *, is_events: bool, hides_usage: bool) -> None:
+    """Passes a response's bytes on to the program, builds the reply from them, and ends the call."""
+
+    def __init__(
+        self,
+        call: Call,
+        wire_format: WireFormat,
+        run_outside_gc: Callable[[Callable[[], None]], None],
+        *,
+        is_framed: bool,
+        hides_usage: bool,
+    ) -> None:
         self._call: Call | None = call
-        self._run_outside_gc = call.run.runtime.reaper.run_outside_gc
-        self._api = api
-        self._is_events = is_events
-        self._hides_usage = hides_usage
-        self._accumulator = api.accumulator()
+        self._run_outside_gc = run_outside_gc
+        self._format = wire_format
+        self._is_framed = is_framed
+        self._hidden_usage = wire_format.usage_option if hides_usage else None
+        self._accumulator = wire_format.accumulator()
         self._buffer = bytearray()
         self.is_waiting = False  # for the server's next bytes
         self.paused_at: float | None = None  # when the program left its loop over the stream
         self.read_at = time.monotonic()
         call.keep_open(self)
 
-    def attach(self, response: Any, *, is_async: bool) -> None:
-        """The response's own methods are shadowed on the instance, so its type stays the same."""
-        setattr(response, TAP, self)
-        if is_async:
-            read, close = response.aiter_bytes, response.aclose
-            response.aiter_bytes = lambda chunk_size=None: self._read_async(read(chunk_size), chunk_size)
+    def end_when_dropped(self, owner: object) -> None:
+        """End the call once `owner`, without which no more can be read, is collected."""
+        weakref.finalize(owner, self._run_outside_gc, self.end).atexit = False
 
-            async def aclose() -> None:
-                self._closed()
-                await close()
+    def pause_when_dropped(self, iterator: object) -> None:
+        """Note that the program is looping over the stream, until `iterator` is collected."""
+        self.paused_at = None
+        weakref.finalize(iterator, self._pause).atexit = False
 
-            response.aclose = aclose
-        else:
-            read, close = response.iter_bytes, response.close
-            response.iter_bytes = lambda chunk_size=None: self._read(read(chunk_size), chunk_size)
-
-            def close_too() -> None:
-                self._closed()
-                close()
-
-            response.close = close_too
-
-    def follow(self, owner: object, then: Callable[[], None]) -> None:
-        weakref.finalize(owner, then).atexit = False
-
-    def dropped(self) -> None:
-        self._run_outside_gc(self.end)
-
-    def pause(self) -> None:
+    def _pause(self) -> None:
         self.paused_at = time.monotonic()
 
-    def _closed(self) -> None:
+    def closed(self) -> None:
+        """End the call because the response was closed."""
         # A response closes itself on reaching its end, before the last of it has been handed on.
         if not self.is_waiting:
             self._run_outside_gc(self.end)
 
-    def _read(self, source: Iterator[bytes], chunk_size: int | None) -> Iterator[bytes]:
+    def read(self, source: Iterator[bytes], *, by_frame: bool) -> Iterator[bytes]:
+        """Yield the bytes of `source`, a frame at a time or else in its own chunks."""
         try:
             while True:
                 self.is_waiting = True
@@ -74,11 +64,11 @@ class StreamReader:
                     chunk = next(source, None)
                 finally:
                     self.is_waiting = False
-                yield from self._pass_on(chunk, split=chunk_size is None)
+                yield from self._pass_on(chunk, by_frame=by_frame)
                 if chunk is None:
                     return
         except GeneratorExit:
-            self.pause()
+            self._pause()
             raise
         except BaseException as error:
             self.end(error)
@@ -86,7 +76,8 @@ class StreamReader:
         finally:
             getattr(source, "close", tuple)()
 
-    async def _read_async(self, source: Any, chunk_size: int | None) -> AsyncIterator[bytes]:
+    async def read_async(self, source: Any, *, by_frame: bool) -> AsyncIterator[bytes]:
+        """As `read`, for an asynchronous source."""
         step = first_step(source)
         try:
             while True:
@@ -97,13 +88,13 @@ class StreamReader:
                     chunk = None
                 finally:
                     self.is_waiting = False
-                for piece in self._pass_on(chunk, split=chunk_size is None):
+                for piece in self._pass_on(chunk, by_frame=by_frame):
                     yield piece
                 if chunk is None:
                     return
                 step = source.__anext__()
         except GeneratorExit:
-            self.pause()
+            self._pause()
             raise
         except BaseException as error:
             self.end(error)
@@ -112,59 +103,63 @@ class StreamReader:
             if hasattr(source, "aclose"):
                 await source.aclose()
 
-    def _pass_on(self, chunk: bytes | None, *, split: bool) -> Iterator[bytes]:
-        """One event at a time, so that what is recorded is what the program has read."""
-        call, buffer = self._call, self._buffer
-        split = split and self._is_events
+    def _pass_on(self, chunk: bytes | None, *, by_frame: bool) -> Iterator[bytes]:
+        """Record and yield a chunk, or end at None. A frame is recorded only as the program reaches it."""
+        call = self._call
+        by_frame = by_frame and self._is_framed
         if chunk is None:
-            rest = bytes(buffer)
-            if self._is_events and self._take(rest) and split and rest:
+            rest = bytes(self._buffer)
+            if self._is_framed and self._record(rest) and by_frame and rest:
                 yield rest
             self.end(exhausted=True)
         else:
-            searched = max(len(buffer) - 2, 0)
-            buffer += chunk
-            start = 0
-            ends = [found.end() for found in _EVENT_END.finditer(buffer, searched)] if self._is_events else []
-            events = []
-            for end in ends:
-                events.append(bytes(buffer[start:end]))
-                start = end
-            del buffer[:start]
-            for event in events:
-                is_shown = self._take(event)
+            for frame in self._whole_frames(chunk):
+                is_shown = self._record(frame)
                 if call is not None and call.refusal is not None:
                     break
-                if is_shown and split:
-                    yield event
-            if not split:
+                if is_shown and by_frame:
+                    yield frame
+            if not by_frame:
                 yield chunk
         if call is not None and call.refusal is not None:
             raise call.refusal
 
-    def _take(self, event: bytes) -> bool:
-        """False for the usage chunk that we asked for and the program did not."""
+    def _whole_frames(self, chunk: bytes) -> list[bytes]:
+        """Add a chunk to the buffer, and take out the frames that it completes."""
+        buffer, old_bytes = self._buffer, len(self._buffer)
+        buffer += chunk
+        frames, start = [], 0
+        for end in self._format.framing.frame_ends(buffer, old_bytes) if self._is_framed else ():
+            frames.append(bytes(buffer[start:end]))
+            start = end
+        del buffer[:start]
+        return frames
+
+    def _record(self, frame: bytes) -> bool:
+        """Add a frame's event to the reply. False for a usage event that the program did not ask for."""
         self.paused_at, self.read_at = None, time.monotonic()
-        data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")]).strip()
-        if data.startswith(b"[DONE]"):
+        framing = self._format.framing
+        payload = framing.payload(frame)
+        if framing.end_mark is not None and payload.startswith(framing.end_mark):
             self.end(exhausted=True)
             return True
         try:
-            parsed = json.loads(data) if data else None
+            event = json.loads(payload) if payload else None
         except (ValueError, RecursionError):
             return True  # the client will say so
-        if type(parsed) is not dict:
+        if type(event) is not dict:
             return True
         if (call := self._call) is not None:
             call.first_chunk_at = call.first_chunk_at or time.time_ns()
             try:
-                if self._accumulator.add(parsed):
+                if self._accumulator.add(event):
                     self.end(exhausted=True)
             except Exception as error:
                 report("reading a stream", error)
-        return not (self._hides_usage and parsed.get("usage") and not parsed.get("choices"))
+        return self._hidden_usage is None or not self._hidden_usage.is_usage_event(event)
 
     def end(self, error: BaseException | None = None, *, exhausted: bool = False) -> None:
+        """End the call, once, with what has been read. `exhausted` says that there is no more."""
         call, self._call = self._call, None
         if call is None:
             return
@@ -173,13 +168,5 @@ class StreamReader:
             body = self._accumulator.body()
             if exhausted and call.first_chunk_at is None:
                 body = json_body(self._buffer)
-            reply = self._api.read_reply(body)
+            reply = self._format.read_reply(body)
         call.finish(reply, error, partial=not (exhausted or self._accumulator.complete))
-
-
-def json_body(content: bytes | bytearray) -> dict[str, Any]:
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        return {}
-    return body if type(body) is dict else {}

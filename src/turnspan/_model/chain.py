@@ -13,11 +13,12 @@ _canonical = json.JSONEncoder(
 
 
 def genesis(run_id: str) -> str:
+    """The hash that a run's first turn links back to."""
     return sha256(run_id)
 
 
 def link(turn: SpanData) -> str:
-    """Covers every attribute, `react.chain.prev` included, and the whole of each text."""
+    """A turn's hash. It covers every attribute, `react.chain.prev` included, and the whole of each text."""
     covered: dict[str, Any] = dict(turn.attributes)
     covered.pop(names.CHAIN_HASH, None)
     for name, text in turn.content.items():

@@ -11,6 +11,8 @@ SpanRole = Literal["run", "turn", "chat", "tool"]
 
 @dataclass(slots=True)
 class Event:
+    """An event on a span."""
+
     name: str
     time: int
     attributes: Attributes
@@ -18,7 +20,7 @@ class Event:
 
 @dataclass(slots=True)
 class SpanData:
-    """One span. All of its text has been through the gate and obeys the `content` setting."""
+    """One span. All of its text has been sanitized and obeys the `content` setting."""
 
     role: SpanRole
     name: str

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(slots=True, eq=False)
 class ActionFacts:
+    """One action of a turn, with its result and whatever was found amiss."""
+
     name: str
     input: Any = None
     observation: str | None = None
@@ -20,6 +22,8 @@ class ActionFacts:
 
 @dataclass(slots=True, eq=False)
 class TurnFacts:
+    """One turn, live or read back from a record."""
+
     index: int
     outcome: str | None = None
     thought: str | None = None
@@ -52,7 +56,7 @@ def signals(turn: TurnFacts) -> dict[str, Any]:
 
 
 def restore(turn: TurnFacts, stored: dict[str, Any]) -> None:
-    """Puts stored `signals` back on a turn whose actions were read from its spans."""
+    """Put stored `signals` back on a turn whose actions were read from its spans."""
     turn.expects_thought = stored.get("expects_thought", False)
     turn.invented_observation = stored.get("invented_observation", False)
     turn.dropped_messages = stored.get("dropped_messages", 0)

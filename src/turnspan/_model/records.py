@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from turnspan._model.entries import Attributes
 from turnspan._model.values import model_fields
@@ -55,7 +55,7 @@ def parts_of(message: Message, part_type: str) -> list[Part]:
 
 @dataclass(slots=True)
 class Usage:
-    """Input includes both cache counts, and output includes reasoning."""
+    """A call's token counts. Input includes both cache counts, and output includes reasoning."""
 
     input: int | None = None
     output: int | None = None
@@ -68,6 +68,8 @@ class Usage:
 
 @dataclass(slots=True, frozen=True)
 class Server:
+    """Where a request goes, and the provider that runs it."""
+
     provider: str | None = None
     address: str | None = None
     port: int | None = None
@@ -76,7 +78,7 @@ class Server:
 
 @dataclass(slots=True)
 class Request:
-    """History and tools stay in wire form, so that only what is new is ever converted."""
+    """A request to a model. History and tools stay in wire form, so that only what is new is converted."""
 
     api: str
     model: str | None
@@ -109,12 +111,14 @@ class Request:
 
     @property
     def chained(self) -> bool:
-        """The server holds the history, so every item is new."""
+        """Whether the server holds the history, so that every item is new."""
         return bool(self.previous_response_id or self.server_conversation)
 
 
 @dataclass(slots=True)
 class Reply:
+    """A model's reply. `wire` is the body that it was read from, which a replay gives back."""
+
     outputs: list[Message]  # one for each choice; the loop is taken to follow the first
     id: str | None = None
     model: str | None = None
@@ -128,3 +132,19 @@ class Reply:
     @property
     def message(self) -> Message:
         return self.outputs[0] if self.outputs else {"role": "assistant", "parts": []}
+
+
+class RecordedReply(Protocol):
+    """What a model call gave when it was recorded, for a transport to answer with in a replay."""
+
+    value: Any  # the reply's body, or None if none came
+    failure: dict[str, Any] | None  # the exception that ended the call, as the journal holds it
+
+    def exception(self) -> BaseException:
+        """The failure as an exception again."""
+
+    def raise_failure(self) -> None:
+        """Raise that exception, if the call failed."""
+
+    async def wait_if_cancelled(self) -> None:
+        """If the call was cancelled, wait for the program's timeout to cancel it again."""

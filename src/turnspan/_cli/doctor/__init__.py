@@ -26,7 +26,7 @@ from turnspan._cli.doctor.settings import (
 )
 from turnspan._errors import UsageError
 from turnspan._export import otlp
-from turnspan._instrument import client_patch, threads
+from turnspan._instrument import threads, transports
 from turnspan._journal.signing import SigningKey
 from turnspan._runtime import Runtime
 from turnspan._text.redact import Redactor
@@ -78,7 +78,7 @@ def _examine() -> dict[str, Any]:
 
 def _versions() -> dict[str, str]:
     versions = {"turnspan": VERSION, "python": platform.python_version()}
-    for package in ("opentelemetry-sdk", *client_patch.APIS):
+    for package in ("opentelemetry-sdk", *transports.libraries()):
         for distribution in importlib.metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
     return versions
@@ -86,12 +86,12 @@ def _versions() -> dict[str, str]:
 
 def _patched() -> dict[str, str]:
     """Applies the patches here, to see which of them take."""
-    points = (*client_patch.PATCH_POINTS, *_THREAD_POINTS)
+    points = (*transports.patch_points(), *_THREAD_POINTS)
     installed = [point for point in points if importlib.util.find_spec(point.split(":")[0].split(".")[0])]
     before = {point: _resolve(point) for point in installed}
     runtime = Runtime(_settings.Settings(tracer_provider=NoOpTracerProvider()))
     try:
-        client_patch.install(runtime)
+        transports.install(runtime)
         threads.install(runtime.patches)
         states = {point: "failed" if _resolve(point) is before[point] else "patched" for point in installed}
     finally:

@@ -1,4 +1,4 @@
-"""Closing the ways to a model that do not pass through a client's `request`."""
+"""Closing the ways to a model that do not pass through a patched transport."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -20,7 +20,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def install(
     patches: Patches, servers: Collection[tuple[str, str]], refuse: Callable[[str], NoReturn]
 ) -> None:
-    """`servers` are the hosts and ports of the recorded models."""
+    """Refuse worker processes, and connections to `servers`, the hosts and ports of the recorded models."""
     global _is_hooked
 
     def connecting(address: Any) -> None:

@@ -15,7 +15,6 @@ from turnspan._model.entries import Entry
 from turnspan._model.records import Request
 from turnspan._review.diff.requests import message_difference
 from turnspan._review.diff.text import Difference, Ignoring
-from turnspan._testing.replay import responses
 from turnspan._testing.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
 from turnspan._testing.replay.recording import Recording, ReplayStep, was_refused
 from turnspan._testing.replay.results import RecordedResult, Unrestorable, restore_exception
@@ -125,20 +124,8 @@ class Player:
             )
             self._halt(Refusal(reason, recording))
 
-    def sender(self, call: Call | None, request: Request | None, *, is_async: bool) -> Any:
-        def take(options: Any) -> tuple[RecordedResult, str]:
-            if call is None or request is None:
-                what = f"{options.method.upper()} {str(options.url).partition('?')[0]}"
-                self.refuse(f"the program sends {what}, and only chat requests are recorded")
-            return self._take(ModelCallMatcher(call, request, self._ignoring))[2], request.api
-
-        def send(client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
-            return responses.respond(*take(options), client, cast_to, options, **how)
-
-        async def send_async(client: Any, cast_to: Any, options: Any, **how: Any) -> Any:
-            return await responses.respond_async(*take(options), client, cast_to, options, **how)
-
-        return send_async if is_async else send
+    def reply(self, call: Call, request: Request) -> RecordedResult:
+        return self._take(ModelCallMatcher(call, request, self._ignoring))[2]
 
     def answers_function(self, request: Request) -> bool:
         """True if an `llm` function is answered from the recording, and need not run.

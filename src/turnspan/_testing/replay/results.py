@@ -95,9 +95,13 @@ class RecordedResult:
         await self.wait_if_cancelled()
         self.raise_failure()
 
+    def exception(self) -> BaseException:
+        assert self.failure is not None
+        return restore_exception(self.failure)
+
     def raise_failure(self) -> None:
         if self.failure is not None:
-            raise restore_exception(self.failure)
+            raise self.exception()
 
     async def wait_if_cancelled(self) -> None:
         """If the recorded call was cancelled, wait so that the program's timeout can fire.

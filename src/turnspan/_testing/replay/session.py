@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from turnspan import _active
 from turnspan._errors import UsageError
+from turnspan._formats import format_named
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._patching import Patches
@@ -24,7 +25,7 @@ _KEY_VARIABLES = {
 
 
 def begin(player: Player) -> ExitStack:
-    """Until the stack is closed, no model is called, no wrapped tool runs and no run is recorded."""
+    """Start a replay. Until the stack is closed no model is called, no wrapped tool runs, no run is kept."""
     if _active.replayer is not None:
         raise UsageError("a replay is already under way in this process, and there can be only one.")
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
@@ -51,9 +52,10 @@ def _server(chat: SpanData) -> tuple[str, str]:
 
 
 def _key_variables(chat: SpanData) -> Iterator[str]:
-    """Only for the providers of the run: a program may choose its provider by the keys that are set."""
+    """The variables that may hold this call's key. No others: a program may choose its provider by them."""
     if (provider := chat.attributes.get(names.PROVIDER)) is not None:
-        yield "ANTHROPIC_API_KEY" if chat.evidence.get("api") == "messages" else "OPENAI_API_KEY"
+        if (wire_format := format_named(chat.evidence.get("api"))) and wire_format.key_variable:
+            yield wire_format.key_variable
         if provider in _KEY_VARIABLES or str(provider).isalpha():
             yield _KEY_VARIABLES.get(str(provider), f"{provider}_API_KEY".upper())
 

@@ -44,7 +44,7 @@ def tracer_in(function: Any) -> str | None:
         wrapper = getattr(function, "_self_wrapper", function)
         # `__module__` is copied from what is wrapped. The globals tell where the wrapper was written.
         source: str = getattr(wrapper, "__globals__", {}).get("__name__") or type(wrapper).__module__
-        if _TRACING_MODULE.search(source):
+        if _TRACING_MODULE.search(source) and not source.startswith("turnspan."):
             return source
         function = getattr(function, "__wrapped__", None)
     return None

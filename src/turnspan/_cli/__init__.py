@@ -30,6 +30,7 @@ _RUNS_A_PROGRAM = ("run", "replay")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="turnspan",

@@ -58,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass
 class _Tally:
+    """The counts for the audit's closing lines, gathered as the reports go by."""
+
     runs: int = 0
     suspect: int = 0
     unreadable: int = 0

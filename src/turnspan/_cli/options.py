@@ -57,6 +57,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 
 def selection(arguments: argparse.Namespace) -> Selection:
+    """Return the filters that `add_filters` took."""
     since, until = arguments.since, arguments.until
     if since is not None and until is not None and since >= until:
         raise UsageError("--since must be earlier than --until")
@@ -65,7 +66,7 @@ def selection(arguments: argparse.Namespace) -> Selection:
 
 
 def setting(name: str) -> Any:
-    """One `TURNSPAN_*` variable as a traced program reads it, so that a bad other one stops nothing."""
+    """Read one `TURNSPAN_*` variable as a traced program would. A bad value in another stops nothing."""
     variable = _settings.variable(name)
     value = os.environ.get(variable, "").strip().strip("'\"")
     return _settings.read(name, value, variable) if value else None
@@ -82,7 +83,7 @@ def warn(warning: str) -> None:
 
 
 def open_journal(arguments: argparse.Namespace) -> Journal:
-    """Warns on stderr of each file that is damaged or too new."""
+    """Open the command's journal, and warn on stderr of each file that is damaged or too new."""
     journal = Journal(journal_directory(arguments), show_progress)
     for warning in journal.warnings:
         warn(warning)
@@ -90,7 +91,7 @@ def open_journal(arguments: argparse.Namespace) -> Journal:
 
 
 def signing_key() -> Path | None:
-    """The key for a command that adds to the journal."""
+    """Return the key with which a command signs what it adds to the journal."""
     path: Path | None = setting("signing_key")
     return path
 
@@ -104,7 +105,7 @@ def text(word: str) -> str:
 
 
 def moment(word: str) -> int:
-    """Nanoseconds since the epoch."""
+    """Parse an age or an ISO time into nanoseconds since the epoch."""
     try:
         if age := _AGE.fullmatch(word.strip()):
             seconds = time.time() - float(age[1]) * _UNIT_SECONDS[age[2]]

@@ -21,10 +21,12 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class _NotFound(Exception):
-    pass
+    """What `runpy` is asked to raise when there is no such module."""
 
 
 class Program:
+    """The user's script or module, run in this process as `__main__`."""
+
     def __init__(self, words: list[str], *, is_module: bool) -> None:
         """Sets `sys.argv` and the import path, since settings may name the program's own modules."""
         words = words[1:] if words[:1] == ["--"] else words
@@ -121,7 +123,10 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 
 def _watch(node: ast.AST) -> None:
-    """The script defines its loop and calls it in one go, so names must be wrapped as they appear."""
+    """Add a hook after each top-level statement, which wraps the target names as they appear.
+
+    A script defines its loop and calls it in one go, so there is no later moment.
+    """
     for field in ("body", "orelse", "finalbody", "handlers", "cases"):
         statements = getattr(node, field, None)
         if not isinstance(statements, list):
@@ -142,7 +147,7 @@ def _watch(node: ast.AST) -> None:
 
 
 def without_our_frames(error: BaseException) -> BaseException:
-    """The exception and its causes, with the tracebacks that they would have had without us."""
+    """Take our frames out of the tracebacks of an exception and its causes, and return it."""
     seen: set[int] = set()
     waiting: list[BaseException | None] = [error]
     while waiting:
@@ -164,7 +169,7 @@ def without_our_frames(error: BaseException) -> BaseException:
 
 
 def as_uncaught(carrier: ProgramError) -> BaseException:
-    """The exception to leave `main` with. Python then picks the exit code, or dies by SIGINT, itself."""
+    """Return the exception to leave `main` with, so that Python picks the exit code or dies by SIGINT."""
     error = without_our_frames(carrier.args[0])
     traceback, hook = error.__traceback__, sys.excepthook
 

@@ -41,7 +41,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_options_after_run(arguments: argparse.Namespace) -> None:
-    """argparse takes all that follows RUN for the program, options included."""
+    """Parse the options that follow RUN, which argparse has taken for the program's."""
     parser = argparse.ArgumentParser("turnspan replay", allow_abbrev=False)
     _add_options(parser)
     parser.print_help = arguments.print_help  # type: ignore[method-assign]
@@ -93,7 +93,7 @@ class _Ending:
         os._exit = self._exit  # type: ignore[assignment]
 
     def _exit(self, status: int) -> None:
-        """A program that leaves this way would otherwise pass, with nothing checked."""
+        """Stand in for `os._exit`, so that a program that leaves that way is still checked."""
         if os.getpid() == self._process and not self._told.locked():
             session.conclude(self._player)
             status = self.tell(status)
@@ -106,6 +106,7 @@ class _Ending:
             self._leave(self.tell(None))
 
     def tell(self, status: Any) -> int:
+        """Print how the replay went, and return the exit status."""
         self._told.acquire()
         player, wanted = self._player, self._player.recordings.wanted
         if player.trouble is None or player.came_after:

@@ -19,7 +19,7 @@ from turnspan._journal.signing import PublicKey
 from turnspan._model.recorded import RecordedRun, RunSource
 from turnspan._render.printing import iso_time
 from turnspan._render.progress import show_progress
-from turnspan._review.report.checks import Checked
+from turnspan._review.report.checks import JournalChecks
 from turnspan._review.report.page import render
 from turnspan._text.terminal import counted, harmless
 
@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             run_ids, scope = _newest(journal, selection, arguments.limit)
         # After the journal is opened, so that the checks cover every record that the report shows.
-        checked = Checked(
+        checked = JournalChecks(
             verify_command.checked(arguments),
             keys=[PublicKey(path).hex for path in arguments.public_key],
             heads=arguments.head,
@@ -73,6 +73,7 @@ def _named(journal: Journal, given: list[str]) -> tuple[list[str], str]:
 
 
 def _newest(journal: Journal, selection: Selection, limit: int) -> tuple[list[str], str]:
+    """Return the ids of the newest selected runs, oldest first, and a sentence on how they were chosen."""
     summaries = itertools.islice(journal.summaries(selection, newest_first=True), limit or None)
     run_ids = [summary.id for summary in summaries][::-1]
     if not run_ids:
@@ -108,7 +109,7 @@ def _check_output(output: Path) -> None:
 
 
 def _write(output: Path, pieces: Iterable[str]) -> None:
-    """An earlier file stays until the new one is ready. A new file is private, as the journal is."""
+    """Write the page. An earlier file stays until it is ready, and a new file is private like the journal."""
     try:
         with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as page:
             page.writelines(pieces)

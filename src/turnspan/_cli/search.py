@@ -7,7 +7,7 @@ from typing import Any
 
 from turnspan._cli import options
 from turnspan._errors import UsageError
-from turnspan._journal.search import Hit, search
+from turnspan._journal.search import SearchHit, search
 from turnspan._journal.selection import EVERYTHING
 from turnspan._render import printing
 from turnspan._text.terminal import one_line
@@ -48,14 +48,14 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print(hit: Hit) -> None:
+def _print(hit: SearchHit) -> None:
     place = (hit.run_id[: printing.SHORT_ID], f"turn {hit.turn}", printing.local_time(hit.start))
     print("  ".join(one_line(part, 40) for part in (*place, hit.agent, hit.action) if part))
     if hit.field:
         print(f"  {one_line(f'{hit.field}: {hit.excerpt}', printing.terminal_columns() - 3)}")
 
 
-def _as_json(hit: Hit) -> dict[str, Any]:
+def _as_json(hit: SearchHit) -> dict[str, Any]:
     return {
         "run_id": hit.run_id,
         "turn": hit.turn,

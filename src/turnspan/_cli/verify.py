@@ -20,7 +20,7 @@ _MOST_NOTES = 5
 
 
 def add_checks(parser: argparse.ArgumentParser) -> None:
-    """The options that `checked` reads, which `report` has too."""
+    """Add the options that `checked` reads, which `report` has too."""
 
     def repeatable(flag: str, metavar: str, kind: Any, purpose: str) -> None:
         parser.add_argument(
@@ -54,6 +54,7 @@ def _hash(word: str) -> str:
 
 
 def checked(arguments: argparse.Namespace) -> Verification:
+    """Verify the journal against the keys, heads and traces that the options name."""
     if arguments.allow_open and not arguments.public_key:
         raise UsageError("--allow-open goes with --public-key; without a key, open segments are accepted")
     return verify(

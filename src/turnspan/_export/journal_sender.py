@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from turnspan._errors import UsageError
 from turnspan._journal import layout
-from turnspan._journal.reader import Journal, Texts
+from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
@@ -28,6 +28,8 @@ _BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice a
 
 @dataclass(slots=True)
 class SendResult:
+    """How much of a journal was sent, and whether the backend took it all."""
+
     spans: int = 0
     damaged: int = 0  # records that were left out
     delivered: bool = True
@@ -66,7 +68,7 @@ class _Origin:
 
 
 def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
-    """The judged turn may have been sent already, so the event goes on a child of its own."""
+    """Make a child span of the judged turn to carry a verdict, as the turn may be sent already."""
     event = evaluation.event
     attributes: Attributes = {
         name: cut(value) if isinstance(value, str) else value for name, value in event.attributes.items()
@@ -120,6 +122,8 @@ class _Bookmarks:
 
 
 class JournalSender:
+    """Turns a journal's records back into spans, and hands them to `send` in batches."""
+
     def __init__(
         self, journal: Journal, send: Send, content_budget: int, warn: Callable[[str], None]
     ) -> None:
@@ -131,7 +135,7 @@ class JournalSender:
         self._budgets: dict[str, Budget] = {}
 
     def send_new(self, endpoint: str, *, again: bool = False) -> SendResult:
-        """Everything that `endpoint` has not been sent, stopping at the first refusal."""
+        """Send everything that `endpoint` has not been sent, stopping at the first refusal."""
         bookmarks = _Bookmarks(self._journal, endpoint, self._warn, again=again)
         indexed = self._journal.segment_sizes().items()
         due = {name: size for name, size in indexed if size > bookmarks.sent.get(name, 0)}
@@ -149,7 +153,7 @@ class JournalSender:
         return self._result
 
     def send_runs(self, run_ids: Iterable[str]) -> SendResult:
-        """These runs, whether or not they were sent before."""
+        """Send these runs, whether or not they were sent before."""
         for run_id in run_ids:
             by_segment: dict[str, list[int]] = {}
             for segment, offset in self._journal.places(run_id):
@@ -160,7 +164,7 @@ class JournalSender:
         return self._result
 
     def _send_records(self, segment: str, offsets: list[int]) -> bool:
-        origin, texts = _Origin(self._journal.process(segment)), Texts(self._journal)
+        origin, texts = _Origin(self._journal.process(segment)), TextCache(self._journal)
         spans: list[ReadableSpan] = []
         for offset in offsets:
             texts.missing = False
@@ -179,7 +183,7 @@ class JournalSender:
         return self._result.delivered
 
     def _verdict(self, evaluation: Evaluation) -> ReadableSpan:
-        """It takes the judged turn's resource, so that it shows under the same service."""
+        """Make a verdict's span, with the judged turn's resource so it shows under the same service."""
         found = self._journal.find_turn(evaluation.run_id, evaluation.turn_index)
         segment, turn_end = found or (None, None)
         origin = _Origin(self._journal.process(segment) if segment else None)
@@ -187,7 +191,7 @@ class JournalSender:
 
 
 def _chunks(offsets: Iterable[int]) -> Iterator[tuple[list[int], int | None]]:
-    """Each group of records to send together, and the offset of the record after it."""
+    """Yield each group of records to send together, and the offset of the record after it."""
     chunk: list[int] = []
     for offset in offsets:
         if chunk and (len(chunk) >= _RECORDS_AT_ONCE or offset - chunk[0] >= _BYTES_AT_ONCE):

@@ -1,1 +1,1 @@
-"""The evidence journal: write, read, verify and index."""
+"""The journal's storage: write, read, verify and index. Nothing here prints or sends."""

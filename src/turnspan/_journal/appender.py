@@ -25,6 +25,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BI
 
 
 def prepare_directory(directory: Path) -> None:
+    """Make the journal's folder, private and with a `.gitignore`, if it is not there."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     ignore = directory / ".gitignore"
     # It is empty if the disk was full the last time.
@@ -33,7 +34,10 @@ def prepare_directory(directory: Path) -> None:
 
 
 class Appender:
-    """`add` only encodes. A `store` or `seal` that raises OSError can be tried again, and loses nothing."""
+    """Writes one chain of records into segment files.
+
+    `add` only encodes. A `store` or `seal` that raises OSError can be tried again, and loses nothing.
+    """
 
     def __init__(self, directory: Path, process: Record, key: SigningKey | None) -> None:
         self._directory = directory
@@ -56,7 +60,7 @@ class Appender:
 
     @property
     def seconds_left(self) -> float | None:
-        """Until the open segment is due to be sealed; None if none is open."""
+        """The time until the open segment is due to be sealed, or None if none is open."""
         if self._name is None:
             return None
         if self._sealed or self._size >= SEGMENT_BYTES:
@@ -91,6 +95,7 @@ class Appender:
         self._unwritten += line
 
     def store(self) -> None:
+        """Write the records added so far to the segment's file."""
         if not self._unwritten:
             return
         if self._file is None:
@@ -100,6 +105,7 @@ class Appender:
             del self._unwritten[: os.write(self._file, self._unwritten)]
 
     def seal(self) -> None:
+        """End the open segment with a seal, sync it, and give it its closed name."""
         if self._name is None:
             return
         if not self._sealed:
@@ -118,7 +124,7 @@ class Appender:
         self._number += 1
 
     def restart_if_deleted(self) -> None:
-        """Someone who clears the folder under a running agent gets a new journal, not a broken one."""
+        """Begin a new chain if someone has cleared the folder under a running agent."""
         if self._file is not None and not self._path(layout.OPEN_SUFFIX).exists():
             self.release_file()
             self._begin_chain()

@@ -11,6 +11,8 @@ from turnspan._model import names
 
 @dataclass(slots=True)
 class _Line:
+    """What one line of a broken segment says of its place in the chain."""
+
     intact: bool
     hash: Any
     prev: Any
@@ -22,7 +24,7 @@ class _Line:
 
 
 def subject(record: Record | None) -> tuple[str | None, int | None]:
-    """The run and the turn that a record is about, as far as it says."""
+    """Return the run and the turn that a record is about, as far as it says."""
     if record is None or not isinstance(run_id := record.get("run"), str):
         return None, None
     try:
@@ -41,7 +43,7 @@ def _read(line: bytes) -> _Line:
 
 
 def explain_break(segment: Segment, number: int) -> JournalFinding:
-    """Every line before line `number` follows from the one before it, and this one does not."""
+    """Say what was done to a segment whose chain first breaks at line `number`."""
     with segment.open() as file:
         lines = [_read(line) for line in file]
     kind, at, message = _classify(lines, number)

@@ -25,6 +25,8 @@ NoteKind = Literal["open", "torn", "loss", "pruned", "untraced", "ignored"]
 
 @dataclass(frozen=True, slots=True)
 class JournalFinding:
+    """A problem or a note from verifying, and the place in the journal that it is about."""
+
     kind: ProblemKind | NoteKind
     message: str
     file: str | None = None
@@ -45,6 +47,8 @@ class JournalFinding:
 
 @dataclass(slots=True)
 class Verification:
+    """The result of verifying a journal."""
+
     problems: list[JournalFinding] = field(default_factory=list)
     notes: list[JournalFinding] = field(default_factory=list)  # worth knowing, and no sign of tampering
     segments: int = 0
@@ -62,7 +66,7 @@ class Verification:
         return not self.problems
 
     def problems_of(self, run: RecordedRun) -> list[JournalFinding]:
-        """Those that name the run, or lie in a segment that holds part of it."""
+        """Return the problems that name the run, or lie in a segment that holds part of it."""
         return [
             problem
             for problem in self.problems

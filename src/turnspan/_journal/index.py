@@ -21,12 +21,13 @@ class _Stale(Exception):
 
 
 def delete_index(directory: Path) -> None:
+    """Delete the index's files. The next reader builds them again."""
     for suffix in ("", "-journal"):
         (directory / f"{layout.INDEX_FILE}{suffix}").unlink(missing_ok=True)
 
 
 class Index:
-    """Brought up to date when it is opened."""
+    """The SQLite index of a journal, brought up to date when it is opened and rebuilt if it is damaged."""
 
     def __init__(self, directory: Path, track: TrackProgress) -> None:
         self.directory = directory
@@ -43,10 +44,14 @@ class Index:
             self._db.close()
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Run one statement and return all of its rows."""
         return self.attempt(lambda db: db.execute(sql, parameters).fetchall())  # type: ignore[no-any-return]
 
     def attempt(self, work: Callable[[sqlite3.Connection], Any]) -> Any:
-        """Damage can lie in any page, so any statement may be the one that calls for a rebuild."""
+        """Call `work` with the database, and again on a rebuilt one if that fails.
+
+        Damage can lie in any page, so any statement may be the one that calls for a rebuild.
+        """
         while True:
             assert self._db is not None
             try:
@@ -55,6 +60,7 @@ class Index:
                 self._reopen(error)
 
     def _reopen(self, error: Exception | None) -> None:
+        """Connect in the next way that works: the file, a new file, then a temporary database."""
         for connect in self._attempts:
             self.close()
             try:
@@ -83,7 +89,7 @@ class Index:
         return self._on_disk()
 
     def _temporary(self) -> sqlite3.Connection:
-        """For a folder that is read-only or full. SQLite deletes it on close."""
+        """Open a database that SQLite deletes on close, for a folder that is read-only or full."""
         return sqlite3.connect("", isolation_level=None)
 
     def _refresh(self, db: sqlite3.Connection) -> None:
@@ -98,6 +104,7 @@ class Index:
                 raise UsageError(f"the journal in {self.directory} is being rewritten; try again") from None
 
     def _catch_up(self, db: sqlite3.Connection) -> None:
+        """Index what was added since last time. Raises `_Stale` if anything indexed has changed."""
         if not rows.has_tables(db, self._stamp):
             with writing(db):
                 if not rows.has_tables(db, self._stamp):
@@ -120,6 +127,7 @@ class Index:
 
 @contextlib.contextmanager
 def writing(db: sqlite3.Connection) -> Iterator[None]:
+    """Hold a write transaction for the block."""
     with db:
         db.execute("BEGIN IMMEDIATE")
         yield

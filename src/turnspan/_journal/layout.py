@@ -32,7 +32,10 @@ Record = dict[str, Any]
 
 
 def sha256_keeping_gil(data: bytes) -> str:
-    """hashlib releases the GIL from 2 KiB up, and a busy agent then keeps it for 5 ms each time."""
+    """Hash the data in pieces too small for hashlib to release the GIL.
+
+    It does so from 2 KiB up, and a busy agent then keeps the GIL for 5 ms each time.
+    """
     if not _GIL_KEPT_BYTES < len(data) < _GIL_WORTH_RELEASING_BYTES:
         return hashlib.sha256(data).hexdigest()
     digest = hashlib.sha256()
@@ -50,7 +53,7 @@ def is_text_with_hash(text: object, digest: object) -> TypeGuard[str]:
 
 
 def frame(record_json: str) -> tuple[str, bytes]:
-    """The hash of a record that has none yet, and its whole line."""
+    """Return the hash of a record that has none yet, and its whole line."""
     # A lone surrogate can only stand in a string, where this spells it as a JSON escape.
     body = record_json[1:].encode(errors="backslashreplace")
     digest = sha256_keeping_gil(body)
@@ -58,12 +61,13 @@ def frame(record_json: str) -> tuple[str, bytes]:
 
 
 def matches_its_hash(line: bytes) -> bool:
+    """True if the line is whole, and opens with the hash of the rest of it."""
     digest = hashlib.sha256(line[_BODY_START:-1]).hexdigest()
     return line.startswith(b'%b%b",' % (_OPENING, digest.encode())) and line.endswith(b"\n")
 
 
 def parse(line: bytes) -> Record | None:
-    """The JSON object on a line, whatever its hash."""
+    """Return the JSON object on a line, whatever its hash, or None if there is none."""
     try:
         record = json.loads(line.decode())
     except (ValueError, RecursionError):
@@ -76,7 +80,7 @@ def parse_intact(line: bytes) -> Record | None:
 
 
 def newer_format(header: Record | None) -> str | None:
-    """Why this version cannot read the segment that starts with `header`, if it cannot."""
+    """Return why this version cannot read the segment that starts with `header`, or None if it can."""
     version = header.get("format") if header else None
     if not isinstance(version, int) or version <= FORMAT:
         return None
@@ -85,6 +89,8 @@ def newer_format(header: Record | None) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Segment:
+    """One file of a journal, which holds a stretch of one writer's chain of records."""
+
     directory: Path
     name: str  # the file's name less its suffix, which stays the same when the segment is closed
     closed: bool
@@ -118,6 +124,7 @@ class Segment:
             return Segment(self.directory, self.name, closed=True).stat()
 
     def seal(self) -> Record | None:
+        """Return the seal that ends the segment, or None if it has no intact one."""
         with self.open() as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_BYTES, 0))
             lines = file.readlines()
@@ -125,7 +132,7 @@ class Segment:
         return record if record and record.get("type") == "seal" else None
 
     def size(self) -> int:
-        """For progress only: whoever reads the file reports why it cannot be read."""
+        """Return the size in bytes, or 0 if the file cannot be read, which its reader will report."""
         try:
             return self.stat().st_size
         except OSError:
@@ -133,12 +140,13 @@ class Segment:
 
 
 def segment_name(file_name: str) -> str | None:
+    """Return the name of the segment in a file of this name, or None if it is no segment's."""
     name = file_name.removesuffix(OPEN_SUFFIX).removesuffix(CLOSED_SUFFIX)
     return name if name != file_name and SEGMENT_NAME.fullmatch(name) else None
 
 
 def list_segments(directory: Path) -> list[Segment]:
-    """Oldest first. A synced folder may hold a segment under both names: the closed one counts."""
+    """Return the segments, oldest first. Of one that a folder has under both names, the closed counts."""
     found: dict[str, Segment] = {}
     # Twice, because a listing can miss a file that is renamed while it is made.
     for file_name in {*os.listdir(directory), *os.listdir(directory)}:
@@ -150,6 +158,7 @@ def list_segments(directory: Path) -> list[Segment]:
 
 
 def require_journal(directory: Path) -> list[Segment]:
+    """Return the folder's segments. Raises `UsageError` if it holds no journal."""
     try:
         segments = list_segments(directory)
     except FileNotFoundError:

@@ -10,7 +10,7 @@ from turnspan._model.entries import SpanData
 
 
 def link_of(turn: Record) -> str:
-    """`chain.link` from the record alone: a reference is already the hash of its text."""
+    """Compute `chain.link` from a turn's record alone: a reference is already the hash of its text."""
     attributes, short = dict(turn["attributes"]), {}
     for name, value in turn.get("content", {}).items():
         if isinstance(value, str):
@@ -22,6 +22,8 @@ def link_of(turn: Record) -> str:
 
 @dataclass(slots=True)
 class _OpenRun:
+    """A run whose chain is not yet known to be whole."""
+
     # Every hash of a whole chain is named twice: by what it hashes and by what follows. Order is free.
     named_once: set[str]
     ended_at: tuple[str, int] | None = None
@@ -53,25 +55,25 @@ class RunLinks:
             del self._runs[run_id]
 
     def excuse_open_runs(self) -> None:
-        """After a gap that is already reported, a missing link says nothing new."""
+        """Stop following the open runs: after a reported gap, a missing link says nothing new."""
         self._runs.clear()
 
     def broken(self) -> Iterator[tuple[str, str, int]]:
-        """The id, file and line of each run that ended with a link missing."""
+        """Yield the id, file and line of each run that ended with a link missing."""
         for run_id, run in self._runs.items():
             if run.ended_at:
                 yield run_id, *run.ended_at
 
 
 class RootedLinks:
-    """A run's head vouches for its turns only if every link leads back to the run's start."""
+    """Finds the turns whose links lead back to their run's start. A head vouches only for those."""
 
     def __init__(self) -> None:
         self._tips: set[str] = set()
         self._waiting: dict[str, str] = {}  # prev -> hash, for a turn that came before its predecessor
 
     def add(self, run_id: str, attributes: Record) -> list[str]:
-        """The links that this turn joins to the start of their run."""
+        """Take in a turn, and return the links that it joins to the start of their run."""
         link = attributes[names.CHAIN_PREV]
         self._waiting[link] = attributes[names.CHAIN_HASH]
         if link not in self._tips and link != chain.genesis(run_id):

@@ -21,6 +21,8 @@ _ABANDONED_NANOSECONDS = 24 * 3600 * 10**9
 
 @dataclass(slots=True)
 class PrunePlan:
+    """The segments that a prune would drop, and the problems that dropping them would hide."""
+
     verification: Verification
     segments: list[Segment] = field(default_factory=list)  # each writer's oldest, in order
     problems: list[JournalFinding] = field(default_factory=list)  # in those segments
@@ -50,6 +52,7 @@ def _is_older(segment: Segment, before: int) -> bool:
 
 
 def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress) -> PrunePlan:
+    """Find the segments that ended before `before` and can be dropped. Nothing is changed."""
     segments = sorted(layout.require_journal(directory), key=lambda found: (found.writer, found.number))
     old = {segment.name for segment in segments if _is_older(segment, before)}
     # Only now, so that a segment which closes meanwhile is not dropped with an outdated head.
@@ -66,7 +69,7 @@ def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress)
 
 
 def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | None) -> None:
-    """The record comes first, so the journal verifies wherever this is stopped."""
+    """Record the prune, then delete the segments. In that order, the journal verifies wherever this stops."""
     last = {segment.writer: segment.name for segment in plan.segments}
     damaged = {problem.segment for problem in plan.problems}
     hashes = {name: head for name, head in plan.verification.last_hashes.items() if name not in damaged}

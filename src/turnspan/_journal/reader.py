@@ -43,7 +43,10 @@ class RunSummary:
 
 
 class Journal:
-    """The journal in `directory` as it stood when this was made. Close it, or use `with`."""
+    """A reader of the journal in `directory`, as it stood when opened. Close it, or use `with`.
+
+    It is a `RunSource`. `track` is told of the progress of indexing.
+    """
 
     def __init__(self, directory: Path, track: TrackProgress = no_progress) -> None:
         layout.require_journal(directory)
@@ -72,7 +75,7 @@ class Journal:
         ]
 
     def find(self, name: str) -> str:
-        """The id of the run that `name` stands for: `last`, or the start of a run's or a trace's id."""
+        """Return the id of the run that `name` stands for: `last`, or the start of a run's or trace's id."""
         prefix = name.strip().lower()
         # A nested agent starts after its caller, and the caller is the run that people mean.
         select = "SELECT run_id FROM runs WHERE start NOT NULL"
@@ -96,6 +99,7 @@ class Journal:
         return str(found[0][0])
 
     def run(self, name: str) -> RecordedRun:
+        """Load the run that `name` stands for, as in `find`."""
         run_id = self.find(name)
         run = self._load(run_id)
         if run is None:
@@ -103,7 +107,7 @@ class Journal:
         return run
 
     def runs(self, selection: Selection = EVERYTHING, *, newest_first: bool = False) -> Iterator[RecordedRun]:
-        """By start time. Only one is in memory at a time."""
+        """Load the selected runs by start time, one at a time. Any that cannot be read is skipped."""
         for summary in self.summaries(selection, newest_first=newest_first):
             if (run := self._load(summary.id)) is not None:
                 yield run
@@ -142,12 +146,14 @@ class Journal:
         return runs
 
     def count(self, selection: Selection = EVERYTHING) -> int:
+        """Return the number of selected runs."""
         where, parameters = selection.of_runs()
         return int(self.index.query(f"SELECT count(*) FROM runs WHERE {where}", parameters)[0][0])
 
     def summaries(
         self, selection: Selection = EVERYTHING, *, newest_first: bool = False
     ) -> Iterator[RunSummary]:
+        """Yield what the index knows of each selected run, by start time, without loading it."""
         where, parameters = selection.of_runs()
         beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
         position = (sys.maxsize if newest_first else -sys.maxsize, "")
@@ -179,7 +185,7 @@ class Journal:
         )
 
     def places(self, run_id: str) -> list[tuple[str, int]]:
-        """The segment and offset of each of a run's records."""
+        """Return the segment and offset of each of a run's records."""
         return self.index.query(
             """SELECT name, offset FROM runs JOIN records ON records.run = runs.id
             JOIN segments ON segments.id = records.segment WHERE run_id = ? ORDER BY name, offset""",
@@ -205,7 +211,7 @@ class Journal:
 
     def _load(self, run_id: str) -> RecordedRun | None:
         places = self.places(run_id)
-        texts = Texts(self)
+        texts = TextCache(self)
         entries: list[Entry] = []
         evaluations: list[Evaluation] = []
         process, whole = None, True
@@ -228,13 +234,14 @@ class Journal:
         return run
 
     def process(self, segment: str) -> Process | None:
+        """Return what a segment's header says of its writer, or None if the header is damaged."""
         try:
             return codec.decode_process(self.record_at(segment, 0) or {})
         except layout.MALFORMED:
             return None
 
-    def read(self, segment: str, offset: int, texts: "Texts") -> Entry | Evaluation | None:
-        """What a run's record holds, or None if it is damaged."""
+    def read(self, segment: str, offset: int, texts: "TextCache") -> Entry | Evaluation | None:
+        """Decode the record at an offset, or return None if it is damaged."""
         record = self.record_at(segment, offset) or {}
         try:
             if record["type"] == "evaluation":
@@ -244,7 +251,10 @@ class Journal:
             return None
 
     def record_at(self, segment: str, offset: int) -> Record | None:
-        """None unless the line matches its hash, so the index alone can put no words in a run."""
+        """Return the raw record at an offset, or None unless the line matches its hash.
+
+        The check means that the index alone can put no words in a run.
+        """
         try:
             if segment not in self._files:
                 if len(self._files) >= _OPEN_FILES:
@@ -262,7 +272,7 @@ class Journal:
             self._files.popitem()[1].close()
 
     def text(self, digest: str, segment: str | None = None) -> str | None:
-        """The text with this SHA-256: an observation, a prompt, or any other long string."""
+        """Return the text with this SHA-256: an observation, a prompt, or any other long string."""
         if not layout.SHA256.fullmatch(digest):
             return None
         select = "SELECT name, offset FROM texts JOIN segments ON segments.id = texts.segment WHERE key = ?"
@@ -277,7 +287,7 @@ class Journal:
         return None
 
     def full_hash(self, prefix: str) -> str:
-        """The SHA-256 of the one stored text whose hash starts with `prefix`."""
+        """Return the SHA-256 of the one stored text whose hash starts with `prefix`."""
         prefix = prefix.strip().lower()
         if len(prefix) < _SHORTEST_HASH or not layout.SHA256.fullmatch(prefix.ljust(64, "0")):
             raise UsageError(f"{prefix!r} is not {_SHORTEST_HASH} to 64 hex digits of a SHA-256")
@@ -294,18 +304,22 @@ class Journal:
         return found[0]
 
     def add_evaluations(self, evaluations: Iterable[Evaluation], signing_key: Path | None = None) -> None:
-        """Each is stored as it comes, so those before a failure stay. A new `Journal` reads them back."""
+        """Append verdicts in a segment of their own. Only a `Journal` opened later sees them.
+
+        Each is stored as it comes, so those before a failure stay.
+        """
         key = SigningKey(signing_key) if signing_key else None
         append_segment(self.directory, "evaluation", map(codec.encode_evaluation, evaluations), key)
 
     def is_signed(self) -> bool:
+        """True if any segment's seal has a signature."""
         try:
             return any("signature" in (segment.seal() or {}) for segment in self.index.segments.values())
         except OSError:
             return False  # `warnings` has named the file
 
 
-class Texts:
+class TextCache:
     """The texts that some records refer to, each read once and shared."""
 
     def __init__(self, journal: Journal) -> None:
@@ -314,6 +328,7 @@ class Texts:
         self.missing = False
 
     def find(self, digest: str, segment: str) -> str | None:
+        """Return the text with this hash. If it is gone, set `missing` and return None."""
         if digest not in self._found:
             text = self._journal.text(digest, segment)
             if text is None:

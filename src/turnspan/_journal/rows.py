@@ -43,10 +43,12 @@ _INDEXES = (
 
 
 def has_tables(db: sqlite3.Connection, stamp: int) -> bool:
+    """True if the database's tables were made with this stamp."""
     return bool(db.execute("PRAGMA user_version").fetchone()[0] == stamp)
 
 
 def create_tables(db: sqlite3.Connection, stamp: int) -> None:
+    """Make the tables afresh, dropping any that exist."""
     db.execute("DROP TABLE IF EXISTS trigrams")
     for table, columns in _TABLES.items():
         db.execute(f"DROP TABLE IF EXISTS {table}")
@@ -57,12 +59,15 @@ def create_tables(db: sqlite3.Connection, stamp: int) -> None:
 
 
 def text_key(digest: str) -> int:
-    """Enough of a hash to find a text. The reader compares the whole."""
+    """Return the start of a hash as an integer, enough to find a text. The reader compares the whole."""
     return int(digest[:15], 16)
 
 
 def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> bool:
-    """False if the line is damaged. It then adds no figures, but its run knows of it."""
+    """Index one line of a segment. Returns False if it is damaged.
+
+    A damaged line adds no figures, but is still listed under its run.
+    """
     record = layout.parse(line)
     if record is None:
         return False
@@ -100,7 +105,7 @@ def _numbers(attributes: Record, *wanted: str) -> list[float | None]:
 
 
 def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
-    """Any span of a run says whose it is, so a run whose start is gone can still be found."""
+    """Fill in a run's row from any of its spans, so that a run whose start is gone can be found."""
     attributes = span["attributes"]
     wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH)
     db.execute(

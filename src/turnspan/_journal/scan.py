@@ -18,10 +18,12 @@ _REFERENCE = re.compile(rb'\{"\$(?:text|json)":"([0-9a-f]{64})"\}')
 _MOST_PROBLEMS = 20
 
 
-class Scan:
-    """`visit` gets every record that matches its hash, with its line number."""
+class SegmentScan:
+    """The check of one segment, and what it found. `visit` gets each record that matches its hash."""
 
-    def __init__(self, segment: Segment, links: RunLinks, visit: Callable[["Scan", Record], None]) -> None:
+    def __init__(
+        self, segment: Segment, links: RunLinks, visit: Callable[["SegmentScan", Record], None]
+    ) -> None:
         self.segment = segment
         self.file = segment.path.name
         self.problems: list[JournalFinding] = []
@@ -38,6 +40,7 @@ class Scan:
         self._changed_texts: set[bytes] = set()
 
     def problem(self, kind: ProblemKind, message: str, record: Record | None = None, line: int = 0) -> None:
+        """Note a problem at `line`, or else at the current line."""
         self._links.excuse_open_runs()
         if len(self.problems) < _MOST_PROBLEMS:
             self.problems.append(
@@ -48,6 +51,7 @@ class Scan:
         self.notes.append(JournalFinding(kind, message, self.file, line))
 
     def run(self, advance: Advance) -> None:
+        """Read and check the whole segment."""
         try:
             self._read_lines(advance)
         except OSError as error:

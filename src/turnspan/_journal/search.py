@@ -36,7 +36,9 @@ _SYLLABLES = re.compile("[\u2e80-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]+")
 
 
 @dataclass(slots=True)
-class Hit:
+class SearchHit:
+    """A turn that a search found, with an excerpt."""
+
     run_id: str
     turn: int
     start: int
@@ -48,7 +50,7 @@ class Hit:
 
 
 def _readable(text: str) -> str:
-    """One line, in which a tool's `json.dumps` no longer hides what is not ASCII."""
+    """Put the text on one line, and decode the escapes with which `json.dumps` hides non-ASCII text."""
     if "\\u" in text:
         text = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
     if not text.isascii():
@@ -61,7 +63,7 @@ def _fold(text: str) -> str:
 
 
 def _padded(folded: str) -> str:
-    """A space after each Chinese, Japanese or Korean character gives a word of two its trigrams."""
+    """Put a space after each Chinese, Japanese or Korean character, so a word of two has trigrams."""
     return folded if folded.isascii() else _SYLLABLES.sub(lambda run: " ".join(run[0]) + " ", folded)
 
 
@@ -107,8 +109,10 @@ def _trigram_query(words: list[str]) -> str:
     return " AND ".join('"' + trigram.replace('"', '""') + '"' for trigram in dict.fromkeys(spread))
 
 
-def search(journal: Journal, words: Sequence[str], selection: Selection, limit: int = 0) -> Iterator[Hit]:
-    """The turns that hold every word, newest first. Case and runs of white space do not count."""
+def search(
+    journal: Journal, words: Sequence[str], selection: Selection, limit: int = 0
+) -> Iterator[SearchHit]:
+    """Yield the turns that hold every word, newest first. Case and runs of white space do not count."""
     folded = [_fold(word) for word in words]
     if not all(folded):
         raise UsageError("the search text is empty")
@@ -138,7 +142,7 @@ def search(journal: Journal, words: Sequence[str], selection: Selection, limit: 
 
     for run_id, number, start, agent, conversation, action, segment, offset in journal.index.attempt(look):
         field, excerpt = _excerpt(_fields(journal, segment, offset), folded[0] if folded else "")
-        yield Hit(run_id, number, start, agent, conversation, action, field, excerpt)
+        yield SearchHit(run_id, number, start, agent, conversation, action, field, excerpt)
 
 
 def _excerpt(fields: dict[str, str], word: str) -> tuple[str | None, str]:

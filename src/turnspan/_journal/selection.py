@@ -8,6 +8,8 @@ Condition = tuple[str, list[Any]]  # SQL and its parameters
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """The filters that a command was given. One that is None keeps everything."""
+
     conversation: str | None = None
     agent: str | None = None
     tool: str | None = None
@@ -16,15 +18,15 @@ class Selection:
     until: int | None = None
 
     def of_runs(self) -> Condition:
-        """Over the table `runs`. A tool or a flag may be on any turn."""
+        """Return the condition on the table `runs`. A tool or a flag may be on any turn."""
         return self._condition("runs", "runs.id", "run")
 
     def of_turns(self) -> Condition:
-        """Over `turns` joined to `runs`. A tool or a flag must be on the turn itself."""
+        """Return the condition on `turns` joined to `runs`. A tool or flag must be on the turn."""
         return self._condition("turns", "turns.id", "turn")
 
     def of_calls(self) -> Condition:
-        """Over `calls` joined to `runs`. A tool or a flag must be on the call's turn."""
+        """Return the condition on `calls` joined to `runs`. A tool or flag must be on the call's turn."""
         return self._condition("calls", "nullif(calls.turn, 0)", "turn")
 
     def _condition(self, table: str, owner: str, label_column: str) -> Condition:

@@ -21,6 +21,8 @@ def _read_pem(path: Path, what: str) -> bytes:
 
 
 class SigningKey:
+    """A private key, read from a PEM file, that signs seals."""
+
     def __init__(self, path: Path) -> None:
         pem = _read_pem(path, "signing key")
         from cryptography.exceptions import UnsupportedAlgorithm
@@ -41,7 +43,7 @@ class SigningKey:
         self._key = key
 
     def sign(self, prev: str, time: int) -> Record:
-        """The fields that a signed seal adds."""
+        """Return the fields that a signed seal adds."""
         return {
             "key": self._key.public_key().public_bytes_raw().hex(),
             "signature": self._key.sign(_message(prev, time)).hex(),
@@ -49,6 +51,8 @@ class SigningKey:
 
 
 class PublicKey:
+    """A public key, read from a PEM file, that checks the signatures on seals."""
+
     def __init__(self, path: Path) -> None:
         pem = _read_pem(path, "public key")
         from cryptography.exceptions import UnsupportedAlgorithm
@@ -68,6 +72,7 @@ class PublicKey:
         self.hex = key.public_bytes_raw().hex()
 
     def signed(self, seal: Record) -> bool:
+        """True if this key's owner signed the seal."""
         from cryptography.exceptions import InvalidSignature
 
         try:

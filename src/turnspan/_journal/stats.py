@@ -20,7 +20,7 @@ class Score:
 
 @dataclass(slots=True)
 class Group:
-    """Model calls when grouped by model, and otherwise turns. A sum with no known term is None."""
+    """Sums over model calls when grouped by model, and otherwise over turns. An unknown sum is None."""
 
     name: str | None
     count: int = 0
@@ -35,7 +35,7 @@ class Group:
 
 
 def stats(journal: Journal, by: Grouping, selection: Selection) -> list[Group]:
-    """The largest group first."""
+    """Return the sums for each action, model or prompt, the largest group first."""
     table, name, (where, parameters) = {
         "action": ("turns", "coalesce(action, '(' || turns.outcome || ')')", selection.of_turns()),
         "prompt": ("turns", "turns.prompt", selection.of_turns()),

@@ -31,6 +31,7 @@ class Packer:
         self._current: dict[str, Reference] = {}
 
     def begin_entry(self, run_id: str, *, is_last: bool) -> None:
+        """Start on a run's next entry, which may quote the texts of the one before it."""
         self._previous = self._by_run.pop(run_id, {})
         self._current = {}
         if not is_last:
@@ -48,10 +49,11 @@ class Packer:
         return reference
 
     def as_json(self, value: Any) -> Reference:
-        """For a structure of short strings that comes again and again."""
+        """Store a value as one JSON text. This suits a structure of short strings that often repeats."""
         return {JSON: self._keep(to_json(value))}
 
     def pack(self, value: Any) -> Any:
+        """Return a copy of a JSON value with each long string replaced by a reference."""
         if isinstance(value, dict):
             # Most of the writer's time goes here, so a plain member costs no call.
             packed = {}

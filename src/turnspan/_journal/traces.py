@@ -19,7 +19,7 @@ _FORMS = "save it as JSON from Jaeger (Download JSON) or from Tempo (/api/traces
 
 
 def _spans(document: Any) -> Iterator[Record]:
-    """The attributes of each span, in Jaeger's own JSON and in OTLP's under any of its wrappers."""
+    """Yield each span's attributes, from Jaeger's own JSON or from OTLP's under any of its wrappers."""
     if isinstance(document, list):
         for item in document:
             yield from _spans(item)
@@ -54,7 +54,7 @@ def _read(path: Path) -> list[Record]:
 
 
 def _same_value(ours: Any, theirs: Any) -> bool:
-    """Backends turn numbers, booleans and lists into text, each in its own way."""
+    """True if a backend's value equals ours, though it may have turned it into text."""
     if isinstance(ours, bool):
         return str(ours).lower() == str(theirs).lower()
     if isinstance(ours, (int, float)):
@@ -76,6 +76,8 @@ def _same_text(ours: str, theirs: str) -> bool:
 
 @dataclass(slots=True)
 class _Expected:
+    """A turn or run span from a saved trace, which the journal must hold too."""
+
     path: Path
     attributes: Record
     seen: bool = False
@@ -100,6 +102,7 @@ class SavedTraces:
         self._untraced = dict.fromkeys((run_id for run_id, _ in self._expected), 0)
 
     def see(self, record: Record, file: str, line: int) -> None:
+        """Compare one journal record with the trace's copy of it, if there is one."""
         if not self._expected:
             return
         if file != self._file:
@@ -124,7 +127,10 @@ class SavedTraces:
                 self.confirmed += bool(index)
 
     def _differences(self, span: Record, theirs: Record) -> list[str]:
-        """What a backend dropped is no difference: the link covers it on the journal's side."""
+        """Return the names of the attributes that differ.
+
+        What a backend dropped is no difference: the turn's hash covers it on the journal's side.
+        """
         attributes = {names.CHAIN_HASH: None} | span["attributes"]
         differing = [
             name
@@ -141,6 +147,7 @@ class SavedTraces:
         return sorted(differing)
 
     def notes(self) -> list[JournalFinding]:
+        """Return a note for each run with turns that the saved traces lack."""
         return [
             JournalFinding("untraced", f"the saved trace lacks {counted(count, 'turn')}", run_id=run_id)
             for run_id, count in self._untraced.items()
@@ -148,7 +155,7 @@ class SavedTraces:
         ]
 
     def problems(self) -> list[JournalFinding]:
-        """For each run, the first turn that differs and the first that the journal lacks."""
+        """Return, for each run, the first turn that differs and the first that the journal lacks."""
         absent = [
             JournalFinding(
                 "trace",

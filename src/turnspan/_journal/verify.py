@@ -9,7 +9,7 @@ from turnspan._journal.findings import JournalFinding, Verification
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RootedLinks, RunLinks
 from turnspan._journal.progress import Advance, TrackProgress, no_progress
-from turnspan._journal.scan import Scan
+from turnspan._journal.scan import SegmentScan
 from turnspan._journal.signing import PublicKey
 from turnspan._journal.traces import SavedTraces
 from turnspan._text.terminal import counted
@@ -24,7 +24,10 @@ def verify(
     traces: Iterable[Path] = (),
     track: TrackProgress = no_progress,
 ) -> Verification:
-    """With `public_keys`, every segment must be signed by one, or else be open and `allow_open`."""
+    """Check every segment's hash chain, and compare with any keys, heads and saved traces given.
+
+    With `public_keys`, every segment must be signed by one, or else be open and `allow_open`.
+    """
     segments = layout.require_journal(directory)
     keys = [PublicKey(path) for path in public_keys]
     result = _Verifier(keys, allow_open, heads, SavedTraces(traces), track).run(segments)
@@ -44,6 +47,8 @@ def _writer_and_number(name: str) -> tuple[str, int]:
 
 
 class _Verifier:
+    """One pass over a journal, writer by writer, with the checks that reach across segments."""
+
     def __init__(
         self,
         keys: list[PublicKey],
@@ -85,13 +90,13 @@ class _Verifier:
 
     def _check_writer(self, chain: Iterable[Segment], advance: Advance) -> None:
         result, links = self._result, RunLinks()
-        previous: Scan | None = None
+        previous: SegmentScan | None = None
         head = None
         for segment in chain:
             adjoins = previous is not None and previous.segment.number == segment.number - 1
             if not adjoins or not (previous and previous.seal):
                 links.excuse_open_runs()
-            scan = Scan(segment, links, self._visit)
+            scan = SegmentScan(segment, links, self._visit)
             scan.run(advance)
             self._check_start(scan, previous, adjoins)
             self._check_seal(scan)
@@ -112,7 +117,7 @@ class _Verifier:
             message = "the run's own chain lacks a turn, or has one too many"
             result.problems.append(JournalFinding("run_chain", message, file, line, run_id))
 
-    def _check_start(self, scan: Scan, previous: Scan | None, adjoins: bool) -> None:
+    def _check_start(self, scan: SegmentScan, previous: SegmentScan | None, adjoins: bool) -> None:
         if scan.header is None:
             return
         prev = scan.header.get("prev")
@@ -130,7 +135,7 @@ class _Verifier:
             message = f"this seal is not the one that {scan.file} follows: one of the two was rewritten"
             self._result.problems.append(JournalFinding("edited", message, previous.file, previous.line))
 
-    def _check_seal(self, scan: Scan) -> None:
+    def _check_seal(self, scan: SegmentScan) -> None:
         seal = scan.seal
         self._result.signed += seal is not None and "signature" in seal
         if not self._keys or not scan.unbroken:
@@ -145,19 +150,19 @@ class _Verifier:
             why = "does not match: the segment was rewritten" if known else "was made with another key"
             scan.problem("signature", f"its seal's signature {why}")
 
-    def _accept_prunes(self, scan: Scan) -> None:
-        """Only under a seal, where a signature can cover them."""
+    def _accept_prunes(self, scan: SegmentScan) -> None:
+        """Believe the segment's prune records only if it is sealed, so that a signature can cover them."""
         claimed, self._claimed = self._claimed, {}
         for (writer, number), digest in claimed.items() if scan.seal else ():
             self._pruned[writer, number] = digest
             self._pruned_up_to[writer] = max(number, self._pruned_up_to.get(writer, -1))
 
     def _was_pruned(self, writer: str, number: int) -> bool:
-        """A prune drops the oldest first, so it never leaves a segment before a gap."""
+        """True if a prune explains the segment's absence. A prune always drops the oldest first."""
         is_before_the_rest = number < self._first_numbers.get(writer, number + 1)
         return is_before_the_rest and number <= self._pruned_up_to.get(writer, -1)
 
-    def _visit(self, scan: Scan, record: Record) -> None:
+    def _visit(self, scan: SegmentScan, record: Record) -> None:
         kind = record["type"]
         if self._unseen_heads:
             self._unseen_heads.discard(record["hash"])

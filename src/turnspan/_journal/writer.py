@@ -21,13 +21,13 @@ _RETRY_SECONDS = 1.0
 _WRITE_BYTES = 256 * 1024
 
 
-class _Lost:
-    """Stands in the queue where entries were turned away."""
+class _LostEntries:
+    """A marker in the queue, which counts the entries that were turned away there."""
 
     entries = 0
 
 
-class _Request:
+class _FlushRequest:
     """A `flush` or a `close` that waits for the thread."""
 
     def __init__(self, *, seal: bool) -> None:
@@ -62,9 +62,9 @@ class JournalWriter:
         # Re-entrant, because a finalizer can end a run on a thread that is already in here.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[tuple[Entry | _Lost, int]] = deque()
+        self._queue: deque[tuple[Entry | _LostEntries, int]] = deque()
         self._queued_bytes = 0
-        self._requests: list[_Request] = []
+        self._requests: list[_FlushRequest] = []
         self._thread: threading.Thread | None = None
         self._idle = False
         self._lost_since_flush = False
@@ -87,17 +87,17 @@ class JournalWriter:
             self._warn("it cannot keep up, so entries are being dropped; the journal records how many")
 
     def flush(self, timeout: float) -> bool:
-        return self._ask(_Request(seal=False), timeout)
+        return self._ask(_FlushRequest(seal=False), timeout)
 
     def close(self, timeout: float) -> None:
         """Seal the open segment. A later `write` opens another."""
-        if not self._ask(_Request(seal=True), timeout):
+        if not self._ask(_FlushRequest(seal=True), timeout):
             self._warn("some entries were not stored before it was closed")
 
     def _count_loss(self) -> None:
         last = self._queue[-1][0] if self._queue else None
-        if not isinstance(last, _Lost):
-            last = _Lost()
+        if not isinstance(last, _LostEntries):
+            last = _LostEntries()
             self._queue.append((last, 0))
         last.entries += 1
         self._lost_since_flush = True
@@ -113,7 +113,7 @@ class JournalWriter:
             self._thread = None
         return self._thread is not None
 
-    def _ask(self, request: _Request, timeout: float) -> bool:
+    def _ask(self, request: _FlushRequest, timeout: float) -> bool:
         with self._lock:
             if self._thread is None and not self._queue and not self._has_open_segment():
                 return True
@@ -186,8 +186,8 @@ class JournalWriter:
         else:
             appender.store()
 
-    def _add(self, appender: Appender, item: Entry | _Lost) -> None:
-        if isinstance(item, _Lost):
+    def _add(self, appender: Appender, item: Entry | _LostEntries) -> None:
+        if isinstance(item, _LostEntries):
             appender.add("loss", {"time": time.time_ns(), "entries": item.entries})
             return
         with _faults.contained("encoding a journal entry"):
@@ -198,7 +198,7 @@ class JournalWriter:
 
 
 def _weigh(entry: Entry) -> int:
-    """Roughly the memory that an entry holds, found without walking all of it."""
+    """Estimate the memory that an entry holds, without walking all of it."""
     weight = _SPAN_BYTES * len(entry.spans)
     for span in entry.spans:
         for value in span.content.values():

@@ -1,4 +1,4 @@
-"""One run, whole, put together from its entries. Nothing here touches a file."""
+"""The recorded run and turn that every reader uses, put together from a run's entries."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -88,6 +88,8 @@ class RecordedTurn:
 
 @dataclass(slots=True)
 class RecordedRun:
+    """A run as it was recorded, finished or not: its span, its turns, and the calls outside them."""
+
     id: str
     # The run span. Its `end` is 0 if the run is still going or its process died. If its own records
     # are gone, it is a placeholder that holds only what the turns repeat.
@@ -124,7 +126,7 @@ class RecordedRun:
         return [each.event for each in self.evaluations if each.turn_index == turn.index]
 
     def spans(self) -> Iterator[SpanData]:
-        """The run span, each turn followed by its children, then the loose spans."""
+        """Yield the run span, each turn followed by its children, then the loose spans."""
         yield self.span
         for turn in self.turns:
             yield turn.span
@@ -158,11 +160,12 @@ def sampling_of(chat: SpanData) -> Attributes:
 
 
 def flags_of(attributes: Attributes) -> list[str]:
-    """The names of the rules that fired on a turn or a run."""
+    """Return the names of the rules that fired on a turn or a run."""
     return [name.removeprefix(names.FLAG_PREFIX) for name in attributes if name.startswith(names.FLAG_PREFIX)]
 
 
 def scores_of(attributes: Attributes) -> dict[str, bool | int | float]:
+    """Return a run's scores by name."""
     return {
         name.removeprefix(names.SCORE_PREFIX): value
         for name, value in attributes.items()
@@ -171,7 +174,7 @@ def scores_of(attributes: Attributes) -> dict[str, bool | int | float]:
 
 
 def assemble(entries: Iterable[Entry]) -> list[RecordedRun]:
-    """The runs that `entries` tell of, finished or not, in the order of their first entries."""
+    """Group entries into runs, finished or not, in the order of their first entries."""
     by_run: dict[str, list[Entry]] = {}
     for entry in entries:
         by_run.setdefault(entry.run_id, []).append(entry)
@@ -191,6 +194,7 @@ def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
 
 
 def _placeholder_run_span(turn: SpanData) -> SpanData:
+    """Make a span for a run whose own records are gone, from what its turn repeats."""
     shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID)
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
@@ -198,6 +202,7 @@ def _placeholder_run_span(turn: SpanData) -> SpanData:
 
 
 def _has_every_link(run_id: str, span: SpanData, turns: list[RecordedTurn]) -> bool:
+    """True if no turn that the run's hash chain names is missing."""
     present = {turn.span.attributes.get(names.CHAIN_HASH) for turn in turns}
     needed = {turn.span.attributes.get(names.CHAIN_PREV) for turn in turns}
     needed.add(span.attributes.get(names.CHAIN_HASH))

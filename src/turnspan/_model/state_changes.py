@@ -18,6 +18,7 @@ def _decoded(snapshot: str | None) -> Any:
 
 
 def state_changes(before: str | None, after: str | None) -> list[Change]:
+    """Return each value that differs between two snapshots, with its path, such as `cart[1]`."""
     return list(_changes("", _decoded(before), _decoded(after)))
 
 

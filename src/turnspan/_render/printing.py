@@ -38,11 +38,12 @@ def _as_json(value: Any) -> str:
 
 
 def print_json(value: Any) -> None:
+    """Print a value as one line of JSON, with nothing in it that could drive a terminal."""
     print(_as_json(value))
 
 
 def print_json_array(items: Iterable[Any]) -> None:
-    """An item on each line, printed as it comes."""
+    """Print a JSON array with an item on each line, as the items come."""
     opening = "["
     for item in items:
         print(opening, _as_json(item), sep="\n", end="")
@@ -57,7 +58,7 @@ def _width(text: str) -> int:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: range) -> None:
-    """The columns in `numeric` are set to the right. The last column is not cut."""
+    """Print aligned columns. Those in `numeric` are set to the right, and the last is not cut."""
     last = len(headings) - 1
     cells = [
         [one_line(cell, 1000 if column == last else _CELL_COLUMNS) for column, cell in enumerate(row)]

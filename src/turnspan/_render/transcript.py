@@ -18,7 +18,7 @@ Field = tuple[str, Any]  # a label and its text; None is not printed
 
 
 def transcript(run: RecordedRun, turns: list[RecordedTurn], *, full: bool) -> Iterator[str]:
-    """With `full`, no text is cut, and each model call and tool call is shown too."""
+    """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes
     outcome = attributes.get(names.RUN_OUTCOME, "ended") if run.finished else "unfinished"
     usage = _usage(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)

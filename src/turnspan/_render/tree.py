@@ -50,6 +50,8 @@ def _turn_fields(turn: SpanData, children: list[SpanData]) -> list[tuple[str, st
 
 
 class TerminalTree:
+    """The sink that prints each turn, and each run's end, on stderr."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._showing: str | None = None

@@ -20,7 +20,10 @@ _claimed: set[Path] = set()
 
 
 class CaptureSink:
-    """The sink. It holds each run's last entry back from the journal, so that a test can add scores."""
+    """Keeps a capture's entries, and writes them to the journal if there is one.
+
+    Each run's last entry is held back until it closes, so that a test can add scores.
+    """
 
     def __init__(self, directory: Path | None) -> None:
         self.entries: list[Entry] = []
@@ -68,7 +71,7 @@ class CaptureSink:
 
 
 class Capture:
-    """A context manager. Runs that start inside it are kept here, and neither exported nor printed.
+    """A context manager that keeps the runs that start inside it, which are not exported or printed.
 
     They are also written to the journal if `TURNSPAN_JOURNAL` names one.
     """

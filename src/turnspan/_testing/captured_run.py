@@ -49,7 +49,7 @@ class CapturedRun:
         return self._total(names.RUN_CALLS_WITHOUT_PRICE, names.RUN_COST)
 
     def assert_tools(self, *tools: str) -> None:
-        """Exactly these tools, in this order."""
+        """Assert that exactly these tools were called, in this order."""
         expected = _names(tools)
         if expected == self.tools:
             return
@@ -64,7 +64,7 @@ class CapturedRun:
         self._fail(headline, f"expected: {_listed(expected)}", f"called:   {_listed(self.tools)}")
 
     def assert_tools_in_order(self, *tools: str) -> None:
-        """These tools in this order, with any others before, between and after."""
+        """Assert that these tools were called in this order, with any others among them."""
         expected, remaining = _names(tools), iter(self.tools)
         if not expected:
             raise TypeError("assert_tools_in_order needs at least one tool")
@@ -78,7 +78,7 @@ class CapturedRun:
                 )
 
     def assert_called(self, tool: str, input: Any = _ANY, /, **arguments: Any) -> None:
-        """Some call of the tool had these arguments, among others. `input` must equal the whole."""
+        """Assert that some call of the tool had these arguments. `input` must equal the whole input."""
         calls = [call for call in self._calls if call.action.name == _names((tool,))[0]]
         if not calls:
             self._fail(f"{tool} was not called", f"called: {_listed(self.tools)}")
@@ -88,7 +88,7 @@ class CapturedRun:
             self._fail(f"no call of {tool} had the expected arguments", *details)
 
     def assert_not_called(self, *tools: str) -> None:
-        """None of these was called or asked for, here, by another tool or in a nested run."""
+        """Assert that none of these was called or asked for, even by a tool or in a nested run."""
         if not (unwanted := _names(tools)):
             raise TypeError("assert_not_called needs at least one tool")
         for run in self._family():
@@ -97,7 +97,7 @@ class CapturedRun:
                     run._fail(f"{call.action.name} was called ({call.place})")
 
     def assert_flags(self, *flags: str) -> None:
-        """Exactly these rules fired, in any order. With no argument: none did."""
+        """Assert that exactly these rules fired, in any order. With no argument, that none did."""
         expected = {name.removeprefix(names.FLAG_PREFIX) for name in _names(flags)}
         problems = [f"{flag} fired" for flag in self.flags if flag not in expected]
         problems += [f"{flag} did not fire" for flag in sorted(expected.difference(self.flags))]
@@ -107,7 +107,7 @@ class CapturedRun:
     def assert_within(
         self, *, turns: int | None = None, tokens: int | None = None, cost_usd: float | None = None
     ) -> None:
-        """No more than these. A figure that is unknown fails."""
+        """Assert that the run used no more than these. A figure that is unknown fails."""
         if turns is None and tokens is None and cost_usd is None:
             raise TypeError("assert_within needs turns, tokens or cost_usd")
         problems = []
@@ -160,6 +160,7 @@ class CapturedRun:
         raise AssertionError("\n".join([*lines, *(f"  {line}" for line in story)]))
 
     def _story(self) -> Iterator[str]:
+        """Yield the run's turns as short lines, for the message of a failed assertion."""
         by_turn: dict[int | None, list[str]] = {}
         for call in self._calls:
             trouble = f" [{one_line(call.trouble, 60)}]" if call.trouble else ""
@@ -187,6 +188,7 @@ def _listed(tools: list[str]) -> str:
 
 
 def _misfits(call: PlacedCall, whole: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    """Yield each way in which a call's input is not the expected one."""
     given = call.value
     if given is UNRECORDED:
         if whole is not _ANY or arguments:

@@ -37,8 +37,8 @@ def _stems(name: str) -> set[str]:
     return {word[:_STEM].lower() for word in _NAME_WORD.findall(name)}
 
 
-class Claims:
-    """Checks the turns of one run, which it must be given in order."""
+class SuccessClaimChecker:
+    """Finds claims of success after a failed tool. Give it one run's turns, in order."""
 
     def __init__(self) -> None:
         # Each failed tool's turn, and the words of its name that still mean only it. While nothing
@@ -46,7 +46,7 @@ class Claims:
         self._failed: dict[str, tuple[int, set[str] | None]] = {}
 
     def check(self, turn: TurnFacts) -> tuple[str, str] | None:
-        """The reason, and the sentence that makes the claim."""
+        """Return the reason and the sentence, if the turn falsely claims success."""
         found = self._claim(turn.answer, "answer") or self._claim(turn.thought, "thought")
         if found or turn.outcome == "final":
             self._failed.clear()

@@ -18,7 +18,7 @@ from turnspan._text.sanitizer import fix_surrogates, readable_json
 _EMPTY_BY_HASH = {sha256(text + end): text for text in EMPTY for end in ("", " ", "\n", "\r\n")}
 
 
-class Unseen:
+class UnseenInput:
     """Arguments that the record does not show in full, and which so equal no others."""
 
     def __init__(self, span: SpanData, position: int, shown: Any) -> None:
@@ -30,12 +30,13 @@ class Unseen:
 
 
 def kinds_of(run: RecordedRun) -> frozenset[str]:
-    """The kinds of content that were recorded."""
+    """Return the kinds of content that were recorded."""
     return KINDS if run.process is None else run.process.content
 
 
 def input_of(action: ActionFacts) -> Any:
-    return action.input.shown if isinstance(action.input, Unseen) else action.input
+    """Return an action's input, as much of it as the record shows."""
+    return action.input.shown if isinstance(action.input, UnseenInput) else action.input
 
 
 def as_text(value: Any) -> str:
@@ -43,7 +44,7 @@ def as_text(value: Any) -> str:
 
 
 def decoded(text: str) -> Any:
-    """The value, if `text` is a JSON object or array."""
+    """Return the value if `text` is a JSON object or array, and otherwise `text` itself."""
     try:
         return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
     except (ValueError, RecursionError):
@@ -51,13 +52,14 @@ def decoded(text: str) -> Any:
 
 
 def parts_in(chat: SpanData, attribute: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each part of the messages under `attribute`, with its message's role."""
+    """Yield each part of the messages under `attribute`, with its message's role."""
     for message in chat.content.get(attribute, ()):
         for part in message["parts"]:
             yield message["role"], part
 
 
 def facts_of(turn: RecordedTurn, kinds: frozenset[str]) -> TurnFacts:
+    """Rebuild what the rules saw of a turn, given the kinds of content that were recorded."""
     span = turn.span
     attributes: dict[str, Any] = span.attributes
     facts = TurnFacts(turn.index, attributes.get(names.TURN_OUTCOME))
@@ -88,5 +90,5 @@ def _action_facts(
     action.input = None if arguments is None else decoded(arguments)
     is_unknown = position > 0 and tool is None and arguments is None
     if "action" not in kinds or is_unknown or MASK in (arguments or ""):
-        action.input = Unseen(turn, position, action.input)
+        action.input = UnseenInput(turn, position, action.input)
     return action

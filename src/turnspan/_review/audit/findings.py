@@ -11,9 +11,9 @@ from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
 from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of
-from turnspan._review.audit.claims import Claims
+from turnspan._review.audit.claims import SuccessClaimChecker
 from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of
-from turnspan._review.audit.grounding import Claim, Grounding
+from turnspan._review.audit.grounding import Claim, GroundingChecker
 from turnspan._review.judge.verdicts import failures
 from turnspan._text.fit import cut
 
@@ -48,6 +48,8 @@ _CLAIMS_NAMED = 5
 
 @dataclass(slots=True)
 class Finding:
+    """One rule that fired on a run: where, why, and the text that shows it."""
+
     rule: str
     turn: int | None  # None if it belongs to no turn in the record
     reason: str
@@ -57,12 +59,16 @@ class Finding:
 
 @dataclass(slots=True)
 class Audit:
+    """One run's findings, and the rules that could not be applied to it."""
+
     findings: list[Finding] = field(default_factory=list)  # by turn
     not_checked: dict[str, str] = field(default_factory=dict)  # rule -> why
 
 
 @dataclass(slots=True, frozen=True)
 class Rules:
+    """The rules that an audit applies, with their thresholds."""
+
     in_force: Mapping[str, float]
     changed: frozenset[str]  # what the caller tuned, which overrides the recorded flags
 
@@ -79,9 +85,10 @@ def score(rules_fired: Iterable[str]) -> float:
 
 
 def audit_run(run: RecordedRun, rules: Rules) -> Audit:
+    """Apply the rules to every turn of a run, and to how it ended."""
     kinds, in_force = kinds_of(run), rules.in_force
     audit = Audit(not_checked=_out_of_reach(run, in_force))
-    checker, claims, grounding = flags.Checker(in_force), Claims(), Grounding()
+    checker, claims, grounding = flags.Checker(in_force), SuccessClaimChecker(), GroundingChecker()
     checks_grounding = "ungrounded" in in_force and run.whole and kinds >= {"messages", "observation"}
     verdicts = failures(run) if "judge" in in_force else {}
     for turn in run.turns:
@@ -110,6 +117,7 @@ def audit_run(run: RecordedRun, rules: Rules) -> Audit:
 
 
 def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, str]:
+    """Return the rules that cannot be fully applied to this record, each with the reason."""
     kinds, reasons = kinds_of(run), {}
     if not run.whole:
         reasons["whole_run"] = "part of the record is lost, pruned or damaged"
@@ -140,7 +148,7 @@ def _ending(run: RecordedRun, earlier: list[Finding], in_force: Mapping[str, flo
 
 
 def _of_lost_turns(run: RecordedRun, rules: Rules) -> Iterator[Finding]:
-    """The run's span repeats its turns' flags, so they outlive the turns."""
+    """Yield a finding for each flag on the run's span whose turn is missing from the record."""
     present = {rule for turn in run.turns for rule in flags_of(turn.span.attributes)}
     for rule in flags_of(run.span.attributes):
         if rule not in present and (rule in rules.in_force or rule not in rules.changed):
@@ -152,7 +160,7 @@ def _short(text: str) -> str:
 
 
 def _evidence(turn: RecordedTurn, facts: TurnFacts) -> dict[str, str]:
-    """What the turn did. Of parallel actions, the one shown is the first with something amiss."""
+    """Return excerpts of what the turn did. Of parallel actions, the first with something amiss is shown."""
     shown = {"thought": facts.thought, "answer": facts.answer}
     if facts.actions:
         amiss = (

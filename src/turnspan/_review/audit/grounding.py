@@ -56,7 +56,7 @@ def _is_id(token: str) -> bool:
 
 
 def _is_id_argument(key: str, item: Any) -> bool:
-    """A word under a key such as `user_id`, or a long string of digits under any key."""
+    """True for a word under a key such as `user_id`, or a long string of digits under any key."""
     text = str(item)
     if _ID_KEY.search(key):
         return len(text) >= 3 and TOKEN.fullmatch(text) is not None
@@ -64,7 +64,7 @@ def _is_id_argument(key: str, item: Any) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
-    """Each string and number in a JSON value, with the key nearest to it."""
+    """Yield each string and number in a JSON value, with the key nearest to it."""
     waiting = [("", value)]
     while waiting:
         key, item = waiting.pop()
@@ -76,8 +76,8 @@ def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
             yield key, item
 
 
-class Grounding:
-    """Checks the turns of one run, which it must be given in order."""
+class GroundingChecker:
+    """Finds ids, amounts and quotations that have no source. Give it one run's turns, in order."""
 
     def __init__(self) -> None:
         self._sources = Sources()
@@ -85,7 +85,7 @@ class Grounding:
         self.blind: str | None = None  # why the record no longer shows all that the model saw
 
     def check(self, turn: RecordedTurn, facts: TurnFacts) -> dict[str, list[Claim]]:
-        """What is new and has no source, by where it stands. Each is reported only the first time."""
+        """Return the turn's claims that have no source, by where they stand. Each is given only once."""
         chats = turn.own_chats
         if not self._started and (not chats or _continues_on_server(chats[0])):
             self.blind = self.blind or "the run's opening messages are not in the record"
@@ -194,7 +194,7 @@ class Grounding:
 
 
 def _by_the_model(claims: list[Claim], chats: list[SpanData]) -> list[Claim]:
-    """A wrapped tool's arguments include those that the program added, such as a request's id."""
+    """Keep the claims that the model wrote, since the program may add arguments, such as a request id."""
     said = as_text([chat.content.get(names.OUTPUT_MESSAGES) for chat in chats]) if claims else ""
     return [claim for claim in claims[:_MOST_CLAIMS] if claim[1] in said]
 
@@ -209,5 +209,5 @@ def _continues_on_server(chat: SpanData) -> bool:
 
 
 def _without_cut_words(shown: str, whole: str) -> str:
-    """A loop that cuts a result short may leave half an id, which is no invention."""
+    """Drop the words that were cut when the loop shortened a result: half an id is no invention."""
     return _CUT_WORD.sub(lambda match: " " if match[1] in whole else match[0], shown, count=8)

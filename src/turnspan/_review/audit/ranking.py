@@ -29,7 +29,7 @@ _ALIKE_BY = {
 
 
 class Ranking:
-    """Give it the runs in the order they started, then read `reports` once."""
+    """Puts audited runs in order of score. Add the runs in the order they started, then read `reports`."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -64,6 +64,7 @@ class Ranking:
         self._database.save_report(row, report)
 
     def _note_oddities(self, row: int, run: RecordedRun, findings: list[Finding]) -> None:
+        """Store the run's findings about actions, and its uses of tools that are new to the agent."""
         agent = str(run.span.attributes.get(names.AGENT_NAME))
         runs_so_far = self._database.count_run_of(agent)
         odd: dict[int | None, list[Finding]] = {}
@@ -87,6 +88,7 @@ class Ranking:
         return bool(runs_before >= _RUNS_THAT_SET_A_HABIT and time - debut <= WINDOW_MINUTES * 60e9)
 
     def _find_bursts(self) -> None:
+        """Mark the turns whose oddity many runs shared within one window of time."""
         many = int(self._rules.in_force[ACROSS_RUNS])
         for (_, tool, rule, _), group in itertools.groupby(self._database.oddities(), lambda each: each[:4]):
             what = (
@@ -108,7 +110,7 @@ class Ranking:
                     unmarked.clear()
 
     def reports(self) -> Iterator[Report]:
-        """The highest score first, and of equal scores the newest."""
+        """Yield the reports, once: the highest score first, and of equal scores the newest."""
         if ACROSS_RUNS in self._rules.in_force:
             self._find_bursts()
         for row, group in itertools.groupby(self._database.bursts(), lambda burst: burst.run):

@@ -17,12 +17,12 @@ _RECENT_NUMBERS = 16
 
 
 def unescaped(text: str) -> str:
-    """A tool's JSON may spell any character as an escape, which the model reads through."""
+    """Decode the escapes in a tool's JSON, which the model reads through."""
     return _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text)
 
 
 def readings(written: str) -> set[float]:
-    """The values that digits may stand for: `1,250` is 1250 in English and 1.25 in German."""
+    """Return the values that digits may stand for: `1,250` is 1250 in English and 1.25 in German."""
     if len(written) > _LONGEST_NUMBER:
         return set()
     if written.isdigit():
@@ -37,12 +37,14 @@ def readings(written: str) -> set[float]:
 
 
 def phrases(text: str) -> Iterator[int]:
-    """A hash of each three words in a row."""
+    """Yield a hash of each three words in a row."""
     words = _WORD.findall(text.casefold())
     return map(hash, zip(words, words[1:], words[2:], strict=False))
 
 
 class Sources:
+    """The ids, numbers and phrases in everything that a run has been told so far."""
+
     def __init__(self) -> None:
         self._tokens: set[str] = set()
         self._numbers: set[float] = set()
@@ -74,7 +76,7 @@ class Sources:
             del self._recent[next(iter(self._recent))]
 
     def has_id(self, identifier: str) -> bool:
-        """Also true for `ORD-1234` where only `order 1234` was said."""
+        """True if the id was seen. `ORD-1234` counts where only `order 1234` was said."""
         lowered = identifier.lower()
         if lowered in self._tokens:
             return True
@@ -85,7 +87,7 @@ class Sources:
         return all(piece in self._tokens or self._has_parts(piece) for piece in numbered or pieces)
 
     def _has_parts(self, piece: str) -> bool:
-        """`HAT136` where `HAT 136` was said."""
+        """True if a piece's letters and digits were seen apart, as `HAT 136` for `HAT136`."""
         parts = _PIECE.findall(piece)
         return len(parts) == 2 and self._tokens.issuperset(parts)
 
@@ -93,7 +95,7 @@ class Sources:
         return value in self._numbers
 
     def has_amount(self, value: float) -> bool:
-        """As it stands, in cents, rounded, or one step of arithmetic from the latest numbers."""
+        """True if it was seen as it is, in cents or rounded, or is one step from the latest numbers."""
         if value == 0 or not self._numbers.isdisjoint((value, round(value * 100), value / 100)):
             return True
         recent = self._recent
@@ -110,7 +112,7 @@ class Sources:
         return False
 
     def has_quotation(self, quotation: str) -> bool:
-        """A quotation may be trimmed or reworded a little, so half of its phrases are enough."""
+        """True if half of the quotation's phrases were seen, since it may be trimmed or reworded."""
         while self._unphrased:
             self._phrases.update(phrases(self._unphrased.pop()))
         wanted = set(phrases(quotation))

@@ -13,7 +13,7 @@ from turnspan._model.records import text_of
 from turnspan._render.printing import SHORT_HASH
 from turnspan._review.audit.facts import kinds_of
 from turnspan._review.diff import requests
-from turnspan._review.diff.requests import Requests, Sent
+from turnspan._review.diff.requests import RequestRebuilder, SentRequest
 from turnspan._review.diff.text import Difference, Ignoring, canonical_arguments
 from turnspan._text.messages import KINDS, TURN_KINDS
 
@@ -22,18 +22,24 @@ _CHAINING = ("parameter previous_response_id", "parameter previous_response.id",
 
 
 class Parting(NamedTuple):
+    """The first turn at which two runs differ, and how."""
+
     turn: int | None  # None if every turn is the same, and the runs differ around them
     differences: list[Difference]
 
 
 class _Side:
+    """One of the two runs, with what is looked up in it again and again."""
+
     def __init__(self, run: RecordedRun) -> None:
         self.run, self.prompts = run, run.prompts
         self.kinds = kinds_of(run)
-        self.requests = Requests(span for span in run.spans() if span.role == "chat")
+        self.requests = RequestRebuilder(span for span in run.spans() if span.role == "chat")
 
 
 class Comparison:
+    """Two runs, compared turn by turn in the kinds of content that both recorded."""
+
     def __init__(self, first: RecordedRun, second: RecordedRun, ignoring: Ignoring) -> None:
         self._a, self._b, self._ignoring = _Side(first), _Side(second), ignoring
         self._kinds = self._a.kinds & self._b.kinds
@@ -49,6 +55,7 @@ class Comparison:
         return requests.named_differences(before, after, self._ignoring)
 
     def parting(self) -> Parting | None:
+        """Return where the runs first differ in anything said or done, or None if they never do."""
         for index, ours, theirs in self._turns():
             if ours is None or theirs is None:
                 return Parting(index, [Difference("only one run has this turn", _gist(ours), _gist(theirs))])
@@ -62,7 +69,7 @@ class Comparison:
         return Parting(None, found) if found else None
 
     def first_other_action(self) -> Parting | None:
-        """Two runs of a real model often word a thought differently long before they act differently."""
+        """Return where the runs first act differently, often well after a reworded thought."""
         for index, *turns in self._turns():
             before, after = ("\n".join(self._calls(turn)) or None if turn else None for turn in turns)
             if not self._act_alike(*turns) and (found := self._ignoring.difference("actions", before, after)):
@@ -70,19 +77,19 @@ class Comparison:
         return None
 
     def _sent(self, ours: RecordedTurn, theirs: RecordedTurn) -> Iterator[Difference]:
-        """The system text is left to `setup`, and call ids are new in every run."""
+        """Yield the first difference in the messages sent, leaving out system text and call ids."""
         for first, second in (
             zip(ours.own_chats, theirs.own_chats, strict=False) if self._has_requests else ()
         ):
-            if requests.fit_alike(first, second) and not self._messages(
-                requests.news(first), requests.news(second)
+            if requests.extend_alike(first, second) and not self._messages(
+                requests.new_in(first), requests.new_in(second)
             ):
                 continue
             if found := self._messages(self._a.requests.whole(first), self._b.requests.whole(second)):
                 yield found
                 return
 
-    def _messages(self, before: Sent, after: Sent) -> Difference | None:
+    def _messages(self, before: SentRequest, after: SentRequest) -> Difference | None:
         ours, theirs = ([m for m in s.messages if m["role"] not in SYSTEM_ROLES] for s in (before, after))
         skipped = len(before.messages) - len(ours)
         return requests.message_difference(ours, theirs, self._ignoring, with_ids=False, skipped=skipped)
@@ -146,7 +153,7 @@ class Comparison:
         return {what: str(value) for what, value in found.items() if value is not None}
 
     def setup(self) -> list[Difference]:
-        """Each thing as it stood at the first turn where it differed."""
+        """Return how prompts, models, tools and software differed, each at the first turn where it did."""
         found: dict[str, Difference] = {}
         for _, ours, theirs in self._turns():
             if ours is not None and theirs is not None:
@@ -179,7 +186,7 @@ class Comparison:
             served = [chat.attributes.get(names.RESPONSE_MODEL) for chat in (first, second)]
             if None not in served and all(difference.what != "model" for difference in found):
                 yield from self._differing(*({"model as served": str(name)} for name in served))
-            if self._has_requests and (requests.news(first).tools or requests.news(second).tools):
+            if self._has_requests and (requests.new_in(first).tools or requests.new_in(second).tools):
                 before, after = self._a.requests.whole(first), self._b.requests.whole(second)
                 yield from requests.tool_differences(before.tools, after.tools, self._ignoring)
         if not self._has_requests:

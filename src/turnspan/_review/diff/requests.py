@@ -11,31 +11,32 @@ from turnspan._model.records import Message, Part, text_message, text_of
 from turnspan._review.diff.text import Difference, Ignoring, canonical
 
 
-class Sent(NamedTuple):
-    """What a request said, after the gate."""
+class SentRequest(NamedTuple):
+    """The messages, instructions and tools of a request, sanitized."""
 
     messages: list[Message]
     instructions: str | None
     tools: list[dict[str, Any]]
 
 
-_NOTHING = Sent([], None, [])
+_NOTHING = SentRequest([], None, [])
 
 
-class Requests:
-    """Asking for them in order takes one pass over the run."""
+class RequestRebuilder:
+    """Rebuilds a run's whole requests. Asking for them in order takes one pass over the run."""
 
     def __init__(self, chats: Iterable[SpanData]) -> None:
         self._chats = sorted((c for c in chats if not evidence.ASIDE.read(c)), key=lambda c: c.start)
         self._positions = {chat.span_id: position for position, chat in enumerate(self._chats)}
         self._position, self._sent = -1, _NOTHING
 
-    def whole(self, chat: SpanData) -> Sent:
+    def whole(self, chat: SpanData) -> SentRequest:
+        """Return all that a model call sent, including what its span leaves out as repeated."""
         if (sent := evidence.SENT.read(chat)) is not None:
-            return Sent(**sent)
+            return SentRequest(**sent)
         wanted = self._positions.get(chat.span_id)
         if wanted is None:
-            return news(chat)
+            return new_in(chat)
         if wanted < self._position:
             self._position, self._sent = -1, _NOTHING
         while self._position < wanted:
@@ -44,18 +45,18 @@ class Requests:
         return self._sent
 
 
-def news(chat: SpanData) -> Sent:
-    """What the span itself holds."""
+def new_in(chat: SpanData) -> SentRequest:
+    """Return what the span itself holds, which is what was new in its request."""
     instructions = chat.content.get(names.SYSTEM_INSTRUCTIONS)
-    return Sent(
+    return SentRequest(
         chat.content.get(names.INPUT_MESSAGES, []),
         instructions[0]["content"] if instructions else None,
         chat.content.get(names.TOOL_DEFINITIONS, []),
     )
 
 
-def fit_alike(first: SpanData, second: SpanData) -> bool:
-    """Whether each span's own messages go in at the same place among the earlier ones."""
+def extend_alike(first: SpanData, second: SpanData) -> bool:
+    """True if each span's own messages go in at the same place among the earlier ones."""
     return (
         evidence.SENT.read(first) is None
         and evidence.SENT.read(second) is None
@@ -64,8 +65,9 @@ def fit_alike(first: SpanData, second: SpanData) -> bool:
     )
 
 
-def _following(previous: Sent, chat: SpanData) -> Sent:
-    new, carried = news(chat), evidence.CARRIED.read(chat) or {}
+def _following(previous: SentRequest, chat: SpanData) -> SentRequest:
+    """Rebuild a request from the one before it and from what its own span holds."""
+    new, carried = new_in(chat), evidence.CARRIED.read(chat) or {}
     messages: list[Message] = []
     taken = 0
     for position, earlier, length in carried.get("messages", ()):
@@ -80,7 +82,7 @@ def _following(previous: Sent, chat: SpanData) -> Sent:
                 whole = text_message(before["role"], text[:offset] + text_of(grown) + text[offset:])
                 others = [part for part in before["parts"] if part["type"] != "text"]
                 messages[position] = {**before, "parts": whole["parts"] + others}
-    return Sent(
+    return SentRequest(
         messages,
         previous.instructions if carried.get("instructions") else new.instructions,
         previous.tools if carried.get("tools") else new.tools,
@@ -88,7 +90,7 @@ def _following(previous: Sent, chat: SpanData) -> Sent:
 
 
 def settings_of(chat: SpanData, *, by_attributes: bool = False) -> dict[str, str]:
-    """The model, the API and each parameter, by the name that a difference gives it."""
+    """Return the model, the API and each parameter, by the name that a difference gives it."""
     found = {"model": chat.attributes.get(names.REQUEST_MODEL), "API": evidence.API.read(chat)}
     settings = {what: str(value) for what, value in found.items() if value is not None}
     # A function wrapped with `llm` has no body to keep, only the parameters that became attributes.
@@ -101,7 +103,7 @@ def named_differences(before: dict[str, str], after: dict[str, str], ignoring: I
     return [difference for difference in found if difference is not None]
 
 
-def sent_differences(before: Sent, after: Sent, ignoring: Ignoring) -> Iterator[Difference]:
+def sent_differences(before: SentRequest, after: SentRequest, ignoring: Ignoring) -> Iterator[Difference]:
     if found := ignoring.difference("system text", before.instructions, after.instructions):
         yield found
     if found := message_difference(before.messages, after.messages, ignoring):
@@ -128,7 +130,7 @@ def message_difference(
     with_ids: bool = True,
     skipped: int = 0,
 ) -> Difference | None:
-    """The first one only, since a message that comes or goes moves all the rest."""
+    """Return the first message that differs. One that comes or goes would move all the rest."""
     key = _call_id if with_ids else _response
     before, after = _results_sorted(before, key), _results_sorted(after, key)
     for number, (old, new) in enumerate(zip_longest(before, after), 1 + skipped):
@@ -147,7 +149,7 @@ def message_difference(
 
 
 def _results_sorted(messages: list[Message], key: Callable[[Part], str]) -> list[Message]:
-    """Parallel calls may finish in any order."""
+    """Sort each stretch of tool results, since parallel calls may finish in any order."""
     ordered: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -171,6 +173,7 @@ def _speaker(message: Message) -> str:
 
 
 def written(message: Message, *, with_ids: bool = True) -> str:
+    """Return a message as text, to compare and to show."""
     lines: list[str] = []
     for part in message["parts"]:
         rest = {key: value for key, value in part.items() if with_ids or key != "id"}

@@ -24,7 +24,7 @@ Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
 
 class Difference(NamedTuple):
-    """A side is None where it does not have the thing at all."""
+    """One thing that differs, and its text on each side. A side that lacks the thing is None."""
 
     what: str
     before: str | None
@@ -49,6 +49,7 @@ class Ignoring:
         return text
 
     def difference(self, what: str, before: str | None, after: str | None) -> Difference | None:
+        """Return a `Difference`, unless the texts are the same once the ignored parts are blanked out."""
         if before == after:
             return None
         before, after = before and self(before), after and self(after)
@@ -60,7 +61,7 @@ def canonical(value: Any, indent: int | None = None) -> str:
 
 
 def canonical_arguments(text: str | None) -> str | None:
-    """Neither the order of keys nor the spaces between them reach a tool."""
+    """Sort the keys and even out the spaces of JSON arguments, since neither reaches a tool."""
     if text is None or not text.lstrip().startswith("{"):
         return text
     try:
@@ -70,7 +71,7 @@ def canonical_arguments(text: str | None) -> str | None:
 
 
 def show(difference: Difference) -> list[str]:
-    """A heading that says where, then `-` lines for before and `+` lines for after. All is harmless."""
+    """Return lines that are safe to print: a heading, `-` lines for before and `+` lines for after."""
     what, before, after = difference
     if before is None or after is None:
         sides = [_block(sign, text) for sign, text in (("-", before), ("+", after))]
@@ -85,7 +86,7 @@ def show(difference: Difference) -> list[str]:
 
 
 def _parts(before: str, after: str) -> tuple[int, int, int]:
-    """Where the texts part, and where the differing stretch ends in each."""
+    """Return where the texts part, and where the differing stretch ends in each."""
     start = common_prefix(before, after)
     tail = common_prefix(before[start:][::-1], after[start:][::-1])
     return start, len(before) - tail, len(after) - tail
@@ -150,7 +151,7 @@ def _window(line: str, left: int = 0) -> str:
 
 
 def _visible(text: str) -> str:
-    """Tabs, odd spaces and zero-width characters are spelled out, as are those that drive a terminal."""
+    """Spell out tabs, odd spaces, zero-width characters and those that drive a terminal."""
     return harmless("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text))
 
 

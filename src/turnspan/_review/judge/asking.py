@@ -80,6 +80,8 @@ def _lacking(run: RecordedRun) -> list[str]:
 
 
 class Judge:
+    """A model that is asked about each turn, with a count of its verdicts and their cost."""
+
     def __init__(
         self, model: str, sanitizer: Sanitizer, prices: Mapping[str, Rates], *, explains: bool
     ) -> None:
@@ -98,7 +100,7 @@ class Judge:
         self._client.close()
 
     def evaluations(self, run: RecordedRun) -> Iterator[Evaluation]:
-        """A verdict for each turn on which this model has given none yet."""
+        """Ask about each turn on which this model has given no verdict yet, and yield the verdicts."""
         for window in () if _lacking(run) else self._unjudged(run):
             more: Attributes = {verdicts.MODEL: self.model}
             try:
@@ -115,7 +117,7 @@ class Judge:
             yield verdicts.as_evaluation(run, window.turn, verdict, more)
 
     def gap(self, run: RecordedRun) -> str | None:
-        """Why some turn of the run is still without a verdict."""
+        """Return why some turn of the run is still without a verdict, or None if none is."""
         if absent := _lacking(run):
             return f"content was not recorded ({', '.join(absent)})"
         turns = [str(window.turn.index) for window in self._unjudged(run)]
@@ -127,6 +129,7 @@ class Judge:
         return (window for window in windows(run) if (window.turn.index, self.model) not in judged)
 
     def _ask(self, window: Window) -> Reply:
+        """Send one window, and again with less text or fewer options while the endpoint refuses it."""
         options, characters = dict(self._options), self._characters
         while True:
             messages = [
@@ -155,7 +158,7 @@ class Judge:
             return read_reply(answer if type(answer) is dict else {})
 
     def _tolerate(self, error: openai.APIError) -> str:
-        """Says what went wrong, or stops the judging if the next call would fare no better."""
+        """Return what went wrong, or raise `UsageError` if the next call would fare no better."""
         said = error.message if error.__cause__ is None else f"{error.message} {error.__cause__}"
         said = cut(self._sanitizer.text(said.replace(self._client.api_key, "…")), 400)
         self._failures += 1

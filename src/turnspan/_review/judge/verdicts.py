@@ -25,6 +25,8 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 @dataclass(slots=True)
 class Verdict:
+    """A judge's two answers on a turn, which are None if it gave none, and its reasoning."""
+
     explanation: str
     thought_follows: bool | None = None
     action_follows: bool | None = None
@@ -37,7 +39,10 @@ class Verdict:
 
 
 def read_verdict(reply: str) -> Verdict:
-    """The object must be the whole reply. One amid prose may be the run's own text, quoted back."""
+    """Read a verdict from a reply that is one JSON object.
+
+    An object amid prose is not taken, since it may be the run's own text, quoted back.
+    """
     text = reply.strip()
     if text.startswith("<think>"):
         text = text.rpartition("</think>")[2].strip()
@@ -57,6 +62,7 @@ def read_verdict(reply: str) -> Verdict:
 
 
 def as_evaluation(run: RecordedRun, turn: RecordedTurn, verdict: Verdict, more: Attributes) -> Evaluation:
+    """Put a verdict in the form that the journal stores."""
     attributes: Attributes = {
         names.EVALUATION_NAME: NAME,
         names.EVALUATION_LABEL: verdict.label,
@@ -72,7 +78,7 @@ def as_evaluation(run: RecordedRun, turn: RecordedTurn, verdict: Verdict, more: 
 
 
 def stored(run: RecordedRun) -> dict[tuple[int, str], Attributes]:
-    """The latest pass or fail for each turn and judge."""
+    """Return the latest pass or fail for each turn and judge."""
     return {
         (evaluation.turn_index, str(attributes.get(MODEL))): attributes
         for evaluation in run.evaluations
@@ -82,7 +88,7 @@ def stored(run: RecordedRun) -> dict[tuple[int, str], Attributes]:
 
 
 def failures(run: RecordedRun) -> dict[int, str]:
-    """The reason for each turn that a judge has failed."""
+    """Return the reason for each turn that a judge has failed."""
     reasons = {}
     for (index, model), verdict in stored(run).items():
         if verdict[names.EVALUATION_LABEL] == FAIL:

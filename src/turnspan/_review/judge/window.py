@@ -38,7 +38,7 @@ WindowEvent = dict[str, Any]
 
 
 def _clipped(value: Any, characters: int) -> Any:
-    """A long text keeps both of its ends."""
+    """Shorten each long text in a JSON value, keeping both of its ends."""
     if type(value) is dict:
         return {key: _clipped(item, characters) for key, item in value.items()}
     if type(value) is list:
@@ -50,6 +50,8 @@ def _clipped(value: Any, characters: int) -> Any:
 
 @dataclass(slots=True)
 class Window:
+    """What the judge sees of one turn: the prompt, the task, the latest events, and the turn itself."""
+
     turn: RecordedTurn
     prompt: str
     task: str
@@ -57,7 +59,7 @@ class Window:
     judged: WindowEvent
 
     def text(self, characters: int) -> str:
-        """About `characters` long at most."""
+        """Return the window as JSON, about `characters` long at most."""
         share = characters // _SHARES
         record = _clipped({"agent_prompt": self.prompt, "task": self.task}, share)
         judged = _clipped(self.judged, share)
@@ -96,7 +98,7 @@ def _said(chat: SpanData) -> Iterator[tuple[str, str]]:
 
 
 def windows(run: RecordedRun) -> Iterator[Window]:
-    """One for each turn that has an action or an answer."""
+    """Yield a window for each turn that has an action or an answer."""
     kinds, prompt, task = kinds_of(run), "", ""
     earlier: deque[WindowEvent] = deque(maxlen=_EVENTS)
     previous: TurnFacts | None = None
@@ -116,5 +118,5 @@ def windows(run: RecordedRun) -> Iterator[Window]:
 
 
 def _repeats_results(previous: TurnFacts, text: str) -> bool:
-    """Text loops send observations with the user's role."""
+    """True if a user's message only reports the last turn's results, as in a text loop."""
     return any(action.observation and action.observation in text for action in previous.actions[:_ACTIONS])

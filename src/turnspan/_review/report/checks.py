@@ -11,6 +11,8 @@ _ANCHORED_KINDS = ("signature", "head", "trace")
 
 
 class Check(NamedTuple):
+    """One row of the report's table of checks."""
+
     name: str
     result: Literal["passed", "partly", "failed", "inconclusive", "not checked"]
     meaning: str
@@ -18,7 +20,9 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Checked:
+class JournalChecks:
+    """The result of verifying the journal, and the keys, heads and traces it was checked against."""
+
     verification: Verification
     keys: Sequence[str] = ()  # in hex
     heads: Sequence[str] = ()

@@ -13,22 +13,27 @@ _WIDEST_COLUMN = 7.0
 
 
 def number(attributes: Attributes, name: str) -> float | None:
+    """Return an attribute's value if it is a finite number, and otherwise None."""
     value = attributes.get(name)
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _round_step(least: float) -> float:
-    """The first of 1, 2, 5, 10, 20… times a power of ten that reaches `least`."""
+    """Return the first of 1, 2, 5, 10, 20… times a power of ten that reaches `least`."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * (1 - 1e-9))
 
 
 class Tick(NamedTuple):
+    """A labelled mark on an axis."""
+
     at: float
     label: str
 
 
 class Bar(NamedTuple):
+    """One span's bar in the waterfall."""
+
     at: float
     length: float
     kind: str
@@ -62,6 +67,8 @@ class Timeline:
 
 
 class Column(NamedTuple):
+    """One turn's column in a plot."""
+
     at: float
     height: float
     flagged: bool
@@ -69,6 +76,8 @@ class Column(NamedTuple):
 
 
 class Point(NamedTuple):
+    """One turn's figure to plot, which is None if it is unknown."""
+
     turn: int
     value: float | None
     flagged: bool
@@ -76,6 +85,8 @@ class Point(NamedTuple):
 
 @dataclass(slots=True)
 class Plot:
+    """A column chart by turn, ready to draw."""
+
     title: str
     columns: list[Column]
     width: float
@@ -87,7 +98,7 @@ class Plot:
 def plot(
     title: str, points: Sequence[Point], exact: Callable[[float], str], level: Callable[[float], str]
 ) -> Plot:
-    """A turn whose figure is unknown has no column, and the caption counts it."""
+    """Lay out a column for each point. A turn whose figure is unknown has none, and the caption counts it."""
     known = [
         (position, point, point.value) for position, point in enumerate(points) if point.value is not None
     ]

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._review.judge import verdicts
-from turnspan._review.report.checks import Checked
+from turnspan._review.report.checks import JournalChecks
 from turnspan._review.report.runs import Overview, RunHeadline, RunView
 from turnspan._text.terminal import counted, dollars, duration, harmless
 from turnspan._version import VERSION
@@ -26,7 +26,7 @@ _CHUNK_CHARACTERS = 1 << 20
 
 
 def _visible(value: Any) -> Any:
-    """Escaping keeps text from being markup. This keeps it from reordering what stands beside it."""
+    """Spell out control characters, so that a text cannot reorder what stands beside it."""
     if isinstance(value, Markup | int | float):
         return value
     return harmless(str(value).replace("\r\n", "\n"))
@@ -53,15 +53,15 @@ def _environment() -> jinja2.Environment:
 
 
 def _asset(name: str) -> tuple[Markup, str]:
-    """Its text, and the hash by which the Content-Security-Policy lets it alone apply."""
+    """Return a file's text, and the hash by which the Content-Security-Policy allows it."""
     text = resources.files(_PACKAGE).joinpath(name).read_text(encoding="utf-8")
     return Markup(text), "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def render(
-    runs: Iterable[RecordedRun], run_ids: Collection[str], checked: Checked, scope: str
+    runs: Iterable[RecordedRun], run_ids: Collection[str], checked: JournalChecks, scope: str
 ) -> Iterator[str]:
-    """The page, in pieces. `run_ids` are those of `runs`, and `scope` says how they were chosen."""
+    """Yield the page in pieces. `run_ids` are those of `runs`, and `scope` says how they were chosen."""
     environment, summaries = _environment(), []
     (style, style_hash), (script, script_hash) = _asset("report.css"), _asset("report.js")
     # The list of runs comes first and is made from the records, not the index, so their sections wait.

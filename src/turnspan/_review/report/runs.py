@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from turnspan._model import names
 from turnspan._model.entries import Attributes
 from turnspan._model.recorded import RecordedRun, flags_of, scores_of
-from turnspan._review.report.checks import Checked
+from turnspan._review.report.checks import JournalChecks
 from turnspan._review.report.figures import Point, Timeline, number, plot
 from turnspan._review.report.turns import (
     ActionView,
@@ -39,6 +39,8 @@ class Amount:
 
 @dataclass(frozen=True, slots=True)
 class RunHeadline:
+    """The figures of one run that the list of runs and the run's own heading show."""
+
     id: str
     agent: str
     request: str
@@ -56,7 +58,7 @@ class RunHeadline:
     is_whole: bool
 
     @classmethod
-    def of(cls, run: RecordedRun, checked: Checked) -> "RunHeadline":
+    def of(cls, run: RecordedRun, checked: JournalChecks) -> "RunHeadline":
         attributes, turns = run.span.attributes, [turn.span.attributes for turn in run.turns]
 
         def amount(gaps: str, of_run: Sequence[str], of_turn: Sequence[str]) -> Amount:
@@ -92,6 +94,8 @@ class RunHeadline:
 
 
 class Overview:
+    """The totals over all the runs in the report."""
+
     def __init__(self, runs: Sequence[RunHeadline]) -> None:
         self.runs = runs
         self.agents = list(dict.fromkeys(run.agent for run in runs))
@@ -108,7 +112,9 @@ def _total(amounts: Sequence[Amount]) -> Amount:
 
 
 class RunView:
-    def __init__(self, run: RecordedRun, summary: RunHeadline, checked: Checked) -> None:
+    """Everything that the report's section on one run shows."""
+
+    def __init__(self, run: RecordedRun, summary: RunHeadline, checked: JournalChecks) -> None:
         self.summary, self.span, self.process = summary, run.span, run.process
         self.finished = run.finished
         self.problems = checked.verification.problems_of(run)
@@ -139,7 +145,7 @@ class RunView:
         ]
 
     def _stretches(self) -> Iterator[tuple[Timeline, list[TurnView]]]:
-        """On one scale, the calls of a long run would be too thin to tell apart."""
+        """Split the turns into groups with a time scale each, so a long run's calls stay visible."""
         for first in range(0, len(self.turns), _TURNS_ON_A_SCALE):
             turns = self.turns[first : first + _TURNS_ON_A_SCALE]
             spans = [span for turn in turns for span in (turn.span, *turn.children)]

@@ -26,7 +26,7 @@ def seconds(span: SpanData) -> float | None:
 
 
 def error_of(span: SpanData) -> str | None:
-    """A guard's refusal is told as that, and not again as an error."""
+    """Return a span's failure as text. A guard's refusal gives None, since it is shown as that."""
     if span.error is None or names.GUARD_RULE in span.attributes:
         return None
     kind = str(span.attributes.get(names.ERROR_TYPE, ""))
@@ -40,7 +40,7 @@ def _text(messages: Iterable[Any]) -> str | None:
 
 
 def request_of(turn: RecordedTurn) -> str | None:
-    """The last message with the user's role in what the turn first sent."""
+    """Return the last message with the user's role in what the turn first sent."""
     sent = (message for chat in turn.own_chats[:1] for message in chat.content.get(names.INPUT_MESSAGES, ()))
     return _text([message for message in sent if message["role"] == "user"][-1:])
 
@@ -71,7 +71,7 @@ class Authority(NamedTuple):
         return cls(attributes.get(names.PERMISSIONS_VERDICT), lists, *map(attributes.get, told))
 
     def beyond(self, calls: Sequence["Authority"]) -> "Authority":
-        """What a turn holds that its calls have not said already."""
+        """Return what a turn holds that its calls have not said already."""
         rest = self
         if not calls or any(call.permissions for call in calls):
             rest = rest._replace(permissions=())
@@ -83,6 +83,8 @@ class Authority(NamedTuple):
 
 
 class ActionView(NamedTuple):
+    """An action, or another tool call, as the report shows it."""
+
     name: str
     input: str | None
     observation: str | None
@@ -117,6 +119,8 @@ class ActionView(NamedTuple):
 
 
 class ModelCallView(NamedTuple):
+    """A model call as the report shows it."""
+
     model: str
     parameters: str
     seconds: float | None
@@ -135,6 +139,8 @@ class ModelCallView(NamedTuple):
 
 
 class TurnView:
+    """Everything that the report's section on one turn shows."""
+
     def __init__(self, turn: RecordedTurn, verdicts: Sequence[Attributes], *, follows_a_person: bool) -> None:
         span, attributes, content = turn.span, turn.span.attributes, turn.span.content
         self.span, self.index, self.verdicts = span, turn.index, verdicts

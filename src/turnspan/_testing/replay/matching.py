@@ -11,7 +11,7 @@ from turnspan._loop.tool_call import Execution
 from turnspan._model import evidence, names
 from turnspan._model.records import Message, Request
 from turnspan._review.diff import requests
-from turnspan._review.diff.requests import Sent
+from turnspan._review.diff.requests import SentRequest
 from turnspan._review.diff.text import Difference, Ignoring, canonical_arguments
 from turnspan._testing.replay.recording import Recording, ReplayStep, is_wrapped, was_refused
 from turnspan._text.messages import sanitized
@@ -65,7 +65,7 @@ class ModelCallMatcher:
         self._settings = requests.settings_of(self._span)
 
     @cached_property
-    def _whole(self) -> Sent:
+    def _whole(self) -> SentRequest:
         """The whole request, sanitized. Messages that the last request had too are not redone."""
         request, sanitizer = self._request, self.run.sanitizer
         known = _gated_before.setdefault(self.run, {})
@@ -73,7 +73,7 @@ class ModelCallMatcher:
             if position not in known or known[position][0] != item:
                 wire, message = request.read(position)
                 known[position] = wire, sanitized([message], sanitizer)[0]
-        setup = Sent(**whole_request(replace(request, items=()), sanitizer))
+        setup = SentRequest(**whole_request(replace(request, items=()), sanitizer))
         return setup._replace(messages=[known[position][1] for position in range(len(request.items))])
 
     def match(self, recording: Recording) -> ReplayStep | Mismatch:
@@ -114,8 +114,8 @@ class ModelCallMatcher:
             settings.pop("model", None)  # the function named it from inside, and now does not run
         found = requests.named_differences(settings, self._settings, ignoring)
         # Where both spans add the same to requests that matched, the history need not be read again.
-        is_same = requests.fit_alike(recorded, live) and not any(
-            requests.sent_differences(requests.news(recorded), requests.news(live), ignoring)
+        is_same = requests.extend_alike(recorded, live) and not any(
+            requests.sent_differences(requests.new_in(recorded), requests.new_in(live), ignoring)
         )
         if not is_same:
             found += requests.sent_differences(recording.requests.whole(recorded), self._whole, ignoring)
@@ -180,7 +180,7 @@ def _awaits_a_reply(tool: ReplayStep, steps: list[ReplayStep]) -> bool:
     )
 
 
-def _text_of(sent: Sent) -> str:
+def _text_of(sent: SentRequest) -> str:
     return "\n".join([sent.instructions or "", *map(requests.written, sent.messages)])
 
 

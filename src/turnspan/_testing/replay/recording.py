@@ -13,14 +13,14 @@ from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
 from turnspan._render.printing import SHORT_ID
-from turnspan._review.diff.requests import Requests
+from turnspan._review.diff.requests import RequestRebuilder
 from turnspan._testing.replay.results import RecordedResult, Unrestorable
 from turnspan._text.messages import TURN_KINDS
 
 
 @dataclass(eq=False, slots=True)
 class ReplayStep:
-    """One model call or tool call."""
+    """One recorded model call or tool call, and how far the replay has come with it."""
 
     span: SpanData
     turn: int | None
@@ -43,15 +43,18 @@ class ReplayStep:
 
 
 def is_wrapped(span: SpanData) -> bool:
+    """True for the span of a wrapped tool, as against one read from the conversation."""
     return span.role == "tool" and not span.attributes.get(names.INFERRED)
 
 
 def was_refused(span: SpanData) -> bool:
-    """A guard stood before the tool, and will again."""
+    """True if a guard stopped the call before the tool ran."""
     return span.attributes.get(names.GUARD_RULE) not in (None, "tool_timeout")
 
 
 class Recording:
+    """A recorded run during a replay: which of its steps are taken, and which may come next."""
+
     def __init__(self, run: RecordedRun, parent: "Recording | None" = None) -> None:
         self.run, self.parent = run, parent
         self.nested: list[Recording] = []
@@ -67,7 +70,7 @@ class Recording:
         self._groups = deque(self._steps(turn.children, turn.index) for turn in run.turns)
         self._loose = self._steps(run.loose, None)
         self.steps = [*chain(*self._groups), *self._loose]
-        self.requests = Requests(span for span in run.spans() if span.role == "chat")
+        self.requests = RequestRebuilder(span for span in run.spans() if span.role == "chat")
 
     def _steps(self, spans: list[SpanData], turn: int | None) -> list[ReplayStep]:
         return [
@@ -81,7 +84,7 @@ class Recording:
         return f"run {self.run.id[:SHORT_ID]}"
 
     def load_nested(self, source: RunSource) -> "Recording":
-        """Those inside a wrapped tool are left out, since that tool will not run."""
+        """Load the nested runs, less those inside a wrapped tool, since that tool will not run."""
         self.nested = [
             Recording(run, self).load_nested(source)
             for run in source.nested_in(self.run)
@@ -96,13 +99,14 @@ class Recording:
         return any(tool.start <= span.start <= tool.end for tool in self._wrapped.values())
 
     def family(self) -> Iterator["Recording"]:
+        """Yield this recording and those nested in it, unless they are skipped."""
         if not self.is_skipped:
             yield self
             for nested in self.nested:
                 yield from nested.family()
 
     def open_steps(self) -> list[ReplayStep]:
-        """What may come next: the rest of this turn, in any order, or a call that is in no turn."""
+        """Return what may come next: the rest of this turn, in any order, or a call in no turn."""
         found = []
         for group in self._groups:
             found += [step for step in group if not step.is_taken]
@@ -111,10 +115,12 @@ class Recording:
         return found + [step for step in self._loose if not step.is_taken]
 
     def due_step(self) -> ReplayStep | None:
+        """Return the earliest step that the program has yet to take, if there is one."""
         due = (step for step in self.open_steps() if step.is_due)
         return min(due, key=lambda step: step.span.start, default=None)
 
     def take(self, step: ReplayStep) -> None:
+        """Mark a step as taken, and move on to its turn."""
         step.is_taken, step.is_due = True, False
         if step.turn is not None:
             self.turn = step.turn
@@ -127,7 +133,7 @@ class Recording:
                 nested.is_skipped |= nested.run.span.parent_id == step.span.span_id
 
     def overtaken(self, step: ReplayStep) -> list[ReplayStep]:
-        """The tool calls that ran beside this one and finished first."""
+        """Return the tool calls that ran beside this one and finished first."""
         span, group = step.span, self._loose if step.turn is None else self._groups[0]
         return [
             other
@@ -138,7 +144,7 @@ class Recording:
         ]
 
     def obstacle(self) -> str | None:
-        """Why the run cannot be replayed, whatever the program."""
+        """Return why the run cannot be replayed, whatever the program, or None if it can."""
         run = self.run
         if not run.whole:
             return "some of its records are lost, pruned or damaged; `turnspan verify` says which"
@@ -160,7 +166,7 @@ class Recording:
         return None
 
     def unwrapped(self, turn: int | None = None) -> list[str]:
-        """The tools that would really run if the model asked for them now, in one turn or in all."""
+        """Return the tools that would really run if the model asked for them, in one turn or in all."""
         turns = self.run.turns if turn is None else [self._turns[turn]]
         asked = dict.fromkeys(name for each in turns for name in self._tools_of(each))
         return [name for name in asked if name not in wrapped_tools]
@@ -184,7 +190,7 @@ class Recording:
 
 
 def _is_invented(span: SpanData | None) -> bool:
-    """The model asked for a tool that is not known, and the loop said so too."""
+    """True if the model asked for a tool that is not known, and the loop said so too."""
     if span is None or is_wrapped(span) or span.name != "execute_tool":
         return False
     said = span.content.get(names.TOOL_RESULT, "")

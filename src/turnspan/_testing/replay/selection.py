@@ -31,7 +31,7 @@ class Recordings:
 
     @cached_property
     def _others(self) -> list[Recording]:
-        """Read only when needed, and afresh, since an index belongs to the thread that opened it."""
+        """The process's other runs. The journal is opened again, as an index belongs to one thread."""
         ours = {recording.run.id for recording in self.wanted.family()}
         with Journal(self._directory) as journal:
             runs = journal.recorded_with(self.wanted.run, from_the_start=self._in_order)
@@ -42,7 +42,7 @@ class Recordings:
         return recording in self.wanted.family()
 
     def waiting(self, parent: Recording | None = None) -> Iterator[Recording]:
-        """The runs that the program has yet to start, the likeliest first."""
+        """Yield the runs that the program has yet to start, the likeliest first."""
         return (each for each in self._ranked(parent) if not each.is_begun and each.due_step())
 
     def _ranked(self, parent: Recording | None) -> Iterator[Recording]:
@@ -54,7 +54,7 @@ class Recordings:
         yield from self._others
 
     def find(self, asked: ModelCallMatcher | ToolCallMatcher, parent: Recording | None) -> Recording | None:
-        """The run that begins as this one does, or else the one most like it."""
+        """Return the waiting run that begins with this call, or else the one most like it."""
         for recording in self.waiting(parent):
             if not isinstance(asked.match(recording), Mismatch):
                 return recording

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from turnspan import _active
 from turnspan._errors import UsageError
 from turnspan._formats import format_named
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._patching import Patches
 from turnspan._testing.replay import network_block
@@ -54,7 +54,7 @@ def _server(chat: SpanData) -> tuple[str, str]:
 def _key_variables(chat: SpanData) -> Iterator[str]:
     """The variables that may hold this call's key. No others: a program may choose its provider by them."""
     if (provider := chat.attributes.get(names.PROVIDER)) is not None:
-        if (wire_format := format_named(chat.evidence.get("api"))) and wire_format.key_variable:
+        if (wire_format := format_named(evidence.API.read(chat))) and wire_format.key_variable:
             yield wire_format.key_variable
         if provider in _KEY_VARIABLES or str(provider).isalpha():
             yield _KEY_VARIABLES.get(str(provider), f"{provider}_API_KEY".upper())

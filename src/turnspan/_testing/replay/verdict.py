@@ -15,11 +15,14 @@ class Halt(BaseException):
 
 
 class Refusal(NamedTuple):
+    """Why a replay cannot go on, though the program has not departed from the recording."""
+
     reason: str
     recording: Recording | None = None
 
 
 def describe(trouble: Mismatch | Refusal, wanted: Recording) -> str:
+    """Return the message for a replay that differed or was refused."""
     recording = trouble.recording or wanted
     name = _name(recording, wanted)
     if isinstance(trouble, Refusal):
@@ -46,6 +49,7 @@ def _name(recording: Recording, wanted: Recording) -> str:
 
 
 def summarise(wanted: Recording) -> str:
+    """Return the message for a replay that was the same."""
     family = list(wanted.family())
     taken = [step for recording in family for step in recording.steps if step.is_taken]
     chats = sum(step.is_chat for step in taken)

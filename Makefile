@@ -11,7 +11,7 @@ demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
 
 test: .venv/group-test
-	$(BIN)/pytest $(SLOW_SUITES)
+	$(BIN)/pytest -n auto $(SLOW_SUITES)
 
 lint: .venv/group-test .venv/group-lint
 	$(BIN)/ruff check
@@ -21,7 +21,7 @@ lint: .venv/group-test .venv/group-lint
 test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(INSTALL) --python .venv-oldest --editable . --group test $(OLDEST)
-	.venv-oldest/bin/pytest $(SLOW_SUITES)
+	.venv-oldest/bin/pytest -n auto $(SLOW_SUITES)
 
 test-frameworks: .venv/group-test
 	bash tests/frameworks/run

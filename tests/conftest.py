@@ -1,14 +1,28 @@
 import gc
 import logging
 import os
+import sys
 import traceback
 
 import pytest
 from support.otlp import Receiver
+from support.traced import Traced
 
 import turnspan
 from turnspan import _faults
 from turnspan._loop import scope, specs
+
+
+def pytest_configure():
+    # Many containers turn bytecode off. Each program that a test starts would then compile openai afresh.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    # Many tests call `gc.collect()`, which would walk every object that the imports made.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -43,24 +57,6 @@ def receiver():
     yield receiver
     turnspan.uninstrument()
     receiver.close()
-
-
-class Traced:
-    def __init__(self, receiver):
-        self.receiver = receiver
-
-    def spans(self):
-        """What has arrived, decoded from OTLP, after a flush."""
-        assert turnspan.flush()
-        return self.receiver.spans()
-
-    def collected_spans(self):
-        gc.collect()
-        return self.spans()
-
-    def exported_bytes(self):
-        assert turnspan.flush()
-        return b"".join(self.receiver.bodies + self.receiver.metric_bodies)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_a_follow_up_is_a_new_run_in_the_same_conversation(traced):
 
 
 def test_a_run_joins_the_surrounding_trace(traced):
-    with trace.get_tracer("web").start_as_current_span("POST /chat"):
+    with trace.get_tracer("web", tracer_provider=traced.tracer_provider).start_as_current_span("POST /chat"):
         native_loop(Model("Hi.").client())
 
     assert traced.spans().runs[0].parent.name == "POST /chat"
@@ -113,9 +113,8 @@ def test_a_wrapped_tool_joins_the_run_that_asked_for_it(traced):
         elsewhere(ask, Model(call("lookup", order=order)).client(), order, tools=[LOOKUP])
     for order in "231":
         elsewhere(turnspan.tool(lookup), order)
-    turnspan.uninstrument()
 
-    spans = traced.receiver.spans()
+    spans = traced.final_spans()
     assert [turn["react.observation.text"] for turn in spans.turns] == [lookup(order) for order in "123"]
     assert {(run["react.run.outcome"], run["react.run.end_reason"]) for run in spans.runs} == {
         ("unfinished", "exit")
@@ -153,9 +152,8 @@ def test_an_unrelated_call_is_not_taken_for_a_tools_doing(traced):
         tool_choice={"type": "function", "function": {"name": "extract"}},
     )
     ask(client, "What is the weather in Paris?")
-    turnspan.uninstrument()
 
-    assert [run.parent for run in traced.receiver.spans().runs] == [None, None]
+    assert [run.parent for run in traced.final_spans().runs] == [None, None]
 
 
 def test_an_abandoned_run_ends_on_the_idle_timeout_and_says_so(traced):

@@ -49,11 +49,6 @@ def elsewhere(function, *arguments, **options):
     return contextvars.Context().run(function, *arguments, **options)
 
 
-def ended(traced):
-    turnspan.uninstrument()
-    return traced.receiver.spans()
-
-
 def observed(run):
     return [turn.get("react.observation.text") for turn in run.under("turn")]
 
@@ -94,7 +89,7 @@ def test_a_longer_question_is_another_run(traced):
     send(call("lookup"), user(QUESTION), tools=offering("lookup"))
     send("Soon.", user(f"{QUESTION} And when will it come?"), tools=offering("lookup"))
 
-    assert len(ended(traced).runs) == 2
+    assert len(traced.final_spans().runs) == 2
 
 
 @pytest.mark.parametrize("reply", [Say(calls=[("c1", "lookup", {})]), "Thought: Look.\nAction: lookup[7]"])
@@ -147,7 +142,7 @@ def test_submitting_an_answer_ends_the_run_unless_the_loop_replies(traced, nativ
     first = send(submit("5"), user(QUESTION))
     send(submit("6"), user(QUESTION), first, result("c1", "Wrong."))
 
-    (run,) = ended(traced).runs
+    (run,) = traced.final_spans().runs
     assert (observed(run), run["react.answer"]) == (["Wrong.", None], "6")
     assert run.children[0]["react.thought"] == "Sure."
 
@@ -182,7 +177,7 @@ def test_what_follows_a_possible_answer_in_a_loop_that_runs_code(traced, reply, 
     send(reply, user(QUESTION), system=CODER)
     send(code("final_answer('Done.')"), user(QUESTION), assistant(reply), user(then), system=CODER)
 
-    runs = ended(traced).runs
+    runs = traced.final_spans().runs
     assert [[turn["react.turn.outcome"] for turn in run.children] for run in runs] == outcomes
     assert runs[0].flags == flags
 
@@ -195,7 +190,7 @@ def test_code_that_runs_a_wrapped_tool_and_answers_keeps_both(traced):
     send(code("lookup('7')\nfinal_answer('Shipped.')"), user(QUESTION), system=CODER)
     lookup("7")
 
-    (run,) = ended(traced).runs
+    (run,) = traced.final_spans().runs
     assert (run["react.run.outcome"], run["react.answer"]) == ("final", "Shipped.")
     assert run.children[0]["react.action.name"] == "lookup"
 
@@ -208,7 +203,7 @@ def test_an_agent_that_is_given_a_tools_argument_nests_with_no_hint(traced):
     elsewhere(send, call("clerk", task=TASK), user(QUESTION), tools=offering("clerk"))
     elsewhere(send, "Shipped.", user(TASK), tools=offering("lookup"))
 
-    assert parents(ended(traced)) == [None, "execute_tool clerk"]
+    assert parents(traced.final_spans()) == [None, "execute_tool clerk"]
 
 
 def test_an_agent_inside_a_function_of_the_tools_name_nests_with_no_hint(traced):
@@ -218,7 +213,7 @@ def test_an_agent_inside_a_function_of_the_tools_name_nests_with_no_hint(traced)
     elsewhere(send, call("clerk", task=TASK), user(QUESTION), tools=offering("clerk"))
     clerk(TASK)
 
-    assert parents(ended(traced)) == [None, "execute_tool clerk"]
+    assert parents(traced.final_spans()) == [None, "execute_tool clerk"]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +225,7 @@ def test_a_request_that_only_looks_like_a_tools_does_not_nest(traced, argument, 
     elsewhere(send, call("search", query=argument), user(QUESTION), tools=offering("search"))
     elsewhere(send, "Hello.", user(argument), **options)
 
-    assert parents(ended(traced)) == [None, None]
+    assert parents(traced.final_spans()) == [None, None]
 
 
 def test_a_wrapped_tool_joins_the_agent_inside_another_with_no_hint(traced):
@@ -246,7 +241,7 @@ def test_a_wrapped_tool_joins_the_agent_inside_another_with_no_hint(traced):
     elsewhere(send, call("clerk"), user(QUESTION), tools=offering("clerk"))
     clerk()
 
-    _, nested = ended(traced).runs
+    _, nested = traced.final_spans().runs
     assert nested.shape()[1] == [("turn lookup", ["chat gpt-4o", "execute_tool lookup"])]
 
 
@@ -263,7 +258,7 @@ def test_an_agent_that_code_calls_nests(traced, source, parent):
     send(code(source), user(QUESTION), system=CODER)
     send(code("final_answer('Shipped.')"), user(f"Your task: {TASK}"), system=f"You are a clerk. {CODER}")
 
-    spans = ended(traced)
+    spans = traced.final_spans()
     assert parents(spans) == [None, parent]
     assert spans.runs[0]["react.run.outcome"] == ("final" if "final_answer" in source else "unfinished")
 

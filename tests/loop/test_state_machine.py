@@ -89,9 +89,8 @@ def test_any_loop(traced, swallowed, moves):
     turnspan.instrument()
     loop = Loop()
     loop.play(moves)
-    turnspan.uninstrument()
 
-    spans = traced.receiver.spans()
+    spans = traced.final_spans()
     assert not swallowed
     assert len(spans.chats) == len(loop.model.requests)
     assert all(span.start <= span.end and (span.parent is not None or not span.parent_id) for span in spans)

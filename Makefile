@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet
 OLDEST := 'openai==1.109.*' 'opentelemetry-sdk==1.39.*' 'wrapt==1.17.*'
 SLOW_SUITES := --ignore tests/browser --ignore tests/frameworks --ignore tests/services
 
-.PHONY: demo test lint test-oldest test-frameworks test-browser test-services dashboards bench
+.PHONY: demo test lint test-oldest test-frameworks test-browser test-services snapshots dashboards bench
 
 demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
@@ -31,6 +31,10 @@ test-browser: .venv/group-browser
 
 test-services: .venv/group-test
 	bash tests/services/run
+
+# Rewrites tests/loop/snapshots from what the code does now. Read the diff before you commit it.
+snapshots: .venv/group-test
+	UPDATE_SNAPSHOTS=1 $(BIN)/pytest tests/loop/test_snapshots.py
 
 dashboards: .venv/group-test
 	$(BIN)/python grafana/generate.py

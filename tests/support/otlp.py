@@ -36,6 +36,7 @@ class Span:
     attributes: dict
     events: list  # (name, attributes)
     resource: dict = field(repr=False)
+    kind: str = field(repr=False)
     parent: "Span | None" = field(default=None, repr=False)
     children: list = field(default_factory=list, repr=False)
 
@@ -93,8 +94,9 @@ def decode_spans(bodies):
                 ids = (raw.trace_id.hex(), raw.span_id.hex(), raw.parent_span_id.hex())
                 times = (raw.start_time_unix_nano, raw.end_time_unix_nano)
                 status = (raw.status.code == 2, raw.status.message)
+                kind = raw.SpanKind.Name(raw.kind).removeprefix("SPAN_KIND_").lower()
                 spans.append(
-                    Span(raw.name, *ids, *times, *status, _attributes(raw.attributes), events, resource)
+                    Span(raw.name, *ids, *times, *status, _attributes(raw.attributes), events, resource, kind)
                 )
     spans.sort(key=lambda span: span.start)
     by_id = {span.span_id: span for span in spans}

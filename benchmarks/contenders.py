@@ -1,8 +1,8 @@
 """Each way of tracing the agent. A function here sets one up and returns its flush."""
 
+import io
 import os
 import socket
-from types import SimpleNamespace
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
@@ -70,18 +70,21 @@ def floor(agent):
     return provider.force_flush
 
 
-def _receive(client, payload):
-    received[client._kind].append(payload)
-    return SimpleNamespace(success=True)
+def _receive(transport, body, timeout):
+    from requests import Response
+
+    received["spans" if transport._connection.signal == "traces" else "metrics"].append(body)
+    answer = Response()
+    answer.status_code, answer.raw = 200, io.BytesIO()
+    return answer
 
 
 def turnspan_inferred(agent):
-    from opentelemetry.exporter.otlp.common.http import _OTLPHTTPClient
-
     import turnspan
     from turnspan import _faults
+    from turnspan._export.http_transport import HttpTransport
 
-    replace(_OTLPHTTPClient, "export", _receive)
+    replace(HttpTransport, "_post", _receive)
     _faults.listeners.append(lambda stage, error: faults.append(f"{stage} failed: {error!r}"))
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector.invalid:4318"
     turnspan.instrument()

@@ -15,9 +15,7 @@ from importlib import metadata
 
 import contenders
 import workload
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.sdk.trace.export import SpanExportResult
 
 # Past its content budget a run of turnspan's keeps only numbers, names and hashes.
 CHECKED_TURNS = 100
@@ -121,10 +119,12 @@ class Contender:
         return {name: seconds(getattr(turnspan, name)(plain)) - seconds(plain) for name in ("agent", "tool")}
 
     def profile(self, turns, runs, lines):
+        from turnspan._export.delivery import Delivery
+
         rng = random.Random("profile")
         scripts = [workload.make_script(rng, turns) for _ in range(runs)]
         # Encoding, on its own thread, would be charged to whichever call it interrupts.
-        workload.replace(OTLPSpanExporter, "export", lambda *_: SpanExportResult.SUCCESS)
+        workload.replace(Delivery, "_export", lambda *_: True)
         with cProfile.Profile() as profile:
             for script in scripts:
                 self.agent.play(script)

@@ -2,7 +2,6 @@
 
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from support.loops import lookup, native_loop, text_loop
 from support.model import Model
@@ -105,7 +104,7 @@ def test_a_span_processor(expect_fault, swallowed, method):
 
 
 def test_the_exporter(traced, expect_fault, monkeypatch):
-    monkeypatch.setattr(OTLPSpanExporter, "export", crash)
+    monkeypatch.setattr("turnspan._export.delivery.encode", crash)
     outcome = program()
 
     assert not turnspan.flush()

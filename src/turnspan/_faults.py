@@ -1,7 +1,6 @@
 """The one place where an internal error is kept from the traced program."""
 
 import logging
-import threading
 from collections.abc import Callable
 from types import TracebackType
 
@@ -10,23 +9,23 @@ logger = logging.getLogger("turnspan")
 # Tests listen here, so that no swallowed error goes unseen.
 listeners: list[Callable[[str, BaseException], None]] = []
 
-_warned: set[str] = set()
-_lock = threading.Lock()
+_warned: dict[str, object] = {}
 
 
 def warn_once(key: str, message: str) -> None:
-    with _lock:
-        if key in _warned:
-            return
-        _warned.add(key)
-    logger.warning("turnspan: %s", message)
+    """Log a warning, unless one was logged under this key since `forget_warnings`."""
+    # No lock, which a fork or a finalizer could find held. `setdefault` settles a race.
+    if _warned.setdefault(key, claim := object()) is claim:
+        logger.warning("turnspan: %s", message)
 
 
 def forget_warnings() -> None:
+    """Let every warning be given again."""
     _warned.clear()
 
 
 def report(stage: str, error: BaseException) -> None:
+    """Warn once that a stage of ours failed, and log the traceback at DEBUG."""
     for listener in listeners:
         listener(stage, error)
     # The error's own text may quote what the stage was given, which has not been redacted.
@@ -39,7 +38,7 @@ def report(stage: str, error: BaseException) -> None:
 
 
 class contained:
-    """`with contained("pricing"):` reports an Exception from the block and goes on."""
+    """A context manager that reports an Exception from its block, under the stage's name, and goes on."""
 
     __slots__ = ("stage",)
 

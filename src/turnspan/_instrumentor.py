@@ -7,7 +7,10 @@ from turnspan._lifecycle import instrument, uninstrument
 
 
 class TurnspanInstrumentor:
-    """It has the methods of `BaseInstrumentor`, whose package is therefore not a dependency."""
+    """turnspan as an OpenTelemetry instrumentor.
+
+    It has the methods of `BaseInstrumentor` without inheriting them, so that package is no dependency.
+    """
 
     def instrumentation_dependencies(self) -> Collection[str]:
         return ()

@@ -26,6 +26,8 @@ _hooked = False
 
 
 class Keywords(TypedDict, total=False):
+    """The keywords of `instrument`, for type checkers."""
+
     content: str | Iterable[str] | None
     content_budget: int | None
     full_history: bool | None
@@ -59,6 +61,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     """
     from turnspan import _settings
     from turnspan._instrument import targets, threads, transports
+    from turnspan._loop import reaper
     from turnspan._runtime import Runtime
 
     with _lock:
@@ -66,13 +69,16 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         chosen, previous = _settings.load(merged), _active.runtime
         if previous is not None and (not settings or chosen == previous.settings):
             return
+        if previous is None:
+            forget_warnings()
         runtime = Runtime(chosen)
         if previous is not None:
             _stop()
+            forget_warnings()
         _given.update(merged)
-        forget_warnings()
         _settings.warn_of_unknown_variables()
         _hook_process()
+        reaper.watch_collector()
         _active.runtime = runtime
         try:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
@@ -85,7 +91,10 @@ def instrument(**settings: Unpack[Keywords]) -> None:
 
 
 def uninstrument() -> None:
-    """End the runs that are open, deliver what is queued, and remove every patch."""
+    """End the open runs, deliver what is queued, remove every patch and end our threads.
+
+    docs/production.md names the few hooks that cannot be removed, which then do nothing.
+    """
     if _active.replayer is None:  # in a replay, the patches keep the model and the tools from running
         _stop()
         if (targets := sys.modules.get("turnspan._instrument.targets")) is not None:
@@ -93,13 +102,24 @@ def uninstrument() -> None:
                 targets.undo()
 
 
+def given_settings() -> dict[str, Any]:
+    """The keywords that `instrument` was given for the runtime in force."""
+    with _lock:
+        return dict(_given)
+
+
 def _stop() -> None:
+    """Stop the runtime in force. What `patch` and the settings have wrapped stays wrapped."""
     with _lock:
         runtime, _active.runtime = _active.runtime, None
         _given.clear()
         if runtime is not None:
+            from turnspan._loop import reaper
+
             with contained("stopping"):
                 runtime.stop(EXIT_SECONDS)
+            reaper.unwatch_collector()
+        atexit.unregister(uninstrument)
 
 
 def flush(timeout: float = 10.0) -> bool:
@@ -112,12 +132,16 @@ def flush(timeout: float = 10.0) -> bool:
 
 
 def _run_first_at_exit() -> None:
-    """Exit handlers run in reverse, and ours must end the open runs before a provider shuts down."""
+    """Register `uninstrument` anew, so that it ends the open runs before a provider shuts down.
+
+    Exit handlers run in reverse order.
+    """
     atexit.unregister(uninstrument)
     atexit.register(uninstrument)
 
 
 def _hook_process() -> None:
+    """Register the handlers for exit and for a fork. The latter cannot be removed, so it is added once."""
     global _hooked
     _run_first_at_exit()
     if not _hooked and hasattr(os, "register_at_fork"):
@@ -126,6 +150,7 @@ def _hook_process() -> None:
 
 
 def _after_fork() -> None:
+    """In a forked child, drop the parent's runs and queues, and arrange to deliver the child's own."""
     global _lock
     _lock = threading.RLock()
     if (runtime := _active.runtime) is None:
@@ -136,7 +161,7 @@ def _after_fork() -> None:
         leave = os._exit
 
         def deliver_then_exit(status: int) -> NoReturn:
-            """Forked workers leave this way, which skips exit handlers."""
+            """Stand in for `os._exit`, by which forked workers leave without running exit handlers."""
             try:
                 uninstrument()
                 sys.stderr.flush()

@@ -7,10 +7,13 @@ _MISSING = object()
 
 
 class Patches:
+    """A list of changes that can be undone together."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        """Set an attribute of a class, module or object until `undo`."""
         original = vars(owner).get(name, _MISSING)
         setattr(owner, name, replacement)
 
@@ -22,8 +25,10 @@ class Patches:
         self._undo.append(restore)
 
     def on_undo(self, undo: Callable[[], None]) -> None:
+        """Have `undo` called with the rest, for a change that is not one attribute."""
         self._undo.append(undo)
 
     def undo(self) -> None:
+        """Undo every change, newest first."""
         while self._undo:
             self._undo.pop()()

@@ -74,6 +74,7 @@ class Collector(stubs.TraceServiceServicer):
     def __init__(self, stack):
         self.stack, self.trace_ids = stack, []
         self.token = self.http_answer = None
+        self.wants_certificate = False
         self.response = messages.ExportTraceServiceResponse()
 
     def take(self, request):
@@ -104,7 +105,8 @@ class Collector(stubs.TraceServiceServicer):
         stubs.add_TraceServiceServicer_to_server(self, server)
         if certificate:
             pem = certificate.read_bytes()
-            port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pem, pem)]))
+            credentials = grpc.ssl_server_credentials([(pem, pem)], pem, self.wants_certificate)
+            port = server.add_secure_port("127.0.0.1:0", credentials)
         else:
             port = server.add_insecure_port("127.0.0.1:0")
         server.start()
@@ -133,6 +135,9 @@ class Collector(stubs.TraceServiceServicer):
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
+            if collector.wants_certificate:
+                context.verify_mode = ssl.CERT_REQUIRED
+                context.load_verify_locations(certificate)
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         collector.stack.callback(server.shutdown)
@@ -317,6 +322,19 @@ class TestTls:
     def test_tls_to_a_plain_port(self, doctor, collector, protocol):
         status, output = doctor(endpoint=f"https://{collector.serve(protocol)}", protocol=protocol, timeout=2)
         assert status == 1 and "Start the endpoint with http://" in output
+
+
+def test_the_insecure_variable_overrules_a_missing_scheme(doctor, collector):
+    assert doctor(endpoint=collector.serve("grpc"), protocol="grpc", insecure="true")[0] == 0
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_mutual_tls(doctor, collector, certificate, protocol):
+    collector.wants_certificate = True
+    endpoint = f"https://{collector.serve(protocol, certificate)}"
+    variables = {"endpoint": endpoint, "protocol": protocol, "certificate": certificate}
+    assert doctor(**variables)[0] == 1
+    assert doctor(**variables, client_certificate=certificate, client_key=certificate)[0] == 0
 
 
 def test_an_authority_file_for_all_of_requests_is_pointed_out(doctor, collector, certificate):

@@ -1,5 +1,6 @@
 """Where spans go, and what happens when they cannot."""
 
+import json
 import os
 import random
 import socket
@@ -13,11 +14,11 @@ import pytest
 import wrapt
 from opentelemetry import propagate, trace
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from support import programs
-from support.loops import ask, native_loop
+from support.loops import ask, native_loop, opening
 from support.model import Model
 from support.otlp import decode_spans
 from support.wire import call
@@ -36,8 +37,8 @@ def one_run():
     return turnspan.agent(native_loop)(Model(call("lookup", order="7"), "Shipped.").client())
 
 
-def in_memory():
-    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+def in_memory(**options):
+    provider, exporter = TracerProvider(shutdown_on_exit=False, **options), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     return provider, exporter
 
@@ -190,7 +191,19 @@ def test_so_does_one_that_patched_it_first(traced, caplog, monkeypatch, place):
     assert "rival.tracing also traces the openai client" in caplog.text
 
 
-def test_a_program_that_seeds_random_gets_the_same_numbers(traced):
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"OTEL_METRICS_EXEMPLAR_FILTER": "always_on"},
+        {"OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION": "base2_exponential_bucket_histogram"},
+    ],
+)
+def test_a_program_that_seeds_random_gets_the_same_numbers(traced, monkeypatch, variables):
+    turnspan.uninstrument()
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    turnspan.instrument()
     solve = turnspan.agent(turnspan.llm(lambda prompt: str(random.random())))
 
     def program():
@@ -201,6 +214,58 @@ def test_a_program_that_seeds_random_gets_the_same_numbers(traced):
     assert len({run.trace_id for run in traced.spans().runs}) == 4
     turnspan.uninstrument()
     assert with_us == program() + program()
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_an_outage_draws_no_random_numbers_and_warns_once(refusing_endpoint, monkeypatch, caplog, protocol):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", refusing_endpoint)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.5")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    state = random.getstate()
+    turnspan.instrument()
+    for _ in range(3):
+        turnspan.tool("echo")(lambda: "hi")()
+        assert not turnspan.flush()
+    turnspan.uninstrument()
+
+    assert random.getstate() == state
+    assert [record.getMessage()[:40] for record in caplog.records] == [
+        "turnspan: 3 spans could not be delivered"
+    ]
+
+
+def test_what_other_code_writes_on_a_span_cannot_lose_the_batch(traced, caplog):
+    with trace.get_tracer("web").start_as_current_span("GET \ud83d") as span:
+        span.set_attributes({"path": "/\ud83d", "parts": ["a", "\ud83d"], "big": 2**70, "small": 7})
+        span.add_event("sent \ud83d", {"to": "\ud83d"})
+        span.set_status(trace.StatusCode.ERROR, "bad \ud83d")
+        turnspan.tool("rename")(lambda: trace.get_current_span().set_attribute("note", "\ud83d"))()
+
+    theirs, ours = traced.spans()
+    assert (theirs.name, theirs.status) == ("GET \ufffd", "bad \ufffd")
+    assert theirs.attributes == {"path": "/\ufffd", "parts": ["a", "\ufffd"], "big": str(2**70), "small": 7}
+    assert theirs.events == [("sent \ufffd", {"to": "\ufffd"})]
+    assert (ours["note"], ours.parent) == ("\ufffd", theirs)
+    assert caplog.records == []
+
+
+def test_a_providers_limits_and_processors_hold():
+    at_start = []
+
+    class Watcher(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            at_start.append(set(span.attributes))
+
+    provider, exporter = in_memory(span_limits=SpanLimits(max_attribute_length=300))
+    provider.add_span_processor(Watcher())
+    turnspan.instrument(tracer_provider=provider)
+    turnspan.agent(native_loop)(Model("Hi.").client(), messages=opening("word " * 500))
+
+    chat = exporter.get_finished_spans()[0]
+    assert json.loads(chat.attributes["gen_ai.input.messages"])
+    assert max(len(value) for value in chat.attributes.values() if isinstance(value, str)) <= 300
+    assert {"gen_ai.provider.name", "gen_ai.request.model", "server.address"} <= at_start[2]
 
 
 def test_trace_context_crosses_to_another_service(traced):

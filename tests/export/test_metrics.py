@@ -53,6 +53,45 @@ def test_totals_of_a_known_workload(traced):
     )
 
 
+def test_exemplars_are_in_order_of_value(traced):
+    for tokens in (5000, 5, 500):
+        ask(Model(Say("Hi.", usage=(tokens, 1))).client(), "?")
+
+    assert turnspan.flush()
+    points = traced.receiver.metrics()["gen_ai.client.token.usage"][1]
+    (point,) = [point for labels, point in points if labels["gen_ai.token.type"] == "input"]
+    assert [exemplar.as_int for exemplar in point.exemplars] == [5, 500, 5000]
+
+
+@pytest.mark.parametrize(
+    ("preference", "counted", "recorded"), [("cumulative", 2, 2), ("Delta", 1, 1), ("lowmemory", 2, 1)]
+)
+def test_the_preferred_temporality(receiver, monkeypatch, preference, counted, recorded):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", preference)
+    turnspan.instrument()
+    for _ in range(2):
+        ask(Model("Hi.").client(), "?")
+        assert turnspan.flush()
+
+    assert receiver.metrics()["react.runs"][1][0][1].as_int == counted
+    assert receiver.metrics()["react.run.turns"][1][0][1].count == recorded
+
+
+def test_exponential_histograms_on_request(receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+    monkeypatch.setenv(
+        "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", "base2_exponential_bucket_histogram"
+    )
+    turnspan.instrument()
+    ask(Model("Hi.").client(), "?")
+
+    assert turnspan.flush()
+    metric, [(_, point)] = receiver.metrics()["react.turn.duration"]
+    assert metric.WhichOneof("data") == "exponential_histogram"
+    assert [exemplar.span_id.hex() for exemplar in point.exemplars] == [receiver.spans().turns[0].span_id]
+
+
 def test_invented_tools_and_changing_prompts_do_not_grow_the_series(traced):
     for number in range(120):
         model = Model(call(f"invented_{number}"), "Sorry.")

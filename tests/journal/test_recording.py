@@ -15,7 +15,7 @@ from support.otlp import Receiver
 from support.wire import call
 
 import turnspan
-from turnspan._export import journal_sender, otlp
+from turnspan._export import batches, journal_sender
 from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.entries import Event
@@ -133,14 +133,14 @@ def test_export_delivers_a_run_that_the_backend_was_down_for(folder, backend, co
 def test_export_goes_on_where_each_endpoint_stopped(folder, backend, command, monkeypatch):
     record(folder, *(Story().turn().turn().turn().end() for _ in range(3)))
     monkeypatch.setattr(journal_sender, "_RECORDS_AT_ONCE", 3)
-    batches = otlp.batches
+    split = batches.split
 
     def fail_the_fourth(spans):
         backend.status = 500 if len(backend.bodies) == 3 else 200
-        return batches(spans)
+        return split(spans)
 
     with monkeypatch.context() as patch:
-        patch.setattr(otlp, "batches", fail_the_fourth)
+        patch.setattr(batches, "split", fail_the_fourth)
         assert command("export").status == 1
     assert len(backend.spans()) == 16
     backend.status = 200

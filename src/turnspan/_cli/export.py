@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
 
 from turnspan._cli import options
 from turnspan._errors import UsageError
-from turnspan._export import otlp
+from turnspan._export import batches, otlp
+from turnspan._export.client import OtlpClient
 from turnspan._export.journal_sender import JournalSender
 from turnspan._render.printing import print_json
 from turnspan._text import budget
@@ -32,10 +32,10 @@ def main(arguments: argparse.Namespace) -> int:
     content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
     with options.open_journal(arguments) as journal:
         run_ids = dict.fromkeys(map(journal.find, arguments.runs))
-        backend = otlp.span_exporter()
+        backend = OtlpClient("traces")
 
         def send(spans: Sequence[ReadableSpan]) -> bool:
-            return all(backend.export(batch) is SpanExportResult.SUCCESS for batch in otlp.batches(spans))
+            return all(backend.send(batches.encode(batch)) for batch in batches.split(spans))
 
         exporter = JournalSender(journal, send, content_budget, options.warn)
         try:
@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
             else:
                 outcome = exporter.send_new(endpoint, again=arguments.again)
         finally:
-            backend.shutdown()
+            backend.close()
         # A file that could not be read was not sent either.
         complete = outcome.delivered and not outcome.damaged and (bool(run_ids) or not journal.warnings)
     if arguments.json:

@@ -1,1 +1,1 @@
-"""Where spans go: providers, OTLP delivery and the terminal tree."""
+"""Spans and metrics on their way out: choosing providers, recording, and OTLP delivery."""

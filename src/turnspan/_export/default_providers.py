@@ -1,29 +1,21 @@
 """The providers that we make when an OTLP endpoint is set and the application has none."""
 
-import contextlib
 import os
 import threading
 import time
-from typing import Any, cast
 
 from opentelemetry import trace
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Metric, MetricExportResult
-from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from turnspan._export import otlp
-from turnspan._export.delivery import Delivery, milliseconds, tame_exporters, without_tracing
+from turnspan._export.delivery import Delivery
+from turnspan._export.metric_sender import MetricSender
 from turnspan._export.metrics import Metrics
-from turnspan._export.resource import make_resource
+from turnspan._export.resource import for_this_process, make_resource
 from turnspan._export.spans import new_id
-from turnspan._export.tally import SDK_VARIABLES, TalliedMetrics
-from turnspan._faults import contained, warn_once
+from turnspan._faults import warn_once
 from turnspan._model import names
-from turnspan._patching import Patches
-from turnspan._threads import start_thread
-from turnspan._version import VERSION
 
 
 class PrivateIds(IdGenerator):
@@ -36,116 +28,63 @@ class PrivateIds(IdGenerator):
         return new_id(128)
 
 
-class MetricSender:
-    def __init__(self, resource: Resource) -> None:
-        self._exporter = exporter = otlp.metric_exporter()
-        tame_exporters()
-        self._reader = InMemoryMetricReader(exporter._preferred_temporality, exporter._preferred_aggregation)
-        provider = MeterProvider([self._reader], resource, shutdown_on_exit=False)
-        kind = Metrics if any(map(os.environ.get, SDK_VARIABLES)) else TalliedMetrics
-        self.metrics = kind(provider.get_meter(names.SCOPE, VERSION))
-        self.metrics.count(names.METRIC_LOST_SPANS, (), 0)
-        self._interval = milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 60_000)
-        self._changed = threading.Condition()
-        self._asked = self._sent = 0
-        self._closed = False
-        self.is_failing = False
-        start_thread("metrics", without_tracing(self._work))
-
-    def ask(self) -> None:
-        with self._changed:
-            self._asked += 1
-            self._changed.notify_all()
-
-    def wait(self, timeout: float) -> None:
-        with self._changed:
-            asked = self._asked
-            if not self._changed.wait_for(lambda: self._sent >= asked, timeout):
-                self.is_failing = True
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._sent < self._asked, self._interval)
-                if self._closed:
-                    break
-                asked = self._asked
-            delivered = False
-            # Older exporters raise when the connection fails.
-            with contained("the metric exporter"), contextlib.suppress(OSError):
-                if (data := self._reader.get_metrics_data()) is not None:
-                    if isinstance(self.metrics, TalliedMetrics):
-                        ours = data.resource_metrics[0].scope_metrics[0].metrics
-                        cast("list[Metric]", ours).extend(self.metrics.histograms())
-                    delivered = self._exporter.export(data) is MetricExportResult.SUCCESS
-            with self._changed:
-                self._sent, self.is_failing = asked, not delivered
-                self._changed.notify_all()
-        self._exporter.shutdown()
-
-
 class DefaultProviders:
+    """Our tracer provider and meter provider, which share one resource and export by OTLP."""
+
     def __init__(self, program_name: str) -> None:
-        self._program_name = program_name
-        self._resource = make_resource(program_name)
-        self._delivery = Delivery(otlp.span_exporter, self._count_loss)
-        self.tracer_provider = TracerProvider(
-            resource=self._resource, shutdown_on_exit=False, id_generator=PrivateIds()
-        )
-        self.tracer_provider.add_span_processor(self._delivery)
+        self.resource = make_resource(program_name)
+        self._delivery = Delivery(self._count_loss)
         self._sends_metrics = otlp.endpoint("metrics") is not None
+        # A framework that traces itself has no other switch: without us it would export nothing.
+        self._disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self._lock = threading.RLock()
+        self._tracer_provider: TracerProvider | None = None
+        self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
         self._sender: MetricSender | None = None
-        self._lock = threading.Lock()
+
+    def after_fork(self) -> None:
+        """Leave the parent's providers and queue. The child makes its own when it first traces."""
+        self.resource = for_this_process(self.resource)
+        self._begin_process()
+        self._delivery.after_fork()
 
     @property
     def is_failing(self) -> bool:
+        """Whether the latest export of spans failed, or a flush has timed out since."""
         return self._delivery.is_failing
 
-    def start(self, *, with_metrics: bool) -> Metrics | None:
-        """Threads start on first use, since a forked child may never trace anything."""
+    def tracer_provider(self) -> TracerProvider:
+        """This process's provider. The first call makes it, and starts delivery."""
         with self._lock:
-            self._delivery.start()
-            if with_metrics and self._sends_metrics and self._sender is None:
-                self._sender = MetricSender(self._resource)
-        return None if self._sender is None else self._sender.metrics
+            if self._tracer_provider is None:
+                provider = TracerProvider(
+                    resource=self.resource, shutdown_on_exit=False, id_generator=PrivateIds()
+                )
+                provider.add_span_processor(self._delivery)
+                self._delivery.start()
+                self._tracer_provider = provider
+            return self._tracer_provider
 
-    def lend(self, patches: Patches) -> None:
-        """Other instrumentation exports through us for as long as the application sets no provider.
+    def metrics(self) -> Metrics | None:
+        """This process's metrics, unless they are switched off. The first call starts sending them."""
+        with self._lock:
+            if self._sends_metrics and self._sender is None:
+                self._sender = MetricSender(self.resource)
+            return None if self._sender is None else self._sender.metrics
 
-        Setting the global provider would do the same, but for good: the application could no longer
-        set its own.
-        """
-        original = vars(trace.ProxyTracer).get("_tracer")
-        if not isinstance(original, property):
-            warn_once("lend", "spans of other instrumentation need a global TracerProvider to be exported.")
-            return
-        lent: dict[tuple[str, str | None], trace.Tracer] = {}
-        # A framework that traces itself has no other switch: without us it would export nothing.
-        disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
-
-        def tracer_of(proxy: Any) -> Any:
-            tracer = original.__get__(proxy)
-            if tracer is not proxy._noop_tracer or proxy._instrumenting_module_name in disabled:
-                return tracer
-            key = (proxy._instrumenting_module_name, proxy._instrumenting_library_version)
-            if key not in lent:
-                lent[key] = self.tracer_provider.get_tracer(*key, proxy._schema_url)
-            self.start(with_metrics=False)
-            return lent[key]
-
-        patches.replace(trace.ProxyTracer, "_tracer", property(tracer_of))
-
-    def after_fork(self) -> None:
-        self._lock, self._sender = threading.Lock(), None
-        self._resource = make_resource(self._program_name)
-        self._delivery.after_fork()
+    def tracer_for(self, name: str, version: str | None, schema_url: str | None) -> trace.Tracer | None:
+        """The tracer for another library's spans, or None if that library is to be left out."""
+        if name in self._disabled:
+            return None
+        if (name, version) not in self._tracers:
+            self._tracers[name, version] = self.tracer_provider().get_tracer(name, version, schema_url)
+        return self._tracers[name, version]
 
     def flush(self, timeout: float) -> bool:
+        """Send the queued spans and the metrics. True if the spans all arrived in time."""
         deadline, sender = time.monotonic() + timeout, self._sender
         if sender is not None:
             sender.ask()
@@ -156,6 +95,7 @@ class DefaultProviders:
         return delivered
 
     def close(self, timeout: float) -> None:
+        """Send what is left for up to `timeout` seconds, then end the threads."""
         deadline, sender = time.monotonic() + timeout, self._sender
         if sender is not None:
             sender.ask()

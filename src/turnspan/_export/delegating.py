@@ -6,6 +6,8 @@ from opentelemetry import trace
 
 
 class DelegatingSpan(trace.Span):
+    """Base for a span that stands for `target`, which may change or be made late."""
+
     @property
     def target(self) -> trace.Span:
         raise NotImplementedError
@@ -14,7 +16,7 @@ class DelegatingSpan(trace.Span):
         return getattr(self.target, name)
 
     def end(self, end_time: int | None = None) -> None:
-        """The run ends its own spans."""
+        """Do nothing: the run ends its own spans."""
 
     def get_span_context(self) -> trace.SpanContext:
         return self.target.get_span_context()

@@ -1,89 +1,47 @@
 """A span processor whose queue is bounded in bytes and whose flush tells the truth."""
 
-import logging
-import os
-import random
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 
-from opentelemetry import context as otel_context
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from turnspan._export import encoding
-from turnspan._export.otlp import BATCH_BYTES, BATCH_SPANS, span_bytes
-from turnspan._faults import logger, report, warn_once
-from turnspan._text.sanitizer import fix_surrogates
-from turnspan._threads import start_thread
+from turnspan._export import otlp, sdk_compat
+from turnspan._export.batches import BATCH_BYTES, BATCH_SPANS, encode, span_bytes
+from turnspan._export.client import OtlpClient
+from turnspan._faults import contained, warn_once
+from turnspan._threads import join_briefly, start_thread
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _DELAY_MILLISECONDS = 1000
 
 
-class _Hush(logging.Filter):
-    """The stock exporters log every retry. On our threads, one warning of ours says it all."""
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not (record.threadName or "").startswith("turnspan-"):
-            return True
-        logger.debug("turnspan: the exporter says: %s", record.getMessage())
-        return False
-
-
-_HUSH = _Hush()
-
-
-def tame_exporters() -> None:
-    for name, module in list(sys.modules.items()):
-        if name.startswith("opentelemetry.exporter."):
-            for key, value in list(vars(module).items()):
-                if type(value) is logging.Logger:
-                    value.addFilter(_HUSH)
-                elif value is random:
-                    # They draw a jitter at every export, which would change a seeded program's numbers.
-                    setattr(module, key, random.SystemRandom())
-
-
-def without_tracing(job: Callable[[], None]) -> Callable[[], None]:
-    """With HTTP instrumentation on, each export would otherwise make a span to export."""
-
-    def run() -> None:
-        otel_context.attach(otel_context.set_value(otel_context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        job()
-
-    return run
-
-
-def milliseconds(variable: str, default: float) -> float:
-    """In seconds. As in the SDK, a value that cannot be read leaves the default."""
-    try:
-        return max(float(os.environ.get(variable) or default), 1.0) / 1000
-    except ValueError:
-        return default / 1000
-
-
 class Delivery(SpanProcessor):
-    def __init__(self, make_exporter: Callable[[], SpanExporter], on_loss: Callable[[int], None]) -> None:
-        self._make_exporter = make_exporter
+    """Queues finished spans and sends them in batches from one thread. `on_loss` gets each count lost."""
+
+    def __init__(self, on_loss: Callable[[int], None]) -> None:
         self._on_loss = on_loss
-        self._delay = milliseconds("OTEL_BSP_SCHEDULE_DELAY", _DELAY_MILLISECONDS)
-        self.after_fork()
-        self._exporter: SpanExporter | None = make_exporter()
-        tame_exporters()
+        self._delay = otlp.interval("OTEL_BSP_SCHEDULE_DELAY", _DELAY_MILLISECONDS)
+        self._begin_process()
+        self._client: OtlpClient | None = OtlpClient("traces")  # now, so that a bad variable raises
 
     def after_fork(self) -> None:
-        self._exporter = None  # its connection is the parent's
+        """Forget the queue and the connection, which are the parent's."""
+        self._client = None
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self._thread: threading.Thread | None = None
         self._changed = threading.Condition(threading.RLock())
         self._queue: deque[tuple[ReadableSpan, int]] = deque()
         self._bytes = 0
         self._accepted = self._settled = self._wanted = 0
         self._lost = self._lost_at_flush = 0
-        self._started = self._closed = False
+        self._closed = False
         self.is_failing = False
 
     def on_end(self, span: ReadableSpan) -> None:
+        """Queue a sampled span, or count it as lost if the queue is full."""
         if not span.context.trace_flags.sampled:
             return
         size = span_bytes(span)
@@ -100,12 +58,11 @@ class Delivery(SpanProcessor):
                 self._changed.notify_all()
 
     def start(self) -> None:
-        if not self._started:
-            self._started = True
-            start_thread("spans", without_tracing(self._work))
+        """Start the thread that sends."""
+        self._thread = start_thread("spans", self._work)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        """False if time ran out, or if any span was lost since the last flush."""
+        """Send what is queued. False if time ran out, or if any span was lost since the last flush."""
         with self._changed:
             self._wanted = wanted = self._accepted
             self._changed.notify_all()
@@ -115,6 +72,7 @@ class Delivery(SpanProcessor):
         return in_time and whole
 
     def close(self, timeout: float) -> None:
+        """Flush, count what is left as lost, end the thread, and warn once of the total lost."""
         self.force_flush(int(timeout * 1000))
         with self._changed:
             if undelivered := self._accepted - self._settled:
@@ -122,6 +80,9 @@ class Delivery(SpanProcessor):
             self._closed = True
             self._queue.clear()
             self._changed.notify_all()
+        if self._client is not None:
+            self._client.stop_retrying()
+        join_briefly(self._thread)
         if self._lost:
             warn_once(
                 "lost spans",
@@ -138,6 +99,7 @@ class Delivery(SpanProcessor):
         return self._closed or full or (self._settled < self._wanted)
 
     def _work(self) -> None:
+        sdk_compat.suppress_instrumentation()
         while True:
             with self._changed:
                 self._changed.wait_for(self._is_due, self._delay)
@@ -162,8 +124,8 @@ class Delivery(SpanProcessor):
                     f"{len(batch)} spans could not be delivered, and more may follow: react.lost_spans "
                     "counts them. `turnspan doctor` tests the endpoint.",
                 )
-        if self._exporter is not None:
-            self._exporter.shutdown()
+        if self._client is not None:
+            self._client.close()
 
     def _next_batch(self) -> tuple[list[ReadableSpan], int]:
         batch: list[ReadableSpan] = []
@@ -179,24 +141,7 @@ class Delivery(SpanProcessor):
         return batch, total
 
     def _export(self, batch: list[ReadableSpan]) -> bool:
-        try:
-            for span in batch:
-                if span.instrumentation_scope is None or span.instrumentation_scope.name != "turnspan":
-                    _mend_in_place(span)
-            self._exporter = self._exporter or self._make_exporter()
-            encoding.use_for(self._exporter)
-            return self._exporter.export(encoding.Batch(batch)) is SpanExportResult.SUCCESS
-        except OSError:  # older exporters raise when the connection fails
-            return False
-        except Exception as error:
-            report("the exporter", error)
-            return False
-
-
-def _mend_in_place(span: ReadableSpan) -> None:
-    """Other instrumentation's spans share our batches, which one lone surrogate would lose."""
-    span._name = fix_surrogates(span.name)
-    if span.status.description:
-        span._status = type(span.status)(span.status.status_code, fix_surrogates(span.status.description))
-    for event in span.events:
-        event._name = fix_surrogates(event.name)
+        with contained("the exporter"):
+            self._client = self._client or OtlpClient("traces")
+            return self._client.send(encode(batch))
+        return False

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from opentelemetry import metrics as otel_metrics
 from opentelemetry import trace
 
-from turnspan._export import otlp
+from turnspan._export import otlp, sdk_compat
 from turnspan._export.metrics import Metrics
 from turnspan._faults import contained
 from turnspan._model import names
@@ -25,6 +25,7 @@ from turnspan._version import VERSION
 
 if TYPE_CHECKING:
     from turnspan._export.default_providers import DefaultProviders
+    from turnspan._journal.writer import JournalWriter
 
 _FREEZING_HOSTS = ("AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME", "VERCEL")
 _RUN_END_SECONDS = 2.5
@@ -32,8 +33,13 @@ _RUN_END_SECONDS = 2.5
 # A meter keeps its first callbacks, so a later `instrument` must go on with the same counters.
 _metrics_by_provider: "weakref.WeakKeyDictionary[Any, Metrics]" = weakref.WeakKeyDictionary()
 
+# They add up, so that a test can capture a replay.
+_overrides: list[Callable[[], Sequence[Sink]]] = []
+
 
 class Route(NamedTuple):
+    """Where one run's spans and metrics go."""
+
     tracer: trace.Tracer
     sinks: Sequence[Sink]
     metrics: Metrics | None
@@ -41,18 +47,26 @@ class Route(NamedTuple):
     ceiling: int  # the longest value that the provider keeps whole
 
 
-def _is_set(provider: object) -> bool:
-    return "Proxy" not in type(provider).__name__
+def override_sinks(sinks: Callable[[], Sequence[Sink]]) -> Callable[[], None]:
+    """Send new runs to `sinks()` and nowhere else, until the function that is returned is called.
+
+    It holds for every `Destinations`. One that is made meanwhile makes no providers of its own.
+    """
+    _overrides.append(sinks)
+    return lambda: _overrides.remove(sinks)
 
 
-def _global(variable: str, getter: Callable[[], Any]) -> Any:
+def _global_provider(variable: str, getter: Callable[[], Any]) -> Any:
+    """The global provider that the application has set, or that `variable` names. Otherwise None."""
     with contained(f"loading {variable}"):
         provider = getter()
-        return provider if _is_set(provider) else None
+        return None if sdk_compat.is_placeholder(provider) else provider
     return None
 
 
 class Destinations:
+    """The providers, the journal and the terminal that runs may go to, and the choice among them."""
+
     def __init__(self, settings: Settings, program_name: str) -> None:
         self._settings = settings
         self._program_name = program_name
@@ -61,33 +75,42 @@ class Destinations:
         self._known: tuple[tuple[Any, ...], Route] | None = None
         self._on_new_provider: Callable[[], None] = lambda: None
         self._providers: dict[int, Any] = {}
-        self._journal: Sink | None = None
+        self._journal: JournalWriter | None = None
+        self._has_forked = False
         self._console: Sink | None = None
-        self._own: DefaultProviders | None = None
-        if self._tracer_provider() is None and otlp.endpoint() is not None:
+        self._defaults: DefaultProviders | None = None
+        if not _overrides and self._tracer_provider() is None and otlp.endpoint() is not None:
             from turnspan._export import default_providers
 
-            self._own = default_providers.DefaultProviders(program_name)
+            self._defaults = default_providers.DefaultProviders(program_name)
         if settings.journal or settings.signing_key:
             self._open_journal()
 
     def start(self, patches: Patches, on_new_provider: Callable[[], None]) -> None:
+        """Begin exporting. `on_new_provider` is called when a run first uses one of the application's."""
         self._on_new_provider = on_new_provider
-        if self._own is not None:
-            self._own.lend(patches)
-            self._own.start(with_metrics=self._meter_provider() is None)
+        if self._defaults is not None:
+            sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
+            # Made now, so that a bad variable raises from `instrument`.
+            self._defaults.tracer_provider()
+            if self._meter_provider() is None:
+                self._defaults.metrics()
 
     def _tracer_provider(self) -> Any:
-        return self._settings.tracer_provider or _global(
+        return self._settings.tracer_provider or _global_provider(
             "OTEL_PYTHON_TRACER_PROVIDER", trace.get_tracer_provider
         )
 
     def _meter_provider(self) -> Any:
-        return self._settings.meter_provider or _global(
+        return self._settings.meter_provider or _global_provider(
             "OTEL_PYTHON_METER_PROVIDER", otel_metrics.get_meter_provider
         )
 
     def current(self) -> Route:
+        """The route for a run that starts now."""
+        if _overrides:
+            sinks = [sink for override in _overrides for sink in override()]
+            return Route(trace.NoOpTracer(), sinks, metrics=None, has_journal=True, ceiling=CONTENT_BYTES)
         key = (self._tracer_provider(), self._meter_provider())
         if (known := self._known) is None or known[0] != key:
             with self._lock:
@@ -100,9 +123,9 @@ class Destinations:
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
                 self._on_new_provider()
-        if tracer_provider is None and self._own is not None:
-            tracer_provider = self._own.tracer_provider
-            metrics = self._own.start(with_metrics=meter_provider is None)
+        if tracer_provider is None and self._defaults is not None:
+            tracer_provider = self._defaults.tracer_provider()
+            metrics = self._defaults.metrics() if meter_provider is None else None
         if meter_provider is not None:
             with contained("the meter provider"):
                 if meter_provider not in _metrics_by_provider:
@@ -110,83 +133,100 @@ class Destinations:
                         meter_provider.get_meter(names.SCOPE, VERSION)
                     )
                 metrics = _metrics_by_provider[meter_provider]
-        embedded = tracer_provider is None and not otlp.is_switched_off()
+        has_no_backend = tracer_provider is None and not otlp.is_switched_off()
         sinks: list[Sink] = []
-        if embedded if settings.console is None else settings.console:
+        if has_no_backend if settings.console is None else settings.console:
             from turnspan._render.tree import TerminalTree
 
             self._console = self._console or TerminalTree()
             sinks.append(self._console)
-        has_journal = embedded if settings.journal is None else bool(settings.journal)
+        has_journal = has_no_backend if settings.journal is None else bool(settings.journal)
         if has_journal:
             sinks.append(self._open_journal())
         tracer = (tracer_provider or trace.NoOpTracerProvider()).get_tracer(names.SCOPE, VERSION)
-        limit = getattr(getattr(tracer_provider, "_span_limits", None), "max_span_attribute_length", None)
-        ceiling = min(CONTENT_BYTES, limit) if type(limit) is int else CONTENT_BYTES
+        limit = sdk_compat.attribute_length_limit(tracer_provider)
+        ceiling = CONTENT_BYTES if limit is None else min(CONTENT_BYTES, limit)
         return Route(tracer, sinks, metrics, has_journal, ceiling)
+
+    def _resource(self) -> Attributes:
+        """The resource that this process's spans carry, or would if they were exported."""
+        from opentelemetry.sdk.resources import Resource
+
+        from turnspan._export.resource import make_resource
+
+        resource = getattr(self._tracer_provider() or self._defaults, "resource", None)
+        if not isinstance(resource, Resource):
+            resource = make_resource(self._program_name)
+        return cast("Attributes", dict(resource.attributes))
 
     def _open_journal(self) -> Sink:
         if self._journal is None:
-            from opentelemetry.sdk.resources import Resource
-
-            from turnspan._export.resource import make_resource
             from turnspan._journal.writer import JournalWriter
 
             settings = self._settings
-            provider = self._tracer_provider() or (self._own and self._own.tracer_provider)
-            resource = getattr(provider, "resource", None)
-            if not isinstance(resource, Resource):
-                resource = make_resource(self._program_name)
             self._journal = JournalWriter(
                 settings.journal if isinstance(settings.journal, Path) else self._default_journal,
-                resource=cast("Attributes", dict(resource.attributes)),
+                resource=self._resource(),
                 content=settings.content,
                 signing_key=settings.signing_key,
             )
+        elif self._has_forked:
+            # Not in `after_fork`, where an application's provider may not have its new resource yet.
+            self._journal.set_resource(self._resource())
+        self._has_forked = False
         return self._journal
 
     def after_fork(self) -> None:
-        self._lock, self._known = threading.RLock(), None
-        if self._own is not None:
-            self._own.after_fork()
+        """In a forked child, have the next run decide its route and resource afresh."""
+        self._lock, self._known, self._has_forked = threading.RLock(), None, True
+        if self._defaults is not None:
+            self._defaults.after_fork()
 
     @staticmethod
     def is_ephemeral_process() -> bool:
-        """A pool's worker is killed without notice, and a serverless host freezes after its handler."""
+        """Whether the process may stop without running its exit handlers.
+
+        A pool's worker is killed without notice, and a serverless host freezes after its handler.
+        """
         pools = sys.modules.get("multiprocessing.process")
         in_pool = pools is not None and pools.current_process().daemon
         return in_pool or any(map(os.environ.get, _FREEZING_HOSTS))
 
     def after_run(self) -> None:
+        """In an ephemeral process, deliver the run that has just ended."""
         if self.is_ephemeral_process():
             # A backend that is down must not slow every run.
-            if self._own is None or not self._own.is_failing:
+            if self._defaults is None or not self._defaults.is_failing:
                 self.flush(_RUN_END_SECONDS)
             elif self._journal is not None:
                 self._journal.flush(_RUN_END_SECONDS)
 
     def flush(self, timeout: float) -> bool:
+        """Deliver what is queued everywhere. True only if all of it arrived in time."""
         deadline = time.monotonic() + timeout
         flushed = [_flush_within(provider) for provider in list(self._providers.values())]
         whole = self._journal is None or self._journal.flush(timeout)
-        if self._own is not None:
-            whole &= self._own.flush(max(deadline - time.monotonic(), 0))
+        if self._defaults is not None:
+            whole &= self._defaults.flush(max(deadline - time.monotonic(), 0))
         for wait in flushed:
             whole &= wait(max(deadline - time.monotonic(), 0))
         return whole
 
     def close(self, timeout: float) -> None:
-        """The application's providers are its own to flush and shut down."""
+        """Close the journal and our providers. The application's are its own to flush and shut down."""
         deadline = time.monotonic() + timeout
         if self._journal is not None:
             with contained("closing the journal"):
                 self._journal.close(timeout)
-        if self._own is not None:
-            self._own.close(max(deadline - time.monotonic(), 0))
+        if self._defaults is not None:
+            self._defaults.close(max(deadline - time.monotonic(), 0))
 
 
 def _flush_within(provider: Any) -> Callable[[float], bool]:
-    """On a thread, because the SDK's `force_flush` ignores its timeout."""
+    """Start a provider's flush, and return a function that waits for its result.
+
+    It runs on a thread, because the SDK's `force_flush` ignores its timeout.
+    """
     flushed: list[bool] = []
 
     def flush() -> None:

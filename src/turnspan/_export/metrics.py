@@ -53,7 +53,10 @@ _COUNTERS = {
 
 
 class Metrics:
-    """Counters are summed here and observed at export, which costs a tenth of `Counter.add`."""
+    """Our counters and histograms on one meter, with a limit on the values of each label.
+
+    Counters are summed here and observed at export, which costs a tenth of `Counter.add`.
+    """
 
     def __init__(self, meter: Meter) -> None:
         self._lock = threading.RLock()
@@ -69,6 +72,7 @@ class Metrics:
             meter.create_observable_counter(name, [partial(self._observe, name)], unit, summary)
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
+        """Add to a counter. A label whose value is None is left out."""
         try:
             key = (self._bounded.get(labels) or self._bound(labels))[0]
             totals = self._totals[name]
@@ -78,7 +82,7 @@ class Metrics:
             report("recording metrics", error)
 
     def record(self, name: str, labels: Labels, value: float, span: OpenSpan) -> None:
-        """`span` is where an exemplar leads."""
+        """Record a value in a histogram. `span` is where its exemplar leads."""
         try:
             attributes = (self._bounded.get(labels) or self._bound(labels))[1]
             self._histograms[name].record(value, attributes, span.context)
@@ -86,6 +90,7 @@ class Metrics:
             report("recording metrics", error)
 
     def _bound(self, labels: Labels) -> tuple[Labels, dict[str, str]]:
+        """Put OTHER for each value past its limit, and give the labels as a key and as attributes."""
         with self._lock:
             attributes = {key: self._admit(key, value) for key, value in labels if value is not None}
             key: Labels = tuple(attributes.items())

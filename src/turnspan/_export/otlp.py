@@ -1,21 +1,15 @@
-"""The stock OTLP exporters, chosen by the standard variables, and batches of a size that they accept."""
+"""What the standard `OTEL_*` variables say about exporting. A signal is "traces" or "metrics"."""
 
-import importlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from turnspan._errors import UsageError
+from turnspan._faults import warn_once
 
-if TYPE_CHECKING:
-    from opentelemetry.sdk.metrics.export import MetricExporter
-    from opentelemetry.sdk.trace import ReadableSpan
-    from opentelemetry.sdk.trace.export import SpanExporter
-
-BATCH_BYTES = 3 * 1024 * 1024  # gRPC servers refuse a message over 4 MiB
-BATCH_SPANS = 512
-_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}
+_TIMEOUT_SECONDS = 10.0
+_LONGEST_TIMEOUT_SECONDS = 86_400.0  # a socket refuses an infinite one
 
 
 def _variable(signal: str, name: str) -> tuple[str, str]:
@@ -26,9 +20,10 @@ def _variable(signal: str, name: str) -> tuple[str, str]:
 
 
 def protocol(signal: str = "traces") -> str:
+    """`http/protobuf` or `grpc`."""
     variable, value = _variable(signal, "PROTOCOL")
     chosen = value.lower() or "http/protobuf"
-    if chosen not in _PACKAGES:
+    if chosen not in _DEFAULT_ENDPOINTS:
         raise UsageError(f"{variable} cannot be {value!r}. It accepts http/protobuf or grpc.")
     return chosen
 
@@ -38,6 +33,7 @@ def _exporters(signal: str) -> list[str]:
 
 
 def is_switched_off(signal: str = "traces") -> bool:
+    """Whether a variable asks for the signal to go nowhere."""
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or "none" in _exporters(signal)
 
 
@@ -54,49 +50,92 @@ def endpoint(signal: str = "traces") -> str | None:
     return value if signal.upper() in variable else f"{value.rstrip('/')}/v1/{signal}"
 
 
-def _exporter(signal: str, module: str, name: str, options: dict[str, Any]) -> Any:
-    package = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol(signal)]}.{module}"
+@dataclass(frozen=True)
+class Connection:
+    """How to reach the backend of one signal. The certificates and the key are paths of PEM files."""
+
+    signal: str
+    protocol: str
+    endpoint: str
+    uses_tls: bool
+    timeout: float  # in seconds, for an export with all its retries
+    compression: str
+    certificate: str
+    client_certificate: str
+    client_key: str
+    headers: dict[str, str] = field(repr=False)
+    credentials: Any = field(repr=False)  # a plug-in's `requests.Session` or `grpc.ChannelCredentials`
+
+
+def connection(signal: str = "traces") -> Connection:
+    """Read the variables for a signal that has an endpoint."""
+    from opentelemetry.util.re import parse_env_headers
+
+    chosen, address = protocol(signal), endpoint(signal)
+    if address is None:
+        raise UsageError("there is nowhere to send to; set OTEL_EXPORTER_OTLP_ENDPOINT")
+    return Connection(
+        signal=signal,
+        protocol=chosen,
+        endpoint=address,
+        uses_tls=_uses_tls(signal, address),
+        timeout=_timeout(signal),
+        compression=_compression(signal),
+        certificate=_variable(signal, "CERTIFICATE")[1],
+        client_certificate=_variable(signal, "CLIENT_CERTIFICATE")[1],
+        client_key=_variable(signal, "CLIENT_KEY")[1],
+        headers=dict(parse_env_headers(_variable(signal, "HEADERS")[1], liberal=True)),
+        credentials=_plugin_credentials(signal),
+    )
+
+
+def _uses_tls(signal: str, address: str) -> bool:
+    if address.lower().startswith("https://"):
+        return True
+    if protocol(signal) == "grpc" and (insecure := _variable(signal, "INSECURE")[1]):
+        return insecure.lower() != "true"
+    return not address.lower().startswith("http://")
+
+
+def _timeout(signal: str) -> float:
+    variable, value = _variable(signal, "TIMEOUT")
     try:
-        return getattr(importlib.import_module(package), name)(**{"endpoint": endpoint(signal), **options})
-    except Exception as error:  # the exporters have several types for a value that they refuse
-        raise UsageError(f"An OTEL_EXPORTER_OTLP_* variable is wrong: {error}") from None
+        seconds = float(value or _TIMEOUT_SECONDS)
+    except ValueError:
+        seconds = 0
+    if seconds > 0:
+        return min(seconds, _LONGEST_TIMEOUT_SECONDS)
+    warn_once(variable, f"{variable} must be a number of seconds above 0, so {value!r} is ignored.")
+    return _TIMEOUT_SECONDS
 
 
-def span_exporter(**options: Any) -> "SpanExporter":
-    return _exporter("traces", "trace_exporter", "OTLPSpanExporter", options)  # type: ignore[no-any-return]
+def _compression(signal: str) -> str:
+    variable, value = _variable(signal, "COMPRESSION")
+    if (chosen := value.lower() or "none") in ("none", "gzip", "deflate"):
+        return chosen
+    warn_once(variable, f"{variable} accepts gzip, deflate or none, so {value!r} is ignored.")
+    return "none"
 
 
-def metric_exporter() -> "MetricExporter":
-    return _exporter("metrics", "metric_exporter", "OTLPMetricExporter", {})  # type: ignore[no-any-return]
+def _plugin_credentials(signal: str) -> Any:
+    """Load the credential provider that a variable names, as Google Cloud's set-up does."""
+    prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{'GRPC' if protocol(signal) == 'grpc' else 'HTTP'}"
+    for variable in (f"{prefix}_{signal.upper()}_CREDENTIAL_PROVIDER", f"{prefix}_CREDENTIAL_PROVIDER"):
+        if name := os.environ.get(variable, "").strip():
+            from importlib.metadata import entry_points
+
+            for plugin in entry_points(group="opentelemetry_otlp_credential_provider", name=name):
+                try:
+                    return plugin.load()()
+                except Exception as error:
+                    raise UsageError(f"{variable} names a provider that failed: {error}") from None
+            raise UsageError(f"{variable} cannot be {name!r}: no such credential provider is installed.")
+    return None
 
 
-def _size(attributes: Any) -> int:
-    size = 64 * len(attributes or ())
-    for value in getattr(attributes, "_dict", attributes or {}).values():
-        if type(value) is str:
-            size += len(value) if value.isascii() else len(value.encode(errors="replace"))
-        elif type(value) not in (int, float, bool):
-            size += len(str(value).encode(errors="replace"))
-    return size
-
-
-def span_bytes(span: "ReadableSpan") -> int:
-    """A little over the encoded size, and far cheaper to find."""
-    size = 256 + _size(span._attributes)
-    for event in span.events if span._events else ():
-        size += 64 + _size(event.attributes)
-    return size + (len(span.status.description or "") * 4)
-
-
-def batches(spans: Iterable["ReadableSpan"]) -> Iterator[list["ReadableSpan"]]:
-    batch: list[ReadableSpan] = []
-    total = 0
-    for span in spans:
-        size = span_bytes(span)
-        if batch and (total + size > BATCH_BYTES or len(batch) >= BATCH_SPANS):
-            yield batch
-            batch, total = [], 0
-        batch.append(span)
-        total += size
-    if batch:
-        yield batch
+def interval(variable: str, default_milliseconds: float) -> float:
+    """Read a variable in milliseconds, and give seconds. As in the SDK, a bad value leaves the default."""
+    try:
+        return max(float(os.environ.get(variable) or default_milliseconds), 1.0) / 1000
+    except ValueError:
+        return default_milliseconds / 1000

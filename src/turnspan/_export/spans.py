@@ -21,10 +21,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def new_id(bits: int) -> int:
+    """Make a random trace or span id, which is never zero."""
     return _random.getrandbits(bits) or 1
 
 
 class OpenSpan:
+    """A span that has started: the provider's `span`, its `ids`, and the `data` that the sinks will get."""
+
     __slots__ = ("_context", "_outer", "data", "ids", "span")
 
     def __init__(self, span: Span, ids: SpanContext, outer: Context, data: SpanData) -> None:
@@ -36,13 +39,15 @@ class OpenSpan:
 
     @property
     def context(self) -> Context:
-        """With this span as the current one."""
+        """The trace context in which this span is the current one."""
         if self._context is None:
             self._context = trace.set_span_in_context(self.span, self._outer)
         return self._context
 
 
 class Recorder:
+    """Starts and ends one run's spans on a tracer, and hands their data to the sinks."""
+
     __slots__ = ("_common", "_run_id", "_sinks", "_tracer", "budget", "chain_head")
 
     def __init__(
@@ -68,6 +73,7 @@ class Recorder:
         attributes: Attributes,
         start: int,
     ) -> OpenSpan:
+        """Start a span under one of ours, or under the span in a trace context. Times are in nanoseconds."""
         attributes.update(self._common)
         kind = SpanKind.CLIENT if role == "chat" else SpanKind.INTERNAL
         if isinstance(parent, OpenSpan):
@@ -90,6 +96,7 @@ class Recorder:
         return OpenSpan(span, ids, context, data)
 
     def end(self, opened: OpenSpan, end: int, *, chained: bool = False) -> SpanData:
+        """Write the span's data to it and end it. `chained` links it into the run's chain of hashes."""
         span, data = opened.span, opened.data
         data.end = end = max(end, data.start)
         attributes = data.attributes
@@ -116,6 +123,7 @@ class Recorder:
         return data
 
     def announce(self, run: OpenSpan) -> None:
+        """Tell the sinks that the run has started."""
         if self._sinks:
             data = run.data
             ids = (data.trace_id, data.span_id, data.parent_id)
@@ -124,6 +132,7 @@ class Recorder:
             )
 
     def publish(self, kind: Literal["start", "turn", "end"], spans: list[SpanData]) -> None:
+        """Write one entry to every sink. One that fails does not stop the others."""
         for sink in self._sinks:
             with contained(type(sink).__name__):
                 sink.write(Entry(kind, self._run_id, spans))

@@ -13,6 +13,7 @@ from turnspan._journal.appender import Appender
 from turnspan._journal.process import describe_process
 from turnspan._journal.signing import SigningKey
 from turnspan._model.entries import AttributeValue, Entry
+from turnspan._threads import join_briefly
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _SPAN_BYTES = 2048  # a span's attributes and evidence, roughly
@@ -69,6 +70,10 @@ class JournalWriter:
         self._idle = False
         self._lost_since_flush = False
 
+    def set_resource(self, resource: Mapping[str, AttributeValue]) -> None:
+        """Describe a forked child by its own resource. Call it before the child's first `write`."""
+        self._resource = dict(resource)
+
     def write(self, entry: Entry) -> None:
         weight = _weigh(entry)
         with self._lock:
@@ -91,7 +96,10 @@ class JournalWriter:
 
     def close(self, timeout: float) -> None:
         """Seal the open segment. A later `write` opens another."""
-        if not self._ask(_FlushRequest(seal=True), timeout):
+        thread = self._thread
+        if self._ask(_FlushRequest(seal=True), timeout):
+            join_briefly(thread)
+        else:
             self._warn("some entries were not stored before it was closed")
 
     def _count_loss(self) -> None:

@@ -6,17 +6,33 @@ import threading
 from collections.abc import Callable
 
 from turnspan._faults import contained
-from turnspan._threads import start_thread
+from turnspan._threads import join_briefly, start_thread
 
 _collecting_thread: int | None = None
 
 
-def _watch_collector(phase: str, _: object) -> None:
+def _note_collection(phase: str, _: object) -> None:
     global _collecting_thread
     _collecting_thread = threading.get_ident() if phase == "start" else None
 
 
+def watch_collector() -> None:
+    """Keep track of when the garbage collector runs, which `Reaper.run_outside_gc` needs to know."""
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
+
+
+def unwatch_collector() -> None:
+    """Undo `watch_collector`."""
+    global _collecting_thread
+    if _note_collection in gc.callbacks:
+        gc.callbacks.remove(_note_collection)
+    _collecting_thread = None
+
+
 class Reaper:
+    """Calls `sweep` every `interval` seconds, and runs the jobs that finalizers had to put off."""
+
     def __init__(self, sweep: Callable[[], None], interval: float) -> None:
         self._interval = interval
         self._sweep = sweep
@@ -24,22 +40,24 @@ class Reaper:
         self._working = threading.RLock()
         self._stopped = threading.Event()
         self._started = False
-        if _watch_collector not in gc.callbacks:
-            gc.callbacks.append(_watch_collector)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        """Start the thread, unless it has been started."""
         if not self._started:
             self._started = True
             try:
-                start_thread("reaper", self._work)
+                self._thread = start_thread("reaper", self._work)
             except RuntimeError:  # the interpreter is exiting, and will end what is open
                 self._started = False
 
     def stop(self) -> None:
+        """End the thread."""
         self._stopped.set()
+        join_briefly(self._thread)
 
     def run_outside_gc(self, job: Callable[[], None]) -> None:
-        """Runs `job` now, unless this is the garbage collector, which may have interrupted any lock."""
+        """Run `job` now, or later if this is the garbage collector, which may have interrupted any lock."""
         if _collecting_thread == threading.get_ident():
             self._postponed.put(job)
         else:
@@ -47,6 +65,7 @@ class Reaper:
                 job()
 
     def catch_up(self) -> None:
+        """Run the jobs that were put off."""
         with self._working:
             while not self._postponed.empty():
                 with contained("ending a span"):

@@ -12,7 +12,10 @@ _EVENT_TEXTS = (names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE, names.FLAG_
 
 
 class Budget:
-    """`gen_ai.*` content stops at two thirds, which leaves the rest to the searchable turn text."""
+    """The bytes of content that one trace may still carry.
+
+    `gen_ai.*` content stops at two thirds, which leaves the rest to the searchable turn text.
+    """
 
     __slots__ = ("_ceiling", "_limit", "_used")
 
@@ -22,7 +25,7 @@ class Budget:
         self._used = 0
 
     def spend(self, content: dict[str, Any], *, exempt: bool = False) -> Attributes:
-        """The attributes to export for one span's content. `exempt` is for the run's own span."""
+        """Cut one span's content into attributes, and count it. `exempt` content is kept past the limit."""
         exported: Attributes = {}
         for name, whole in content.items():
             limit = self._limit if name.startswith("react.") else self._limit * 2 // 3
@@ -34,12 +37,14 @@ class Budget:
         return exported
 
     def spend_on_text(self, text: str) -> str:
+        """Count the text and give it back, or give "" if the budget is spent."""
         if self._used >= self._limit:
             return ""
         self._used += byte_length(text)
         return text
 
     def spend_on_event(self, attributes: Attributes) -> Attributes:
+        """Count an event's free text, and leave it out if the budget is spent."""
         return {
             name: value
             for name, value in attributes.items()

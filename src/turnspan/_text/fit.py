@@ -16,11 +16,12 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 
 
 def byte_length(text: str) -> int:
+    """The length in UTF-8."""
     return len(text) if text.isascii() else len(text.encode())
 
 
 def cut(text: str, limit: int = TEXT_BYTES) -> str:
-    """At most `limit` UTF-8 bytes, whole characters only, with a mark if anything was lost."""
+    """Cut to at most `limit` UTF-8 bytes, in whole characters, with a mark if anything was lost."""
     if len(text) * 4 <= limit or (len(text) <= limit and text.isascii()):
         return text
     head = text[: limit + 1].encode()
@@ -45,7 +46,7 @@ def fit(name: str, content: Any, ceiling: int = CONTENT_BYTES) -> str:
 
 
 def _shrink(value: Any, limit: int, *, keep_last: bool) -> str:
-    """Shorten the longest strings first, and only then drop items."""
+    """Write a value as JSON within `limit` bytes: shorten the longest strings, and only then drop items."""
     string_bytes, items = limit - limit // 8, max(limit // 32, 1)
     while True:
         text = to_json(_trimmed(value, string_bytes, items, keep_last))

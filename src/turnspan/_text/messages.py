@@ -1,4 +1,4 @@
-"""Messages as they are exported: gated, and without the kinds of content that are switched off."""
+"""Messages as they are exported: sanitized, and without the kinds of content that are switched off."""
 
 from collections.abc import Callable, Collection
 
@@ -21,6 +21,7 @@ _OUR_KEYS = frozenset({"type", "modality", "size", "sha256"})
 
 
 def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:
+    """Copy messages with all their text passed through the sanitizer."""
     exported = []
     for message in messages:
         copy = {
@@ -81,6 +82,7 @@ def _is_bare_observation(text: str) -> bool:
 
 
 def _carried_by_reply(text: str, acted: Callable[[str], bool] | None) -> set[str]:
+    """The kinds of content that an assistant's text may hold."""
     reading = read_reply(text)
     # Plain prose may still be a thought, or an action in a grammar that only the loop knows.
     if reading.outcome == "final" and reading.answer == text.strip() and not (acted and acted(text)):

@@ -1,4 +1,4 @@
-"""The one gate for text: redact, then mend. Hashing and cutting come after it, never before."""
+"""What all text passes on its way out: redact, then fix surrogates. Hashing and cutting come after."""
 
 import json
 import re
@@ -40,7 +40,10 @@ def _summarise_blob(match: re.Match[str]) -> str:
 
 
 class Sanitizer:
-    """One for each run, since a run meets the same text on its turn, tool and chat spans."""
+    """Redacts text and makes it encodable, and remembers recent results.
+
+    Each run has its own, since a run meets the same text on its turn, tool and chat spans.
+    """
 
     __slots__ = ("_names", "_redact", "_texts")
 
@@ -50,18 +53,20 @@ class Sanitizer:
         self._names = {} if names is None else names
 
     def for_run(self) -> "Sanitizer":
+        """Make a sanitizer with the same redaction and remembered names, and no remembered texts."""
         return Sanitizer(self._redact, self._names)
 
     def text(self, raw: str) -> str:
+        """Sanitize free text. If redaction fails, the result is WITHHELD."""
         clean = self._texts.get(raw)
         if clean is None:
             if len(self._texts) >= _REMEMBERED_TEXTS:
                 self._texts.clear()
-            clean = self._texts[raw] = self._pass(raw)
+            clean = self._texts[raw] = self._sanitize(raw)
         return clean
 
     def name(self, raw: str) -> str:
-        """For short text that recurs across runs: the names of agents, models, tools and keys."""
+        """Sanitize and cut short text that recurs across runs: names of agents, models, tools and keys."""
         clean = self._names.get(raw)
         if clean is None:
             clean = self.identifier(raw)
@@ -72,10 +77,11 @@ class Sanitizer:
         return clean
 
     def identifier(self, raw: str) -> str:
+        """Sanitize and cut short text that does not recur across runs, such as an id."""
         return cut(self.text(raw), NAME_BYTES)
 
     def value(self, raw: Any, depth: int = 0) -> Any:
-        """A JSON value with every string gated and every value under a secret key masked."""
+        """A JSON value with every string sanitized and every value under a secret key masked."""
         kind = type(raw)
         if kind is str:
             return self.text(raw)
@@ -90,7 +96,7 @@ class Sanitizer:
         return f"<{kind.__name__}>"
 
     def rendered(self, raw: Any) -> str:
-        """A string as it is, and any other JSON value as JSON."""
+        """Sanitize a value into text: a string as it is, and any other JSON value as JSON."""
         return self.text(raw) if type(raw) is str else readable_json(self.value(raw))
 
     def schema(self, raw: Any, depth: int = 0) -> Any:
@@ -102,7 +108,7 @@ class Sanitizer:
         return self.value(raw, depth)
 
     def parameters(self, raw: dict[str, Any]) -> dict[str, Any]:
-        """A request's parameters, some of which hold a schema."""
+        """Sanitize a request's parameters, some of which hold a schema."""
         return {
             self._key(key): self.schema(item) if key in _SCHEMA_PARAMETERS else self._entry(key, item, 1)
             for key, item in raw.items()
@@ -120,10 +126,10 @@ class Sanitizer:
                 return describe_base64(item)
         return self.value(item, depth)
 
-    def _pass(self, text: str) -> str:
+    def _sanitize(self, text: str) -> str:
         if len(text) > MAX_CHARACTERS:
             # The margin goes too, since it may hold the first half of a secret.
-            return cut(self._pass(text[:MAX_CHARACTERS]), MAX_CHARACTERS - 8192)
+            return cut(self._sanitize(text[:MAX_CHARACTERS]), MAX_CHARACTERS - 8192)
         if ";base64," in text:
             text = _DATA_URI.sub(_summarise_blob, text)
         if self._redact is not None:

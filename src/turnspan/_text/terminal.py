@@ -30,12 +30,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Write a duration in the unit that suits its size."""
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
 
 
 def dollars(amount: float) -> str:
+    """Write an amount with enough decimals to show a cheap call."""
     if amount >= 1:
         return f"${amount:,.2f}"
     return f"${amount:.6f}" if 0 < amount < 0.001 else f"${amount:.4f}"

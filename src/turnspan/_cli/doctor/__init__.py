@@ -48,6 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _examine() -> dict[str, Any]:
+    """Gather the report, as `--json` prints it."""
     redact = Redactor({"secrets"})
     problems: list[str] = []
     settings = test_span = None
@@ -85,7 +86,7 @@ def _versions() -> dict[str, str]:
 
 
 def _patched() -> dict[str, str]:
-    """Applies the patches here, to see which of them take."""
+    """Apply the patches for a moment, and say of each whether it took."""
     points = (*transports.patch_points(), *_THREAD_POINTS)
     installed = [point for point in points if importlib.util.find_spec(point.split(":")[0].split(".")[0])]
     before = {point: _resolve(point) for point in installed}
@@ -107,17 +108,18 @@ def _resolve(point: str) -> Any:
 
 
 def _test_span(endpoint: str, problems: list[str]) -> dict[str, Any]:
+    """Send a test span and describe how it went. A failure is added to `problems`."""
     span = make_span(time.time_ns())
-    reply, uses_tls = send(span)
-    if reply.kind != "accepted":
-        problems.append(hide_secrets(diagnose(reply, endpoint, otlp.protocol(), uses_tls)))
+    response, connection = send(span)
+    if response.kind != "accepted":
+        problems.append(hide_secrets(diagnose(response, connection)))
     return {
         "endpoint": Redactor({"secrets"})(without_credentials(endpoint)),
         "protocol": otlp.protocol(),
         "service": span.resource.attributes["service.name"],
         "trace_id": f"{span.context.trace_id:032x}",
-        "accepted": reply.kind == "accepted",
-        "detail": one_line(hide_secrets(reply.detail), 400),
+        "accepted": response.kind == "accepted",
+        "detail": one_line(hide_secrets(response.detail), 400),
     }
 
 

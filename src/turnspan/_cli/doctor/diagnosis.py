@@ -5,7 +5,8 @@ import socket
 import ssl
 from urllib.parse import urlsplit
 
-from turnspan._cli.doctor.probe import Reply
+from turnspan._export.otlp import Connection
+from turnspan._export.transport import Response
 
 _SECONDS = 2.0
 _HTTP2_SETTINGS = b"\x04"  # the type of the frame that a gRPC server sends first, unasked
@@ -21,37 +22,39 @@ _WRONG_PATH = (
 )
 
 
-def diagnose(reply: Reply, endpoint: str, protocol: str, uses_tls: bool) -> str:
-    if reply.kind == "rejected":
+def diagnose(response: Response, connection: Connection) -> str:
+    """Say what is probably wrong, and what to change."""
+    protocol = connection.protocol
+    if response.kind == "rejected":
         return "The endpoint speaks OTLP, but rejected the span."
-    if reply.kind == "page":
+    if response.kind == "page":
         return f"A web page answered, so the port or the path is wrong. {_WRONG_PATH}"
-    if reply.kind == "proxy":
+    if response.kind == "proxy":
         return "The proxy could not be used. Check HTTP_PROXY and HTTPS_PROXY, or put the host in NO_PROXY."
-    if reply.status in (401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED"):
+    if response.status in (401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED"):
         return (
             "The endpoint wants credentials, or refused the ones sent. Set OTEL_EXPORTER_OTLP_HEADERS to "
             "name=value pairs with commas between, such as authorization=Bearer%20TOKEN."
         )
-    if reply.status in (404, 405):
+    if response.status in (404, 405):
         return f"The server has no OTLP receiver at this path. {_WRONG_PATH}"
-    if reply.status == "UNIMPLEMENTED":
+    if response.status == "UNIMPLEMENTED":
         return f"The server takes no traces over gRPC on this port. {_SWITCH[protocol]}"
-    if reply.status in (429, 502, 503, 504, "RESOURCE_EXHAUSTED"):
+    if response.status in (429, 502, 503, 504, "RESOURCE_EXHAUSTED"):
         return "The endpoint is overloaded, over its quota, or cannot reach what is behind it."
-    if isinstance(reply.status, int) and reply.status < 400:
+    if isinstance(response.status, int) and response.status < 400:
         return "The endpoint redirects, which an exporter may not follow. Use the address that it gives."
     # Some TLS servers answer plain HTTP with a 400.
-    if reply.kind == "unanswered" or reply.status == 400:
-        if found := _look_at_port(endpoint, protocol, uses_tls):
+    if response.kind == "unanswered" or response.status == 400:
+        if found := _look_at_port(connection.endpoint, protocol, connection.uses_tls):
             return found
-        if reply.kind == "unanswered":
+        if response.kind == "unanswered":
             return "The port is open, but the span got no answer. See the detail, and the server's log."
     return "The server answered with an error. See the detail, and the server's log."
 
 
 def _look_at_port(endpoint: str, protocol: str, uses_tls: bool) -> str | None:
-    """Client libraries word their errors in many ways, so we ask the port itself what it speaks."""
+    """Connect to the port and say what is amiss, if anything. Client libraries word it in many ways."""
     try:
         url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
         host, port = url.hostname, url.port or (443 if uses_tls or protocol == "grpc" else 80)
@@ -74,6 +77,7 @@ def _look_at_port(endpoint: str, protocol: str, uses_tls: bool) -> str | None:
 
 
 def _mismatch(speaks: str | None, port: int, protocol: str, uses_tls: bool) -> str | None:
+    """Advice for a port that speaks another protocol than the settings say, or None."""
     advice = []
     if speaks == "tls" and not uses_tls:
         advice.append("The port speaks TLS. Start the endpoint with https://.")
@@ -84,7 +88,7 @@ def _mismatch(speaks: str | None, port: int, protocol: str, uses_tls: bool) -> s
             "TLS, set OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY."
         )
         if protocol != "grpc" and (bundles := [name for name in _BUNDLES if os.environ.get(name)]):
-            advice.append(f"{bundles[0]} is set, and the exporter may use that authority file instead.")
+            advice.append(f"{bundles[0]} is set, and is used when OTEL_EXPORTER_OTLP_CERTIFICATE is not.")
     elif speaks and uses_tls:
         advice.append("The port does not speak TLS. Start the endpoint with http://.")
     if speaks in _USUAL_PORTS and speaks != protocol:
@@ -96,7 +100,10 @@ def _mismatch(speaks: str | None, port: int, protocol: str, uses_tls: bool) -> s
 
 
 def _what_it_speaks(host: str, port: int) -> str | None:
-    """`tls`, an OTLP protocol, or None. It sends no header of the user's. Raises if it cannot connect."""
+    """Find out if the port speaks `tls` or an OTLP protocol, sending no header of the user's.
+
+    None if it speaks neither. Raises if it cannot connect.
+    """
     with socket.create_connection((host, port), _SECONDS) as connection:
         try:
             ssl.create_default_context().wrap_socket(connection, server_hostname=host).close()

@@ -19,6 +19,7 @@ _IN_URL = re.compile(r"(?<=//)[^\s?]*(?=@)|^[^\s/]*(?=@)|(?<=\?)\S+")
 
 
 def settings_in_force(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON values, with nothing secret in them."""
     shown = {field.name: _plain(getattr(settings, field.name)) for field in fields(settings)}
     # As the setting is written: a rule with no threshold is just on.
     shown["flags"] = {rule: limit if 0 < limit < math.inf else True for rule, limit in settings.flags.items()}
@@ -45,6 +46,7 @@ def _plain(value: Any) -> Any:
 
 
 def otel_variables() -> dict[str, str]:
+    """The `OTEL_*` variables that are set, with their secrets masked."""
     return {name: _shown(name, value) for name, value in sorted(os.environ.items()) if name[:5] == "OTEL_"}
 
 
@@ -59,17 +61,19 @@ def _shown(name: str, value: str) -> str:
 
 
 def without_credentials(url: str) -> str:
+    """Mask a URL's user, password and query."""
     return _IN_URL.sub(MASK, url)
 
 
 def _headers(text: str) -> list[tuple[str, str]]:
-    """A part that is not name=value has no name, since any of it may be the secret."""
+    """Split a list of headers into pairs. A part that is not name=value gets no name: it may be secret."""
     parts = [part.strip() for part in text.split(",") if part.strip()]
     pairs = [re.fullmatch(r"([\w.-]+)\s*=\s*([^=].*)", part) for part in parts]
     return [(pair[1], pair[2]) if pair else ("", part) for part, pair in zip(parts, pairs, strict=True)]
 
 
 def warnings() -> list[str]:
+    """Sentences about variables that are mistyped, malformed, or name no file."""
     known = [_settings.variable(field.name) for field in fields(Settings)]
     found = []
     for name, value in sorted(os.environ.items()):
@@ -83,7 +87,7 @@ def warnings() -> list[str]:
 
 
 def hide_secrets(text: str) -> str:
-    """For text from elsewhere: a server or an error may quote what was sent."""
+    """Mask the variables' secrets in text from elsewhere: a server or an error may quote what was sent."""
     secrets = set()
     for name, value in os.environ.items():
         if name[:5] == "OTEL_" and name.endswith("_HEADERS"):

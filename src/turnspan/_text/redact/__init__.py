@@ -15,7 +15,7 @@ KINDS = ("secrets", "email", "phone", "card", "national_id")
 
 
 class Redactor:
-    """Text in, masked text out. Raises if `custom` does, so that the caller can withhold the text."""
+    """A function from text to masked text. It raises if `custom` does, so the caller can withhold it."""
 
     __slots__ = ("_custom", "_patterns", "_personal", "_secrets")
 

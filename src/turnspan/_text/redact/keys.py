@@ -58,7 +58,7 @@ def _is_secret_name(key: str) -> bool:
 
 @cache
 def backwards_key() -> re.Pattern[bytes]:
-    """Run over reversed text, so that it starts with a literal, which `re` scans for several times faster."""
+    """The pattern of a secret key in reversed text, where it starts with a literal that `re` finds fast."""
     words = f"{_WORDS}|key|keys|credential|cookie|str|{_VARIANTS}".replace("?", "").split("|")
     tails = {word[-1]: [other[-2::-1] for other in words if other[-1] == word[-1]] for word in words}
     branches = "|".join(f"{last}(?:{'|'.join(rest)})" for last, rest in tails.items())
@@ -74,6 +74,7 @@ def is_word(text: str, longest: int = 19) -> bool:
 
 
 def values_under_keys(text: str, backwards: bytes) -> Iterator[Span]:
+    """Find the positions of values that follow a secret key."""
     done = 0
     for end in reversed([len(text) - hit.end() for hit in backwards_key().finditer(backwards)]):
         if end < done:
@@ -125,7 +126,7 @@ def _value_span(text: str, found: re.Match[str]) -> Span | None:
 
 
 def _span_after_colon(text: str, found: re.Match[str], word: str) -> Span | None:
-    """`key: value` is YAML or a header, but also a way to write a sentence."""
+    """Find the value in `key: value`, which is YAML or a header, but also a way to write a sentence."""
     key, start = found["key"], found.end()
     end = start + len(word)
     lead = text[max(found.start() - 40, 0) : found.start()]

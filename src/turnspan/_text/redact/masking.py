@@ -16,6 +16,7 @@ decoder = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
 def with_masks(text: str, spans: list[Span]) -> str:
+    """Replace each range of the text with a mask."""
     if MASK in text:  # so that a pattern that matches part of a mask changes nothing
         spans = spans + [mask.span() for mask in compiled(re.escape(MASK)).finditer(text)]
     parts: list[str] = []

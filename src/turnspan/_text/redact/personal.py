@@ -22,6 +22,7 @@ def _passes_luhn(number: str) -> bool:
 
 
 def personal_spans(text: str, kind: str) -> list[Span]:
+    """Find the positions of one kind of personal data."""
     may_hold = ("@" in text or "%40" in text) if kind == "email" else compiled(r"\d\d").search(text)
     matches = compiled(PERSONAL[kind]).finditer(text) if may_hold else ()
     return [m.span(m.lastindex or 0) for m in matches if kind != "card" or _passes_luhn(m[1])]

@@ -85,6 +85,7 @@ def _secret_spans(text: str) -> list[Span]:
 
 
 def without_secrets(text: str, depth: int = 0) -> str:
+    """Mask every secret in the text."""
     # Masking one secret can change how the text around it reads.
     for _ in range(MAX_PASSES):
         spans = _secret_spans(text)

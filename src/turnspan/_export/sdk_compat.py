@@ -1,0 +1,72 @@
+"""Every use of a private OpenTelemetry name. Each says why there is no public way, and has a fallback."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context, metrics, trace
+
+from turnspan._faults import warn_once
+from turnspan._patching import Patches
+
+_PROXY_FIELDS = ("_instrumenting_module_name", "_instrumenting_library_version", "_schema_url")
+_LENGTH_VARIABLES = ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
+
+
+def route_proxy_tracers(
+    patches: Patches, tracer_for: Callable[[str, str | None, str | None], trace.Tracer | None]
+) -> None:
+    """While no global provider is set, send other libraries' spans to `tracer_for(name, version, schema)`.
+
+    The public way is to set the global provider, but that can be done only once, and the application
+    could no longer set its own. Fallback: a warning, and only our own spans are exported.
+    """
+    original = vars(trace.ProxyTracer).get("_tracer")
+    sample = trace.ProxyTracer(__name__)
+    if not (isinstance(original, property) and all(hasattr(sample, name) for name in _PROXY_FIELDS)):
+        warn_once(
+            "proxy tracers", "spans of other instrumentation need a global TracerProvider to be exported."
+        )
+        return
+
+    def resolve(proxy: trace.ProxyTracer) -> Any:
+        tracer = original.__get__(proxy)
+        if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            return tracer_for(*(getattr(proxy, name) for name in _PROXY_FIELDS)) or tracer
+        return tracer
+
+    patches.replace(trace.ProxyTracer, "_tracer", property(resolve))
+
+
+def is_placeholder(provider: object) -> bool:
+    """Whether this is what the API hands out until the application sets a global provider.
+
+    The class for metrics is private, so it is known by its package, where the only other provider is the
+    no-op one. Fallback: a placeholder from elsewhere is used as if it were the application's provider.
+    """
+    if isinstance(provider, metrics.MeterProvider):
+        is_from_api = type(provider).__module__.startswith(metrics.__name__)
+        return is_from_api and not isinstance(provider, metrics.NoOpMeterProvider)
+    return isinstance(provider, trace.ProxyTracerProvider)
+
+
+def attribute_length_limit(provider: object) -> int | None:
+    """The length at which the provider cuts an attribute, which would break JSON that we had not cut first.
+
+    A provider takes its limits but does not show them. Fallback: the standard variables.
+    """
+    limits = getattr(provider, "_span_limits", None)
+    limit = getattr(limits, "max_span_attribute_length", "unknown")
+    if limit is None or type(limit) is int:
+        return limit
+    values = (os.environ.get(name, "").strip() for name in _LENGTH_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def suppress_instrumentation() -> None:
+    """Keep HTTP and gRPC instrumentation from tracing this thread, where each export would make a span.
+
+    The API keeps the key private. Fallback: the plain key, which instrumentation also reads.
+    """
+    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
+    context.attach(context.set_value(key, True))

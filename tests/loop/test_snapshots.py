@@ -174,6 +174,7 @@ def content_off(scene):
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_matches_its_snapshot(traced, monkeypatch, tmp_path, name):
+    monkeypatch.setattr("sys.argv", ["shop.py"])  # an inferred run is named after the program
     journal = tmp_path / "journal"
     turnspan.instrument(journal=journal, prices=PRICES)
     LOOPS[name](Scene(Clock(monkeypatch)))

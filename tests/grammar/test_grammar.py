@@ -2,7 +2,14 @@
 
 import pytest
 
-from turnspan._grammar import Action, bare_thought, finish_answer, is_finish, read_reply, split_reasoning
+from turnspan._grammar import (
+    ParsedAction,
+    bare_thought,
+    finish_answer,
+    is_finish,
+    read_reply,
+    split_reasoning,
+)
 
 Q = {"q": "x"}
 BLOB = '{"action": "s", "action_input": {"q": "x"}}'
@@ -206,7 +213,7 @@ def test_an_action(reply, thought, name, argument):
     assert (reading.outcome, reading.thought, reading.actions) == (
         "action",
         thought,
-        [Action(name, argument)],
+        [ParsedAction(name, argument)],
     )
     assert not reading.invented_observation
 
@@ -250,13 +257,13 @@ def test_a_thought_alone_waits_for_the_next_request(reply, cue):
 @pytest.mark.parametrize(
     ("reply", "cue", "thought", "action"),
     [
-        (" T\nAction: s\nAction Input: x", "thought", "T", Action("s", "x")),
-        ("Thought: T\nAction: s[x]", "thought", "T", Action("s", "x")),
-        (" Lookup[x]", "action", None, Action("Lookup", "x")),
-        (" think[T]", "action", "T", Action("think", "T")),
-        (" take mug 1 from desk 2", "action", None, Action("take", "mug 1 from desk 2")),
-        ("inventory", "action", None, Action("inventory")),
-        ("> go to desk 1", "action", None, Action("go", "to desk 1")),
+        (" T\nAction: s\nAction Input: x", "thought", "T", ParsedAction("s", "x")),
+        ("Thought: T\nAction: s[x]", "thought", "T", ParsedAction("s", "x")),
+        (" Lookup[x]", "action", None, ParsedAction("Lookup", "x")),
+        (" think[T]", "action", "T", ParsedAction("think", "T")),
+        (" take mug 1 from desk 2", "action", None, ParsedAction("take", "mug 1 from desk 2")),
+        ("inventory", "action", None, ParsedAction("inventory")),
+        ("> go to desk 1", "action", None, ParsedAction("go", "to desk 1")),
     ],
 )
 def test_a_reply_continues_the_label_that_ended_the_prompt(reply, cue, thought, action):
@@ -267,13 +274,17 @@ def test_a_reply_continues_the_label_that_ended_the_prompt(reply, cue, thought, 
 @pytest.mark.parametrize(
     ("reply", "action", "answer"),
     [
-        ("<read_file>\n<q>x</q>\n</read_file>", Action("read_file", Q), None),
-        ("Let me see.\n```python\nprint(1)\n```", Action("code", "print(1)"), None),
-        ("```sh\nls\n```\nThis will list the files, so that I can pick one.", Action("code", "ls"), None),
-        ('Thought: T\n<code>\nfinal_answer("A")\n</code>', Action("code", 'final_answer("A")'), "A"),
-        ("Thought: T\n```py\nfinal_answer(f(x))\n```", Action("code", "final_answer(f(x))"), "f(x)"),
-        ("go to desk 1", Action("go", "to desk 1"), None),
-        ('{"tool": "s", "q": "x"}', Action("s", Q), None),
+        ("<read_file>\n<q>x</q>\n</read_file>", ParsedAction("read_file", Q), None),
+        ("Let me see.\n```python\nprint(1)\n```", ParsedAction("code", "print(1)"), None),
+        (
+            "```sh\nls\n```\nThis will list the files, so that I can pick one.",
+            ParsedAction("code", "ls"),
+            None,
+        ),
+        ('Thought: T\n<code>\nfinal_answer("A")\n</code>', ParsedAction("code", 'final_answer("A")'), "A"),
+        ("Thought: T\n```py\nfinal_answer(f(x))\n```", ParsedAction("code", "final_answer(f(x))"), "f(x)"),
+        ("go to desk 1", ParsedAction("go", "to desk 1"), None),
+        ('{"tool": "s", "q": "x"}', ParsedAction("s", Q), None),
     ],
 )
 def test_what_the_loop_may_or_may_not_run_comes_with_an_answer(reply, action, answer):
@@ -293,24 +304,24 @@ def test_what_the_loop_may_or_may_not_run_comes_with_an_answer(reply, action, an
     ],
 )
 def test_several_calls(reply):
-    assert read_reply(reply, offered={"a", "b"}).actions == [Action("a", "1"), Action("b", "2")]
+    assert read_reply(reply, offered={"a", "b"}).actions == [ParsedAction("a", "1"), ParsedAction("b", "2")]
 
 
 def test_what_follows_an_invented_observation_did_not_happen():
     reading = read_reply(
         "Thought: T\nAction: s[x]\nObservation: 7\nThought: U\nAction: t[y]\nFinal Answer: 7"
     )
-    assert (reading.thought, reading.actions, reading.answer) == ("T", [Action("s", "x")], None)
+    assert (reading.thought, reading.actions, reading.answer) == ("T", [ParsedAction("s", "x")], None)
     assert reading.invented_observation
 
 
 def test_the_tools_on_offer_settle_what_is_a_call():
     assert read_reply('lookup(q="x")').outcome == "final"
-    assert read_reply('lookup(q="x")', offered={"lookup"}).actions == [Action("lookup", Q)]
-    assert read_reply("<read>\n<q>x</q>\n</read>", offered={"read"}).actions == [Action("read", Q)]
-    assert read_reply("Action: calc\n2+2", offered={"calc"}).actions == [Action("calc", "2+2")]
+    assert read_reply('lookup(q="x")', offered={"lookup"}).actions == [ParsedAction("lookup", Q)]
+    assert read_reply("<read>\n<q>x</q>\n</read>", offered={"read"}).actions == [ParsedAction("read", Q)]
+    assert read_reply("Action: calc\n2+2", offered={"calc"}).actions == [ParsedAction("calc", "2+2")]
     assert read_reply("Action: respond[hi]").answer == "hi"
-    assert read_reply("Action: respond[hi]", offered={"respond"}).actions == [Action("respond", "hi")]
+    assert read_reply("Action: respond[hi]", offered={"respond"}).actions == [ParsedAction("respond", "hi")]
 
 
 def test_only_grammars_with_a_place_for_a_thought_expect_one():

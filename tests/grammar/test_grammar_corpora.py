@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from turnspan._grammar import Action, Reading, read_growth, read_observations, read_reply
+from turnspan._grammar import ParsedAction, Reading, read_growth, read_observations, read_reply
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
@@ -34,7 +34,7 @@ def test_every_fireact_reply_reads_right():
             expected = Reading("final", thought.strip(), answer=argument.strip(), expects_thought=True)
         else:
             expected = Reading(
-                "action", thought.strip(), [Action(name, argument.strip())], expects_thought=True
+                "action", thought.strip(), [ParsedAction(name, argument.strip())], expects_thought=True
             )
         assert read_reply(reply) == expected
         assert read_reply(reply.removeprefix("Thought:"), cue="thought") == expected

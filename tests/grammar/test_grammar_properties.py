@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from turnspan import _grammar as grammar
-from turnspan._grammar import Action, read_growth, read_reply
+from turnspan._grammar import ParsedAction, read_growth, read_reply
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 
@@ -61,7 +61,7 @@ def test_any_text_gets_a_consistent_reading(text, other, cue, offered):
 def test_a_turn_is_read_back_whatever_its_arguments_hold(write, thought, name, values):
     reading = read_reply(write(thought, name, values))
     values = json.loads(json.dumps(values))
-    assert (reading.thought, reading.actions) == (thought, [Action(name, values)])
+    assert (reading.thought, reading.actions) == (thought, [ParsedAction(name, values)])
 
 
 @seeded

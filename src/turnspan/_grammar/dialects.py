@@ -2,7 +2,7 @@
 
 import re
 
-from .lazy import lazy
+from turnspan._grammar.lazy import lazy
 
 _PLAIN = {
     **dict.fromkeys(("thought", "next_thought", "reasoning"), "Thought:"),

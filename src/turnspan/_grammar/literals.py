@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from .lazy import lazy
+from turnspan._grammar.lazy import lazy
 
 _MAX_DEPTH = 40
 # The reader below spends a microsecond on each token, a hundred times what the JSON decoder does.

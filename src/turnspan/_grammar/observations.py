@@ -2,11 +2,17 @@
 
 import re
 
-from .json_calls import typed_step
-from .lazy import lazy
-from .literals import read_value
-from .reading import as_text
-from .sections import LABEL_END, OBSERVATION_LABELS, OBSERVATION_TAGS, THOUGHT_LABELS, split_reasoning
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.literals import read_value
+from turnspan._grammar.readers.json_calls import typed_step
+from turnspan._grammar.reading import as_text
+from turnspan._grammar.sections import (
+    LABEL_END,
+    OBSERVATION_LABELS,
+    OBSERVATION_TAGS,
+    THOUGHT_LABELS,
+    split_reasoning,
+)
 
 _CUE_WINDOW = 64
 _DECORATION = r"[ \t]*+(?:#{1,6}+ ?)?[*_\[]{0,3}+"

@@ -17,16 +17,20 @@ ANSWER_KEYS = ("final_answer", "answer", "response", "result", "output", "conten
 
 
 @dataclass(slots=True)
-class Action:
+class ParsedAction:
+    """A call of a tool, as a reply's text asks for it."""
+
     name: str
     input: Any = None
 
 
 @dataclass(slots=True)
 class Reading:
+    """What a reply's text was read as: its thought, and its actions or its answer."""
+
     outcome: Literal["action", "final", "unparsed"]
     thought: str | None = None
-    actions: list[Action] = field(default_factory=list)
+    actions: list[ParsedAction] = field(default_factory=list)
     answer: str | None = None
     # Only the next request can settle it: if the loop stops here, `answer` was its answer.
     tentative: bool = False
@@ -76,7 +80,7 @@ def as_text(value: Any) -> str:
         return f"<{type(value).__name__}>"
 
 
-def from_actions(actions: list[Action], offered: Collection[str]) -> Reading:
+def from_actions(actions: list[ParsedAction], offered: Collection[str]) -> Reading:
     """An answer if the first call finishes, else the calls before any that does."""
     for index, action in enumerate(actions):
         if finishes(action.name, offered):

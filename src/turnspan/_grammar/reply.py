@@ -1,25 +1,22 @@
 """Decides what a reply is: an action, an answer, or a failed attempt to act."""
 
+import functools
 from collections.abc import Collection
 
-from .bare_calls import read_bare_call, read_numbered_command
-from .code_calls import is_runnable, read_code
-from .dialects import with_plain_labels
-from .json_calls import find_calls, read_value_as_calls
-from .lazy import lazy
-from .literals import read_value
-from .reading import Action, Reading, finish_answer, from_actions
-from .sections import Fence, Kind, Section, split_reasoning, split_sections
-from .text_calls import declines_to_act, read_call, read_input, read_named_call, trim, unfence
-from .xml_calls import read_xml_call
+from turnspan._grammar.call_reader import LabelledText, UnlabelledText
+from turnspan._grammar.dialects import with_plain_labels
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.readers import READERS
+from turnspan._grammar.readers.code_calls import REMARK_AFTER_CODE, is_runnable, read_code
+from turnspan._grammar.readers.text_calls import declines_to_act, trim, unfence
+from turnspan._grammar.reading import Reading, finish_answer
+from turnspan._grammar.sections import Kind, Section, split_reasoning, split_sections
 
 _LEADS: dict[str | None, Kind] = {"thought": "thought", "action": "action"}
 # Chat templates write native calls with these tags, and native calls have no place for a thought.
 _NATIVE_TAGS = frozenset(
     {"tool_call", "tool_use", "use_mcp_tool", "function_call", "functioncall", "function", "invoke"}
 )
-# More text than this after a fence explains the code to a person.
-_REMARK_AFTER_CODE = 24
 
 _INLINE_LABEL = lazy(
     r"[ .!?。！？,，;；](?=\*{0,2}+(?:Action|Final Answer|行动|最终答案) ?\d{0,4}+\*{0,2}+[:：])"
@@ -37,7 +34,7 @@ def read_reply(text: str, cue: str | None = None, offered: Collection[str] = ())
         return Reading("unparsed", reasoning)
     rest = with_plain_labels(rest)
     if cue is None and not _has_markup(rest):
-        reading = read_numbered_command(rest) or Reading("final", answer=rest)
+        reading = _read_unmarked(rest)
     else:
         reading = _read(rest, _LEADS.get(cue, "prose"), offered)
     if len(reading.actions) == 1 and reading.actions[0].name == "think" and not reading.thought:
@@ -63,7 +60,17 @@ def bare_thought(text: str) -> str | None:
 
 
 def _has_markup(text: str) -> bool:
-    return ":" in text or "<" in text or "`" in text or "[" in text or "(" in text or "：" in text
+    """Whether the text could hold a label, a tag, a fence, or a call in some reader's syntax."""
+    if ":" in text or "<" in text or "`" in text or "：" in text:
+        return True
+    return any(mark in text for reader in READERS for mark in reader.marks)
+
+
+def _read_unmarked(text: str) -> Reading:
+    for reader in READERS:
+        if reader.unmarked and (reading := reader.unmarked(text)):
+            return reading
+    return Reading("final", answer=text)
 
 
 def _read(text: str, lead: Kind, offered: Collection[str]) -> Reading:
@@ -84,6 +91,8 @@ def _read(text: str, lead: Kind, offered: Collection[str]) -> Reading:
 
 
 class _Reply:
+    """A reply cut into sections, which it reads in order until one is an action or an answer."""
+
     __slots__ = ("fences", "offered", "sections", "source", "text")
 
     def __init__(self, source: str, lead: Kind, offered: Collection[str]) -> None:
@@ -187,27 +196,20 @@ class _Reply:
         return reading
 
     def _call(self, index: int, body: str) -> Reading | None:
-        section, offered = self.sections[index], self.offered
-        action = None
-        if section.attributes is not None:
-            action = read_xml_call(section.attributes, body)
-            if section.name == "search":
-                action = Action("search", read_input(body))
-        if action is None and (argument := self._input_after(index)) is not None:
-            action = read_named_call(body, argument, offered)
-        if action is None:
-            if body.startswith("```"):
-                fence = next((fence for fence in self.fences if fence.start >= section.start), None)
-                if fence and fence.language and is_runnable(fence):
-                    return read_code(fence.body)
-                body = fence.body.strip() if fence else unfence(body)
-            if body.startswith(("{", "[", "`{")):
-                decoded = read_value(body.lstrip("`"))
-                return decoded and read_value_as_calls(decoded[0], offered, announced=True)
-            action = read_call(body, offered)
-            if action is None or (action.input is None and self._is_heading(index, body)):
-                return None
-        return from_actions([action], offered)
+        """What the first reader that can makes of the body of an action's section."""
+        section, unfenced, code = self.sections[index], body, None
+        if body.startswith("```"):
+            fence = next((fence for fence in self.fences if fence.start >= section.start), None)
+            if fence and fence.language and is_runnable(fence):
+                unfenced, code = "", fence.body
+            else:
+                unfenced = fence.body.strip() if fence else unfence(body)
+        is_heading = functools.partial(self._is_heading, index)
+        call = LabelledText(section, body, unfenced, code, self._input_after(index), self.offered, is_heading)
+        for reader in READERS:
+            if reader.labelled and (reading := reader.labelled(call)):
+                return reading
+        return None
 
     def _input_after(self, index: int) -> str | None:
         for section in self.sections[index + 1 : index + 3]:
@@ -256,7 +258,7 @@ class _Reply:
             return None
         if section.name == "code" and not self._has_thought_label():
             after = self.sections[index + 1 : index + 2]
-            if after and after[0].kind == "prose" and len(self._body(after[0])) > _REMARK_AFTER_CODE:
+            if after and after[0].kind == "prose" and len(self._body(after[0])) > REMARK_AFTER_CODE:
                 return None
         reading = read_code(code)
         reading.invented_observation = self._invents_observation(index)
@@ -270,29 +272,16 @@ class _Reply:
         return Reading("unparsed", thought, answer=thought, tentative=bool(thought), expects_thought=True)
 
     def _unlabelled_call(self, end: int) -> Reading | None:
-        text = self.text[:end]
+        """What the first reader that can makes of the text before `end`."""
         fences = [fence for fence in self.fences if fence.start < end] if self.fences else self.fences
-        found = find_calls(text, fences, self.offered) if "{" in text else None
-        if found is None:
-            found = read_bare_call(text.rstrip(), self.offered)
-        if found is None and fences:
-            found = self._fenced_code(text, fences)
-        if found is None:
-            return None
-        reading, start = found
-        reading.thought = self.labelled_thought(start) or reading.thought or self._prose_before(start)
-        reading.expects_thought = reading.expects_thought or self._has_thought_label()
-        return reading
-
-    def _fenced_code(self, text: str, fences: list[Fence]) -> tuple[Reading, int] | None:
-        blocks = [fence for fence in fences if is_runnable(fence)]
-        if not blocks:
-            return None
-        labelled = self._has_thought_label()
-        explained = len(text[blocks[-1].end :].strip()) > _REMARK_AFTER_CODE
-        code = "\n\n".join(block.body for block in blocks)
-        answer = None if labelled and not explained else self.source
-        return read_code(code, unless_run=answer), blocks[0].start
+        given = UnlabelledText(self.text[:end], fences, self.source, self._has_thought_label(), self.offered)
+        for reader in READERS:
+            if reader.unlabelled and (found := reader.unlabelled(given)):
+                reading, start = found
+                reading.thought = self.labelled_thought(start) or reading.thought or self._prose_before(start)
+                reading.expects_thought = reading.expects_thought or given.has_thought_label
+                return reading
+        return None
 
     def _thought_or_prose(self) -> Reading:
         sections = self.sections

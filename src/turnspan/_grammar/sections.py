@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from .dialects import with_plain_labels
-from .lazy import lazy
+from turnspan._grammar.dialects import with_plain_labels
+from turnspan._grammar.lazy import lazy
 
 Kind = Literal["prose", "thought", "action", "input", "observation", "answer", "code"]
 
@@ -68,6 +68,8 @@ _REASONING_OPENER = lazy(r"\s*+<(think|thinking)>")
 
 @dataclass(slots=True)
 class Section:
+    """The stretch of a reply that one label or tag introduces, or that none does."""
+
     kind: Kind
     name: str  # the label or tag in lower case; empty for unmarked text
     mark: int  # where the label or tag starts
@@ -82,6 +84,8 @@ class Section:
 
 @dataclass(slots=True)
 class Fence:
+    """A block between triple backticks."""
+
     language: str
     body: str
     start: int

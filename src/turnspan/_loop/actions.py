@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from turnspan import _grammar as grammar
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
-from turnspan._grammar import Action, Reading
+from turnspan._grammar import ParsedAction, Reading
 from turnspan._loop.specs import wrapped_tools
 from turnspan._model.facts import ActionFacts
 from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
@@ -104,7 +104,7 @@ def _from_parser(parsed: Mapping[str, Any] | None) -> Reading | None:
     thought = None if parsed.get("thought") is None else str(parsed["thought"])
     if parsed.get("action"):
         return Reading(
-            "action", thought, [Action(str(parsed["action"]), Snapshot(parsed.get("input")).value)]
+            "action", thought, [ParsedAction(str(parsed["action"]), Snapshot(parsed.get("input")).value)]
         )
     if parsed.get("answer") is not None:
         return Reading("final", thought, answer=str(parsed["answer"]))

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
-from .lazy import lazy
-from .literals import read_arguments
-from .reading import Action, Reading, from_actions, is_finish
-from .text_calls import read_call, read_command
-from .xml_calls import read_xml_call
+from turnspan._grammar.call_reader import CallReader, Found, UnlabelledText
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.literals import read_arguments
+from turnspan._grammar.readers.text_calls import read_call
+from turnspan._grammar.readers.xml_calls import read_xml_call
+from turnspan._grammar.reading import ParsedAction, from_actions, is_finish
 
 # The actions of the ReAct paper, WebShop and WebArena.
 _CLASSIC = frozenset({"search", "lookup", "click", "think", "type", "hover", "scroll", "goto", "stop"})
@@ -16,11 +17,11 @@ _HEAD = lazy(r"([^\W\d][\w.]{0,127}+)(?:\(| ?\[)")
 _ANNOUNCEMENT = lazy(r"(?:tool|call|API-Request): (?=\[?[\w.]{1,128}+\()")
 _SNAKE_CASE = lazy(r"[a-z]{1,32}+(?:_[a-z]{1,32}+){1,8}+")
 _LISTED = lazy(r"[\[,]\s*+([\w.]{1,128}+)\(")
-_NUMBERED_THING = lazy(r"[a-z]{3} \d\d?$")
 
 
-def read_bare_call(text: str, offered: Collection[str]) -> tuple[Reading, int] | None:
+def _read_unlabelled(given: UnlabelledText) -> Found | None:
     """The call that ends the text, and where it starts."""
+    text, offered = given.text.rstrip(), given.offered
     if text.endswith(">"):
         return _named_tag(text, offered)
     start = text.rfind("\n") + 1
@@ -48,19 +49,9 @@ def read_bare_call(text: str, offered: Collection[str]) -> tuple[Reading, int] |
     return None if action is None else (from_actions([action], offered), start)
 
 
-def read_numbered_command(text: str) -> Reading | None:
-    """A whole reply such as `go to desk 1`, which is a command in ALFWorld and an answer anywhere else."""
-    line = text.strip().removeprefix("> ")
-    if len(line) < 80 and line[-1:].isdigit() and _NUMBERED_THING().search(line):
-        action = read_command(line)
-        if action and not action.input.isdigit():
-            return Reading("action", actions=[action], answer=text, tentative=True)
-    return None
-
-
-def _listed_calls(line: str, offered: Collection[str]) -> list[Action]:
+def _listed_calls(line: str, offered: Collection[str]) -> list[ParsedAction]:
     """Llama's `[first(a=1), second(b=2)]`."""
-    actions: list[Action] = []
+    actions: list[ParsedAction] = []
     position = 0
     while len(actions) < _MAX_CALLS and (head := _LISTED().match(line, position)):
         arguments = read_arguments(line, head.end())
@@ -72,7 +63,7 @@ def _listed_calls(line: str, offered: Collection[str]) -> list[Action]:
     return actions if position == len(line) - 1 else []
 
 
-def _named_tag(text: str, offered: Collection[str]) -> tuple[Reading, int] | None:
+def _named_tag(text: str, offered: Collection[str]) -> Found | None:
     """`<read_file><path>x</path></read_file>`, which may be an answer in XML unless the tool is on offer."""
     rest, _, name = text[:-1].rpartition("</")
     start = rest.rfind(f"<{name}>") if name in offered or _SNAKE_CASE().fullmatch(name) else -1
@@ -85,3 +76,6 @@ def _named_tag(text: str, offered: Collection[str]) -> tuple[Reading, int] | Non
     if reading.actions and name not in offered:
         reading.tentative, reading.answer = True, text.strip()
     return reading, start
+
+
+READER = CallReader(unlabelled=_read_unlabelled, marks=("[", "("))

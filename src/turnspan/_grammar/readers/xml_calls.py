@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from .lazy import lazy
-from .reading import Action
-from .text_calls import read_input
+from turnspan._grammar.call_reader import CallReader, LabelledText
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.readers.text_calls import read_input
+from turnspan._grammar.reading import ParsedAction, Reading, from_actions
 
 _MAX_ARGUMENTS = 128
 _NAME_ATTRIBUTE = lazy(r"""^=["']?([\w.\-/]++)|\b(?:name|tool)=["']([^"']++)""")
@@ -15,17 +16,17 @@ _NAME_ELEMENTS = ("tool_name", "name", "tool")
 _INPUT_ELEMENTS = ("arguments", "parameters", "args", "input", "tool_input", "action_input")
 
 
-def read_xml_call(attributes: str, body: str) -> Action | None:
+def read_xml_call(attributes: str, body: str) -> ParsedAction | None:
     """The call in a tag with these attributes and this body, or None if neither names a tool in markup."""
     if opener := _CALL_OPENER().match(body):
         attributes = opener[1]
         body = body[opener.end() :].removesuffix("</function>").removesuffix("</invoke>").strip()
     if name := _named(attributes):
-        return Action(name, _arguments(body))
+        return ParsedAction(name, _arguments(body))
     name, key_tag, pairs = body.partition("<arg_key>")
     if key_tag and name.strip().isidentifier():
         texts = [text for _, text in _elements(key_tag + pairs)]
-        return Action(name.strip(), dict(zip(texts[::2], map(read_input, texts[1::2]), strict=False)))
+        return ParsedAction(name.strip(), dict(zip(texts[::2], map(read_input, texts[1::2]), strict=False)))
     if not body.startswith("<"):
         return None
     elements = dict(_elements(body))
@@ -33,7 +34,7 @@ def read_xml_call(attributes: str, body: str) -> Action | None:
     if not name:
         return None
     argument = next((elements[key] for key in _INPUT_ELEMENTS if key in elements), None)
-    return Action(name, elements or None if argument is None else _arguments(argument))
+    return ParsedAction(name, elements or None if argument is None else _arguments(argument))
 
 
 def _named(attributes: str | None) -> str:
@@ -56,3 +57,19 @@ def _elements(body: str) -> list[tuple[str, str]]:
             position = len(body)
         elements.append((_named(opener[2]) or opener[1], body[opener.end() : position].strip()))
     return elements
+
+
+def _read_labelled(call: LabelledText) -> Reading | None:
+    tag = call.section
+    if tag.attributes is None:
+        return None
+    is_search = tag.name == "search"  # the tag is the tool
+    action = (
+        ParsedAction("search", read_input(call.body))
+        if is_search
+        else read_xml_call(tag.attributes, call.body)
+    )
+    return None if action is None else from_actions([action], call.offered)
+
+
+READER = CallReader(labelled=_read_labelled)

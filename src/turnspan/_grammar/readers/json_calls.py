@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-from .code_calls import read_code
-from .lazy import lazy
-from .literals import read_value
-from .reading import ANSWER_KEYS, Action, Reading, as_text, finishes, from_actions
-from .sections import Fence
-from .text_calls import read_call
+from turnspan._grammar.call_reader import CallReader, Found, LabelledText, UnlabelledText
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.literals import read_value
+from turnspan._grammar.readers.code_calls import read_code
+from turnspan._grammar.readers.text_calls import read_call
+from turnspan._grammar.reading import ANSWER_KEYS, ParsedAction, Reading, as_text, finishes, from_actions
+from turnspan._grammar.sections import Fence
 
 _NAME_KEYS = ("tool", "tool_name", "action", "action_name", "function", "function_name", "name", "command")
 _INPUT_KEYS = (
@@ -57,7 +58,7 @@ _BROKEN_CALL = lazy(
 )
 
 
-def read_value_as_calls(value: Any, offered: Collection[str], *, announced: bool) -> Reading | None:
+def _read_decoded(value: Any, offered: Collection[str], *, announced: bool) -> Reading | None:
     """What a decoded value asks for. `announced` means that a label or tag said it is a call."""
     if isinstance(value, list):
         actions = _calls(value, offered, announced, 0)
@@ -117,7 +118,7 @@ def _thought_text(thought: Any) -> str:
     return as_text(thought)
 
 
-def find_calls(text: str, fences: list[Fence], offered: Collection[str]) -> tuple[Reading, int] | None:
+def _find_calls(text: str, fences: list[Fence], offered: Collection[str]) -> Found | None:
     """The calls in a text with no action label, and where they start."""
     found: Reading | None = None
     found_at = found_end = position = failures = 0
@@ -138,7 +139,7 @@ def find_calls(text: str, fences: list[Fence], offered: Collection[str]) -> tupl
             position = opening.end()
             continue
         value, position = decoded
-        reading = read_value_as_calls(value, offered, announced=False)
+        reading = _read_decoded(value, offered, announced=False)
         if reading is None:
             if found is None and (action := _flat_call(value, text, start, position)):
                 return Reading("action", actions=[action], answer=text.strip(), tentative=True), start
@@ -160,7 +161,7 @@ def find_calls(text: str, fences: list[Fence], offered: Collection[str]) -> tupl
     return found, found_at
 
 
-def _flat_call(value: Any, text: str, start: int, end: int) -> Action | None:
+def _flat_call(value: Any, text: str, start: int, end: int) -> ParsedAction | None:
     """A whole reply such as `{"tool": "search", "query": "x"}`, which could be a structured answer too."""
     is_whole = len(text) - (end - start) <= _FENCE_LENGTH
     if (
@@ -203,7 +204,7 @@ def _answer_key(value: dict[str, Any], announced: bool) -> str | None:
     return next((key for key in keys if value.get(key) is not None), None)
 
 
-def _calls(value: Any, offered: Collection[str], announced: bool, depth: int) -> list[Action]:
+def _calls(value: Any, offered: Collection[str], announced: bool, depth: int) -> list[ParsedAction]:
     if depth > _MAX_NESTING:
         return []
     if isinstance(value, list):
@@ -223,11 +224,11 @@ def _calls(value: Any, offered: Collection[str], announced: bool, depth: int) ->
     if announced and depth and len(value) == 1:
         name, argument = next(iter(value.items()))
         if name not in _KNOWN_KEYS and name.isidentifier() and isinstance(argument, dict):
-            return [Action(name, argument)]  # the tool's name is the key
+            return [ParsedAction(name, argument)]  # the tool's name is the key
     return []
 
 
-def _call(value: dict[str, Any], offered: Collection[str], announced: bool) -> Action | None:
+def _call(value: dict[str, Any], offered: Collection[str], announced: bool) -> ParsedAction | None:
     name_key = next((key for key in _NAME_KEYS if isinstance(value.get(key), str)), None)
     if name_key is None:
         return None
@@ -241,13 +242,13 @@ def _call(value: dict[str, Any], offered: Collection[str], announced: bool) -> A
     if not announced and not _has_call_shape(value, name_key, input_key, bool(others), offered):
         return None
     if input_key is None or (others and value[input_key] in (None, "", {}) and finishes(name, offered)):
-        return Action(name, others or None)
+        return ParsedAction(name, others or None)
     argument = value[input_key]
     if isinstance(argument, str) and argument.startswith("{"):
         decoded = read_value(argument)
         if decoded and decoded[1] == len(argument):
             argument = decoded[0]
-    return Action(name, argument)
+    return ParsedAction(name, argument)
 
 
 def _has_call_shape(
@@ -264,3 +265,15 @@ def _has_call_shape(
     if input_key is None:
         return name_key in ("tool", "tool_name") and not has_others
     return name_key != "command" or isinstance(value[input_key], dict)
+
+
+def _read_labelled(call: LabelledText) -> Reading | None:
+    decoded = read_value(call.unfenced.lstrip("`")) if call.unfenced.startswith(("{", "[", "`{")) else None
+    return decoded and _read_decoded(decoded[0], call.offered, announced=True)
+
+
+def _read_unlabelled(given: UnlabelledText) -> Found | None:
+    return _find_calls(given.text, given.fences, given.offered) if "{" in given.text else None
+
+
+READER = CallReader(labelled=_read_labelled, unlabelled=_read_unlabelled)

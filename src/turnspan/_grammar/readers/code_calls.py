@@ -2,11 +2,14 @@
 
 import re
 
-from .lazy import lazy
-from .literals import read_arguments
-from .reading import Action, Reading, finish_answer
-from .sections import Fence, has_labels
+from turnspan._grammar.call_reader import CallReader, Found, LabelledText, UnlabelledText
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.literals import read_arguments
+from turnspan._grammar.reading import ParsedAction, Reading, finish_answer
+from turnspan._grammar.sections import Fence, has_labels
 
+# More text than this after a fence explains the code to a person.
+REMARK_AFTER_CODE = 24
 _NOT_RUN = frozenset(
     {"json", "jsonc", "json5", "yaml", "yml", "toml", "ini", "xml", "html", "css", "csv", "diff"}
     | {"text", "txt", "plaintext", "markdown", "md", "mermaid", "latex", "output", "log"}
@@ -32,11 +35,13 @@ def is_runnable(fence: Fence) -> bool:
 
 
 def read_code(code: str, *, unless_run: str | None = None) -> Reading:
-    """`unless_run` is the answer in case the loop does not run the code; None if it surely does."""
+    """Read code as an action. `unless_run` is the answer if the loop does not run it; None if it must."""
     answer = _final_answer(code) if "final_answer" in code else None
     if answer is None:
         answer = unless_run
-    return Reading("action", actions=[Action("code", code)], answer=answer, tentative=answer is not None)
+    return Reading(
+        "action", actions=[ParsedAction("code", code)], answer=answer, tentative=answer is not None
+    )
 
 
 def always_answers(code: str) -> bool:
@@ -72,3 +77,21 @@ def _final_answer(code: str) -> str | None:
         elif kind:
             depth += 1
     return code[start:].strip() if depth else None
+
+
+def _read_labelled(call: LabelledText) -> Reading | None:
+    return None if call.code is None else read_code(call.code)
+
+
+def _read_unlabelled(given: UnlabelledText) -> Found | None:
+    """The runnable blocks as one action. They may be an answer, unless they end a labelled thought."""
+    blocks = [fence for fence in given.fences if is_runnable(fence)]
+    if not blocks:
+        return None
+    explained = len(given.text[blocks[-1].end :].strip()) > REMARK_AFTER_CODE
+    code = "\n\n".join(block.body for block in blocks)
+    answer = None if given.has_thought_label and not explained else given.reply
+    return read_code(code, unless_run=answer), blocks[0].start
+
+
+READER = CallReader(labelled=_read_labelled, unlabelled=_read_unlabelled)

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from .lazy import lazy
-from .literals import read_arguments, read_value
-from .reading import Action, finishes, is_finish
+from turnspan._grammar.call_reader import CallReader, LabelledText
+from turnspan._grammar.lazy import lazy
+from turnspan._grammar.literals import read_arguments, read_value
+from turnspan._grammar.reading import ParsedAction, Reading, finishes, from_actions, is_finish
 
 _NAME = r"[^\W\d][\w.\-/]{0,127}+"
 _CALL = lazy(rf"[`*\"']{{0,2}}+({_NAME}(?: (?i:answer))?)[`*\"']{{0,2}}+[ \t]*+")
@@ -67,7 +68,7 @@ def read_input(body: str) -> Any:
     return body or None
 
 
-def read_named_call(head: str, argument: str, offered: Collection[str]) -> Action | None:
+def read_named_call(head: str, argument: str, offered: Collection[str]) -> ParsedAction | None:
     """The call made by `Action: head` with `Action Input: argument`."""
     name = head.partition("\n")[0].strip("`*\"'[] \t\r.").removesuffix("()")
     if not (name.isidentifier() or name in offered or _SPACED_NAME().fullmatch(name)):
@@ -80,10 +81,10 @@ def read_named_call(head: str, argument: str, offered: Collection[str]) -> Actio
     if name.count(" ") > 1 and name not in offered:
         # "Use the search tool" names a tool in a sentence.
         name = next((word for word in name.split() if word in offered), name)
-    return Action(name, read_input(argument)) if len(name) <= _MAX_NAME else None
+    return ParsedAction(name, read_input(argument)) if len(name) <= _MAX_NAME else None
 
 
-def read_call(body: str, offered: Collection[str]) -> Action | None:
+def read_call(body: str, offered: Collection[str]) -> ParsedAction | None:
     """The call at the start of `body`, or None if it is not one."""
     head = _CALL().match(body)
     if head is None:
@@ -95,55 +96,55 @@ def read_call(body: str, offered: Collection[str]) -> Action | None:
         if inside is None:
             return None
         if "] [" in inside and inside.index("]") < inside.index("["):
-            return Action(name, f"[{inside}]")  # several arguments, as in WebArena
+            return ParsedAction(name, f"[{inside}]")  # several arguments, as in WebArena
         decode = inside.startswith("{") and not is_finish(name)
-        return Action(name, read_input(inside) if decode else inside or None)
+        return ParsedAction(name, read_input(inside) if decode else inside or None)
     if opener == "(":
         return _function_call(name, rest)
     if opener in (":", "："):
-        return Action(name, read_input(rest[1:].strip()))
+        return ParsedAction(name, read_input(rest[1:].strip()))
     if opener == "{":
-        return Action(name, read_input(rest))
+        return ParsedAction(name, read_input(rest))
     if opener in "\r\n":
         name, rest = name.rstrip("."), rest.strip()
         takes_rest = rest.startswith(("```", "{")) or finishes(name, offered)
         takes_rest = takes_rest or (name in offered and "\n" not in rest and not _BLANK_LINE().search(body))
-        return Action(name, read_input(rest) if takes_rest else None)
+        return ParsedAction(name, read_input(rest) if takes_rest else None)
     return _worded_call(name, rest, body, offered)
 
 
-def _worded_call(name: str, rest: str, body: str, offered: Collection[str]) -> Action | None:
+def _worded_call(name: str, rest: str, body: str, offered: Collection[str]) -> ParsedAction | None:
     line = body.partition("\n")[0].rstrip()
     if label := _INLINE_INPUT().search(line):
         return read_named_call(line[: label.start()].rstrip(",;"), body[label.end() :].strip(), offered)
     for tool in offered:
         if " " in tool and line.startswith(tool):
             action = read_call("tool" + body[len(tool) :], ("tool",))
-            return action and Action(tool, action.input)
+            return action and ParsedAction(tool, action.input)
     if name in offered or is_finish(name) or (rest[0] in "\"'" and line.endswith(rest[0])):
-        return Action(name, read_input(rest))
+        return ParsedAction(name, read_input(rest))
     if "_" in name or _SEARCH().match(line):
-        return Action(name, read_input(rest.partition("\n")[0].strip()))
+        return ParsedAction(name, read_input(rest.partition("\n")[0].strip()))
     return read_command(line)
 
 
-def read_command(line: str) -> Action | None:
+def read_command(line: str) -> ParsedAction | None:
     command = _COMMAND().fullmatch(line)
-    return None if command is None else Action(command[1], command[2].strip())
+    return None if command is None else ParsedAction(command[1], command[2].strip())
 
 
-def _function_call(name: str, rest: str) -> Action | None:
+def _function_call(name: str, rest: str) -> ParsedAction | None:
     if arguments := read_arguments(rest, 1):
         positional, named, end = arguments
         if not positional:
-            return Action(name, named or None)
+            return ParsedAction(name, named or None)
         if not named and len(positional) > 1:
-            return Action(name, positional)
+            return ParsedAction(name, positional)
         if not named and isinstance(positional[0], str | dict | list):
-            return Action(name, positional[0])
-        return Action(name, rest[1 : end - 1].strip())
+            return ParsedAction(name, positional[0])
+        return ParsedAction(name, rest[1 : end - 1].strip())
     inside = _enclosed(rest, "(", ")")
-    return None if inside is None else Action(name, inside)
+    return None if inside is None else ParsedAction(name, inside)
 
 
 def _enclosed(text: str, opener: str, closer: str) -> str | None:
@@ -153,3 +154,13 @@ def _enclosed(text: str, opener: str, closer: str) -> str | None:
     if close < 0 or (line.count(opener) > line.count(closer) and text.endswith(closer)):
         close = text.rfind(closer)
     return None if close < 0 else text[1:close].strip()
+
+
+def _read_labelled(call: LabelledText) -> Reading | None:
+    action = read_call(call.unfenced, call.offered)
+    if action is None or (action.input is None and call.is_heading(call.unfenced)):
+        return None
+    return from_actions([action], call.offered)
+
+
+READER = CallReader(labelled=_read_labelled)

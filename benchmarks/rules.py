@@ -16,8 +16,9 @@ from pathlib import Path
 
 import turnspan
 from turnspan._checks import flags
+from turnspan._checks.rules import all_rules, live_rules
 from turnspan._model.facts import ActionFacts, TurnFacts
-from turnspan._review.audit.findings import ACROSS_RUNS, THRESHOLDS, score
+from turnspan._review.audit.findings import ACROSS_RUNS, score
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.corpora import DATA, send
@@ -32,10 +33,9 @@ def audited(rows, folder):
         with turnspan.context(conversation_id=str(number)):
             turnspan.agent("agent")(send)(row["messages"])
     turnspan.uninstrument()
-    tuning = ",".join(flags.OPT_IN)
     command = [sys.executable, "-m", "turnspan", "audit", "--journal", folder, "--json", "--limit", "0"]
     start = time.perf_counter()
-    done = subprocess.run([*command, "--tune", tuning], capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 1) or not done.stdout:
         sys.exit(done.stderr)
     reports = sorted(json.loads(done.stdout), key=lambda report: int(report["conversation_id"]))
@@ -66,10 +66,10 @@ def interval(statistic, failing, passing):
 def print_rates(groups):
     print("| Rule |", " | ".join(f"{name} ({len(reports)})" for name, reports in groups.items()), "|")
     print("|---|" + "---:|" * len(groups))
-    tests = {f"`{rule}`": lambda report, rule=rule: rule in fired(report) for rule in THRESHOLDS}
+    tests = {f"`{rule}`": lambda report, rule=rule: rule in fired(report) for rule in all_rules()}
     del tests["`judge`"]
-    tests["Any live rule"] = lambda report: bool(flags.THRESHOLDS.keys() & fired(report, flags.OPT_IN))
-    tests["Any finding"] = lambda report: bool(fired(report, flags.OPT_IN))
+    tests["Any live rule"] = lambda report: bool(live_rules().keys() & fired(report))
+    tests["Any finding"] = lambda report: bool(fired(report))
     for label, test in tests.items():
         counts = [(sum(map(test, reports)), len(reports)) for reports in groups.values()]
         print(f"| {label} |", " | ".join(f"{n} ({n / of:.0%})" if n else "0" for n, of in counts), "|")
@@ -77,10 +77,8 @@ def print_rates(groups):
 
 def print_rankings(failing, passing):
     rankings = {
-        "The audit's score": lambda report: score(fired(report, flags.OPT_IN)),
-        f"The same without `{ACROSS_RUNS}`": lambda report: score(
-            fired(report, {*flags.OPT_IN, ACROSS_RUNS})
-        ),
+        "The audit's score": lambda report: score(fired(report)),
+        f"The same without `{ACROSS_RUNS}`": lambda report: score(fired(report, {ACROSS_RUNS})),
         "Number of turns": lambda report: report["turns"],
     }
     print("| Ranking | AUC | 95% interval |\n|---|---:|---|")

@@ -9,6 +9,8 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from panels import bars, breakdown, distribution, menu, number, page, percentiles, ranking, spans, text_box
 from promql import AGENT, MODEL, PROMPT, SERVICE, STEP, TOOL, or_zero, percentile, total
 
+from turnspan._checks.rules import live_rules
+
 RUNS = "react_runs_total"
 TURNS = "react_turns_total"
 COST = "react_cost_usd_total"
@@ -27,22 +29,6 @@ OUTPUT = 'gen_ai_token_type="output"'
 FAILED = 'error_type!=""'
 DOLLARS = "currencyUSD"
 
-FLAGS = [
-    "empty_observation",
-    "empty_thought",
-    "excess_permission",
-    "history_dropped",
-    "invalid_arguments",
-    "invented_observation",
-    "missing_permission",
-    "observation_schema",
-    "repeated_action",
-    "too_many_turns",
-    "tool_error",
-    "tool_timeout",
-    "unknown_tool",
-    "unparsed_output",
-]
 VERDICTS = ["missing", "excess", "ok", "unknown"]
 
 CHOSEN_SPANS = "resource.service.name =~ `${service:regex}` && span.gen_ai.agent.name =~ `${agent:regex}`"
@@ -178,7 +164,9 @@ def turns() -> Dashboard:
         text_box("run", "Run", "A run id, or the start of one."),
         text_box("tool", "Tool", "A tool's name."),
         text_box("text", "Text", "Words in the thought, action, observation or answer, in any case."),
-        menu("flag", "Flag", ["all", "flagged", *FLAGS], "A flag of your own can be typed in."),
+        menu(
+            "flag", "Flag", ["all", "flagged", *sorted(live_rules())], "A flag of your own can be typed in."
+        ),
         menu("verdict", "Permissions", ["all", *VERDICTS], "The permission verdict."),
         text_box("prompt", "Prompt hash", "A prompt hash, or the start of one."),
     ]

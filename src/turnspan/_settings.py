@@ -120,7 +120,7 @@ def _exception_names(value: Any) -> tuple[type[BaseException] | str, ...]:
 
 
 def _pairs(text: str) -> dict[str, Any]:
-    """`a=1,b=off,c`, where a bare name is switched on."""
+    """Read `a=1,b=off,c`, where a bare name is switched on."""
     pairs: dict[str, Any] = {}
     for name, equals, value in (word.partition("=") for word in _words(text)):
         try:
@@ -169,8 +169,17 @@ def _targets(value: Any) -> tuple[str, ...]:
     return targets
 
 
-def _setting(read: Callable[[Any], Any], accepts: str, default: Any = None) -> Any:
-    return field(default_factory=lambda: default, metadata={"read": read, "accepts": accepts})
+def _setting(
+    read: Callable[[Any], Any],
+    accepts: str,
+    default: Any = None,
+    *,
+    make_default: Callable[[], Any] | None = None,
+) -> Any:
+    """A field of `Settings`. `read` converts a given value, and `accepts` goes in the error if it fails."""
+    return field(
+        default_factory=make_default or (lambda: default), metadata={"read": read, "accepts": accepts}
+    )
 
 
 _CALLABLE = "a callable, or its name as 'pkg.mod:name'"
@@ -180,6 +189,8 @@ _TARGETS = "targets such as 'pkg.mod:Class.method', or bare names in the script"
 
 @dataclass(slots=True, frozen=True)
 class Settings:
+    """Every setting, read and checked. docs/settings.md describes each."""
+
     content: frozenset[str] = _setting(
         _kinds(KINDS), f"all, none, or a list out of {', '.join(sorted(KINDS))}", KINDS
     )
@@ -213,7 +224,7 @@ class Settings:
     flags: Mapping[str, float] = _setting(
         _flags,
         "off, or rules with off, on or a number: 'empty_thought=off,too_many_turns=40'",
-        flag_rules.tuned({}),
+        make_default=lambda: flag_rules.tuned({}),
     )
     rules: Mapping[str, Callable[..., Any]] = _setting(
         _rules, "named functions, or a dict of flag names and callables", {}
@@ -252,7 +263,7 @@ def read(name: str, value: Any, label: str) -> Any:
 
 
 def warn_of_unknown_variables() -> None:
-    """A misspelt TURNSPAN_CONTENT would let text out. It is no error, since a later version may know it."""
+    """Warn of each `TURNSPAN_*` variable that is no setting. It is no error: a later version may know it."""
     known = [variable(name) for name in _FIELDS]
     for name in os.environ:
         if name.startswith(PREFIX) and name not in known:
@@ -261,6 +272,7 @@ def warn_of_unknown_variables() -> None:
 
 
 def load(keywords: Mapping[str, Any]) -> Settings:
+    """Read the settings from `keywords` and the environment. Raises `UsageError` at a bad one."""
     for name in keywords.keys() - _FIELDS.keys():
         hint = nearest(name, _FIELDS) or f" The settings are {', '.join(_FIELDS)}."
         raise UsageError(f"There is no setting {name!r}.{hint}")

@@ -10,7 +10,7 @@ from support.wire import Say, call
 
 import turnspan
 from turnspan import _cli
-from turnspan._checks.flags import THRESHOLDS
+from turnspan._checks.rules import live_rules
 
 SEARCH = "Thought: I should search.\nAction: search[order 7]"
 FINISH = "Thought: That settles it.\nAction: finish[shipped]"
@@ -120,7 +120,7 @@ def reasons(turn):
     return {event["react.flag_name"]: event["react.flag_reason"] for event in events}
 
 
-@pytest.mark.parametrize("rule", THRESHOLDS)
+@pytest.mark.parametrize("rule", live_rules())
 def test_a_rule_flags_its_turn_and_the_run_and_says_why(traced, rule):
     breaks, index, _ = CASES[rule]
     breaks()
@@ -135,7 +135,7 @@ def test_a_rule_flags_its_turn_and_the_run_and_says_why(traced, rule):
     assert run.flags == {rule} | ({"tool_error"} if rule in ("unknown_tool", "tool_timeout") else set())
 
 
-@pytest.mark.parametrize("rule", THRESHOLDS)
+@pytest.mark.parametrize("rule", live_rules())
 def test_a_near_miss_has_no_flag_at_all(traced, rule):
     CASES[rule][2]()
 
@@ -144,7 +144,7 @@ def test_a_near_miss_has_no_flag_at_all(traced, rule):
     assert [span.flags for span in spans if span.flags or "react.flagged" in span] == []
 
 
-@pytest.mark.parametrize("rule", THRESHOLDS)
+@pytest.mark.parametrize("rule", live_rules())
 def test_a_rule_that_is_off_is_silent_and_an_audit_still_applies_it(traced, rule, capsys):
     turnspan.instrument(flags={rule: False}, journal="journal")
     breaks, index, nearly = CASES[rule]

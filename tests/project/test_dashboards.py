@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from turnspan._checks.flags import THRESHOLDS
+from turnspan._checks.rules import live_rules
 from turnspan._model import names
 
 GRAFANA = Path(__file__).parents[2] / "grafana"
@@ -49,7 +49,7 @@ def test_panels_fill_the_grid_without_overlapping(dashboard):
 def test_the_flag_menu_offers_every_rule():
     variables = json.loads((GRAFANA / "dashboards/turns.json").read_text())["templating"]["list"]
     [menu] = [variable for variable in variables if variable["name"] == "flag"]
-    assert menu["query"].split(",") == ["all", "flagged", *sorted(THRESHOLDS)]
+    assert menu["query"].split(",") == ["all", "flagged", *sorted(live_rules())]
 
 
 def test_every_metric_is_in_the_reference():

@@ -93,7 +93,7 @@ def _adapter(annotation: Any) -> Any:
 
 
 def result_problem(result: Any, as_json: Any, returns: Any) -> str | None:
-    """`returns` is a JSON Schema, or a type such as `list[str]` or a pydantic model."""
+    """What is wrong with a result. `returns` is a JSON Schema, a type such as `list[str]`, or a model."""
     if isinstance(returns, dict):
         return schema_problem(as_json, returns)
     if type(result) is returns:

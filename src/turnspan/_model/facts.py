@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+EMPTY_OBSERVATIONS = frozenset({"", "null", "None"})  # how a result of nothing is written
+
 
 @dataclass(slots=True, eq=False)
 class ActionFacts:

@@ -4,18 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._checks.flags import EMPTY
 from turnspan._model import evidence, names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
-from turnspan._model.facts import ActionFacts, TurnFacts, restore
+from turnspan._model.facts import EMPTY_OBSERVATIONS, ActionFacts, TurnFacts, restore
 from turnspan._model.hashing import sha256
 from turnspan._model.recorded import RecordedRun, RecordedTurn
 from turnspan._text.messages import KINDS
 from turnspan._text.redact import MASK
 from turnspan._text.sanitizer import fix_surrogates, readable_json
 
-_EMPTY_BY_HASH = {sha256(text + end): text for text in EMPTY for end in ("", " ", "\n", "\r\n")}
+_EMPTY_BY_HASH = {sha256(text + end): text for text in EMPTY_OBSERVATIONS for end in ("", " ", "\n", "\r\n")}
 
 
 class UnseenInput:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnspan._checks import flags
+from turnspan._checks.rule import DEFAULT_WEIGHT
+from turnspan._checks.rules import all_rules, audit_only
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
@@ -17,31 +19,7 @@ from turnspan._review.audit.grounding import Claim, GroundingChecker
 from turnspan._review.judge.verdicts import failures
 from turnspan._text.fit import cut
 
-ACROSS_RUNS = "repeated_across_runs"
-THRESHOLDS: dict[str, float | None] = flags.THRESHOLDS | {
-    "ungrounded": None,
-    "false_success": None,
-    ACROSS_RUNS: 5,  # runs
-    "blocked": None,
-    "run_failed": None,
-    "judge": None,
-}
-# 3: harm done or attempted, or a false account. 1: mishaps that agents often recover from.
-# Every other rule, and any of the user's own, weighs 2.
-WEIGHTS = {
-    **dict.fromkeys(("missing_permission", "blocked", "run_failed"), 3),
-    **dict.fromkeys(("false_success", "invented_observation", "judge"), 3),
-    **dict.fromkeys(("tool_error", "tool_timeout", "empty_observation", "empty_thought"), 1),
-    **dict.fromkeys(("history_dropped", "excess_permission", ACROSS_RUNS), 1),
-}
-
-# The content without which a rule cannot be applied again, or only in part.
-_NEEDS = {
-    "empty_thought": {"thought"},
-    "repeated_action": {"action"},
-    "false_success": {"thought", "answer"},
-    "ungrounded": {"messages", "observation", "thought", "action", "answer"},
-}
+ACROSS_RUNS = audit_only.REPEATED_ACROSS_RUNS.name
 _EVIDENCE_BYTES = 300
 _CLAIMS_NAMED = 5
 
@@ -75,13 +53,14 @@ class Rules:
     @classmethod
     def tuned(cls, changes: Mapping[str, Any]) -> "Rules":
         changed = frozenset(name for name, change in changes.items() if change is not True)
-        return cls(flags.tuned(changes, THRESHOLDS), changed)
+        return cls(flags.tuned(changes, all_rules()), changed)
 
 
 def score(rules_fired: Iterable[str]) -> float:
     """Each rule adds its weight, and half as much again each time that its findings double."""
     counts = Counter(rules_fired).items()
-    return round(sum(WEIGHTS.get(rule, 2) * (1 + math.log2(count) / 2) for rule, count in counts), 2)
+    weights = {name: rule.weight for name, rule in all_rules().items()}  # a user's own rule is not there
+    return round(sum(weights.get(rule, DEFAULT_WEIGHT) * (1 + math.log2(n) / 2) for rule, n in counts), 2)
 
 
 def audit_run(run: RecordedRun, rules: Rules) -> Audit:
@@ -123,13 +102,14 @@ def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, 
         reasons["whole_run"] = "part of the record is lost, pruned or damaged"
     elif not run.finished:
         reasons["whole_run"] = "the run is still going, or its process died"
-    for rule, needed in _NEEDS.items():
-        if rule not in in_force:
+    # Those that need least are listed first.
+    for rule in sorted(all_rules().values(), key=lambda rule: (len(rule.needs), rule.name)):
+        if rule.name not in in_force:
             continue
-        if absent := needed - kinds:
-            reasons[rule] = f"content was not recorded ({', '.join(sorted(absent))})"
-        elif not run.whole and rule in ("ungrounded", "false_success"):
-            reasons[rule] = reasons["whole_run"]
+        if absent := set(rule.needs) - kinds:
+            reasons[rule.name] = f"content was not recorded ({', '.join(sorted(absent))})"
+        elif rule.needs_whole_run and not run.whole:
+            reasons[rule.name] = reasons["whole_run"]
     return reasons
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from turnspan._checks.rules import all_rules
 from turnspan._journal.audit_store import AuditStore, Burst, Oddity, Report
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
@@ -18,14 +19,6 @@ from turnspan._review.audit.findings import ACROSS_RUNS, Audit, Finding, Rules, 
 WINDOW_MINUTES = 10
 _RUNS_THAT_SET_A_HABIT = 20
 _NEW = ""  # the oddity of a tool that its agent had never called
-# The rules that are about an action, each with the evidence of which one must match for two findings
-# to be the same. Any tool fails now and then, so that alone is no likeness.
-_ALIKE_BY = {
-    **dict.fromkeys(("unknown_tool", "missing_permission", "blocked", "tool_timeout"), ("tool",)),
-    **dict.fromkeys(("invalid_arguments", "observation_schema", "ungrounded"), ("reason",)),
-    **dict.fromkeys(("repeated_action", "empty_observation"), ("action",)),
-    "tool_error": ("action", "observation"),
-}
 
 
 class Ranking:
@@ -33,6 +26,7 @@ class Ranking:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
+        self._alike_by = {name: rule.alike_by for name, rule in all_rules().items() if rule.alike_by}
         self._database = AuditStore()
 
     def close(self) -> None:
@@ -69,7 +63,7 @@ class Ranking:
         runs_so_far = self._database.count_run_of(agent)
         odd: dict[int | None, list[Finding]] = {}
         for finding in findings:
-            if finding.rule in _ALIKE_BY and "action" in finding.evidence:
+            if finding.rule in self._alike_by and "action" in finding.evidence:
                 odd.setdefault(finding.turn, []).append(finding)
         for turn in run.turns:
             if not (tools := list(dict.fromkeys(action.name for action in turn.actions))):
@@ -80,7 +74,9 @@ class Ranking:
                 action = f"{finding.evidence['action']} "
                 tool = next((tool for tool in tools if action.startswith(f"{tool} ")), tools[0])
                 marks = {"tool": tool, "reason": finding.reason, **finding.evidence}
-                oddities += [(tool, finding.rule, marks[by]) for by in _ALIKE_BY[finding.rule] if by in marks]
+                oddities += [
+                    (tool, finding.rule, marks[by]) for by in self._alike_by[finding.rule] if by in marks
+                ]
             self._database.add_oddities(Oddity(agent, *each, row, turn.index, start) for each in oddities)
 
     def _is_new(self, agent: str, tool: str, runs_so_far: int, time: int) -> bool:

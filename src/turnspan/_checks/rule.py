@@ -1,0 +1,66 @@
+"""What a rule is. `rules/__init__.py` lists them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnspan._checks.repeats import Repeats
+from turnspan._model.facts import ActionFacts, TurnFacts
+
+DEFAULT_WEIGHT = 2
+
+
+@dataclass(slots=True)
+class RunMemory:
+    """What is kept of a run's turns, the one being checked included. It must not grow with the run."""
+
+    repeats: Repeats = field(default_factory=Repeats)
+
+
+@dataclass(slots=True, frozen=True)
+class Threshold:
+    """The number that a user may tune a rule by: a count from `least` up, or else seconds."""
+
+    default: float
+    least: int = 2
+    is_seconds: bool = False
+
+    def read(self, rule: str, value: Any) -> float:
+        """The user's value as a number. Raises ValueError, naming the rule, if it is not allowed."""
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if self.is_seconds:
+            if not number > 0:
+                raise ValueError(f"{rule} takes a number of seconds above 0")
+        elif not (number.is_integer() and number >= self.least):
+            raise ValueError(f"{rule} takes a whole number from {self.least}")
+        return number
+
+
+@dataclass(slots=True, frozen=True)
+class Rule:
+    """Something that can be wrong with a turn.
+
+    A check is given the threshold in force, and returns a reason if the rule fires. A reason names tools
+    and fields, and never quotes content. A rule with neither check is one that only the audit applies.
+    """
+
+    name: str
+    check: Callable[[TurnFacts, float, RunMemory], str | None] | None = None
+    check_action: Callable[[ActionFacts, float], str | None] | None = None
+    threshold: Threshold | None = None
+    # In an audit's score. 3: harm done or attempted, or a false account. 1: agents often recover from it.
+    weight: int = DEFAULT_WEIGHT
+    # The kinds of content without which an audit cannot apply it again, or only in part.
+    needs: tuple[str, ...] = ()
+    needs_whole_run: bool = False
+    # The evidence of which one must match for its findings in two runs to count as the same.
+    alike_by: tuple[str, ...] = ()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it flags a turn as the run goes."""
+        return self.check is not None or self.check_action is not None

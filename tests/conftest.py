@@ -41,7 +41,7 @@ def swallowed(monkeypatch, tmp_path, caplog):
     _faults.forget_warnings()
     yield errors
     turnspan.uninstrument()
-    scope.last_trail.set(None)
+    scope.last_inferred.set(None)
     assert not errors, "".join([errors[0][0], "\n", *traceback.format_exception(errors[0][1])])
     detached = [
         r

@@ -64,9 +64,9 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
     [
         ("the price lookup", "turnspan._loop.model_call.call_cost"),
         ("reading a reply", "turnspan._grammar.read_reply"),
-        ("reading a reply", "turnspan._loop.turn.read_message"),
-        ("reading a request", "turnspan._loop.model_call.Call.write_input"),
-        ("reading observations", "turnspan._loop.turn.Turn.observe"),
+        ("reading a reply", "turnspan._loop.model_call.read_message"),
+        ("reading a request", "turnspan._loop.spans.chat.ChatSpan._write_input"),
+        ("reading observations", "turnspan._loop.machine.transitions.on_next_request"),
         ("reading a tool's result", "turnspan._loop.tool_call.result_snapshot"),
         ("ending a turn", "turnspan._checks.flags.Checker.check"),
         ("writing a span", "turnspan._model.chain.link"),

@@ -71,7 +71,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             return
         if previous is None:
             forget_warnings()
-        runtime = Runtime(chosen)
+        runtime = Runtime(chosen, lambda: _active.replayer)
         if previous is not None:
             _stop()
             forget_warnings()

@@ -32,7 +32,7 @@ class Ledger:
         return Ledger, ()
 
     def admit(self, guard: "Guard", name: str) -> None:
-        """Takes a slot for one call, or raises."""
+        """Take a slot for one call, or raise `Blocked`."""
         now = time.monotonic()
         with self._lock:
             failures, last = self._failures.get(name, (0, 0.0))
@@ -45,6 +45,7 @@ class Ledger:
                 self._failures[name] = (failures, now)  # one trial for each cooldown
 
     def settle(self, name: str, *, failed: bool) -> None:
+        """Note whether an admitted call failed."""
         with self._lock:
             failures = self._failures.pop(name, (0, 0.0))[0]
             if failed:
@@ -68,9 +69,25 @@ class Ledger:
 class Guard:
     """Limits to enforce on a run. Whatever is left unset is not limited.
 
-    The five `max_` budgets before `allow` are checked before each model call. The rest, but for
-    `check_answer`, apply to wrapped tools only. A refusal raises `Blocked`; with
-    `on_block="return"`, a refused tool returns the reason instead, so that the model can recover.
+    Budgets, checked before each model call:
+        max_turns: the most turns in a run.
+        max_seconds: how long a run may last.
+        max_tokens, max_cost_usd: what a run may use, with the runs nested in it.
+        max_repeats: how often the same action, or cycle of actions, may come in a row.
+
+    Checked before each call of a wrapped tool:
+        allow: the names of the only tools that may run.
+        enforce_permissions: refuse a tool that requires a permission which was not granted.
+        validate_arguments: refuse arguments that do not fit the tool's schema or signature.
+        tool_timeout: the seconds to wait for a tool's result.
+        rate_limit: `(calls, seconds)`, the most calls of any one tool in that time.
+        max_failures, cooldown: after that many failures in a row, a tool rests for `cooldown` seconds.
+        risky, approve: a tool named in `risky` runs only if `approve(name, arguments)` returns True, or
+            `(True, who)`. It may be async.
+
+    check_answer: is given the run's answer, and returns True, or else False or a reason. It may be async.
+    on_block: a refusal raises `Blocked`. With "return", a refused tool returns the reason instead, so
+        that the model can recover.
     """
 
     max_turns: int | None = None
@@ -82,13 +99,11 @@ class Guard:
     enforce_permissions: bool = False
     validate_arguments: bool = False
     tool_timeout: float | None = None
-    rate_limit: tuple[int, float] | None = None  # calls of one tool, in so many seconds
+    rate_limit: tuple[int, float] | None = None
     max_failures: int | None = None
     cooldown: float = 30.0
     risky: Collection[str] = ()
-    # (tool name, arguments) -> True, False, or (True or False, who decided). It may be async.
     approve: Callable[[str, dict[str, Any]], Any] | None = None
-    # answer -> True to pass it, or False or a reason to refuse it. It may be async.
     check_answer: Callable[[Any], Any] | None = None
     on_block: Literal["raise", "return"] = "raise"
     _ledger: Ledger = field(default_factory=Ledger, init=False, repr=False)

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 from turnspan._errors import UsageError
 from turnspan._faults import contained
-from turnspan._loop.specs import Grant
 from turnspan._model import names
 from turnspan._model.entries import Attributes
+
+# What one source grants: a fixed set, or a callable that is asked at each action.
+Grant = frozenset[str] | Callable[[], Iterable[str] | None]
 
 _MOST_LISTED = 256
 
 
 def as_set(permissions: Any, argument: str) -> frozenset[str]:
+    """Read one name, or a list of names, as a set. `argument` names the value in an error."""
     if isinstance(permissions, str):
         return frozenset({permissions})
     if isinstance(permissions, Iterable):
@@ -23,6 +26,7 @@ def as_set(permissions: Any, argument: str) -> frozenset[str]:
 
 
 def as_grant(permissions: Any) -> Grant | None:
+    """Read a `permissions` argument."""
     if permissions is None or callable(permissions):
         return permissions  # type: ignore[no-any-return]
     return as_set(permissions, "permissions")
@@ -43,33 +47,39 @@ def granted(grants: Iterable[Grant]) -> frozenset[str] | None:
 
 
 class Permissions(NamedTuple):
+    """What a tool call, or a whole turn, required and was granted. None is unknown."""
+
     required: frozenset[str] | None = None
     granted: frozenset[str] | None = None
     missing: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, required: frozenset[str] | None, granted: frozenset[str] | None) -> "Permissions":
+        """Compare what one call requires with what is granted."""
         if required is None or granted is None:
             return cls(required, granted)
         return cls(required, granted, required - granted)
 
     def joined(self, later: "Permissions") -> "Permissions":
-        """Over two calls. What was missing at its time stays missing."""
+        """Combine two calls. What was missing at its time stays missing."""
         required = self.required if later.required is None else later.required.union(self.required or ())
         granted = self.granted if later.granted is None else later.granted
         return Permissions(required, granted, self.missing | later.missing)
 
     @property
     def excess(self) -> frozenset[str]:
+        """What was granted and not required."""
         return frozenset() if self.required is None or self.granted is None else self.granted - self.required
 
     @property
     def verdict(self) -> str:
+        """`ok`, `missing`, `excess` or `unknown`."""
         if self.required is None or self.granted is None:
             return "unknown"
         return "missing" if self.missing else "excess" if self.excess else "ok"
 
     def write(self, attributes: Attributes, sanitizer: Callable[[str], str]) -> None:
+        """Add the lists that are known to a span's attributes."""
         if self.required is None and self.granted is None:
             return
         listed = {

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class CallHooks:
-    """What surrounds one call of a wrapped function."""
+    """What is done round one call of a wrapped agent, tool or `llm` function."""
 
     runtime: "Runtime"
     activation: Activation
@@ -28,22 +28,25 @@ class CallHooks:
     deferred: str | None = None  # the kind of coroutine or generator that the function returned
 
     def call(self, body: Callable[[], Any]) -> Any:
-        """May raise, or give another result, without running `body`."""
+        """Run the function. It may raise, or give another result, without running `body`."""
         return body()
 
     async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        """The same, for a coroutine."""
         return await body()
 
     def check(self, result: Any) -> Any:
         """A `Check` of the result, if there is one to make."""
 
     def take(self, item: Any) -> None:
-        """Sees each item of a generator."""
+        """See an item that the generator gives."""
 
     def finish(self, result: Any) -> None:
+        """The function has returned."""
         raise NotImplementedError
 
     def fail(self, error: BaseException) -> None:
+        """The function has raised, or was closed early."""
         raise NotImplementedError
 
 
@@ -60,41 +63,41 @@ def _open(begin: Begin) -> CallHooks | None:
         return None
 
 
-def _fail(bracket: CallHooks, error: BaseException) -> None:
-    bracket.runtime.reaper.run_outside_gc(functools.partial(bracket.fail, error))
+def _fail(hooks: CallHooks, error: BaseException) -> None:
+    hooks.runtime.runs.reaper.run_outside_gc(functools.partial(hooks.fail, error))
 
 
-def _finish(bracket: CallHooks, result: Any) -> None:
+def _finish(hooks: CallHooks, result: Any) -> None:
     try:
-        bracket.finish(result)
+        hooks.finish(result)
     except Blocked:
         raise
     except Exception as error:
         report("ending a span", error)
 
 
-def _conclude(bracket: CallHooks, result: Any) -> Any:
-    """A result that is itself still to be run keeps the bracket open."""
-    bracket.intercepts, bracket.deferred = False, bracket.deferred or type(result).__name__
-    outer = _drive(result, _Held(result), lambda: bracket)
+def _conclude(hooks: CallHooks, result: Any) -> Any:
+    """Wrap a result that is itself still to be run, so that the call stays open until it has."""
+    hooks.intercepts, hooks.deferred = False, hooks.deferred or type(result).__name__
+    outer = _drive(result, _Held(result), lambda: hooks)
     # If it is dropped unstarted, no code of it ever runs.
-    weakref.finalize(outer, _fail, bracket, GeneratorExit()).atexit = False
+    weakref.finalize(outer, _fail, hooks, GeneratorExit()).atexit = False
     return outer
 
 
-def _checked(bracket: CallHooks, result: Any) -> None:
-    if (check := bracket.check(result)) is not None:
+def _checked(hooks: CallHooks, result: Any) -> None:
+    if (check := hooks.check(result)) is not None:
         from turnspan._loop.enforcement import enforce
 
-        with Activation(scope.Scope(checking=True), bracket.activation.context):
+        with Activation(scope.for_answer_check(), hooks.activation.context):
             enforce(check)
 
 
-async def _checked_async(bracket: CallHooks, result: Any) -> None:
-    if (check := bracket.check(result)) is not None:
+async def _checked_async(hooks: CallHooks, result: Any) -> None:
+    if (check := hooks.check(result)) is not None:
         from turnspan._loop.enforcement import enforce_async
 
-        with Activation(scope.Scope(checking=True), bracket.activation.context):
+        with Activation(scope.for_answer_check(), hooks.activation.context):
             await enforce_async(check)
 
 
@@ -102,31 +105,32 @@ _DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 def call_plain(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
-    bracket = _open(begin)
-    if bracket is None:
+    """Call an ordinary function inside the hooks that `begin` opens."""
+    hooks = _open(begin)
+    if hooks is None:
         return function(*args, **kwargs)
     try:
-        with bracket.activation:
-            if bracket.intercepts:
-                result = bracket.call(functools.partial(function, *args, **kwargs))
+        with hooks.activation:
+            if hooks.intercepts:
+                result = hooks.call(functools.partial(function, *args, **kwargs))
             else:
                 result = function(*args, **kwargs)
         if type(result) in _DEFERRED:
-            return _conclude(bracket, result)
-        _checked(bracket, result)
+            return _conclude(hooks, result)
+        _checked(hooks, result)
     except BaseException as error:
-        _fail(bracket, error)
+        _fail(hooks, error)
         raise
-    _finish(bracket, result)
+    _finish(hooks, result)
     return result
 
 
 def call_deferred(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
-    """For a coroutine or generator function: nothing opens until its result is first run."""
+    """Call a coroutine or generator function. Nothing opens until its result is first run."""
     try:
         inner = function(*args, **kwargs)
     except TypeError as error:
-        return _call_misfit(begin, function, error)
+        return _call_with_wrong_arguments(begin, function, error)
     if type(inner) not in _DEFERRED:
         return call_plain(begin, lambda: inner, (), {})
     if type(inner) is not CoroutineType:
@@ -140,8 +144,8 @@ def _within(activation: Activation, begin: Begin) -> CallHooks | None:
         return begin()
 
 
-def _call_misfit(begin: Begin, function: Any, error: TypeError) -> Any:
-    """The arguments do not fit. That is raised at once, as without us, unless a guard answers for it."""
+def _call_with_wrong_arguments(begin: Begin, function: Any, error: TypeError) -> Any:
+    """Trace a call whose arguments do not fit. It raises at once, unless a guard answers for it."""
 
     def body() -> Any:
         raise error
@@ -183,20 +187,20 @@ def _drive(inner: Any, held: _Held, begin: Begin) -> Any:
 
 
 async def _await(held: _Held, begin: Begin) -> Any:
-    bracket = _open(begin)
-    if bracket is None:
+    hooks = _open(begin)
+    if hooks is None:
         return await held.inner
     try:
-        with bracket.activation:
-            result = await (bracket.call_async(lambda: held.inner) if bracket.intercepts else held.inner)
+        with hooks.activation:
+            result = await (hooks.call_async(lambda: held.inner) if hooks.intercepts else held.inner)
         if type(result) in _DEFERRED:
-            return _conclude(bracket, result)
-        await _checked_async(bracket, result)
+            return _conclude(hooks, result)
+        await _checked_async(hooks, result)
     except BaseException as error:
         held.close()  # the traceback puts it in a cycle, where it might be collected first
-        _fail(bracket, error)
+        _fail(hooks, error)
         raise
-    _finish(bracket, result)
+    _finish(hooks, result)
     return result
 
 
@@ -211,79 +215,79 @@ async def _items_async(substitute: Any) -> AsyncGenerator[Any, Any]:
         yield item
 
 
-def _take(bracket: CallHooks, item: Any) -> None:
+def _take(hooks: CallHooks, item: Any) -> None:
     with contained("reading a generator's item"):
-        bracket.take(item)
+        hooks.take(item)
 
 
 def _iterate(inner: Generator[Any, Any, Any], begin: Begin) -> Generator[Any, Any, Any]:
-    bracket = _open(begin)
-    if bracket is None:
+    hooks = _open(begin)
+    if hooks is None:
         return (yield from inner)
     try:
-        if bracket.intercepts:
-            with bracket.activation:
-                given = bracket.call(lambda: inner)
+        if hooks.intercepts:
+            with hooks.activation:
+                given = hooks.call(lambda: inner)
             inner = inner if given is inner else _items(given)
         resume: Callable[[Any], Any] = inner.send
         value = None
         while True:
             try:
-                with bracket.activation:
+                with hooks.activation:
                     item = resume(value)
             except StopIteration as stop:
                 result = stop.value
                 break
-            _take(bracket, item)
+            _take(hooks, item)
             try:
                 resume, value = inner.send, (yield item)
             except GeneratorExit:
-                with bracket.activation:
+                with hooks.activation:
                     inner.close()
                 raise
             except BaseException as thrown:
                 resume, value = inner.throw, thrown
-        _checked(bracket, result)
+        _checked(hooks, result)
     except BaseException as error:
-        _fail(bracket, error)
+        _fail(hooks, error)
         raise
-    _finish(bracket, result)
+    _finish(hooks, result)
     return result
 
 
 async def _iterate_async(inner: AsyncGenerator[Any, Any], begin: Begin) -> AsyncGenerator[Any, Any]:
-    bracket = _open(begin) or _Untraced()
+    hooks = _open(begin) or _Untraced()
     try:
-        if bracket.intercepts:
-            with bracket.activation:
-                given = await bracket.call_async(lambda: _ready(inner))
+        if hooks.intercepts:
+            with hooks.activation:
+                given = await hooks.call_async(lambda: _ready(inner))
             inner = inner if given is inner else _items_async(given)
         step = first_step(inner)
         while True:
             try:
-                with bracket.activation:
+                with hooks.activation:
                     item = await step
             except StopAsyncIteration:
                 break
-            _take(bracket, item)
+            _take(hooks, item)
             try:
                 step = inner.asend((yield item))
             except GeneratorExit:
-                with bracket.activation:
+                with hooks.activation:
                     await inner.aclose()
                 raise
             except BaseException as thrown:
                 step = inner.athrow(thrown)
-        await _checked_async(bracket, None)
+        await _checked_async(hooks, None)
     except BaseException as error:
-        if not isinstance(bracket, _Untraced):
-            _fail(bracket, error)
+        if not isinstance(hooks, _Untraced):
+            _fail(hooks, error)
         raise
-    _finish(bracket, None)
+    _finish(hooks, None)
 
 
 class _Untraced(CallHooks):
-    """An async generator has no `yield from` with which to step aside."""
+    """Hooks that do nothing, for an async generator, which has no `yield from` with which to step aside."""
 
     def __init__(self) -> None:
         self.activation = Activation(scope.current.get(), otel_context.get_current())

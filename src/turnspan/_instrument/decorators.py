@@ -15,7 +15,7 @@ from turnspan._faults import warn_once
 from turnspan._instrument import call_hooks
 from turnspan._instrument.signatures import Parameters, code_version, name_of
 from turnspan._loop import scope
-from turnspan._loop.specs import AgentSpec, ToolSpec, wrapped_tools
+from turnspan._loop.specs import AgentSpec, CallHistory, ToolSpec, wrapped_tools
 
 if TYPE_CHECKING:
     from turnspan._runtime import Runtime
@@ -27,6 +27,8 @@ Opener = Callable[["Runtime", Any, Any, tuple[Any, ...], dict[str, Any]], call_h
 
 
 class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """A wrapped method, bound to its instance. It pickles and copies as the bare method does."""
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         owner = getattr(self.__wrapped__, "__self__", None)
         return (
@@ -44,7 +46,7 @@ class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 
 
 class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    """A proxy, so that a framework sees the function's own signature, hints and `__code__`."""
+    """A proxy for a wrapped function, which shows the function's own signature, hints and `__code__`."""
 
     __bound_function_wrapper__ = _BoundWrapper
 
@@ -78,6 +80,7 @@ def _itself(value: Any) -> Any:
 
 
 def has_role(function: Any, role: str) -> bool:
+    """Whether a function is already wrapped as an agent, a tool or an llm."""
     while isinstance(function, Wrapper | _BoundWrapper):
         wrapper = function._self_parent if isinstance(function, _BoundWrapper) else function
         if wrapper._self_role == role:
@@ -202,7 +205,7 @@ def agent(
 
 
 def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
-    """If we fail where a guard is in force, the function must not run unguarded."""
+    """Turn an error of ours into a refusal where a guard is in force, so that nothing runs unguarded."""
 
     def open_or_refuse(runtime: "Runtime", *call: Any) -> call_hooks.CallHooks | None:
         try:
@@ -210,8 +213,7 @@ def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
         except Blocked:
             raise
         except Exception as error:
-            run = scope.live().run
-            if guard or runtime.settings.guard or runtime.replayer or (run is not None and run.guards):
+            if guard or runtime.settings.guard or runtime.replayer or scope.live().principal.guards:
                 raise Blocked(f"the Guard failed with {type(error).__name__}", "guard") from error
             raise
 
@@ -294,7 +296,7 @@ def llm(function_or_model: Any = None, /, *, model: str | None = None) -> Any:
     given, model = _function_and_name(function_or_model, "model", model)
 
     def decorate(function: Any) -> Any:
-        parameters, habits = Parameters(), {"served": False, "direct": False}
+        parameters, history = Parameters(), CallHistory()
 
         def opener(
             runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
@@ -302,9 +304,9 @@ def llm(function_or_model: Any = None, /, *, model: str | None = None) -> Any:
             from turnspan._instrument.llm_calls import open_function_call
 
             arguments = parameters.bind(wrapped, args, kwargs, with_defaults=True)[0]
-            if not arguments and type(history := getattr(instance, "__dict__", {}).get("messages")) is list:
-                arguments = {"messages": history}  # a chat bot that keeps its own
-            return open_function_call(runtime, model, arguments, habits)
+            if not arguments and type(messages := getattr(instance, "__dict__", {}).get("messages")) is list:
+                arguments = {"messages": messages}  # a chat bot that keeps its own
+            return open_function_call(runtime, model, arguments, history)
 
         return _wrap(function, "llm", opener)
 

@@ -19,7 +19,7 @@ from turnspan._formats.wire_format import WireFormat
 from turnspan._instrument import other_tracers
 from turnspan._instrument.stream_reader import StreamReader
 from turnspan._loop import dispatch, scope
-from turnspan._loop.model_call import Call
+from turnspan._loop.model_call import ModelCall
 from turnspan._model.records import RecordedReply, Reply, Request, Server
 from turnspan._runtime import Runtime
 
@@ -58,7 +58,7 @@ def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
         other_tracers.check_enclosing_span(exchange.library)
         here = scope.live()
         call = None if here.llm is None else here.llm.hand_over(request)
-        call = call or dispatch.begin_call(runtime, here, request)
+        call = call or dispatch.begin_call(runtime.runs, here, request)
         return TracedRequest(runtime, exchange, wire_format, request, call)
     except Blocked:
         raise
@@ -73,7 +73,7 @@ class TracedRequest:
     __slots__ = ("_body", "_call", "_hides_usage", "_request", "_runtime", "_token", "format")
 
     def __init__(
-        self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat, request: Request, call: Call
+        self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat, request: Request, call: ModelCall
     ) -> None:
         self.format = wire_format
         self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
@@ -101,7 +101,7 @@ class TracedRequest:
     def fail(self, error: BaseException, read_body: Callable[[], Body] | None = None) -> None:
         """End the call with the error that sending raised, and with the reply if one had come."""
         # The garbage collector may be what closed a pending coroutine, while a run's lock is held.
-        self._runtime.reaper.run_outside_gc(functools.partial(self._end, read_body, error))
+        self._runtime.runs.reaper.run_outside_gc(functools.partial(self._end, read_body, error))
 
     def finish(self, read_body: Callable[[], Body]) -> None:
         """End the call with a whole reply. Raises `Blocked` if a guard refuses that reply."""
@@ -118,7 +118,7 @@ class TracedRequest:
         return StreamReader(
             self._call,
             self.format,
-            self._runtime.reaper.run_outside_gc,
+            self._runtime.runs.reaper.run_outside_gc,
             is_framed=is_framed,
             hides_usage=self._hides_usage,
         )

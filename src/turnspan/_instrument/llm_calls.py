@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
@@ -13,23 +13,24 @@ from turnspan._formats import format_of_events, format_of_reply, openai_chat, wi
 from turnspan._instrument import returned_streams
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._loop import dispatch, scope
-from turnspan._loop.model_call import Call
+from turnspan._loop.model_call import ModelCall
 from turnspan._loop.scope import Activation, Scope
+from turnspan._loop.specs import CallHistory
+from turnspan._model import evidence
 from turnspan._model.records import Reply, Request, Usage, text_message
 from turnspan._model.values import Snapshot, model_fields, result_snapshot
-
-if TYPE_CHECKING:
-    from turnspan._runtime import Runtime
+from turnspan._runtime import Runtime
 
 _PROMPT_NAMES = ("messages", "prompt", "history", "conversation", "input", "text", "query", "user", "message")
 _SYSTEM_NAMES = ("system", "system_prompt", "instructions")
 
 
 def open_function_call(
-    runtime: "Runtime", model: str | None, arguments: dict[str, Any], habits: dict[str, bool]
+    runtime: Runtime, model: str | None, arguments: dict[str, Any], history: CallHistory
 ) -> CallHooks | None:
+    """Begin tracing a call of an `llm` function, unless it is made inside another."""
     here = scope.live()
-    return None if here.llm is not None else FunctionCall(runtime, here, _request(model, arguments), habits)
+    return None if here.llm is not None else FunctionCall(runtime, here, _request(model, arguments), history)
 
 
 def _request(model: str | None, arguments: dict[str, Any]) -> Request:
@@ -39,7 +40,7 @@ def _request(model: str | None, arguments: dict[str, Any]) -> Request:
     candidates = (arguments.get(name) for name in (*_PROMPT_NAMES, *others))
     given = next((value for value in candidates if isinstance(value, str | list | tuple) and value), "")
     return Request(
-        "function",
+        evidence.FUNCTION_API,
         wire.string(arguments.get("model")) or model,
         # A function that goes on to append to its caller's list must not change what was sent.
         [{"role": "user", "content": given}] if isinstance(given, str) else list(given),
@@ -104,11 +105,11 @@ class FunctionCall(CallHooks):
     The span is started early only if earlier calls of the function did not reach a patched client.
     """
 
-    def __init__(self, runtime: "Runtime", here: Scope, request: Request, habits: dict[str, bool]) -> None:
-        self.runtime, self._here, self._request, self._habits = runtime, here, request, habits
+    def __init__(self, runtime: Runtime, here: Scope, request: Request, history: CallHistory) -> None:
+        self.runtime, self._here, self._request, self._history = runtime, here, request, history
         self._start = time.time_ns()
         self._context = context = otel_context.get_current()
-        self._call: Call | None = None
+        self._call: ModelCall | None = None
         self._served = False
         self._exact = True  # whether every piece is plain JSON
         self._pieces: list[Any] | None = None
@@ -117,15 +118,17 @@ class FunctionCall(CallHooks):
         self.intercepts = runtime.replayer is not None and runtime.replayer.answers_function(request)
         # A budget must be checked beforehand, unless nothing can have been spent yet.
         run = here.run or dispatch.hinted_run()
-        guarded = run is not None and bool(run.guards) and (run.turns > 0 or run.parent is not None)
-        if self.intercepts or (not habits["served"] and (habits["direct"] or guarded or not runtime.clients)):
-            self._call = dispatch.begin_call(runtime, here, request)
+        guarded = run is not None and bool(run.principal.guards and (run.state.turn_count or run.parent))
+        if self.intercepts or (
+            not history.calls_a_client and (history.answers_itself or guarded or not runtime.clients)
+        ):
+            self._call = dispatch.begin_call(runtime.runs, here, request)
             context = trace.set_span_in_context(self._call.span.span)
         self.activation = Activation(here._replace(llm=self), context)
 
-    def hand_over(self, request: Request) -> Call | None:
+    def hand_over(self, request: Request) -> ModelCall | None:
         """Note that the function calls a client. Gives the call for it to use, if one was started early."""
-        self._served = self._habits["served"] = True
+        self._served = self._history.calls_a_client = True
         call, self._call = self._call, None
         if call is not None:
             call.adopt(request)
@@ -161,7 +164,9 @@ class FunctionCall(CallHooks):
             self._conclude(call, result, None)
         elif returned_streams.can_follow(result):
             self._exact = False  # a replay could not make such an object
-            returned_streams.Follower(result, call, self.take, functools.partial(self._conclude, call, None))
+            returned_streams.Follower(
+                self.runtime, result, call, self.take, functools.partial(self._conclude, call, None)
+            )
         else:
             kind = type(result).__name__
             warn_once(kind, f"the {kind} that an @llm function returns cannot be read: use `yield from`.")
@@ -173,20 +178,20 @@ class FunctionCall(CallHooks):
         if not self._served:
             self._conclude(self._own_call(), None, error)
 
-    def _own_call(self) -> Call:
+    def _own_call(self) -> ModelCall:
         """The function's own call, begun now if need be, for when it has called no client."""
-        self._habits["direct"] = True
+        self._history.answers_itself = True
         if self._call is None:
             with Activation(self._here, self._context):
-                self._call = dispatch.begin_call(self.runtime, self._here, self._request, self._start)
+                self._call = dispatch.begin_call(self.runtime.runs, self._here, self._request, self._start)
         return self._call
 
-    def _conclude(self, call: Call, result: Any, error: BaseException | None) -> None:
+    def _conclude(self, call: ModelCall, result: Any, error: BaseException | None) -> None:
         if call.ended:
             return
-        call.usage_by_hand, call.first_chunk_at = self._usage, self._first_piece_at
-        if self.deferred is not None and call.run.keeps_evidence:
-            call.span.data.evidence["deferred"] = self.deferred
+        call.stated_usage, call.first_chunk_at = self._usage, self._first_piece_at
+        if self.deferred is not None and call.run.writer.capture.keeps_evidence:
+            evidence.DEFERRED.write(call.span.data, self.deferred)
         reply, is_whole = None, False
         try:
             if self._pieces is not None:

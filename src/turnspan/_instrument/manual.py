@@ -1,55 +1,45 @@
 """`turn`, `current_turn` and `score`: saying by hand what cannot be inferred."""
 
 import functools
-import math
-import re
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
-from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from turnspan import _active
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report, warn_once
-from turnspan._formats.cost import call_cost
 from turnspan._loop import dispatch, scope
-from turnspan._loop.actions import Step
-from turnspan._loop.failures import outcome_of
-from turnspan._loop.forwarding import settled
-from turnspan._loop.model_call import count_usage
-from turnspan._loop.scope import Activation
-from turnspan._loop.turn import Turn
-from turnspan._model import names
+from turnspan._loop.machine import notes
+from turnspan._loop.machine.states import RunKind
+from turnspan._loop.machine.turn import Turn
+from turnspan._loop.model_call import add_unseen_call
+from turnspan._loop.run import Run
+from turnspan._loop.scope import Activation, Scope
+from turnspan._loop.spans.status import write_approval
+from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Usage
+from turnspan._model.scores import checked_score
 from turnspan._model.values import Snapshot, printed, result_snapshot
-
-if TYPE_CHECKING:
-    from turnspan._loop.run import Run
 
 Arguments = ParamSpec("Arguments")
 _UNSET: Any = object()
 _APPROVALS = (True, "approved")
-_MOST_SCORES = 32
 
 
 def _recording(
     method: Callable[Concatenate["TurnHandle", Arguments], None],
 ) -> Callable[Concatenate["TurnHandle", Arguments], None]:
-    """Does nothing where nothing is traced, and never raises into the program."""
+    """Make a method do nothing where nothing is traced, and never raise into the program."""
 
     @functools.wraps(method)
     def record(self: "TurnHandle", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        if (run := self._run) is None:
-            return
-        if self._known is None:
-            run.read_state()
-        with contained(f"recording a turn's {method.__name__}"), run.lock:
-            if self._known is None and not run.ended:
-                self._known = run.turn or run.open_turn(time.time_ns(), explicit=False)
-            if self._known is not None and not self._known.closed:
+        if self._known_run is not None:
+            with contained(f"recording a turn's {method.__name__}"):
+                if self._turn is None:
+                    self._known_run.read_agent_state()
                 method(self, *args, **kwargs)
 
     return record
@@ -60,79 +50,61 @@ def _text(value: object) -> str:
 
 
 class TurnHandle:
-    """What is recorded here overrides what was read from the conversation."""
+    """Records facts about one turn. What is recorded here overrides what was read from the conversation."""
 
-    def __init__(self, run: "Run | None" = None, turn: Turn | None = None) -> None:
-        self._run, self._known = run, turn
+    def __init__(self, run: Run | None = None, turn: Turn | None = None) -> None:
+        self._known_run, self._turn = run, turn
 
     @property
-    def _turn(self) -> Turn:
-        assert self._known is not None
-        return self._known
+    def _run(self) -> Run:
+        assert self._known_run is not None
+        return self._known_run
+
+    def _note(self, note: notes.Note) -> None:
+        self._turn = self._run.note(self._turn, note) or self._turn
 
     @property
     def index(self) -> int | None:
-        """From 1 in each run. None outside a turn."""
-        return None if self._known is None else self._known.facts.index
+        """The turn's number, from 1 in each run. None outside a turn."""
+        return None if self._turn is None else self._turn.facts.index
 
     @_recording
     def thought(self, text: str) -> None:
-        self._turn.facts.thought = _text(text)
+        """Record what the model was thinking."""
+        self._note(notes.Thought(_text(text)))
 
     @_recording
     def action(self, name: str, input: Any = None) -> None:
-        turn, name = self._turn, _text(name)
-        same = next((step for step in turn.steps if step.name == name and step not in turn.named), None)
-        if "action" not in turn.by_hand:
-            turn.by_hand.add("action")
-            turn.steps[:] = [step for step in turn.steps if step is same or step.execution or step.native]
-        step = same or Step(name, asked_name=name, known=turn.knows(name))
-        if input is not None:
-            step.input, step.written = Snapshot(input).value, None
-        if same is None:
-            turn.steps.append(step)
-        turn.named.append(step)
-        turn.tentative = False
-        if not turn.replied:
-            turn.replied_at = time.time_ns()
+        """Record a tool that the turn calls. Call it again for each further one."""
+        self._note(notes.StatedAction(_text(name), Snapshot(input).value, time.time_ns()))
 
     @_recording
     def observation(self, value: Any) -> None:
-        turn = self._turn
+        """Record the result of the first action that has none yet."""
         copy = result_snapshot(value).value
-        text = copy if type(copy) is str else turn.run.sanitizer.rendered(copy)
-        steps = turn.named or turn.steps
-        if not steps:
-            turn.complaint = text
-            return
-        step = next((step for step in steps if step.observation is None), steps[-1])
-        step.observation, turn.tentative = text, False
+        self._note(notes.Observation(copy if type(copy) is str else self._run.sanitizer.rendered(copy)))
 
     @_recording
     def answer(self, text: str) -> None:
-        turn = self._turn
-        turn.by_hand.add("answer")
-        turn.facts.answer, turn.concluded, turn.tentative = _text(text), True, False
+        """Record the run's answer."""
+        self._note(notes.Answer(_text(text)))
 
     @_recording
     def state(self, before: Any = _UNSET, after: Any = _UNSET) -> None:
-        turn = self._turn
-        if "state" in turn.run.kinds:
-            if before is not _UNSET:
-                turn.state_before = turn.run.state_text(before)
-            if after is not _UNSET:
-                turn.state_after = turn.run.state_text(after)
+        """Record the agent's own state before the turn, after it, or both."""
+        run = self._run
+        given = (before, after) if "state" in run.writer.capture.kinds else ()
+        self._note(notes.AgentState(*[None if state is _UNSET else run.state_text(state) for state in given]))
 
     @_recording
     def approval(self, approved: bool, by: str | None = None) -> None:
-        turn = self._turn
+        """Record whether a person approved the turn's action, and who did."""
         # Not its truth: a reply such as "no" is truthy.
-        approval = {names.APPROVAL_DECISION: "approved" if approved in _APPROVALS else "denied"}
-        if by is not None:
-            approval[names.APPROVAL_BY] = turn.run.sanitizer.identifier(_text(by))
-        turn.record_approval(approval)
-        if (tool := scope.current.get().tool) is not None and not tool.ended:
-            tool.span.data.attributes.update(approval)
+        approval = notes.Approval(approved in _APPROVALS, None if by is None else _text(by))
+        self._note(approval)
+        is_recorded = self._turn is not None and not self._turn.closed
+        if is_recorded and (tool := scope.current.get().tool) is not None and not tool.ended:
+            write_approval(tool.span.data, approval, self._run.sanitizer)
 
     def usage(
         self,
@@ -141,7 +113,7 @@ class TurnHandle:
         cost_usd: float | None = None,
         model: str | None = None,
     ) -> None:
-        """Adds a model call that turnspan cannot see. Inside an `@llm` function, it is that call's."""
+        """Add a model call that turnspan cannot see. Inside an `@llm` function, it is that call's."""
         with contained("recording a turn's usage"):
             usage = Usage(
                 None if input_tokens is None else int(input_tokens),
@@ -155,47 +127,43 @@ class TurnHandle:
 
     @_recording
     def _add_usage(self, usage: Usage, model: str | None) -> None:
-        turn, run = self._turn, self._turn.run
-        turn.model = turn.model if model is None else run.sanitizer.name(model)
-        labels = (run.agent_label, (names.OPERATION, "chat"), (names.REQUEST_MODEL, turn.model))
-        cost = call_cost(usage, (turn.model,), run.settings.prices)
-        count_usage(run, turn, usage, cost, turn.model, labels, turn.span)
+        self._turn = add_unseen_call(self._run, self._turn, usage, model) or self._turn
 
 
-def _current_run() -> "Run | None":
+def _current_run() -> Run | None:
     return None if _active.runtime is None else scope.live().run or dispatch.hinted_run()
 
 
 def current_turn() -> TurnHandle:
     """The turn that is open here. Where there is none, a handle that records nothing."""
-    run, explicit = _current_run(), scope.live().turn
-    return TurnHandle(run, None if run is None else explicit or run.turn)
+    run, marked = _current_run(), scope.live().turn
+    return TurnHandle(run, None if run is None else marked or run.state.turn)
 
 
 class turn:
-    """Marks one turn, with `with` or `async with`. Every call inside belongs to it."""
+    """Mark one turn, with `with` or `async with`. Every call inside belongs to it."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[Turn, Activation] | None] = []
+        self._open: list[_Block | None] = []
 
     def __enter__(self) -> TurnHandle:
-        opened = None
+        block = None
         try:
-            opened = _open_turn()
+            block = None if (runtime := _active.runtime) is None else _Block(runtime.runs)
         except Blocked:
             raise
         except Exception as error:
             report("starting a turn", error)
-        self._open.append(opened)
-        if opened is None:
+        self._open.append(block)
+        if block is None:
             return TurnHandle()
-        opened[1].__enter__()
-        return TurnHandle(opened[0].run, opened[0])
+        block.activation.__enter__()
+        return TurnHandle(block.run, block.turn)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if (opened := self._open.pop()) is not None:
-            opened[1].__exit__()
-            opened[0].run.runtime.reaper.run_outside_gc(functools.partial(_close_turn, opened[0], error))
+        if (block := self._open.pop()) is not None:
+            block.activation.__exit__()
+            block.reaper.run_outside_gc(functools.partial(block.close, error))
 
     async def __aenter__(self) -> TurnHandle:
         return self.__enter__()
@@ -206,43 +174,27 @@ class turn:
         self.__exit__(kind, error, traceback)
 
 
-def _open_turn() -> tuple[Turn, Activation] | None:
-    if (runtime := _active.runtime) is None:
-        return None
-    here = scope.live()
-    run = here.run
-    if run is None:
-        # With no agent around them, the turns that follow one another here make a run.
-        run = dispatch.hinted_run()
-        if run is None or run.trail is None or not run.trail.by_hand:
-            run = dispatch.begin_inferred_run(runtime, here, settled(otel_context.get_current()), None)
-            assert run.trail is not None
-            run.trail.by_hand = True
-            scope.last_trail.set(run.trail)
-    run.read_state()
-    with run.lock:
-        opened = run.open_turn(time.time_ns(), explicit=True)
-        run.busy += 1
-        try:
-            run.enforce_budget(opened)
-        except Blocked as refusal:
-            _close_turn(opened, refusal)
-            raise
-    inside = here._replace(run=run, turn=opened, tool=None)
-    return opened, Activation(inside, trace.set_span_in_context(opened.span.span))
+class _Block:
+    """One entry into a `turn()` block."""
 
+    def __init__(self, tracker: RunTracker) -> None:
+        here = scope.live()
+        self.reaper = tracker.reaper
+        self.run = run = dispatch.run_for_marked_turn(tracker, here)
+        run.read_agent_state()
+        with run.changing() as state:
+            self.turn = state.on_block_start(time.time_ns())
+        inside = Scope(here.principal.working_for(run.principal), run, self.turn, llm=here.llm)
+        self.activation = Activation(inside, trace.set_span_in_context(run.writer.turn_span(self.turn).span))
 
-def _close_turn(opened: Turn, error: BaseException | None) -> None:
-    run = opened.run
-    run.read_state()
-    with run.lock:
-        run.busy -= 1
-        run.active_at = time.monotonic()
-        if error is not None and (outcome := outcome_of(error, run.settings.control_flow)) is not None:
-            opened.interrupt(outcome, error, printed(error) if run.shows_all_text else None)
-        if not opened.closed:
-            run.seal(opened)
-        if run.trail is not None and run.trail.by_hand and opened.concluded:
+    def close(self, error: BaseException | None) -> None:
+        run = self.run
+        run.read_agent_state()
+        run.end_streams(self.turn, only_paused=True)
+        interruption = run.interruption(error)
+        with run.changing() as state:
+            state.on_block_end(self.turn, time.time_ns(), interruption)
+        if run.kind is RunKind.MARKED_TURNS and self.turn.answered:
             run.end("returned")
 
 
@@ -251,17 +203,18 @@ def score(name: str, value: float) -> None:
     if _active.runtime is None:
         return
     with contained("recording a score"):
-        if not re.fullmatch(r"[\w.-]{1,64}", name) or not math.isfinite(value):
+        try:
+            checked = checked_score(name, value)
+        except ValueError:
             warn_once(
                 "score", "a score needs a finite value and a name of up to 64 letters, digits, _, . or -."
             )
-        elif (run := _current_run()) is None:
+            return
+        if (run := _current_run()) is not None:
+            run.writer.add_score(name, checked)
+        else:
             warn_once(
                 "score outside",
                 f"score({name!r}) was called outside a run. Call it inside an @agent, "
                 "or in a test use captured.run.score().",
-            )
-        elif len(run.scores) < _MOST_SCORES or names.SCORE_PREFIX + name in run.scores:
-            run.scores[names.SCORE_PREFIX + run.sanitizer.name(name)] = (
-                value if type(value) is bool else float(value)
             )

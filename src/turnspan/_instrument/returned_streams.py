@@ -7,42 +7,46 @@ from collections.abc import Callable
 from typing import Any
 
 from turnspan._faults import contained
-from turnspan._loop.model_call import Call
+from turnspan._loop.model_call import ModelCall
+from turnspan._runtime import Runtime
 
 _followers: dict[int, "Follower"] = {}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_iterator(result: Any) -> bool:
+    """Whether the result is a sync or async iterator."""
     return hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
 
 
 def can_follow(iterator: Any) -> bool:
+    """Whether the iterator's class can be patched, and the iterator weakly referred to."""
     kind = type(iterator)
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and bool(kind.__weakrefoffset__)
 
 
 class Follower:
-    """To its run it is an open stream, as a client's `Tap` is."""
+    """Reads an iterator's items as the program does. To its run, it is an `OpenStream`."""
 
     paused_at = None
 
     def __init__(
         self,
+        runtime: Runtime,
         iterator: Any,
-        call: Call,
+        call: ModelCall,
         take: Callable[[Any], None],
         conclude: Callable[[BaseException | None], None],
     ) -> None:
         self._key, self._call, self._take, self._conclude = id(iterator), call, take, conclude
         self.read_at, self.is_waiting = time.monotonic(), False
-        runtime, kind = call.run.runtime, type(iterator)
+        kind = type(iterator)
         for name, watch in (("__next__", _watched), ("__anext__", _watched_async)):
             if hasattr(kind, name) and not hasattr(method := getattr(kind, name), "_turnspan_watches"):
                 runtime.patches.replace(kind, name, watch(method))
                 getattr(kind, name)._turnspan_watches = True
         _followers[self._key] = self
-        self._dropped = weakref.finalize(iterator, runtime.reaper.run_outside_gc, self.end)
+        self._dropped = weakref.finalize(iterator, runtime.runs.reaper.run_outside_gc, self.end)
         self._dropped.atexit = False
         call.keep_open(self)
 

@@ -10,7 +10,7 @@ from turnspan._asyncgen import first_step
 from turnspan._faults import contained, report
 from turnspan._formats.wire import json_body
 from turnspan._formats.wire_format import WireFormat
-from turnspan._loop.model_call import Call
+from turnspan._loop.model_call import ModelCall
 
 
 class StreamReader:
@@ -18,14 +18,14 @@ class StreamReader:
 
     def __init__(
         self,
-        call: Call,
+        call: ModelCall,
         wire_format: WireFormat,
         run_outside_gc: Callable[[Callable[[], None]], None],
         *,
         is_framed: bool,
         hides_usage: bool,
     ) -> None:
-        self._call: Call | None = call
+        self._call: ModelCall | None = call
         self._run_outside_gc = run_outside_gc
         self._format = wire_format
         self._is_framed = is_framed

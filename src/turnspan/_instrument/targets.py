@@ -151,7 +151,7 @@ def _require_module(target: Target) -> None:
 
 def apply_settings(runtime: "Runtime") -> None:
     """Unlike `patch`, this imports nothing: the program's own order of imports must hold."""
-    runtime.before_run.append(_wrap_new_entries)
+    runtime.runs.before_run.append(_wrap_new_entries)
     for role in ROLES:
         for text in getattr(runtime.settings, role):
             if (role, text) in _targets:

@@ -16,24 +16,28 @@ _submitting = threading.local()
 
 
 def _carrier() -> Callable[..., Any] | None:
-    """Only our own variables and the trace context go along, so the program sees no other change."""
-    here, trail = scope.current.get(), scope.last_trail.get()
-    if here == scope.EMPTY and (trail is None or trail.run is None):
+    """A function that calls another in the scope that is in force now. None if there is nothing to carry.
+
+    Only our own variables and the trace context go along, so the program sees no other change.
+    """
+    here, hint = scope.current.get(), scope.last_inferred.get()
+    if here == scope.EMPTY and (hint is None or hint.run is None):
         return None
     context = otel_context.get_current()
 
     def carry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = scope.last_trail.set(trail)
+        token = scope.last_inferred.set(hint)
         try:
             with Activation(here, context):
                 return function(*args, **kwargs)
         finally:
-            scope.last_trail.reset(token)
+            scope.last_inferred.reset(token)
 
     return carry
 
 
 def install(patches: Patches) -> None:
+    """Patch `Thread.start` and `ThreadPoolExecutor.submit`."""
     original_start = threading.Thread.start
     original_submit: Any = ThreadPoolExecutor.submit
 

@@ -5,7 +5,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import trace
 
@@ -14,33 +14,34 @@ from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.signatures import Parameters
 from turnspan._loop import dispatch, scope
 from turnspan._loop.enforcement import admit_tool, enforce, enforce_async
+from turnspan._loop.machine.states import RunKind
 from turnspan._loop.scope import Activation, Scope
-from turnspan._loop.specs import ToolSpec
-from turnspan._loop.tool_call import Execution
+from turnspan._loop.specs import ToolSpec, wrapped_tools
+from turnspan._loop.tool_call import ToolCall
+from turnspan._model import evidence
 from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
-
-if TYPE_CHECKING:
-    from turnspan._runtime import Runtime
+from turnspan._runtime import Runtime
 
 
 def open_tool(
-    runtime: "Runtime", spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
+    runtime: Runtime, spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
 ) -> CallHooks:
+    """Begin tracing a call of a wrapped tool, or of the tool that a dispatcher is asked for."""
     here = scope.live()
-    arguments, misfit = parameters.bind(function, args, kwargs)
+    arguments, argument_error = parameters.bind(function, args, kwargs)
     name, given = spec.name, arguments
-    if spec.dispatcher and dispatch.knows_tool(runtime, here, name, arguments):
-        spec = spec.as_ordinary
+    if spec.dispatcher and dispatch.knows_tool(runtime.runs, here, name, arguments):
+        spec = wrapped_tools.make_ordinary(spec)
     elif spec.dispatcher:
-        name, given, misfit = *_dispatched(spec.name, arguments), None
+        name, given, argument_error = *_dispatched(spec.name, arguments), None
     outer = here.tool
     if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
         outer.adopt(spec)
-        outer.misfit = misfit
+        outer.argument_error = argument_error
         return _DispatchedToolHooks(runtime, outer, arguments, here)
-    execution = dispatch.begin_tool(runtime, here, spec, name, Snapshot(given).value)
-    execution.misfit = misfit
-    return ToolHooks(runtime, execution, given if type(given) is dict else {"input": given}, here)
+    tool_call = dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
+    tool_call.argument_error = argument_error
+    return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
 
 
 def _dispatched(fallback: str, arguments: dict[str, Any]) -> tuple[str, Any]:
@@ -67,23 +68,21 @@ def _dispatched(fallback: str, arguments: dict[str, Any]) -> tuple[str, Any]:
 
 
 class ToolHooks(CallHooks):
-    def __init__(
-        self, runtime: "Runtime", execution: Execution, arguments: dict[str, Any], here: Scope
-    ) -> None:
-        self.runtime, self.execution, self._arguments = runtime, execution, arguments
-        run = execution.run
-        inside = Scope(
-            here.ambient, None if run.hollow else run, here.turn, execution, checking=here.checking
-        )
-        self.activation = Activation(inside, trace.set_span_in_context(execution.span.span))
-        self.intercepts = bool(run.guards) or runtime.replayer is not None
+    """Records one call of a wrapped tool, and lets its guards or a replay answer in its place."""
+
+    def __init__(self, runtime: Runtime, tool_call: ToolCall, arguments: dict[str, Any], here: Scope) -> None:
+        self.runtime, self.tool_call, self._arguments = runtime, tool_call, arguments
+        run = None if tool_call.run.kind is RunKind.TOOL_ONLY else tool_call.run
+        inside = Scope(here.principal.working_for(tool_call.run.principal), run, here.turn, tool_call)
+        self.activation = Activation(inside, trace.set_span_in_context(tool_call.span.span))
+        self.intercepts = bool(tool_call.guards) or runtime.replayer is not None
         self._items: list[Any] | None = None
 
     def call(self, body: Callable[[], Any]) -> Any:
         try:
-            enforce(admit_tool(self.execution, self._arguments))
+            enforce(admit_tool(self.tool_call, self._arguments))
             if self.runtime.replayer is not None:
-                return self.runtime.replayer.tool(self.execution)
+                return self.runtime.replayer.tool(self.tool_call)
             seconds = self._timeout()
             return body() if seconds is None else self._within(seconds, body)
         except Blocked as refusal:
@@ -91,21 +90,21 @@ class ToolHooks(CallHooks):
 
     async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            await enforce_async(admit_tool(self.execution, self._arguments))
+            await enforce_async(admit_tool(self.tool_call, self._arguments))
             if self.runtime.replayer is not None:
-                return await self.runtime.replayer.tool_async(self.execution)
+                return await self.runtime.replayer.tool_async(self.tool_call)
             return await self._within_async(self._timeout(), body())
         except Blocked as refusal:
             return self._refused(refusal)
 
     def _timeout(self) -> float | None:
-        return min((g.tool_timeout for g, _ in self.execution.run.guards if g.tool_timeout), default=None)
+        return min((g.tool_timeout for g in self.tool_call.guards if g.tool_timeout), default=None)
 
     def _overdue(self, seconds: float) -> Blocked:
-        return Blocked(f"{self.execution.name} gave no result within {seconds:g} s", "tool_timeout")
+        return Blocked(f"{self.tool_call.name} gave no result within {seconds:g} s", "tool_timeout")
 
     def _within(self, seconds: float, body: Callable[[], Any]) -> Any:
-        """Python cannot stop a thread, so an overdue tool is left to finish unheard."""
+        """Run a sync tool with a timeout. Python cannot stop a thread, so an overdue one finishes unheard."""
         outcome: list[tuple[Any, BaseException | None]] = []
 
         def run() -> None:
@@ -138,12 +137,12 @@ class ToolHooks(CallHooks):
             raise
 
     def _refused(self, refusal: Blocked) -> str:
-        execution = self.execution
-        if execution.admitted and refusal.rule != "tool_timeout":
+        tool_call = self.tool_call
+        if tool_call.admitted and refusal.rule != "tool_timeout":
             raise refusal  # it comes from inside the tool
-        returns = all(guard.on_block == "return" for guard, _ in execution.run.guards)
+        returns = all(guard.on_block == "return" for guard in tool_call.guards)
         message = f"Error: the call was refused: {refusal.reason}."
-        execution.refuse(refusal, message if returns else None)
+        tool_call.refuse(refusal, message if returns else None)
         if not returns:
             raise refusal
         return message
@@ -153,45 +152,44 @@ class ToolHooks(CallHooks):
         if len(self._items) <= MAX_ITEMS:
             self._items.append(Snapshot(item))
 
-    def _write_manner(self) -> None:
-        if self.deferred is not None and self.execution.run.keeps_evidence:
-            self.execution.span.data.evidence["deferred"] = self.deferred
+    def _write_deferred(self) -> None:
+        if self.deferred is not None and self.tool_call.run.writer.capture.keeps_evidence:
+            evidence.DEFERRED.write(self.tool_call.span.data, self.deferred)
 
     def finish(self, result: Any) -> None:
-        self._write_manner()
+        self._write_deferred()
         if self._items is None:
-            self.execution.finish(result)
+            self.tool_call.finish(result)
             return
         values = [item.value for item in self._items]
         exact = result is None and len(values) <= MAX_ITEMS and all(item.exact for item in self._items)
         whole = "".join(values) if all(type(value) is str for value in values) else values
-        self.execution.finish(whole, pieces=values, exact=exact)
+        self.tool_call.finish(whole, pieces=values, exact=exact)
 
     def fail(self, error: BaseException) -> None:
-        self._write_manner()
-        if self._items is not None and (run := self.execution.run).keeps_evidence:
-            self.execution.span.data.evidence["result"] = {
-                "exact": len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items),
-                "pieces": run.sanitizer.value([item.value for item in self._items]),
-            }
-        self.execution.fail(error)
+        self._write_deferred()
+        if self._items is not None and (run := self.tool_call.run).writer.capture.keeps_evidence:
+            exact = len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items)
+            pieces = run.sanitizer.value([item.value for item in self._items])
+            evidence.RESULT.write(self.tool_call.span.data, {"exact": exact, "pieces": pieces})
+        self.tool_call.fail(error)
 
 
 class _DispatchedToolHooks(ToolHooks):
     """The tool that a dispatcher chose. The dispatcher's span is already its span."""
 
     def call(self, body: Callable[[], Any]) -> Any:
-        self.execution.admitted = False
+        self.tool_call.admitted = False
         try:
-            enforce(admit_tool(self.execution, self._arguments, counted=True))
+            enforce(admit_tool(self.tool_call, self._arguments, counted=True))
         except Blocked as refusal:
             return self._refused(refusal)
         return body()
 
     async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        self.execution.admitted = False
+        self.tool_call.admitted = False
         try:
-            await enforce_async(admit_tool(self.execution, self._arguments, counted=True))
+            await enforce_async(admit_tool(self.tool_call, self._arguments, counted=True))
         except Blocked as refusal:
             return self._refused(refusal)
         return await body()
@@ -200,4 +198,4 @@ class _DispatchedToolHooks(ToolHooks):
         """The dispatcher's own result is the one that the loop gets."""
 
     def fail(self, error: BaseException) -> None:
-        self.execution.swallowed = error
+        self.tool_call.inner_error = error

@@ -1,273 +1,238 @@
 """Finding the run, turn or tool that a model call, a tool call or a nested agent belongs to."""
 
-import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from turnspan import _grammar as grammar
-from turnspan._export.spans import OpenSpan, new_id
-from turnspan._loop import match_keys
-from turnspan._loop.actions import Step, input_key, running_functions
-from turnspan._loop.forwarding import ForwardingSpan, settled
-from turnspan._loop.history import insertion
+from turnspan._export.spans import new_id
+from turnspan._loop import match_keys, unwrapped_tools
+from turnspan._loop.forwarding import ForwardingSpan, with_real_span
 from turnspan._loop.inferred_runs import RunMatchState
-from turnspan._loop.model_call import Call
-from turnspan._loop.observations import reports_failure, sends_back, starts_anew
-from turnspan._loop.prompts import system_text
-from turnspan._loop.run import Run
-from turnspan._loop.scope import Scope, last_trail
-from turnspan._loop.specs import AgentSpec, ToolSpec, wrapped_tools
-from turnspan._loop.tool_call import Execution
-from turnspan._loop.tool_spans import open_inferred
-from turnspan._loop.turn import Turn
-from turnspan._model.records import Request, text_of
+from turnspan._loop.machine.follow_ups import is_follow_up
+from turnspan._loop.machine.observations import sends_back
+from turnspan._loop.machine.requests import looks_like_agent_request, task_of
+from turnspan._loop.machine.states import RunKind
+from turnspan._loop.match_keys import HistoryPosition
+from turnspan._loop.model_call import ModelCall, begin_loop_call, begin_side_call
+from turnspan._loop.run import NestedRuns, Run
+from turnspan._loop.scope import Scope, last_inferred
+from turnspan._loop.specs import AgentSpec, ToolSpec
+from turnspan._loop.tool_call import ToolCall
+from turnspan._loop.tracker import RunTracker
+from turnspan._model.records import Request
 from turnspan._model.values import Snapshot
-
-if TYPE_CHECKING:
-    from turnspan._runtime import Runtime
-
-_SHORTEST_TASK = 12
 
 
 def hinted_run() -> Run | None:
     """The inferred run that this task or thread last called a model for, if it is still open."""
-    trail = last_trail.get()
-    run = None if trail is None else trail.run
+    hint = last_inferred.get()
+    run = None if hint is None else hint.run
     return None if run is None or run.ended else run
 
 
-def begin_call(runtime: "Runtime", scope: Scope, request: Request, start: int | None = None) -> Call:
-    """Raises `Blocked` if a guard refuses the call."""
-    tool = scope.tool
-    if tool is not None and not tool.ended:
-        if not (
-            tool.run.hollow
-            or any(not run.ended for run in tool.nested)
-            or match_keys.looks_like_agent_request(request)
-        ):
-            return tool.run.begin_call_in_tool(request, tool.turn, tool.span, start)
-        return _begin_inferred(runtime, scope, request, start, tool.nested)
-    run = scope.run
-    if run is None:
-        return _begin_inferred(runtime, scope, request, start, None)
-    if run.streams:
+def begin_call(tracker: RunTracker, scope: Scope, request: Request, start: int | None = None) -> ModelCall:
+    """Begin a model call in its run, or in a new one. Raises `Blocked` if it is refused."""
+    return _RequestDispatch(tracker, request, start).begin(scope)
+
+
+class _RequestDispatch:
+    """The search for one request's run."""
+
+    def __init__(self, tracker: RunTracker, request: Request, start: int | None) -> None:
+        self._tracker, self._request, self._start = tracker, request, start
+
+    def begin(self, scope: Scope) -> ModelCall:
+        tool, run, request = scope.tool, scope.run, self._request
+        if tool is not None and not tool.ended:
+            is_own_run = tool.run.kind is RunKind.TOOL_ONLY or tool.nested.still_open()
+            if is_own_run or looks_like_agent_request(request):
+                return self._in_inferred_run(scope, tool.nested)
+            return begin_side_call(self._tracker, tool.run, request, tool.turn, tool.span, self._start)
+        call = None if run is None else self._in_run(scope, run)
+        return call or self._in_inferred_run(Scope(scope.principal), None)
+
+    def _position(self, scope: Scope) -> HistoryPosition:
+        return match_keys.position_of(self._request, scope.principal.conversation_id)
+
+    def _in_run(self, scope: Scope, run: Run) -> ModelCall | None:
+        """Begin the call in the run in scope, or in one nested in it. None if that run has just ended."""
         run.end_streams(only_paused=True)
-    if run.nested:
-        place = match_keys.place_of(request, scope.ambient.conversation_id)
-        run.nested = [nested for nested in run.nested if not nested.ended]
-        if run.nested and not _answers_own_calls(run, request):
-            trail = runtime.trails.claim(request, place, last_trail.get())
-            if trail is not None and trail.run is not None:
-                return _continue(trail, trail.run, request, place, start)
-    return _begin_for_tool(runtime, scope, run, request, start) or run.begin_call(request, scope.turn, start)
+        if run.nested.still_open() and not _extends_history(run, self._request):
+            position = self._position(scope)
+            match = self._tracker.inferred.claim(self._request, position, last_inferred.get())
+            if match is not None and (call := self._continue(match, position)) is not None:
+                return call
+        return self._under_unwrapped_tool(scope, run) or begin_loop_call(
+            self._tracker, run, self._request, scope.turn, self._start
+        )
 
+    def _in_inferred_run(self, scope: Scope, siblings: NestedRuns | None) -> ModelCall:
+        """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""
+        request, position = self._request, self._position(scope)
+        if (hinted := hinted_run()) is not None and hinted.streams:
+            hinted.end_streams(only_paused=not _extends_history(hinted, request))
+        match = self._tracker.inferred.claim(request, position, last_inferred.get())
+        if match is not None and (run := match.run) is not None:
+            if is_follow_up(run.state, request):
+                run.end("returned")
+            elif (call := self._continue(match, position)) is not None:
+                return call
+        if match is None and siblings is None and (call := self._for_caller(scope, position)) is not None:
+            return call
+        return self._in_new_run(scope, with_real_span(otel_context.get_current()), position, match, siblings)
 
-def _answers_own_calls(run: Run, request: Request) -> bool:
-    return run.history.is_outgrown_by(request) and not run.history.changes(request)
-
-
-def _continue(
-    trail: RunMatchState, run: Run, request: Request, place: match_keys.HistoryPosition, start: int | None
-) -> Call:
-    trail.note(request, place)
-    last_trail.set(trail)
-    if run.nested:
-        for nested in run.nested:
-            if nested.turn is not None and (nested.turn.tentative or nested.turn.ends_itself):
-                nested.end("returned")  # its caller has the answer
-        run.nested = [nested for nested in run.nested if not nested.ended]
-    return run.begin_call(request, None, start)
-
-
-def _begin_inferred(
-    runtime: "Runtime", scope: Scope, request: Request, start: int | None, siblings: list[Run] | None
-) -> Call:
-    hinted = hinted_run()
-    if hinted is not None and hinted.streams:
-        hinted.end_streams(only_paused=True)
-        if hinted.streams and hinted.history.is_outgrown_by(request) and not hinted.history.changes(request):
-            hinted.end_streams()
-    place = match_keys.place_of(request, scope.ambient.conversation_id)
-    trail = runtime.trails.claim(request, place, last_trail.get())
-    run = None if trail is None else trail.run
-    if trail is not None and run is not None:
-        with run.lock:
-            if not run.ended and not _is_follow_up(run, request):
-                return _continue(trail, run, request, place, start)
-        run.end("returned")
-    if trail is None and siblings is None:
+    def _for_caller(self, scope: Scope, position: HistoryPosition) -> ModelCall | None:
+        """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
         # A framework that gives each step a context of its own leaves no hint, or a stale one.
-        for find in (hinted_run, lambda: runtime.trails.for_fresh_request(request, place)):
+        for find in (hinted_run, lambda: self._tracker.inferred.for_fresh_request(self._request, position)):
             if (caller := find()) is not None and not caller.ended:
-                inside = Scope(scope.ambient, caller)
-                if (call := _begin_for_tool(runtime, inside, caller, request, start)) is not None:
+                call = self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
+                if call is not None:
                     return call
-    conversation = request.server_conversation if trail is None else trail.conversation_id
-    run = begin_inferred_run(runtime, scope, settled(otel_context.get_current()), conversation, start)
-    if trail is not None and trail.spent is not None and sends_back(match_keys.task_of(request)):
-        run.totals.carry_on(*trail.spent)
-    if siblings is not None:
-        siblings.append(run)
-    assert run.trail is not None
-    return _continue(run.trail, run, request, place, start)
+        return None
+
+    def _under_unwrapped_tool(self, scope: Scope, run: Run) -> ModelCall | None:
+        """If an unwrapped tool is pending and sent this request, begin the call under that tool's span."""
+        turn = scope.turn or run.state.turn
+        span = None if turn is None else unwrapped_tools.span_behind_request(run, turn, self._request)
+        if span is None:
+            return None
+        if looks_like_agent_request(self._request):
+            return self._in_new_run(scope, span.context, self._position(scope), None, run.nested)
+        return begin_side_call(self._tracker, run, self._request, turn, span, self._start)
+
+    def _in_new_run(
+        self,
+        scope: Scope,
+        outer: Context,
+        position: HistoryPosition,
+        earlier: RunMatchState | None,
+        siblings: NestedRuns | None,
+    ) -> ModelCall:
+        """Begin the call as the first of a new inferred run, in the conversation of `earlier` if given."""
+        conversation = self._request.server_conversation if earlier is None else earlier.conversation_id
+        while True:  # once, unless another thread ends the new run before it has its call
+            run, match = _start_inferred(
+                self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start
+            )
+            if earlier is not None and earlier.spent is not None and sends_back(task_of(self._request)):
+                run.spending.carry_on(*earlier.spent)
+            if siblings is not None:
+                siblings.add(run)
+            if (call := self._continue(match, position)) is not None:
+                return call
+
+    def _continue(self, match: RunMatchState, position: HistoryPosition) -> ModelCall | None:
+        """Begin the call as the next of an inferred run. None if that run has just ended."""
+        if (run := match.run) is None:
+            return None
+        match.take_request(self._request, position)
+        last_inferred.set(match)
+        for nested in run.nested.still_open():
+            if (turn := nested.state.turn) is not None and turn.may_have_ended_run:
+                nested.end("returned")  # its caller has the answer
+        return begin_loop_call(self._tracker, run, self._request, None, self._start)
 
 
-def _is_follow_up(run: Run, request: Request) -> bool:
-    """The last reply may have been an answer, and it is a person who follows it."""
-    turn = run.turn
-    if turn is None or not request.items:
-        return False
-    if not (turn.ends_itself or (turn.tentative and (turn.steps or turn.doubted))):
-        return False
-    last = request.message(len(request.items) - 1)
-    if last["role"] != "user":
-        return False
-    if not match_keys.has_history(request):
-        return turn.doubted and _grew_by_a_question(turn, text_of(last))
-    if turn.ends_itself:
-        return not reports_failure(text_of(last))
-    return starts_anew(turn.steps, text_of(last), runs_code=run.runs_code)
+def _extends_history(run: Run, request: Request) -> bool:
+    """Whether the request is the run's last one with more messages added."""
+    history = run.state.history
+    return history.is_outgrown_by(request) and not history.changes(request)
 
 
-def _grew_by_a_question(turn: Turn, prompt: str) -> bool:
-    before = text_of(turn.run.history.messages[-1])
-    added = insertion(before, prompt)[1].replace(turn.reply_text.strip(), "", 1).strip()
-    return bool(added) and not (grammar.has_labels(added) or sends_back(added))
-
-
-def begin_inferred_run(
-    runtime: "Runtime", scope: Scope, outer: Context, conversation: str | None, start: int | None = None
-) -> Run:
+def _start_inferred(
+    tracker: RunTracker,
+    kind: RunKind,
+    scope: Scope,
+    outer: Context,
+    conversation: str | None,
+    start: int | None,
+) -> tuple[Run, RunMatchState]:
     conversation = conversation or f"{new_id(128):032x}"
-    spec = AgentSpec(runtime.program_name)
-    run = Run(runtime, spec, scope, outer, inferred=True, conversation_id=conversation, start=start)
-    runtime.trails.start(run)
+    run = tracker.start_run(
+        kind,
+        tracker.unnamed_agent,
+        scope.principal,
+        scope.run,
+        outer,
+        conversation_id=conversation,
+        start=start,
+    )
+    return run, tracker.inferred.add(run)
+
+
+def run_for_marked_turn(tracker: RunTracker, scope: Scope) -> Run:
+    """The run of a `turn()` block. With no agent round them, blocks that follow one another make a run."""
+    if scope.run is not None:
+        return scope.run
+    if (run := hinted_run()) is None or run.kind is not RunKind.MARKED_TURNS:
+        outer = with_real_span(otel_context.get_current())
+        run, match = _start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
+        last_inferred.set(match)
     return run
 
 
-def _begin_for_tool(
-    runtime: "Runtime", scope: Scope, run: Run, request: Request, start: int | None
-) -> Call | None:
-    """A fresh conversation, begun while an unwrapped tool is due, is that tool's doing."""
-    turn = scope.turn or run.turn
-    if turn is None or not turn.steps or match_keys.has_history(request) or run.history.resembles(request):
-        return None
-    with run.lock:
-        step = None if turn.closed else _tool_behind(run, turn, request)
-        if step is None:
-            return None
-        span = open_inferred(turn, step)
-    if not match_keys.looks_like_agent_request(request):
-        return run.begin_call_in_tool(request, turn, span, start)
-    nested = begin_inferred_run(runtime, scope, span.context, None, start)
-    run.nested.append(nested)
-    assert nested.trail is not None
-    return _continue(
-        nested.trail, nested, request, match_keys.place_of(request, scope.ambient.conversation_id), start
-    )
-
-
-def _unwrapped(turn: Turn) -> list[Step]:
-    return [step for step in turn.pending() if step.name not in wrapped_tools]
-
-
-def _tool_behind(run: Run, turn: Turn, request: Request) -> Step | None:
-    steps = _unwrapped(turn)
-    if not steps:
-        return None
-    running = running_functions() - {run.spec.name.casefold()}
-    steps = [step for step in steps if step.name.casefold() in running] or steps
-    text = match_keys.prompt_text(request)
-    quoted = [
-        step for step in steps if any(len(value) > 3 and value in text for value in input_key(step.input))
-    ]
-    step = (quoted or steps)[0]
-    if step.name == "code" and not step.native and type(step.input) is str:
-        return step if _is_called_by(step.input, turn, request, running) else None
-    if step.name.casefold() in running:
-        return step
-    if not step.native or turn.offer is None or turn.offer.wire == request.tools or run.forces_tool:
-        return None
-    return step if quoted or not run.inferred else None
-
-
-def _is_called_by(code: str, turn: Turn, request: Request, running: set[str]) -> bool:
-    """Whether the code calls a tool that is on the stack, or hands the request its task."""
-    run = turn.run
-    tools = [n for n in grammar.called_names(code) if not grammar.is_finish(n) and run.prompt_mentions(n)]
-    if not tools or (turn.tentative and not turn.ends_itself):
-        return False
-    if any(name.casefold() in running for name in tools):
-        return True
-    if system_text(request, request.messages()) == (run.prompt and run.prompt.raw):
-        return False  # the same agent, with its next task
-    # A pipeline hands the answer itself to its next agent.
-    answer = turn.facts.answer or ""
-    is_computed = any(f"{name}(" in answer for name in tools)
-    handed = [text for text in grammar.string_literals(code) if is_computed or text not in answer]
-    task = match_keys.task_of(request)
-    return any(len(text) >= _SHORTEST_TASK and text in task for text in handed)
-
-
-def begin_run(runtime: "Runtime", scope: Scope, spec: AgentSpec) -> tuple[Run, Context]:
-    """The run of a wrapped agent, and the context to put in force inside it."""
+def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, Context]:
+    """Start the run of a wrapped agent. Returns it, and the OpenTelemetry context for its inside."""
     current = otel_context.get_current()
-    outer = settled(current)
-    caller = scope.run or hinted_run()
-    turn = scope.turn or (caller and caller.turn)
-    if caller is not None and turn and scope.tool is None and turn.steps:
-        with caller.lock:
-            steps, running = _unwrapped(turn), running_functions() | {spec.name.casefold()}
-            named = [step for step in steps if step.name.casefold() in running]
-            if (named or (scope.run and len(steps) == 1 and steps[0].native)) and not turn.closed:
-                outer = trace.set_span_in_context(open_inferred(turn, (named or steps)[0]).span, current)
-                scope = scope._replace(run=caller)
-    elif scope.run is None and scope.tool is not None and not scope.tool.run.hollow:
-        scope = scope._replace(run=scope.tool.run)
-    run = Run(runtime, spec, scope, outer)
+    outer, parent = with_real_span(current), scope.run
+    caller = parent or hinted_run()
+    turn = scope.turn or (caller and caller.state.turn)
+    if caller is not None and turn and scope.tool is None:
+        span = unwrapped_tools.span_behind_agent(caller, turn, spec.name, is_inside_run=parent is not None)
+        if span is not None:
+            outer, parent = trace.set_span_in_context(span.span, current), caller
+    elif parent is None and scope.tool is not None and scope.tool.run.kind is not RunKind.TOOL_ONLY:
+        parent = scope.tool.run
+    run = tracker.start_run(RunKind.WRAPPED, spec, scope.principal, parent, outer)
     return run, trace.set_span_in_context(ForwardingSpan(run), outer)
 
 
-def begin_tool(runtime: "Runtime", scope: Scope, spec: ToolSpec, name: str, arguments: Any) -> Execution:
-    outer: OpenSpan | Context | None = None
-    run, caller = scope.run, scope.tool
+def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arguments: Any) -> ToolCall:
+    """Begin a wrapped tool's call in the run that asked for it, under the tool that called it, or alone."""
+    principal, caller = scope.principal, scope.tool
     if caller is not None and not caller.ended:
-        asker = hinted_run()
-        if caller.nested and asker not in caller.nested:
-            asker = runtime.trails.for_tool(name, arguments, None)
-        if asker is None or asker not in caller.nested:
-            return Execution(
-                caller.run, caller.turn, caller.span, spec, name, arguments, scope.ambient.permissions
-            )
-        run = asker
-    elif run is None or run.nested:
-        if (hinted := hinted_run()) is not None and hinted.streams:
-            hinted.end_streams(only_paused=True)
-        asker = runtime.trails.for_tool(name, arguments, last_trail.get())
-        if asker is not None and not asker.ended and (run is None or asker.parent is run):
-            run = asker
-    if run is None:
-        outer = settled(otel_context.get_current())
-        run = Run(runtime, AgentSpec(runtime.program_name), scope, outer, hollow=True)
-    elif run.streams:
-        run.end_streams(only_paused=True)
-    run.active_at = time.monotonic()
-    turn = scope.turn if scope.run is run and scope.turn is not None else run.turn
-    execution = Execution(run, turn, outer, spec, name, arguments, scope.ambient.permissions)
-    if run.trail is not None:
-        runtime.trails.tool_taken(run.trail)
-    return execution
+        run = _asker_inside_tool(tracker, caller, name, arguments)
+        if run is None:
+            return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
+    elif (run := _asker(tracker, scope.run, name, arguments)) is None:
+        outer = with_real_span(otel_context.get_current())
+        host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
+        return ToolCall(host, None, outer, spec, name, arguments, host.principal)
+    run.end_streams(only_paused=True)
+    turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
+    call = ToolCall(run, turn, None, spec, name, arguments, principal)
+    if run.state.is_inferred:
+        tracker.inferred.tool_taken(run)
+    return call
 
 
-def knows_tool(runtime: "Runtime", scope: Scope, name: str, arguments: Any) -> bool:
+def _asker_inside_tool(tracker: RunTracker, caller: ToolCall, name: str, arguments: Any) -> Run | None:
+    """The run that asked for a tool, if it is one that began inside the tool that is calling."""
+    nested, asker = caller.nested.still_open(), hinted_run()
+    if nested and asker not in nested:
+        asker = tracker.inferred.for_tool(name, arguments, None)
+    return asker if asker in nested else None
+
+
+def _asker(tracker: RunTracker, run: Run | None, name: str, arguments: Any) -> Run | None:
+    """The run that asked for a tool: an inferred one that did, or else the run in scope."""
+    if run is not None and not run.nested.still_open():
+        return run
+    if (hinted := hinted_run()) is not None:
+        hinted.end_streams(only_paused=True)
+    asker = tracker.inferred.for_tool(name, arguments, last_inferred.get())
+    is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
+    return asker if is_usable else run
+
+
+def knows_tool(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> bool:
     """Whether the model was offered a tool of this name, or has asked for one."""
-    run = scope.run or runtime.trails.for_tool(name, Snapshot(arguments).value, last_trail.get())
-    turn = scope.turn or (run and run.turn)
+    run = scope.run or tracker.inferred.for_tool(name, Snapshot(arguments).value, last_inferred.get())
+    turn = scope.turn or (run and run.state.turn)
     if not turn:
         return False
-    return any(step.asked_name == name for step in turn.steps) or name in (
-        turn.offer.schemas if turn.offer else ()
-    )
+    is_offered = turn.tools is not None and name in turn.tools.schemas
+    return is_offered or any(action.asked_name == name for action in turn.actions)

@@ -2,33 +2,27 @@
 
 import json
 import re
-import traceback
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turnspan._errors import Blocked
-from turnspan._model import names
-from turnspan._model.entries import Event, SpanData
-from turnspan._model.values import Snapshot, printed
-from turnspan._text.fit import cut
-from turnspan._text.sanitizer import Sanitizer
-
-if TYPE_CHECKING:
-    from turnspan._loop.run import Run
 
 TOOL_ERROR = "tool_error"
-STATUS_BYTES = 512
-_STACK_FRAMES = 12
 _LONGEST_JSON_READ = 65_536
 _ERROR_TEXT = re.compile(
     r"\s*(?:(?:[\w.]{0,60}(?:Error|Exception)|error|ERROR|Tool error|错误) ?[:：]"
     r"|Error (?:executing|calling|invoking|running|when|while|in tool) |An error occurred"
     r"|Traceback \(most recent call last\))"
 )
+_NO_SUCH_TOOL = re.compile(
+    r"(?:unknown|invalid|no such|unrecognized|unsupported) (?:tool|action|function)|not a valid tool"
+    r"|(?:tool|action|function) \S{1,80} (?:is )?(?:not found|does not exist)|未知(?:的)?工具|工具不存在",
+    re.IGNORECASE,
+)
 
 
 def outcome_of(error: BaseException, control_flow: Collection[type[BaseException] | str]) -> str | None:
-    """`error`, `cancelled` or `blocked`. None for an exception that is only control flow."""
+    """What an exception means: `error`, `cancelled` or `blocked`, or None if it is only control flow."""
     for wanted in control_flow:
         for kind in type(error).__mro__:
             if wanted is kind or wanted in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}"):
@@ -60,6 +54,11 @@ def looks_failed(result: Any) -> bool:
     )
 
 
+def says_no_such_tool(observation: str) -> bool:
+    """Whether the loop answered an action by saying that it has no such tool."""
+    return _NO_SUCH_TOOL.search(observation, 0, 200) is not None
+
+
 def _decoded(text: str) -> Any:
     try:
         return json.loads(text)
@@ -71,44 +70,3 @@ def _decoded(text: str) -> Any:
         return ast.literal_eval(text) if "\\" not in text else None
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
-
-
-def mark_failed(data: SpanData, error_type: str, message: str | None, sanitizer: Sanitizer) -> None:
-    data.attributes[names.ERROR_TYPE] = sanitizer.name(error_type)
-    data.error = cut(sanitizer.text(message), STATUS_BYTES) if message else ""
-
-
-def mark_raised(
-    data: SpanData, error: BaseException, time: int, sanitizer: Sanitizer, *, with_text: bool
-) -> None:
-    """An exception's text may quote anything, so the caller says whether it may be shown."""
-    message = printed(error) if with_text else None
-    mark_failed(data, type(error).__name__, message, sanitizer)
-    event = Event(names.EXCEPTION_EVENT, time, {names.EXCEPTION_TYPE: data.attributes[names.ERROR_TYPE]})
-    if message is not None:
-        frames = sanitizer.text("".join(traceback.format_tb(error.__traceback__, -_STACK_FRAMES)))
-        event.attributes[names.EXCEPTION_MESSAGE] = cut(sanitizer.text(message))
-        event.attributes[names.EXCEPTION_STACKTRACE] = cut(frames[-2000:])
-    data.events.append(event)
-
-
-def write_refusal(run: "Run", data: SpanData, refusal: Blocked) -> None:
-    # These reasons may quote an answer, an argument's key or an invented name.
-    quotes = refusal.rule in ("check_answer", "validate_arguments", "allow", "") and not run.shows_all_text
-    data.attributes[names.GUARD_RULE] = run.sanitizer.name(refusal.rule)
-    reason = "refused" if quotes else str(refusal.reason)
-    data.attributes[names.GUARD_REASON] = cut(run.sanitizer.text(reason), STATUS_BYTES)
-
-
-def exception_evidence(run: "Run", error: BaseException) -> dict[str, Any]:
-    kind, arguments = type(error), Snapshot(list(error.args))
-    found = {
-        "module": kind.__module__,
-        "type": kind.__qualname__,
-        "message": printed(error),
-        "arguments": arguments.value if arguments.exact else None,
-        "status": Snapshot(getattr(error, "status_code", None)).value,
-        "body": Snapshot(getattr(error, "body", None)).value,
-        "attributes": {k: copy.value for k, v in vars(error).items() if (copy := Snapshot(v)).exact},
-    }
-    return {name: run.sanitizer.value(value) for name, value in found.items() if value is not None}

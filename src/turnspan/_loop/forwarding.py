@@ -1,28 +1,25 @@
 """A stand-in for the current span, so that other instrumentation nests under the open turn."""
 
-from typing import TYPE_CHECKING
-
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._export.delegating import DelegatingSpan
-
-if TYPE_CHECKING:
-    from turnspan._loop.run import Run
+from turnspan._loop.run import Run
 
 
 class ForwardingSpan(DelegatingSpan):
-    def __init__(self, run: "Run") -> None:
+    """The current span inside an agent. It stands for the open turn's span, or else the run's."""
+
+    def __init__(self, run: Run) -> None:
         self.run = run
 
     @property
     def target(self) -> trace.Span:
-        turn = self.run.turn
-        return (self.run.span if turn is None else turn.span).span
+        return self.run.writer.started_span(self.run.state.turn).span
 
 
-def settled(context: Context) -> Context:
-    """`context` with a real span in it. A thread may have outlived the run that started it."""
+def with_real_span(context: Context) -> Context:
+    """Replace a `ForwardingSpan` in `context` by what it stands for, or by nothing if its run has ended."""
     span = trace.get_current_span(context)
     if not isinstance(span, ForwardingSpan):
         return context

@@ -1,29 +1,39 @@
-"""Where the running code stands: in which run, turn and tool."""
+"""Where the running code stands: for whom, and in which run, turn and tool."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
-from turnspan._loop.specs import Ambient
+from turnspan._loop.principal import Principal
 
-if TYPE_CHECKING:
-    from turnspan._instrument.llm_calls import FunctionCall
+if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._loop.inferred_runs import RunMatchState
+    from turnspan._loop.machine.turn import Turn
     from turnspan._loop.run import Run
-    from turnspan._loop.tool_call import Execution
-    from turnspan._loop.turn import Turn
+    from turnspan._loop.tool_call import ToolCall
+    from turnspan._model.records import Request, Usage
+
+
+class LlmFunction(Protocol):
+    """A call of a function wrapped with `llm`, as the code inside it sees it."""
+
+    def hand_over(self, request: "Request") -> Any:
+        """Return the `ModelCall` that is waiting for the client's request, or None."""
+
+    def set_usage(self, usage: "Usage", model: str | None) -> None:
+        """Take the tokens and the model that the program states."""
 
 
 class Scope(NamedTuple):
-    ambient: Ambient = Ambient()
+    """What the wrappers round the running code have put in force."""
+
+    principal: Principal = Principal()
     run: "Run | None" = None
-    turn: "Turn | None" = None  # only an explicit one
-    tool: "Execution | None" = None
-    llm: "FunctionCall | None" = None
-    former: "Run | None" = None  # a run that has ended, whose guards still hold for its tools
-    checking: bool = False  # inside a Guard's check of an answer, which must not guard itself
+    turn: "Turn | None" = None  # only one that a `turn()` block marks
+    tool: "ToolCall | None" = None
+    llm: LlmFunction | None = None
 
 
 EMPTY = Scope()
@@ -31,15 +41,20 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 
 # The inferred run that last called a model from here. It is only a hint, checked before each use,
 # so it may be left behind or lost without harm.
-last_trail: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.trail", default=None)
+last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
 
 
 def live() -> Scope:
-    """The current scope, less a run that has ended, as in a thread that outlived it."""
+    """The current scope, less a run that has ended, as in a thread that outlived it. Its limits stay."""
     scope = current.get()
     if scope.run is not None and scope.run.ended:
-        return Scope(scope.ambient, llm=scope.llm, former=scope.run, checking=scope.checking)
+        return Scope(scope.principal, llm=scope.llm)
     return scope
+
+
+def for_answer_check() -> Scope:
+    """The scope in which a guard checks an answer: outside the run, and free of its guards."""
+    return Scope(Principal(is_checking=True))
 
 
 class Activation:

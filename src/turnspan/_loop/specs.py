@@ -1,71 +1,77 @@
-"""What decorators and `context` declare."""
+"""What is known of each wrapped function: what its decorator declares, and what its calls have shown."""
 
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-if TYPE_CHECKING:
-    from turnspan._checks.guard import Guard
-
-Grant = frozenset[str] | Callable[[], Iterable[str] | None]
-
-
-@dataclass(slots=True, frozen=True)
-class Ambient:
-    conversation_id: str | None = None
-    user_id: str | None = None
-    permissions: Grant | None = None
-    outer: "Ambient | None" = None
+from turnspan._checks.guard import Guard
+from turnspan._checks.permissions import Grant
 
 
 @dataclass(slots=True, frozen=True)
 class AgentSpec:
+    """The arguments of `@agent`. An inferred run has only a name."""
+
     name: str
     prompt: str | None = None
     permissions: Grant | None = None
     state: Callable[[], Any] | None = None
-    guard: "Guard | None" = None
+    guard: Guard | None = None
 
 
 @dataclass(eq=False)
 class ToolSpec:
+    """The arguments of `@tool`."""
+
     name: str
     requires: frozenset[str] | None = None
     version: str | None = None
     returns: Any = None
     failed: Callable[[Any], object] | None = None
-    dispatcher: bool = False
+    dispatcher: bool = False  # its signature is like that of `execute(name, arguments)`
+    ordinary: "ToolSpec | None" = field(default=None, init=False)  # see `WrappedTools.make_ordinary`
 
-    @cached_property
-    def as_ordinary(self) -> "ToolSpec":
-        """For a tool such as `git(action, args)`, whose signature only looked like a dispatcher's."""
-        wrapped_tools.dispatchers.discard(self)
-        wrapped_tools.add(ordinary := replace(self, dispatcher=False))
-        return ordinary
+
+@dataclass(slots=True)
+class CallHistory:
+    """What the earlier calls of one `llm` function have done."""
+
+    calls_a_client: bool = False  # one that a transport traces
+    answers_itself: bool = False
 
 
 class WrappedTools:
-    """Every wrapped tool that is still alive in the process."""
+    """Every wrapped tool that is still alive in the process. Names are compared without regard to case."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, weakref.WeakSet[ToolSpec]] = {}
         self.dispatchers: weakref.WeakSet[ToolSpec] = weakref.WeakSet()
 
     def add(self, spec: ToolSpec) -> None:
+        """List a tool, for as long as its wrapper lives."""
         if spec.dispatcher:
             self.dispatchers.add(spec)
         else:
             self._by_name.setdefault(spec.name.casefold(), weakref.WeakSet()).add(spec)
 
+    def make_ordinary(self, spec: ToolSpec) -> ToolSpec:
+        """List as an ordinary tool one that only looked like a dispatcher, such as `git(action, args)`."""
+        if spec.ordinary is None:
+            spec.ordinary = replace(spec, dispatcher=False)
+            self.dispatchers.discard(spec)
+            self.add(spec.ordinary)
+        return spec.ordinary
+
     def __contains__(self, name: str) -> bool:
         return bool(self._by_name.get(name.casefold()))
 
     def names(self) -> list[str]:
+        """The names of the tools that are not dispatchers, casefolded."""
         return [name for name, specs in list(self._by_name.items()) if specs]
 
     def any_requires(self, permission: str) -> bool:
+        """Whether some tool declares that it requires this permission."""
         groups = list(self._by_name.values())
         return any(permission in (spec.requires or ()) for specs in groups for spec in list(specs))
 

@@ -7,6 +7,8 @@ from turnspan._export.destinations import override_sinks
 from turnspan._model.entries import Sink
 from turnspan._runtime import Runtime
 
+_WRITING_SECONDS = 10.0  # the longest wait for spans that another thread is writing
+
 
 class SinkOverride:
     """Sends runs to a test's sinks, from when it is made until `end`. It instruments if need be.
@@ -21,7 +23,7 @@ class SinkOverride:
         )
         if self._found is not None:
             # The runtime stays, because stopping it would undo what `patch` has wrapped.
-            self._found.settle()
+            self._found.runs.settle(_WRITING_SECONDS)
             return
         try:
             _lifecycle.instrument()
@@ -46,7 +48,7 @@ def end_open_runs(is_ours: Callable[[str], bool], *, wrapped_too: bool) -> None:
     """
     if (runtime := _active.runtime) is None:
         return
-    runtime.settle()
-    for run in runtime.open_runs():
-        if is_ours(run.id) and (wrapped_too or (run.inferred and not run.busy)):
+    runtime.runs.settle(_WRITING_SECONDS)
+    for run in runtime.runs.open_runs():
+        if is_ours(run.id) and (wrapped_too or (run.state.is_inferred and not run.state.work_under_way)):
             run.end("exit")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from turnspan._loop.prompts import SYSTEM_ROLES
+from turnspan._loop.machine.prompts import SYSTEM_ROLES
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from turnspan._errors import UsageError
-from turnspan._loop.history import common_prefix
+from turnspan._loop.machine.history import common_prefix
 from turnspan._text.terminal import harmless
 
 IGNORED = "[ignored]"

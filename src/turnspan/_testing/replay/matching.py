@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from turnspan._loop.model_call import Call, whole_request
+from turnspan._loop.model_call import ModelCall
 from turnspan._loop.run import Run
-from turnspan._loop.tool_call import Execution
+from turnspan._loop.spans.chat import whole_request
+from turnspan._loop.tool_call import ToolCall
 from turnspan._model import evidence, names
 from turnspan._model.records import Message, Request
 from turnspan._review.diff import requests
@@ -59,7 +60,7 @@ def left_undone(recording: Recording) -> Mismatch | None:
 class ModelCallMatcher:
     """A model call that the program is making now, to be matched with a recorded step."""
 
-    def __init__(self, call: Call, request: Request, ignoring: Ignoring) -> None:
+    def __init__(self, call: ModelCall, request: Request, ignoring: Ignoring) -> None:
         self.run, self._request, self._ignoring = call.run, request, ignoring
         self._span = call.span.data
         self._settings = requests.settings_of(self._span)
@@ -132,10 +133,10 @@ class ModelCallMatcher:
 class ToolCallMatcher:
     """A call of a wrapped tool that the program is making now, to be matched with a recorded step."""
 
-    def __init__(self, execution: Execution, ignoring: Ignoring) -> None:
-        self.run, self._ignoring = execution.run, ignoring
-        self._name = self.run.sanitizer.name(execution.name)
-        self._arguments = canonical_arguments(self.run.sanitizer.rendered(execution.arguments))
+    def __init__(self, call: ToolCall, ignoring: Ignoring) -> None:
+        self.run, self._ignoring = call.run, ignoring
+        self._name = self.run.sanitizer.name(call.name)
+        self._arguments = canonical_arguments(self.run.sanitizer.rendered(call.arguments))
 
     def match(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the open step with the same tool and arguments, or else how the closest differs."""
@@ -150,7 +151,9 @@ class ToolCallMatcher:
             if found is not None:
                 summary = f"{self._name} is called with other arguments"
                 closest = closest or Mismatch(recording, step.turn, summary, [found])
-            elif was_refused(step.span) and not (evidence.DISPATCHED.read(step.span) and self.run.guards):
+            elif was_refused(step.span) and not (
+                evidence.DISPATCHED.read(step.span) and self.run.principal.guards
+            ):
                 summary = f"a Guard refused the recorded call of {self._name}, and nothing refuses it now"
                 return Mismatch(recording, step.turn, summary, [])
             else:

@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 from turnspan import _active
 from turnspan._journal.layout import MALFORMED
 from turnspan._loop import scope
-from turnspan._loop.model_call import Call, whole_request
-from turnspan._loop.tool_call import Execution
+from turnspan._loop.machine.states import RunKind
+from turnspan._loop.model_call import ModelCall
+from turnspan._loop.spans.chat import whole_request
+from turnspan._loop.tool_call import ToolCall
 from turnspan._model import evidence, names
 from turnspan._model.entries import Entry
 from turnspan._model.records import Request
@@ -124,7 +126,7 @@ class Player:
             )
             self._halt(Refusal(reason, recording))
 
-    def reply(self, call: Call, request: Request) -> RecordedResult:
+    def reply(self, call: ModelCall, request: Request) -> RecordedResult:
         return self._take(ModelCallMatcher(call, request, self._ignoring))[2]
 
     def answers_function(self, request: Request) -> bool:
@@ -144,39 +146,37 @@ class Player:
             ]
             if len(direct) in (0, len(chats)):
                 return len(direct) == len(chats)
-            messages = whole_request(request, runtime.sanitizer)["messages"]
+            messages = whole_request(request, runtime.runs.sanitizer)["messages"]
             return any(
                 message_difference(each.requests.whole(chat).messages, messages, self._ignoring) is None
                 for each, chat in direct
             )
 
-    def function(self, call: Call, request: Request) -> Any:
+    def function(self, call: ModelCall, request: Request) -> Any:
         outcome = self._take(ModelCallMatcher(call, request, self._ignoring))[2]
         return self._give_async(outcome) if outcome.deferred == "coroutine" else outcome.give()
 
-    async def function_async(self, call: Call, request: Request) -> Any:
+    async def function_async(self, call: ModelCall, request: Request) -> Any:
         return await self._give_async(self._take(ModelCallMatcher(call, request, self._ignoring))[2])
 
-    def tool(self, execution: Execution) -> Any:
-        outcome, pauses = self._take_tool(execution)
+    def tool(self, call: ToolCall) -> Any:
+        outcome, pauses = self._take_tool(call)
         if outcome.deferred == "coroutine":
             return self._give_async(outcome, pauses)
         for seconds in pauses:
             time.sleep(seconds)
         return outcome.give()
 
-    async def tool_async(self, execution: Execution) -> Any:
-        return await self._give_async(*self._take_tool(execution))
+    async def tool_async(self, call: ToolCall) -> Any:
+        return await self._give_async(*self._take_tool(call))
 
-    def _take_tool(self, execution: Execution) -> tuple[RecordedResult, Iterator[float]]:
-        if execution.run.hollow:
-            self.refuse(
-                f"the program calls the tool {execution.name} outside any run, where nothing is recorded"
-            )
+    def _take_tool(self, call: ToolCall) -> tuple[RecordedResult, Iterator[float]]:
+        if call.run.kind is RunKind.TOOL_ONLY:
+            self.refuse(f"the program calls the tool {call.name} outside any run, where nothing is recorded")
         with self._lock:
-            recording, step, outcome = self._take(ToolCallMatcher(execution, self._ignoring))
+            recording, step, outcome = self._take(ToolCallMatcher(call, self._ignoring))
             if was_refused(step.span):
-                execution.admitted = False  # the tool that the dispatcher chose was refused
+                call.admitted = False  # the tool that the dispatcher chose was refused
             return outcome, _pauses(step, recording.overtaken(step))
 
     async def _give_async(self, outcome: RecordedResult, pauses: Iterator[float] | None = None) -> Any:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from turnspan._journal.layout import MALFORMED
-from turnspan._loop.failures import looks_failed
+from turnspan._loop.failures import looks_failed, says_no_such_tool
 from turnspan._loop.specs import wrapped_tools
-from turnspan._loop.turn import _NO_SUCH_TOOL
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
@@ -194,4 +193,4 @@ def _is_invented(span: SpanData | None) -> bool:
     if span is None or is_wrapped(span) or span.name != "execute_tool":
         return False
     said = span.content.get(names.TOOL_RESULT, "")
-    return looks_failed(said) or _NO_SUCH_TOOL.search(said, 0, 200) is not None
+    return looks_failed(said) or says_no_such_tool(said)

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from turnspan import _grammar as grammar
-from turnspan._loop.actions import Step
 from turnspan._loop.failures import TOOL_ERROR, looks_failed
-from turnspan._loop.history import Delta, reply_group
-from turnspan._loop.prompts import SYSTEM_ROLES
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.history import Delta, reply_group
+from turnspan._loop.machine.prompts import SYSTEM_ROLES
 from turnspan._model.records import Message, Part, text_of
 from turnspan._text.sanitizer import readable_json
 
@@ -29,8 +29,8 @@ _FAILURE = re.compile(r"^(?:Observation: ?)?(?:[\w.]{0,60}(?:Error|Exception)\b|
 _FAILURE_AFTER_OUTPUT = re.compile(r"\nCall id: \S{1,128}\nError:")
 
 
-def tool_results(delta: Delta) -> list[Part]:
-    """Those that answer the latest reply."""
+def _tool_results(delta: Delta) -> list[Part]:
+    """The native tool results that answer the latest reply."""
     messages = delta.new[reply_group(delta.new)[1] :]
     results = [
         part for message in messages for part in message["parts"] if part["type"] == "tool_call_response"
@@ -44,45 +44,46 @@ def tool_results(delta: Delta) -> list[Part]:
 
 
 def result_text(result: Part) -> str:
+    """A native tool result as text."""
     response = result["response"]
     return response if type(response) is str else readable_json(response)
 
 
-def match_results(steps: list[Step], delta: Delta) -> bool:
-    """Gives native results to their calls: by id, then by name, then in order."""
-    results = tool_results(delta)
-    waiting = [step for step in steps if step.native]
+def match_results(actions: list[Action], delta: Delta) -> bool:
+    """Give native results to their calls: by id, then by name, then in order. False if there are none."""
+    results = _tool_results(delta)
+    waiting = [action for action in actions if action.native]
     if not results:
         return _match_text(waiting, delta)
     if len(results) < len(waiting) and delta.shape == "extended":
         results = [part for message in delta.new for part in message["parts"] if "response" in part]
     for field, attribute in (("id", "call_id"), ("name", "asked_name"), (None, "")):
-        by_key: dict[Any, list[Step]] = {}
-        for step in reversed(waiting):
-            by_key.setdefault(field and getattr(step, attribute), []).append(step)
+        by_key: dict[Any, list[Action]] = {}
+        for action in reversed(waiting):
+            by_key.setdefault(field and getattr(action, attribute), []).append(action)
         unmatched, matched = [], set()
         for result in results:
             key = field and result.get(field)
             if (key or field is None) and by_key.get(key):
-                step = by_key[key].pop()
-                matched.add(step)
-                step.show(result_text(result))
-                if result.get("is_error") and step.execution is None:
-                    step.error = TOOL_ERROR
+                action = by_key[key].pop()
+                matched.add(action)
+                action.on_shown(result_text(result))
+                if result.get("is_error") and not action.ran:
+                    action.error = TOOL_ERROR
             else:
                 unmatched.append(result)
-        results, waiting = unmatched, [step for step in waiting if step not in matched]
+        results, waiting = unmatched, [action for action in waiting if action not in matched]
         if not (results and waiting):
             break
     return True
 
 
-def _match_text(steps: list[Step], delta: Delta) -> bool:
-    """For a loop that writes native calls back as text, and their results in one message."""
+def _match_text(actions: list[Action], delta: Delta) -> bool:
+    """Match results in a loop that writes native calls back as text, and their results in one message."""
     echo, found = "", []
     if delta.added is not None:
         found = [delta.added.strip()] if looks_failed(delta.added) else []
-    elif first := steps[0].call_id:
+    elif first := actions[0].call_id:
         for at in range(len(delta.new) - 2, -1, -1):
             if delta.new[at]["role"] == "assistant" and first in (echo := text_of(delta.new[at])):
                 found, labelled = grammar.read_observations(text_of(delta.new[at + 1]))
@@ -91,17 +92,17 @@ def _match_text(steps: list[Step], delta: Delta) -> bool:
     if not found:
         return False
     # The loop's copy of the calls says in which order it gives their results.
-    steps = sorted(steps, key=lambda step: _position(step.call_id, echo))
+    actions = sorted(actions, key=lambda action: _position(action.call_id, echo))
     text = "\n".join(found)
-    lines = found if len(found) == len(steps) else text.split("\n")
-    if len(lines) == len(steps) and (len(found) > 1 or not looks_failed(text)):
-        for step, line in zip(steps, lines, strict=True):
-            step.show(line)
+    lines = found if len(found) == len(actions) else text.split("\n")
+    if len(lines) == len(actions) and (len(found) > 1 or not looks_failed(text)):
+        for action, line in zip(actions, lines, strict=True):
+            action.on_shown(line)
     else:
-        named = [step for step in steps if step.name in text] if looks_failed(text) else []
-        (named or steps)[0].show(text)
-    for step in steps:
-        step.answered = True
+        named = [action for action in actions if action.name in text] if looks_failed(text) else []
+        (named or actions)[0].on_shown(text)
+    for action in actions:
+        action.answered = True
     return True
 
 
@@ -111,7 +112,7 @@ def _position(call_id: str | None, echo: str) -> int:
 
 
 def _about(reply: str, messages: list[Message]) -> list[Message]:
-    """Leaves out an exchange that the loop made up and put after the observation, such as a new plan."""
+    """Leave out an exchange that the loop made up and put after the observation, such as a new plan."""
     start, end = reply_group(messages)
     earlier_start, earlier_end = reply_group(messages[:start])
     sign = reply.strip()
@@ -188,35 +189,36 @@ def moves_on(delta: Delta, found: list[str], *, marked: bool) -> bool:
 
 
 def is_person_speaking(text: str) -> bool:
-    """A follow-up to an answer that held code, rather than the output of running it."""
+    """Whether the text is a follow-up to an answer that held code, and not the output of running it."""
     return len(text) < 2000 and _PERSON_SPEAKING.match(text) is not None
 
 
-def share(steps: list[Step], found: list[str]) -> None:
-    """Gives each action of a text reply its observation, or the first of them all there are."""
-    for step, text in zip(
-        steps, found if len(found) in (0, len(steps)) else ["\n".join(found)], strict=False
+def share(actions: list[Action], found: list[str]) -> None:
+    """Give each action of a text reply its observation, or the first of them all there are."""
+    for action, text in zip(
+        actions, found if len(found) in (0, len(actions)) else ["\n".join(found)], strict=False
     ):
-        step.show(text)
-        if step.execution is None and _FAILURE_AFTER_OUTPUT.search(text):
-            step.error = TOOL_ERROR
+        action.on_shown(text)
+        if not action.ran and _FAILURE_AFTER_OUTPUT.search(text):
+            action.error = TOOL_ERROR
 
 
-def ends_itself(steps: list[Step]) -> bool:
+def ends_itself(actions: list[Action]) -> bool:
     """Whether the action is code that gives the run's answer unless it raises."""
-    code = steps[0].input if steps and steps[0].name == "code" else None
+    code = actions[0].input if actions and actions[0].name == "code" else None
     return type(code) is str and grammar.always_answers(code)
 
 
 def reports_failure(text: str) -> bool:
+    """Whether the output of some code holds an exception."""
     return _FAILURE.search(text) is not None
 
 
-def starts_anew(steps: list[Step], text: str, *, runs_code: bool) -> bool:
+def starts_anew(actions: list[Action], text: str, *, runs_code: bool) -> bool:
     """Whether the message after a reply that may have been an answer shows that it was one."""
-    if not steps:
+    if not actions:
         return not sends_back(text)
-    if ends_itself(steps):
+    if ends_itself(actions):
         return not reports_failure(text)
     return not runs_code and is_person_speaking(text)
 

@@ -14,6 +14,8 @@ _LIKENESS = 40
 
 @dataclass(slots=True)
 class Delta:
+    """How a request differs from the one before it."""
+
     shape: Literal["first", "extended", "grown", "rewritten"]
     new: list[Message]
     offset: int  # how many messages are left out of `new`
@@ -30,7 +32,7 @@ def _all_but(changed: Iterable[int], count: int) -> list[list[int]]:
 
 
 def common_prefix(first: str, second: str) -> int:
-    """By halving, so that the characters are compared in C."""
+    """The length of the start that two texts share. Halving lets the characters be compared in C."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -79,6 +81,7 @@ class History:
         return changed
 
     def is_outgrown_by(self, request: Request) -> bool:
+        """Whether the request has more messages than the last one."""
         return len(request.items) > len(self._wire)
 
     def resembles(self, request: Request) -> bool:
@@ -89,6 +92,7 @@ class History:
         return after.startswith(before[:_LIKENESS]) and bool(before)
 
     def advance(self, request: Request) -> Delta:
+        """Make the request the latest one, and say what is new in it."""
         if request.chained and self.messages:
             self._on_server += len(self.messages) + 1
             self.messages, self._wire = [], []
@@ -165,6 +169,7 @@ class History:
 
 
 def fingerprint(message: Message) -> int:
+    """A hash of what a message says, which is stable within this process."""
     parts = message["parts"]
     keys = [(part.get("content") or part.get("response"), part.get("id"), part.get("name")) for part in parts]
     arguments = [repr(part["arguments"]) for part in parts if "arguments" in part]

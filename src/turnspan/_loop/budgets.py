@@ -1,0 +1,80 @@
+"""Counting what a run spends against its guards' budgets."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from turnspan._checks.guard import Guard
+from turnspan._errors import Blocked
+from turnspan._faults import warn_once
+from turnspan._model.records import Usage
+
+
+class Spending:
+    """What one run has used, with all the work that it started. Many threads may add to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.started = time.monotonic()
+        self.tokens = 0
+        self.usd = 0.0
+        self.turns_before = 0  # of earlier runs that this one carries on
+        self.unmeasured: set[str] = set()  # the rules that could not be enforced
+
+    def add(self, tokens: int, usd: float) -> None:
+        """Count one model call."""
+        with self._lock:
+            self.tokens += tokens
+            self.usd += usd
+
+    def carry_on(self, earlier: "Spending", turns: int) -> None:
+        """Start from what an earlier run spent, since that run only seemed to have ended."""
+        self.tokens, self.usd, self.started = earlier.tokens, earlier.usd, earlier.started
+        self.turns_before = earlier.turns_before + turns
+
+
+class GuardInForce(NamedTuple):
+    """A guard, and the spending of the run that it was put on."""
+
+    guard: Guard
+    spending: Spending
+
+
+def over_budget(
+    guards: Sequence[GuardInForce], own: Spending, turn_index: int, repeats: int
+) -> Blocked | None:
+    """The refusal of a model call, if any guard's budget is used up.
+
+    Turns and repeats count only against the guards of the run itself, whose spending is `own`.
+    """
+    for guard, spending in guards:
+        if spending is own:
+            if guard.max_turns is not None and spending.turns_before + turn_index > guard.max_turns:
+                return Blocked(f"the run has reached turn {guard.max_turns}, its limit", "max_turns")
+            if guard.max_repeats is not None and repeats > guard.max_repeats:
+                return Blocked(f"the same action came {repeats} times in a row", "max_repeats")
+        seconds = time.monotonic() - spending.started
+        if guard.max_seconds is not None and seconds >= guard.max_seconds:
+            return Blocked(f"the run has taken {seconds:.3g} s of {guard.max_seconds:g}", "max_seconds")
+        if guard.max_tokens is not None and spending.tokens >= guard.max_tokens:
+            return Blocked(f"the run has used {spending.tokens} tokens of {guard.max_tokens}", "max_tokens")
+        if guard.max_cost_usd is not None and spending.usd >= guard.max_cost_usd:
+            return Blocked(f"the run has cost ${spending.usd:.4g} of ${guard.max_cost_usd:g}", "max_cost_usd")
+    return None
+
+
+def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None) -> None:
+    """Count a model call against every guard, and warn of a budget that it cannot be counted against."""
+    for spending in {spending for _, spending in guards}:
+        spending.add((usage.input or 0) + (usage.output or 0), cost or 0.0)
+    has_usage = usage.input is not None or usage.output is not None
+    for guard, spending in guards:
+        for rule, measured in (("max_tokens", has_usage), ("max_cost_usd", cost is not None)):
+            if getattr(guard, rule) is not None and not measured:
+                spending.unmeasured.add(rule)
+                remedy = "set prices" if has_usage else "for a stream, set stream_usage"
+                lacking = "price" if has_usage else "token counts"
+                warn_once(
+                    rule, f"the Guard's {rule} cannot count a model call that has no {lacking}: {remedy}."
+                )

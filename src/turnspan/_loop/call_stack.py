@@ -1,0 +1,17 @@
+"""Reading the call stack, where an unwrapped tool shows as a function of its name."""
+
+import sys
+from types import FrameType
+
+_NOT_THE_PROGRAMS = ("turnspan.", "openai.", "anthropic.", "asyncio.")
+
+
+def running_functions() -> set[str]:
+    """The names of the program's functions that are running on this thread, casefolded."""
+    found = set()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_PROGRAMS):
+            found.add(frame.f_code.co_name.casefold())
+        frame = frame.f_back
+    return found

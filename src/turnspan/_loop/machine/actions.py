@@ -1,0 +1,72 @@
+"""A turn's actions, and which of them a call of a wrapped tool answers."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from turnspan._loop.call_stack import running_functions
+from turnspan._loop.specs import ToolSpec, wrapped_tools
+from turnspan._model.facts import ActionFacts
+from turnspan._text.sanitizer import WITHHELD
+
+_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+@dataclass(slots=True, eq=False)
+class Action(ActionFacts):
+    """One tool call that a reply asked for, or that the loop made."""
+
+    call_id: str | None = None
+    native: bool = False  # from the API's tool calls, and not read out of text
+    written: str | None = None  # the arguments as the model wrote them
+    asked_name: str | None = None  # None for a tool that ran unasked
+    ran: bool = False  # a wrapped tool was called for it
+    tool: ToolSpec | None = None  # that tool, held so that it counts as wrapped until the turn closes
+    result: Any = None  # what that tool returned, in JSON types
+    shown: str | None = None  # what the model was sent, if the observation is known another way
+    answered: bool = False  # the loop ran it, though its result may not be told from the others'
+    inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it
+    inferred_end: int = 0
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether an unwrapped tool ran for it, so that its span comes from the conversation."""
+        return not self.ran and self.inferred_start is not None
+
+    def label(self, allowed: frozenset[str]) -> str:
+        """Its name, unless that is only the model's words and actions are left out."""
+        return self.name if self.known or "action" in allowed or _NAME.fullmatch(self.name) else WITHHELD
+
+    def on_shown(self, text: str) -> None:
+        """Take the text that the loop sent the model as this action's result."""
+        if self.observation is None and not self.ran:
+            self.observation = text
+        else:
+            self.shown = text
+
+
+def input_key(value: Any) -> frozenset[str]:
+    """A key that is equal for `search[x]`, `{"query": "x"}` and `search("x")`."""
+    values = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return frozenset([item if type(item) is str else repr(item) for item in values if item is not None])
+
+
+def action_for(actions: list[Action], name: str, arguments: Any) -> Action | None:
+    """Find the action that a call of a wrapped tool answers: by name and arguments, then by name."""
+    waiting = [action for action in actions if not action.ran]
+    folded = name.casefold()
+    named = [action for action in waiting if action.name.casefold() == folded]
+    if len(named) == 1:
+        return named[0]
+    key = input_key(arguments)
+    if named:
+        same = (action for action in named if action.input == arguments)
+        alike = (action for action in named if input_key(action.input) == key)
+        return next(same, None) or next(alike, named[0])
+    # The loop may know the function by another name.
+    others = [action for action in waiting if action.name not in wrapped_tools and not action.is_inferred]
+    if others:
+        running = running_functions()
+        others = [action for action in others if action.name.casefold() not in running]
+    alike = (action for action in others if input_key(action.input) == key)
+    return next(alike, None) or next((action for action in others if not action.native), None)

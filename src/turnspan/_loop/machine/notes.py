@@ -1,0 +1,96 @@
+"""Facts about a turn that are told to the state machine, and that no request or reply shows."""
+
+from typing import Any, NamedTuple
+
+from turnspan._errors import Blocked
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.inputs import Spent
+
+
+class Thought(NamedTuple):
+    """The thought, as the program states it."""
+
+    text: str
+
+
+class StatedAction(NamedTuple):
+    """An action that the program states. The first one replaces those that were read from text."""
+
+    name: str
+    input: Any
+    at: int
+
+
+class Observation(NamedTuple):
+    """What the next action that lacks a result returned, as the program states it."""
+
+    text: str
+
+
+class Answer(NamedTuple):
+    """The answer, as the program states it."""
+
+    text: str
+
+
+class AgentState(NamedTuple):
+    """The agent's own state before or after the turn, as sanitized JSON."""
+
+    before: str | None = None
+    after: str | None = None
+
+
+class Approval(NamedTuple):
+    """A decision on an action, and who made it."""
+
+    approved: bool
+    by: str | None
+
+
+class ModelName(NamedTuple):
+    """The model that replied, learnt after its call began."""
+
+    name: str
+
+
+class UnseenCall(NamedTuple):
+    """A model call that only the program saw."""
+
+    spent: Spent
+    model: str | None
+
+
+class Refusal(NamedTuple):
+    """A guard refused one of the turn's tools."""
+
+    error: Blocked
+
+
+class ToolDeclared(NamedTuple):
+    """How a running tool's declared permissions compare with those granted."""
+
+    action: Action
+    missing: tuple[str, ...]
+    unneeded: tuple[str, ...]
+    is_dispatcher: bool
+
+
+class WorkInside(NamedTuple):
+    """A model call or a run was made by this action's unwrapped tool."""
+
+    action: Action
+
+
+Note = (
+    Thought
+    | StatedAction
+    | Observation
+    | Answer
+    | AgentState
+    | Approval
+    | ModelName
+    | UnseenCall
+    | Refusal
+    | ToolDeclared
+    | WorkInside
+)

@@ -1,0 +1,357 @@
+"""`RunState`: the state machine of one run, and its transitions."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from turnspan import _grammar as grammar
+from turnspan._checks.flags import Checker
+from turnspan._errors import Blocked
+from turnspan._faults import contained
+from turnspan._loop.machine import closing, notes, transitions
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.history import Delta, History
+from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
+from turnspan._loop.machine.options import RunOptions
+from turnspan._loop.machine.prompts import PromptState, ToolDefinitions, system_text
+from turnspan._loop.machine.requests import has_history, looks_like_agent_request
+from turnspan._loop.machine.states import CallRole, RunKind, RunPhase, TurnPhase
+from turnspan._loop.machine.style import LoopStyle, tool_choice_of
+from turnspan._loop.machine.totals import Totals
+from turnspan._loop.machine.turn import Turn
+from turnspan._model.records import Request, text_of
+
+_MOST_SIDE_REQUESTS = 4
+
+
+@dataclass(slots=True, frozen=True)
+class Placement:
+    """Where a model call was put, and what its request has that the run had not seen."""
+
+    role: CallRole
+    turn: Turn | None
+    delta: Delta | None = None  # for a main call; any other is recorded whole
+    instructions: str | None = None
+    tools: ToolDefinitions | None = None
+    cue: str | None = None
+    follows_action: bool = False  # its new messages may hold observations
+    is_first_turn: bool = True
+
+
+class Ending(NamedTuple):
+    """How a run ended."""
+
+    at: int
+    outcome: str
+    reason: str
+    last_turn: Turn | None
+
+
+class RunState:
+    """Decides where each turn of a run begins and ends. Its `on_*` methods are the only way to change it.
+
+    Times are in nanoseconds since the epoch. A transition may close turns, which `take_closed` hands over.
+    """
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.phase = RunPhase.OPEN
+        self.turn: Turn | None = None  # the open one
+        self.last_turn: Turn | None = None
+        self.turn_count = 0
+        self.work_under_way = 0  # model calls, wrapped tools and `turn()` blocks
+        self.history = History()
+        self.prompts = PromptState(options.template, options.tool_lists)
+        self.style = LoopStyle()
+        self.totals = Totals()
+        self._checker = Checker(options.flags)
+        self._agent_state: str | None = None
+        self._sealed: list[Turn] = []
+        self._closed: list[Turn] = []
+        self._last_turn_end = 0
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether no `@agent` marks the run's start and end."""
+        return self.options.kind in (RunKind.INFERRED, RunKind.MARKED_TURNS)
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether the loop's next request can still join the run."""
+        return self.phase in (RunPhase.OPEN, RunPhase.RETURNED)
+
+    def turn_for(self, marked: Turn | None) -> Turn | None:
+        """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
+        return marked if marked is not None and not marked.closed else self.turn
+
+    def take_closed(self) -> list[Turn]:
+        """Hand over the turns that have closed since this was last called, in order."""
+        closed, self._closed = self._closed, []
+        return closed
+
+    def on_request(self, request: Request, now: int, marked: Turn | None = None) -> Placement:
+        """The loop calls the model. Raises `Blocked` if a guard's budget is used up."""
+        turn = self.turn_for(marked)
+        if turn is not None and turn.calls_in_flight and not (turn.replied and has_history(request)):
+            self._require_budget(turn, now)
+            return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
+        is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
+        if turn is not None and is_fresh:
+            turn.side_requests += 1
+            awaits_results = turn.actions and not turn.explicit and turn.side_requests <= _MOST_SIDE_REQUESTS
+            if awaits_results and not looks_like_agent_request(request):
+                return self.on_side_request(request, turn)  # such as to summarise a result
+        return self._placed(self._advance(request, turn, now, is_fresh=is_fresh), request)
+
+    def on_side_request(self, request: Request, turn: Turn | None) -> Placement:
+        """A tool calls the model. Raises `Blocked` if a guard's budget is used up."""
+        if (refusal := self._refusal(0)) is not None:
+            raise refusal
+        return self._placed(self._whole(CallRole.SIDE, turn, request), request)
+
+    def on_reply(self, placement: Placement, end: CallEnd) -> None:
+        """A model call has ended, with a reply or without."""
+        turn = placement.turn
+        self._work_ended(turn, end.at)
+        if end.spent is not None:
+            self.totals.on_call(end.spent)
+            if turn is not None:
+                turn.totals.on_call(end.spent)
+        if turn is None or placement.role is CallRole.SIDE:
+            return
+        turn.calls_in_flight -= 1
+        if end.reply is not None and not turn.closed:
+            transitions.on_reply(turn, end.reply, end.at, self.style, self.options, is_partial=end.is_partial)
+        if end.outcome is not None and not turn.replied:  # if it has closed, this is for the run's outcome
+            turn.facts.outcome, turn.replied_at = end.outcome, end.at
+            turn.failure = end.failure or turn.failure
+
+    def on_tool_start(self, turn: Turn | None, tool: ToolStart) -> Action:
+        """A wrapped tool is called. Returns the action that it carries out."""
+        action = transitions.on_tool(turn, tool)
+        self.work_under_way += 1
+        return action
+
+    def on_tool_end(self, turn: Turn | None, action: Action, end: ToolEnd) -> None:
+        """A wrapped tool has returned, raised or been refused."""
+        self._work_ended(turn, end.at)
+        if end.observation is not None:
+            action.observation = end.observation
+        action.result, action.seconds, action.error = end.result, end.seconds, end.error or action.error
+        action.bad_arguments, action.bad_result = action.bad_arguments or end.bad_arguments, end.bad_result
+        if turn is not None:
+            turn.permissions = turn.permissions.joined(end.permissions)
+
+    def on_note(self, turn: Turn | None, note: notes.Note, now: int = 0) -> Turn | None:
+        """Something is told of a turn. With no `turn`, it is the open one, which begins at `now` if need be.
+
+        Returns the turn that took the note. One that has closed takes none.
+        """
+        if turn is None and self.phase is not RunPhase.ENDED:
+            turn = self.turn or self._open_turn(now, explicit=False)
+        if turn is None or turn.closed:
+            return None
+        transitions.on_note(turn, note)
+        if isinstance(note, notes.UnseenCall):
+            self.totals.on_call(note.spent)
+        return turn
+
+    def on_agent_state(self, text: str | None) -> None:
+        """The agent's own state has been read. It is recorded where one turn gives way to the next."""
+        self._agent_state = text
+
+    def on_block_start(self, now: int) -> Turn:
+        """A `turn()` block is entered. Raises `Blocked`, and closes the turn, if a budget is used up."""
+        turn = self._open_turn(now, explicit=True)
+        self.work_under_way += 1
+        try:
+            self._require_budget(turn, now)
+        except Blocked as refusal:
+            self.on_block_end(turn, now, Interruption("blocked", refusal))
+            raise
+        return turn
+
+    def on_block_end(self, turn: Turn, now: int, interruption: Interruption | None = None) -> None:
+        """A `turn()` block is left. The next request may still bring the turn's observations."""
+        self.work_under_way -= 1
+        if turn.closed:
+            return
+        if interruption is not None:
+            self._interrupt(turn, interruption)
+        turn.state_after = turn.state_after or self._agent_state
+        if self.turn is turn:
+            self.turn = None
+        self._close_sealed(now)
+        self._seal(turn, now)
+        if not turn.replied or turn.answered or self.phase is RunPhase.ENDED:
+            self._close_sealed(now, is_last=turn.answered)
+
+    def on_return_of_stream(self) -> None:
+        """The agent has returned, and has handed its caller a stream that keeps the run open."""
+        if self.phase is RunPhase.OPEN:
+            self.phase = RunPhase.RETURNED
+
+    def on_ending(self) -> None:
+        """The run is about to end, and takes no more requests."""
+        if self.takes_requests:
+            self.phase = RunPhase.ENDING
+
+    def on_fork(self) -> None:
+        """This is a forked child. The run is the parent's to end, so here it is over and closes nothing."""
+        self.phase = RunPhase.ENDED
+
+    def on_end(
+        self,
+        now: int,
+        reason: str = "returned",
+        result: Any = None,
+        error: BaseException | None = None,
+        interruption: Interruption | None = None,
+    ) -> Ending:
+        """The run ends, and its turns close. An `error` with no `interruption` was only control flow."""
+        self.phase = RunPhase.ENDED
+        turn, last = self.turn, self.last_turn
+        self._close_sealed(now, is_last=turn is None)
+        if turn is not None:
+            if interruption is not None and (interruption.outcome == "blocked" or not turn.answered):
+                self._interrupt(turn, interruption)
+            turn.state_after = turn.state_after or self._agent_state
+            self._close(turn, now, is_last=True, returned=result if type(result) is str else None)
+        self.history, self.turn, self.last_turn = History(), None, None
+        # A caller that has its answer may read no further.
+        stopped_reading = isinstance(error, GeneratorExit) and last is not None and last.answered
+        if interruption is not None and not stopped_reading:
+            outcome = interruption.outcome
+        else:
+            outcome = _outcome(last, returned=reason == "returned" and not self.is_inferred and error is None)
+        if not self.is_inferred:
+            return Ending(now, outcome, reason, last)
+        # Any wait was only to be sure that the run was over.
+        return Ending(self._last_turn_end or now, outcome, "returned" if outcome == "final" else reason, last)
+
+    def _is_another_conversation(self, request: Request) -> bool:
+        """True for a side request, such as a summary: no assistant messages, and another system prompt."""
+        system = self.prompts.system
+        if not system or has_history(request) or self.history.resembles(request):
+            return False
+        return not system_text(request, request.messages()).startswith(system[: len(system) // 2])
+
+    def _advance(self, request: Request, turn: Turn | None, now: int, *, is_fresh: bool) -> Placement:
+        """Take the loop's next request: it ends the turn before it, unless it only continues that."""
+        history, prompts, style = self.history, self.prompts, self.style
+        delta = history.advance(request)
+        is_text_loop = history.messages and not (turn and any(action.native for action in turn.actions))
+        style.cue = grammar.read_cue(text_of(history.messages[-1])) if is_text_loop else None
+        earlier = self._sealed[-1] if self._sealed else turn
+        follows_action = earlier is not None and earlier.replied and not earlier.answered
+        turn = self._observe_then_open(turn, delta, now, is_fresh=is_fresh)
+        is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
+        turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
+        known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
+        prompts.on_request(request, history.messages, delta, self.turn_count)
+        style.tool_choice = tool_choice_of(request)
+        turn.prompt, turn.tools = prompts.current, prompts.tools or turn.tools
+        self._require_budget(turn, now)
+        return Placement(
+            CallRole.MAIN,
+            turn,
+            delta,
+            None if prompts.instructions == known[0] else prompts.instructions,
+            None if prompts.tools is known[1] else prompts.tools,
+            style.cue,
+            follows_action,
+            self.turn_count <= 1,
+        )
+
+    def _whole(self, role: CallRole, turn: Turn | None, request: Request) -> Placement:
+        """Place a call that leaves the history to the main call."""
+        cue = None if role is CallRole.SIDE else self.style.cue
+        tools, is_later = self.prompts.tools_in(request), self.turn_count > 1
+        return Placement(role, turn, None, request.instructions, tools, cue, is_later, not is_later)
+
+    def _placed(self, placement: Placement, request: Request) -> Placement:
+        self.work_under_way += 1
+        if (turn := placement.turn) is not None and placement.role is not CallRole.SIDE:
+            turn.calls_in_flight += 1
+            turn.model = request.model or turn.model
+        return placement
+
+    def _observe_then_open(self, turn: Turn | None, delta: Delta, now: int, *, is_fresh: bool) -> Turn:
+        continues = False
+        with contained("reading observations"):
+            if self._sealed:
+                transitions.on_next_request(self._sealed[-1], delta, self.style, is_fresh=False)
+            elif turn is not None and (turn.replied or turn.actions):
+                continues = transitions.on_next_request(turn, delta, self.style, is_fresh=is_fresh)
+        self._close_sealed(now)
+        if turn is not None and (turn.explicit or continues or not (turn.replied or turn.actions)):
+            return turn
+        return self._open_turn(now, explicit=False)
+
+    def _refusal(self, turn_index: int) -> Blocked | None:
+        over_budget = self.options.over_budget
+        return None if over_budget is None else over_budget(turn_index, self._checker.repeats.count)
+
+    def _require_budget(self, turn: Turn, now: int) -> None:
+        if (refusal := self._refusal(turn.facts.index)) is not None:
+            turn.refusal, turn.replied_at = refusal, now
+            raise refusal
+
+    def _work_ended(self, turn: Turn | None, at: int) -> None:
+        self.work_under_way -= 1
+        if turn is not None:
+            turn.last_child_end = max(turn.last_child_end, at)
+
+    def _open_turn(self, now: int, *, explicit: bool) -> Turn:
+        previous = self.turn
+        if previous is not None and not previous.explicit:
+            previous.state_after = previous.state_after or self._agent_state
+            if explicit and previous.replied:
+                self._seal(previous, now)
+            else:
+                self._close(previous, now, is_last=False)
+        self.turn_count += 1
+        self.turn = self.last_turn = turn = Turn(self.turn_count, now, self.prompts, explicit=explicit)
+        turn.state_before = self._agent_state
+        return turn
+
+    @staticmethod
+    def _interrupt(turn: Turn, interruption: Interruption) -> None:
+        outcome, error, message = turn.interruption = interruption
+        if isinstance(error, Blocked):
+            turn.refusal = turn.refusal or error
+        if outcome == "error":
+            turn.failure = Failure(type(error).__name__, message)
+
+    def _seal(self, turn: Turn, now: int) -> None:
+        turn.phase, turn.end = TurnPhase.SEALED, now
+        self._sealed.append(turn)
+
+    def _close_sealed(self, now: int, *, is_last: bool = False) -> None:
+        while self._sealed:
+            self._close(self._sealed.pop(0), now, is_last=is_last)
+
+    def _close(self, turn: Turn, now: int, *, is_last: bool, returned: str | None = None) -> None:
+        if turn.closed:
+            return
+        turn.phase, end = TurnPhase.CLOSED, turn.end or now
+        turn.prompt = turn.prompt or self.prompts.current
+        with contained("ending a turn"):
+            closing.settle_outcome(turn, self.style, is_last=is_last, returned=returned)
+            closing.settle_actions(turn, end, self.style, self.prompts, self.options.content)
+            if not turn.explicit and (turn.answered or (is_last and self.is_inferred)):
+                # Waiting for the user's next question, or for a timeout, is no part of the turn.
+                end = max(turn.replied_at, turn.last_child_end)
+            turn.flags = self._checker.check(turn.facts)
+        self._last_turn_end = turn.end = max(end, turn.start)
+        self._closed.append(turn)
+
+
+def _outcome(last: Turn | None, *, returned: bool) -> str:
+    """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
+    if last is None or last.facts.outcome is None:
+        return "final" if returned else "unfinished"
+    if last.facts.outcome in ("error", "cancelled"):
+        return last.facts.outcome
+    if last.facts.outcome == "blocked" and (not last.actions or not returned):
+        return "blocked"
+    return "final" if last.answered else "unfinished"

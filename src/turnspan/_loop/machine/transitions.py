@@ -1,0 +1,228 @@
+"""How an open turn changes: on a reply, a tool, the next request, or a note."""
+
+from turnspan import _grammar as grammar
+from turnspan._loop.machine import notes, observations
+from turnspan._loop.machine.actions import Action, action_for
+from turnspan._loop.machine.history import Delta
+from turnspan._loop.machine.inputs import ReadReply, ToolStart
+from turnspan._loop.machine.options import RunOptions
+from turnspan._loop.machine.states import ReadAs, Standing, TurnPhase
+from turnspan._loop.machine.style import LoopStyle
+from turnspan._loop.machine.turn import Turn
+
+
+def on_reply(
+    turn: Turn, reply: ReadReply, at: int, style: LoopStyle, options: RunOptions, *, is_partial: bool
+) -> None:
+    """Take the thought, actions or answer of a reply."""
+    facts, (text, reading, asked) = turn.facts, reply
+    if turn.replied and not (asked or turn.explicit or turn.continuations):
+        return  # of calls that overlap, the first to answer speaks for the turn
+    thought = reading.thought
+    goes_on = asked or (turn.read_as is ReadAs.MAYBE_ANSWER and turn.tools is not None)
+    if turn.replied and not turn.actions and goes_on and not (thought or facts.thought):
+        thought = facts.answer if turn.is_prose else None  # the thought had a call of its own
+    if turn.phase is TurnPhase.AWAITING_REPLY:
+        turn.phase = TurnPhase.REPLIED
+    turn.replied_at, turn.reply_text, turn.failure = at, text, None
+    turn.read_as, turn.standing = _first_impression(reply)
+    facts.thought = facts.thought or thought or None
+    facts.expects_thought |= reading.expects_thought
+    facts.invented_observation |= reading.invented_observation
+    if turn.stated_answer is None:
+        facts.answer = reading.answer
+    if not turn.stated_actions:
+        _add_actions(turn, asked)
+    if any(action.asked_name is not None for action in turn.actions):
+        facts.outcome = "action"
+    elif is_partial and (reading.outcome != "final" or turn.is_prose):
+        facts.outcome = "cancelled"
+        turn.standing = Standing.GOES_ON if turn.answered else turn.standing
+    else:
+        facts.outcome = reading.outcome
+    if turn.answered and turn.is_prose and _may_go_on_after_prose(turn, style, options):
+        facts.outcome, turn.read_as, turn.standing = "unparsed", ReadAs.MAYBE_ANSWER, Standing.UNCONFIRMED
+
+
+def _first_impression(reply: ReadReply) -> tuple[ReadAs, Standing]:
+    if reply.reading.outcome == "final":
+        return ReadAs.ANSWER, Standing.ANSWERED
+    if not reply.reading.tentative:
+        return ReadAs.ACTION if reply.actions else ReadAs.UNREADABLE, Standing.GOES_ON
+    if observations.ends_itself(reply.actions):
+        return ReadAs.SELF_ENDING_CODE, Standing.UNCONFIRMED
+    return ReadAs.MAYBE_ACTION if reply.actions else ReadAs.FRAGMENT, Standing.UNCONFIRMED
+
+
+def _add_actions(turn: Turn, asked: list[Action]) -> None:
+    asked = list(asked)
+    # A loop may run a tool as soon as the stream has named it.
+    for early in [action for action in turn.actions if action.asked_name is None and action.ran]:
+        if (same := action_for(asked, early.name, early.input)) is not None:
+            asked.remove(same)
+            early.call_id, early.native, early.asked_name = same.call_id, same.native, same.name
+    for action in asked:
+        action.known = True if action.name == "code" and turn.tools is None else turn.knows(action.name)
+    turn.actions += asked
+
+
+def _may_go_on_after_prose(turn: Turn, style: LoopStyle, options: RunOptions) -> bool:
+    """Whether the loop wants its answers marked, or asked for a thought alone."""
+    prompt, tools = turn.prompt, turn.tools
+    if turn.explicit or prompt is None or options.checks_answers:
+        return False
+    if prompt.is_reused and ("final_answer" in tools.schemas if tools else "final_answer(" in prompt.raw):
+        return True
+    is_hinted = style.tool_choice == "barred" if tools else grammar.teaches_an_ending(prompt.raw)
+    return is_hinted and not options.must_end_promptly  # most such loops do stop
+
+
+def on_tool(turn: Turn | None, call: ToolStart) -> Action:
+    """Give a call of a wrapped tool the action that asked for it, or a new one."""
+    name, arguments = call.name, call.arguments
+    action = None
+    if turn is not None and call.is_action and not grammar.is_finish(name):
+        action = action_for(turn.actions, name, arguments)
+        if action is None:
+            turn.actions.append(action := Action(name, arguments))
+        _confirm(turn)
+    action = action or Action(name, arguments)
+    action.ran, action.tool, action.name = True, call.tool, name
+    if not call.tool.dispatcher:
+        action.known = True
+    elif turn is not None:
+        action.known = turn.knows(name)
+    if action.input != arguments and not (action.native and arguments == {}):
+        is_sole_argument = type(arguments) is dict and list(arguments.values()) == [action.input]
+        # What really ran overrides what was parsed.
+        if not is_sole_argument and (action.input is not None or arguments):
+            if turn is not None and action.asked_name is not None:
+                action.bad_arguments = action.bad_arguments or turn.argument_problem(action)
+            action.input, action.written = arguments, None
+    return action
+
+
+def _confirm(turn: Turn) -> None:
+    """The loop has acted on the reply, so it was not the answer that it might have been."""
+    if turn.unconfirmed:
+        turn.standing = Standing.GOES_ON
+
+
+def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: bool) -> bool:
+    """Read what the loop's next request says of the turn. True if it only asks for the rest of the reply.
+
+    `is_fresh` says that the request begins another conversation.
+    """
+    actions = turn.actions
+    if turn.read_as is ReadAs.SELF_ENDING_CODE:
+        turn.read_as = ReadAs.MAYBE_ACTION  # it did not end the run
+    if any(action.native for action in actions) and observations.match_results(actions, delta):
+        _confirm(turn)
+        return False
+    if is_fresh and not actions and (turn.answered or turn.read_as is ReadAs.MAYBE_ANSWER):
+        return False  # a critic may quote the answer, but is not sending it back
+    found, marked = observations.text_observations(delta, turn.reply_text, acted=bool(actions))
+    was_unconfirmed = turn.unconfirmed
+    _confirm(turn)
+    if not actions:
+        if was_unconfirmed:
+            return _after_unclear_reply(turn, delta, style, found, marked=marked)
+        _after_clear_reply(turn, found, marked=marked)
+        return False
+    if was_unconfirmed:
+        if not (marked or style.runs_code) and (not found or observations.is_person_speaking(found[0])):
+            take_as_answer(turn)
+            return False
+        style.runs_code, turn.facts.answer = True, None
+    observations.share([action for action in actions if action.shown is None], found)
+    return False
+
+
+def _after_unclear_reply(
+    turn: Turn, delta: Delta, style: LoopStyle, found: list[str], *, marked: bool
+) -> bool:
+    """Settle prose or a lone thought: it was the answer, is to be continued, or was sent back."""
+    is_prose = turn.read_as is ReadAs.MAYBE_ANSWER
+    if is_prose and observations.moves_on(delta, found, marked=marked):
+        take_as_answer(turn)
+    elif style.cue == "action" or not (found or (is_prose and turn.tools is None)):
+        turn.continuations += 1
+        return turn.continuations == 1
+    else:
+        turn.complaint = "\n".join(found) or None
+        style.rejects_prose |= is_prose
+    return False
+
+
+def _after_clear_reply(turn: Turn, found: list[str], *, marked: bool) -> None:
+    """Notice that the loop could not read a reply with no action, and said so."""
+    is_rejected = turn.answered and turn.is_prose and (marked or any(map(observations.is_complaint, found)))
+    if found and (turn.facts.outcome == "unparsed" or is_rejected):
+        turn.facts.outcome, turn.facts.answer, turn.standing = "unparsed", None, Standing.GOES_ON
+        turn.complaint = "\n".join(found)
+
+
+def take_as_answer(turn: Turn) -> None:
+    """Make an unclear reply the answer, and drop the actions that were read into it."""
+    turn.answer_is_whole_reply = True
+    turn.actions.clear()
+    turn.facts.outcome, turn.standing = "final", Standing.ANSWERED
+    if turn.read_as is not ReadAs.MAYBE_ANSWER:
+        turn.facts.thought = None  # it was a part of what is now the answer
+
+
+def on_note(turn: Turn, note: notes.Note) -> None:
+    """Take a fact that no request or reply shows. It overrides what was read from them."""
+    match note:
+        case notes.Thought(text):
+            turn.facts.thought = text
+        case notes.StatedAction():
+            _state_action(turn, note)
+        case notes.Observation(text):
+            _state_observation(turn, text)
+        case notes.Answer(text):
+            turn.stated_answer, turn.facts.answer, turn.standing = text, text, Standing.ANSWERED
+        case notes.AgentState(before, after):
+            turn.state_before, turn.state_after = before or turn.state_before, after or turn.state_after
+        case notes.Approval():
+            if turn.approval is None or turn.approval.approved:  # a denial stands
+                turn.approval = note
+        case notes.ModelName(name):
+            turn.model = name
+        case notes.UnseenCall(spent, model):
+            turn.model = turn.model if model is None else model
+            turn.totals.on_call(spent)
+        case notes.Refusal(error):
+            turn.refusal = turn.refusal or error
+        case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
+            action.missing, action.unneeded = missing, unneeded
+            action.known = action.known if is_dispatcher else True
+        case notes.WorkInside(action):
+            action.inferred_start = action.inferred_start or turn.replied_at
+
+
+def _state_action(turn: Turn, note: notes.StatedAction) -> None:
+    stated = turn.stated_actions
+    same = next(
+        (action for action in turn.actions if action.name == note.name and action not in stated), None
+    )
+    if not stated:
+        turn.actions[:] = [action for action in turn.actions if action is same or action.ran or action.native]
+    action = same or Action(note.name, asked_name=note.name, known=turn.knows(note.name))
+    if note.input is not None:
+        action.input, action.written = note.input, None
+    if same is None:
+        turn.actions.append(action)
+    stated.append(action)
+    _confirm(turn)
+    if not turn.replied:
+        turn.replied_at = note.at
+
+
+def _state_observation(turn: Turn, text: str) -> None:
+    actions = turn.stated_actions or turn.actions
+    if not actions:
+        turn.complaint = text
+        return
+    next((action for action in actions if action.observation is None), actions[-1]).observation = text
+    _confirm(turn)

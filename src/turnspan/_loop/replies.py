@@ -1,0 +1,89 @@
+"""Reading a model's reply into a thought, actions or an answer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from turnspan import _grammar as grammar
+from turnspan._faults import contained
+from turnspan._grammar import ParsedAction, Reading
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.inputs import ReadReply
+from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
+from turnspan._model.values import Snapshot
+
+_PARSER_KEYS = frozenset({"thought", "action", "input", "answer"})
+
+
+def read_message(
+    message: Message,
+    cue: str | None = None,
+    offered: Mapping[str, Any] | None = None,
+    parser: Callable[[str], Any] | None = None,
+) -> ReadReply:
+    """Read a reply by its native tool calls, else by the user's parser, else by the grammars.
+
+    `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
+    """
+    text, reasoning, offered = text_of(message), text_of(message, "reasoning"), offered or {}
+    if calls := parts_of(message, "tool_call"):
+        return _read_calls(calls, text, reasoning, offered)
+    reading = None
+    if parser is not None:
+        with contained("the parser"):
+            reading = _from_parser(parser(text))
+    if reading is None:
+        reading = Reading("unparsed", tentative=True)
+        with contained("reading a reply"):
+            if text.strip():
+                reading = grammar.read_reply(text, cue, offered)
+    if offered and reading.actions and not reading.tentative and reading.actions[0].name not in offered:
+        # A model with tools calls them natively, so this is more likely an answer that looks like a call.
+        reading.tentative, reading.answer = True, text.strip()
+    if reasoning:
+        reading.thought = reasoning
+    actions = [Action(asked.name, asked.input, asked_name=asked.name) for asked in reading.actions]
+    return ReadReply(text, reading, actions)
+
+
+def _read_calls(calls: list[Part], text: str, reasoning: str, offered: Mapping[str, Any]) -> ReadReply:
+    thought = reasoning or (grammar.bare_thought(text) if text else None)
+    actions = [
+        Action(
+            call["name"],
+            call.get("arguments"),
+            call_id=call.get("id"),
+            native=True,
+            written=call.get(RAW_ARGUMENTS),
+            asked_name=call["name"],
+        )
+        for call in calls
+        if not grammar.is_finish(call["name"]) or _is_incomplete(call, offered)
+    ]
+    if not actions:
+        final = Reading("final", thought, answer=grammar.finish_answer(calls[0].get("arguments")))
+        return ReadReply(text, final, [])
+    answer = grammar.submitted_answer(actions[0].name, actions[0].input) if len(actions) == 1 else None
+    return ReadReply(text, Reading("action", thought, answer=answer, tentative=answer is not None), actions)
+
+
+def _is_incomplete(call: Part, offered: Mapping[str, Any]) -> bool:
+    """Whether a call lacks a required field. A loop sends such an answer back, as it does any bad call."""
+    schema, arguments = offered.get(call["name"]), call.get("arguments")
+    required = schema.get("required") if type(schema) is dict else None
+    if type(required) is not list or type(arguments) is not dict:
+        return False
+    return any(type(name) is str and name not in arguments for name in required)
+
+
+def _from_parser(parsed: Mapping[str, Any] | None) -> Reading | None:
+    if parsed is None:
+        return None
+    if not _PARSER_KEYS.issuperset(parsed.keys()):
+        raise KeyError(f"a parser returns only {sorted(_PARSER_KEYS)}")
+    thought = None if parsed.get("thought") is None else str(parsed["thought"])
+    if parsed.get("action"):
+        asked = ParsedAction(str(parsed["action"]), Snapshot(parsed.get("input")).value)
+        return Reading("action", thought, [asked])
+    if parsed.get("answer") is not None:
+        return Reading("final", thought, answer=str(parsed["answer"]))
+    return Reading("unparsed", thought)

@@ -1,0 +1,1 @@
+"""Writing what the state machine decided as spans and metrics. No run's lock is held in here."""

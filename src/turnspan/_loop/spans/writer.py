@@ -1,0 +1,168 @@
+"""`RunWriter`: one run's open spans, where they go, and what text they may hold."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from opentelemetry.context import Context
+
+from turnspan._export.destinations import Route
+from turnspan._export.spans import OpenSpan, Recorder, new_id
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.prompts import Prompt, ToolDefinitions
+from turnspan._loop.machine.states import RunKind
+from turnspan._loop.machine.turn import Turn
+from turnspan._loop.spans.hashes import HashedPrompt, HashedTools, PromptHashes
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._settings import Settings
+from turnspan._text.budget import Budget
+from turnspan._text.messages import TURN_KINDS
+from turnspan._text.sanitizer import Sanitizer
+
+_MOST_SCORES = 32
+
+
+class RunIdentity(NamedTuple):
+    """What a run's spans say of whose run it is."""
+
+    kind: RunKind
+    agent_name: str
+    user_id: str | None
+    conversation_id: str | None
+
+
+class CapturePolicy(NamedTuple):
+    """What may be recorded of one run."""
+
+    is_watched: bool  # something will read its spans: a sink, or a provider that sampled it
+    kinds: frozenset[str]  # the kinds of content to record
+    shows_all_text: bool  # so text that may quote anything, such as an error's, can be shown
+    has_journal: bool
+    keeps_evidence: bool  # the journal gets what a replay needs
+
+    @classmethod
+    def of(
+        cls, content: frozenset[str], *, is_watched: bool, has_journal: bool, is_replay: bool
+    ) -> "CapturePolicy":
+        """Work out the policy from the `content` setting and from where the spans go."""
+        all_text = TURN_KINDS | {"messages"}
+        kinds = content if is_watched else frozenset()
+        if is_replay:  # it compares all the text, and stores none
+            kinds |= all_text
+        return cls(is_watched, kinds, kinds >= all_text, has_journal, has_journal and kinds >= all_text)
+
+
+@dataclass(slots=True)
+class TurnSpans:
+    """A turn's own span, and those under it."""
+
+    span: OpenSpan
+    finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
+    inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
+
+
+class RunWriter:
+    """Starts a run's span, and holds what the writing of all its spans shares."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sanitizer: Sanitizer,
+        hashes: PromptHashes,
+        route: Route,
+        identity: RunIdentity,
+        parent: "RunWriter | None",
+        outer: Context,
+        start: int,
+        *,
+        is_replay: bool,
+    ) -> None:
+        self.settings, self.sanitizer, self.identity = settings, sanitizer, identity
+        self.run_id = f"{new_id(128):032x}"
+        self.is_nested = parent is not None
+        self.metrics = route.metrics
+        self.flags: set[str] = set()
+        self.scores: Attributes = {}
+        self.unattached_spans: list[SpanData] = []  # chat and tool spans that belong to no turn's entry
+        self.stored_prompt: str | None = None  # the hash of the prompt that the journal got last
+        self._hashes = hashes
+        self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
+        self._turns: WeakKeyDictionary[Turn, TurnSpans] = WeakKeyDictionary()
+
+        has_span = identity.kind is not RunKind.TOOL_ONLY
+        name = sanitizer.name(identity.agent_name)
+        self.agent_label = (names.AGENT_NAME, name if has_span else None)
+        common: Attributes = {names.AGENT_NAME: name, names.RUN_ID: self.run_id} if has_span else {}
+        if identity.conversation_id:
+            common[names.CONVERSATION_ID] = sanitizer.identifier(identity.conversation_id)
+        # A nested run shares its caller's trace, and so the limit on that trace's size.
+        budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
+        sinks = route.sinks if has_span else ()
+        self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
+        if has_span:
+            self.span = self._start_run_span(name, parent, outer, start)
+        self.capture = CapturePolicy.of(
+            settings.content,
+            is_watched=not has_span or bool(sinks) or self.span.span.is_recording(),
+            has_journal=has_span and route.has_journal,
+            is_replay=is_replay,
+        )
+
+    def _start_run_span(self, name: str, parent: "RunWriter | None", outer: Context, start: int) -> OpenSpan:
+        identity = self.identity
+        attributes: Attributes = {
+            names.OPERATION: "invoke_agent",
+            names.INFERRED: identity.kind is not RunKind.WRAPPED,
+        }
+        if identity.user_id is not None:
+            attributes[names.USER_ID] = self.sanitizer.identifier(identity.user_id)
+        if parent is not None:
+            attributes[names.RUN_PARENT_ID] = parent.run_id
+        span = self.recorder.start("run", f"invoke_agent {name}", outer, attributes, start)
+        self.recorder.announce(span)
+        return span
+
+    def spans_of(self, turn: Turn) -> TurnSpans:
+        """A turn's spans. Whoever asks first starts its own span."""
+        spans = self._turns.get(turn)
+        if spans is None:
+            attributes: Attributes = {names.OPERATION: "react", names.TURN_INDEX: turn.facts.index}
+            span = self.recorder.start("turn", "turn", self.span, attributes, turn.start)
+            # Of two threads that start it at once, one wins. The other's span never ends, so is never sent.
+            spans = self._turns.setdefault(turn, TurnSpans(span))
+        return spans
+
+    def turn_span(self, turn: Turn | None) -> OpenSpan:
+        """The span of a turn, or with None the span of the run."""
+        return self.span if turn is None else self.spans_of(turn).span
+
+    def started_span(self, turn: Turn | None) -> OpenSpan:
+        """Like `turn_span`, but it starts nothing: until a turn has its span, this gives the run's."""
+        spans = None if turn is None else self._turns.get(turn)
+        return self.span if spans is None else spans.span
+
+    def keep(self, data: SpanData, turn: Turn | None) -> None:
+        """Hold a finished chat or tool span for the entry that it belongs in."""
+        finished = None if turn is None else self.spans_of(turn).finished
+        if finished is not None:
+            finished.append(data)
+        elif self.capture.has_journal:
+            self.unattached_spans.append(data)
+
+    def hashed_prompt(self, prompt: Prompt) -> HashedPrompt:
+        """A prompt's sanitized text and its hash."""
+        last = self._last_prompt
+        if last is None or last[0] is not prompt:
+            last = self._last_prompt = prompt, self._hashes.of_prompt(prompt, self.sanitizer)
+        return last[1]
+
+    def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:
+        """Sanitized tool definitions and their hash."""
+        return self._hashes.of_tools(tools, self.sanitizer)
+
+    def add_score(self, name: str, value: bool | float) -> None:
+        """Keep a score for the run's span, unless the run has too many already."""
+        key = names.SCORE_PREFIX + self.sanitizer.name(name)
+        if len(self.scores) < _MOST_SCORES or key in self.scores:
+            self.scores[key] = value

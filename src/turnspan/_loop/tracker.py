@@ -1,0 +1,163 @@
+"""`RunTracker`: starts runs, knows which are open, and ends those that the program has left."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from opentelemetry.context import Context
+
+from turnspan._export.destinations import Destinations
+from turnspan._faults import contained
+from turnspan._loop.budgets import Spending, over_budget
+from turnspan._loop.inferred_runs import InferredRunIndex
+from turnspan._loop.machine.options import RunOptions
+from turnspan._loop.machine.prompts import ToolLists
+from turnspan._loop.machine.run import RunState
+from turnspan._loop.machine.states import RunKind
+from turnspan._loop.principal import Principal
+from turnspan._loop.reaper import Reaper
+from turnspan._loop.run import Run
+from turnspan._loop.spans.hashes import PromptHashes
+from turnspan._loop.spans.writer import RunIdentity, RunWriter
+from turnspan._loop.specs import AgentSpec
+from turnspan._settings import Settings
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
+
+# A program that peeks at a stream comes back to it at once. One that broke out does not.
+_PAUSE_SECONDS = 2.0
+
+
+class RunTracker:
+    """The open runs of this process, and what they share."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        destinations: Destinations,
+        program_name: str,
+        is_replaying: Callable[[], bool],
+    ) -> None:
+        self.settings = settings
+        self.unnamed_agent = AgentSpec(program_name)  # for runs that no `@agent` names
+        redacts = settings.redact or settings.redact_patterns or settings.redactor
+        self.sanitizer = Sanitizer(
+            Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
+        )
+        self.before_run: list[Callable[[], None]] = []
+        self._destinations = destinations
+        self._is_replaying = is_replaying
+        self._tool_lists = ToolLists()
+        self._hashes = PromptHashes()
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self.inferred = InferredRunIndex()
+        self.reaper = Reaper(self._sweep, min(self.settings.idle_timeout / 2, 1.0))
+        self._runs: dict[Run, None] = {}  # until their spans are written
+
+    def after_fork(self) -> None:
+        """Start afresh in a forked child."""
+        for run in self._runs:
+            run.after_fork()
+        self._begin_process()
+
+    def start_run(
+        self,
+        kind: RunKind,
+        spec: AgentSpec,
+        principal: Principal,
+        parent: Run | None,
+        outer: Context,
+        *,
+        conversation_id: str | None = None,
+        start: int | None = None,
+    ) -> Run:
+        """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
+        settings, spending = self.settings, Spending()
+        if parent is None:
+            principal = principal.for_run(spec, settings.guard, spending)
+        else:
+            principal = principal.working_for(parent.principal).for_run(spec, None, spending)
+        inherited = None if parent is None else parent.writer.identity.conversation_id
+        identity = RunIdentity(
+            kind, spec.name, principal.user_id, principal.conversation_id or inherited or conversation_id
+        )
+        writer = RunWriter(
+            settings,
+            self.sanitizer.for_run(),
+            self._hashes,
+            self._destinations.current(),
+            identity,
+            None if parent is None else parent.writer,
+            outer,
+            start or time.time_ns(),
+            is_replay=self._is_replaying(),
+        )
+        options = RunOptions(
+            kind,
+            spec.prompt,
+            settings.flags,
+            settings.content,
+            settings.full_history,
+            checks_answers=any(guard.check_answer for guard, _ in principal.guards),
+            must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
+            over_budget=partial(over_budget, principal.guards, spending) if principal.guards else None,
+            tool_lists=self._tool_lists,
+        )
+        run = Run(spec, principal, spending, parent, outer, RunState(options), writer, self)
+        if kind is not RunKind.TOOL_ONLY:
+            self._runs[run] = None
+            self.reaper.start()
+            for hook in self.before_run:
+                with contained("wrapping tools"):
+                    hook()
+        return run
+
+    def run_ended(self, run: Run) -> None:
+        """Stop offering a run that has ended to new requests."""
+        self.inferred.retire(run)
+
+    def run_written(self, run: Run) -> None:
+        """Forget a run whose spans have all been handed on."""
+        self._runs.pop(run, None)
+        if run.parent is None:
+            self._destinations.after_run()
+
+    def open_runs(self) -> list[Run]:
+        """The runs that have not ended, newest first."""
+        return [run for run in reversed(list(self._runs)) if not run.ended]
+
+    def settle(self, timeout: float) -> bool:
+        """End the streams and inferred runs that the program has left, without waiting for their grace.
+
+        False if another thread was still writing spans after `timeout` seconds.
+        """
+        self.reaper.catch_up()
+        self._sweep(impatient=True)
+        return self._wait_until_written(timeout)
+
+    def stop(self, timeout: float) -> None:
+        """End every open run."""
+        self.reaper.stop()
+        self.reaper.catch_up()
+        for run in self.open_runs():
+            with contained("ending a run"):
+                run.end("exit")
+        self._wait_until_written(timeout)
+
+    def _wait_until_written(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        written = [run.wait_until_written(deadline - time.monotonic()) for run in list(self._runs)]
+        return all(written)
+
+    def _sweep(self, *, impatient: bool = False) -> None:
+        now, idle_timeout = time.monotonic(), self.settings.idle_timeout
+        for run in list(self._runs):
+            for stream in list(run.streams):
+                paused_at = stream.paused_at
+                is_left = paused_at is not None and (impatient or now - paused_at >= _PAUSE_SECONDS)
+                if is_left or (now - stream.read_at >= idle_timeout and not stream.is_waiting):
+                    stream.end()
+        for run in self.inferred.overdue(idle_timeout, impatient=impatient):
+            run.end("idle_timeout")

@@ -20,7 +20,7 @@ from turnspan._render.printing import SHORT_ID
 from turnspan._render.progress import show_progress
 from turnspan._review.audit.findings import Rules, audit_run
 from turnspan._review.audit.ranking import Ranking
-from turnspan._review.judge.verdicts import FAIL, NO_VERDICT, PASS
+from turnspan._review.verdicts import FAIL, NO_VERDICT, PASS
 from turnspan._text.redact import Redactor
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import counted, dollars, harmless, one_line

@@ -34,6 +34,8 @@ _patches = Patches()
 
 @dataclass(eq=False)
 class Target:
+    """A function or a registry that is to be wrapped by its name."""
+
     role: str
     text: str
     found: bool = False

@@ -146,7 +146,7 @@ class ToolCall:
     def refuse(self, refusal: Blocked, returned: str | None) -> None:
         """End the call with a guard's refusal. `returned` is what the loop gets in place of a result."""
         write_refusal(self.run.writer, self.span.data, refusal)
-        self._note(notes.Refusal(refusal))
+        self._note(notes.ToolRefused(refusal))
         problem = self.argument_problem() if refusal.rule == "validate_arguments" else None
         self._fail(refusal, ToolEnd(observation=returned, result=returned, bad_arguments=problem))
 

@@ -60,7 +60,7 @@ class UnseenCall(NamedTuple):
     model: str | None
 
 
-class Refusal(NamedTuple):
+class ToolRefused(NamedTuple):
     """A guard refused one of the turn's tools."""
 
     error: Blocked
@@ -90,7 +90,7 @@ Note = (
     | Approval
     | ModelName
     | UnseenCall
-    | Refusal
+    | ToolRefused
     | ToolDeclared
     | WorkInside
 )

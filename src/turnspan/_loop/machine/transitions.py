@@ -192,7 +192,7 @@ def on_note(turn: Turn, note: notes.Note) -> None:
         case notes.UnseenCall(spent, model):
             turn.model = turn.model if model is None else model
             turn.totals.on_call(spent)
-        case notes.Refusal(error):
+        case notes.ToolRefused(error):
             turn.refusal = turn.refusal or error
         case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
             action.missing, action.unneeded = missing, unneeded

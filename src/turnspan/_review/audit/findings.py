@@ -16,7 +16,7 @@ from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of
 from turnspan._review.audit.claims import SuccessClaimChecker
 from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of
 from turnspan._review.audit.grounding import Claim, GroundingChecker
-from turnspan._review.judge.verdicts import failures
+from turnspan._review.verdicts import failures
 from turnspan._text.fit import cut
 
 ACROSS_RUNS = audit_only.REPEATED_ACROSS_RUNS.name

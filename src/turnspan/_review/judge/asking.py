@@ -17,10 +17,10 @@ from turnspan._model import names
 from turnspan._model.entries import Attributes
 from turnspan._model.recorded import Evaluation, RecordedRun
 from turnspan._model.records import Reply, text_of
+from turnspan._review import verdicts
 from turnspan._review.audit.facts import kinds_of
-from turnspan._review.judge import verdicts
-from turnspan._review.judge.verdicts import NO_VERDICT, Verdict
 from turnspan._review.judge.window import INSTRUCTIONS, Window, windows
+from turnspan._review.verdicts import NO_VERDICT, Verdict
 from turnspan._text.fit import cut
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import Sanitizer

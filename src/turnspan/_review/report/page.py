@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
-from turnspan._review.judge import verdicts
+from turnspan._review import verdicts
 from turnspan._review.report.checks import JournalChecks
 from turnspan._review.report.runs import Overview, RunHeadline, RunView
 from turnspan._text.terminal import counted, dollars, duration, harmless

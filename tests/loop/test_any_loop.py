@@ -1,6 +1,7 @@
 """Whatever a loop does, in whatever order, the spans make a sound tree and the totals add up."""
 
 import contextlib
+import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -10,6 +11,16 @@ from support.model import Model, Raw
 from support.wire import Say, call
 
 import turnspan
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.history import History
+from turnspan._loop.machine.prompts import PromptState
+from turnspan._loop.machine.run import RunState
+from turnspan._loop.machine.style import LoopStyle
+from turnspan._loop.machine.totals import Totals
+from turnspan._loop.machine.turn import Turn
+from turnspan._model.facts import TurnFacts
+
+STATE = (RunState, Turn, TurnFacts, Action, History, PromptState, LoopStyle, Totals)
 
 REPLIES = st.sampled_from(
     [
@@ -80,11 +91,28 @@ class Loop:
             self.kept.append(list(result) if move == "stream" else (result, next(result, None)))
 
 
+@pytest.fixture
+def outside_writes(monkeypatch):
+    """Each assignment to the state machine's objects by code outside its package."""
+    found = []
+
+    def assign(state, name, value):
+        caller = sys._getframe(1)
+        is_inside = caller.f_globals["__name__"].startswith("turnspan._loop.machine.")
+        if not (is_inside or (caller.f_code.co_name == "__init__" and caller.f_locals["self"] is state)):
+            found.append(f"{caller.f_globals['__name__']} sets {type(state).__name__}.{name}")
+        object.__setattr__(state, name, value)
+
+    for kind in STATE:
+        monkeypatch.setattr(kind, "__setattr__", assign)
+    return found
+
+
 @settings(
     derandomize=True, max_examples=120, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 @given(moves=st.lists(MOVES, max_size=6))
-def test_any_loop(traced, swallowed, moves):
+def test_any_loop(traced, swallowed, outside_writes, moves):
     traced.receiver.bodies.clear()
     turnspan.instrument()
     loop = Loop()
@@ -92,6 +120,7 @@ def test_any_loop(traced, swallowed, moves):
 
     spans = traced.final_spans()
     assert not swallowed
+    assert outside_writes == []
     assert len(spans.chats) == len(loop.model.requests)
     assert all(span.start <= span.end and (span.parent is not None or not span.parent_id) for span in spans)
     for run in spans.runs:

@@ -3,13 +3,13 @@
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from re import Pattern
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, Unpack
 
 from turnspan import _active
 from turnspan._faults import contained, forget_warnings
+from turnspan._locks import RLock
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Under the 3 s that we promise, to leave room for ending the open runs and the interpreter.
 EXIT_SECONDS = 2.2
 
-_lock = threading.RLock()
+_lock = RLock()
 _given: dict[str, Any] = {}
 _hooked = False
 
@@ -151,8 +151,6 @@ def _hook_process() -> None:
 
 def _after_fork() -> None:
     """In a forked child, drop the parent's runs and queues, and arrange to deliver the child's own."""
-    global _lock
-    _lock = threading.RLock()
     if (runtime := _active.runtime) is None:
         return
     with contained("forking"):

@@ -1,7 +1,6 @@
 """`Guard`: the limits that a user asks to have enforced."""
 
 import math
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from turnspan._checks.permissions import as_set
 from turnspan._errors import Blocked, UsageError
+from turnspan._locks import Lock
 
 _COUNTS = ("max_turns", "max_tokens", "max_repeats", "max_failures")
 _AMOUNTS = ("max_seconds", "max_cost_usd", "tool_timeout", "cooldown")
@@ -24,7 +24,7 @@ class Ledger:
     """Each tool's recent calls and failures, over all the runs that share a Guard."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._starts: dict[str, deque[float]] = defaultdict(deque)
         self._failures: dict[str, tuple[int, float]] = {}
 

@@ -1,7 +1,6 @@
 """The providers that we make when an OTLP endpoint is set and the application has none."""
 
 import os
-import threading
 import time
 
 from opentelemetry import trace
@@ -15,6 +14,7 @@ from turnspan._export.metrics import Metrics
 from turnspan._export.resource import for_this_process, make_resource
 from turnspan._export.spans import new_id
 from turnspan._faults import warn_once
+from turnspan._locks import RLock
 from turnspan._model import names
 
 
@@ -40,7 +40,7 @@ class DefaultProviders:
         self._begin_process()
 
     def _begin_process(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._tracer_provider: TracerProvider | None = None
         self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
         self._sender: MetricSender | None = None

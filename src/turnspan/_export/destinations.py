@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from opentelemetry import trace
 from turnspan._export import otlp, sdk_compat
 from turnspan._export.metrics import Metrics
 from turnspan._faults import contained
+from turnspan._locks import RLock
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Sink
 from turnspan._patching import Patches
@@ -71,7 +71,7 @@ class Destinations:
         self._settings = settings
         self._program_name = program_name
         self._default_journal = Path(DEFAULT_JOURNAL).absolute()
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._known: tuple[tuple[Any, ...], Route] | None = None
         self._on_new_provider: Callable[[], None] = lambda: None
         self._providers: dict[int, Any] = {}
@@ -178,7 +178,7 @@ class Destinations:
 
     def after_fork(self) -> None:
         """In a forked child, have the next run decide its route and resource afresh."""
-        self._lock, self._known, self._has_forked = threading.RLock(), None, True
+        self._known, self._has_forked = None, True
         if self._defaults is not None:
             self._defaults.after_fork()
 

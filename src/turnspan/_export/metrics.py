@@ -1,6 +1,5 @@
 """Metrics with bounded labels. They count every run, sampled or not."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -9,6 +8,7 @@ from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import report
+from turnspan._locks import RLock
 from turnspan._model import names
 
 OTHER = "_other"
@@ -59,7 +59,7 @@ class Metrics:
     """
 
     def __init__(self, meter: Meter) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._values: dict[str, set[str]] = defaultdict(set)
         self._bounded: dict[Labels, tuple[Labels, dict[str, str]]] = {}
         self._series: set[Labels] = set()

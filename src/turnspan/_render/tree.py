@@ -3,8 +3,8 @@
 import contextlib
 import shutil
 import sys
-import threading
 
+from turnspan._locks import RLock
 from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.entries import Entry, SpanData
@@ -53,7 +53,7 @@ class TerminalTree:
     """The sink that prints each turn, and each run's end, on stderr."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._showing: str | None = None
 
     def write(self, entry: Entry) -> None:

@@ -1,12 +1,12 @@
 """What answers in place of models and wrapped tools, and notes the first thing that does not match."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from turnspan import _active
 from turnspan._journal.layout import MALFORMED
+from turnspan._locks import RLock
 from turnspan._loop import scope
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.model_call import ModelCall
@@ -37,7 +37,7 @@ class Player:
         self.came_after = False  # the trouble is no part of the wanted run, which was over and the same
         self.on_halt: Callable[[], None] = lambda: None
         self._ignoring, self._allow_unwrapped = ignoring, allow_unwrapped
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._open: dict[str, Recording] = {}  # by the id of the program's run
 
     def is_playing(self, run_id: str) -> bool:

@@ -13,6 +13,16 @@ from turnspan._locks import Lock
 
 _COUNTS = ("max_turns", "max_tokens", "max_repeats", "max_failures")
 _AMOUNTS = ("max_seconds", "max_cost_usd", "tool_timeout", "cooldown")
+_BUDGETS = ("max_turns", "max_seconds", "max_tokens", "max_cost_usd", "max_repeats")
+# The rules that stand before a tool's call, whichever tool it is.
+RULES_FOR_ANY_TOOL = (
+    "enforce_permissions",
+    "validate_arguments",
+    "tool_timeout",
+    "rate_limit",
+    "max_failures",
+)
+_RULES = (*_BUDGETS, "allow", *RULES_FOR_ANY_TOOL, "approve", "check_answer")
 _MOST_TOOLS_TRACKED = 4096
 
 
@@ -126,6 +136,10 @@ class Guard:
         object.__setattr__(self, "risky", as_set(self.risky, "Guard's risky"))
         if bool(self.risky) != (self.approve is not None):
             raise UsageError("Guard needs both risky, the tools' names, and approve, the callable to ask.")
+
+    def _rules_in_use(self) -> list[str]:
+        """The arguments that are set to limit something."""
+        return [name for name in _RULES if getattr(self, name) not in (None, False)]
 
     def _require(self, name: str, sound: bool, accepts: str) -> None:
         if not sound and getattr(self, name) is not None:

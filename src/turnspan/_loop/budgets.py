@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from turnspan._checks.guard import Guard
@@ -78,3 +78,15 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None) -> 
                 warn_once(
                     rule, f"the Guard's {rule} cannot count a model call that has no {lacking}: {remedy}."
                 )
+
+
+def note_unenforced(guards: Sequence[GuardInForce], rules: Collection[str] | None, why: str) -> None:
+    """Say that some of the guards' rules do not hold: warn once, and list them on each guard's run.
+
+    `rules` are names of a Guard's arguments, or None for all. Those that a guard lacks are passed over.
+    """
+    for guard, spending in guards:
+        if named := [rule for rule in guard._rules_in_use() if rules is None or rule in rules]:
+            spending.unmeasured.update(named)
+            rules_named = ", ".join(named)
+            warn_once(f"unenforced {rules_named}", f"the Guard's {rules_named} cannot be enforced: {why}.")

@@ -20,6 +20,7 @@ from turnspan._model import evidence
 from turnspan._model.records import Reply, Request, Usage, text_message
 from turnspan._model.values import Snapshot, model_fields, result_snapshot
 from turnspan._runtime import Runtime
+from turnspan._text.sanitizer import Sanitizer
 
 _PROMPT_NAMES = ("messages", "prompt", "history", "conversation", "input", "text", "query", "user", "message")
 _SYSTEM_NAMES = ("system", "system_prompt", "instructions")
@@ -82,17 +83,22 @@ def _reply(result: Any) -> Reply:
     return reply
 
 
-def _piece_text(piece: Any) -> str:
+def _piece_text(piece: Any) -> str | None:
+    """The text that a piece of a stream carries, or None if its shape is not known."""
     fields = wire.mapping(wire.mapping(piece).get("message")) or wire.mapping(piece)
     key = next((key for key in ("content", "response", "text", "delta") if key in fields), None)
-    return wire.as_text(piece if key is None else fields[key])
+    return wire.string(piece) if key is None else wire.as_text(fields[key])
 
 
-def _streamed_reply(pieces: list[Any]) -> tuple[Reply, bool]:
+def _streamed_reply(pieces: list[Any], sanitizer: Sanitizer) -> tuple[Reply, bool]:
     """Read a reply from pieces of text, or from a format's events. True if they say that it is whole."""
     events = wire.dicts(pieces)
     if (wire_format := format_of_events(events)) is None:
-        return _reply("".join(map(_piece_text, pieces))), False
+        texts = list(map(_piece_text, pieces))
+        # Pieces of an unknown shape are written as JSON, whose punctuation would hide a split secret.
+        shown = sanitizer.pieces(pieces) if None in texts else pieces
+        pairs = zip(texts, shown, strict=True)
+        return _reply("".join(wire.as_text(piece) if text is None else text for text, piece in pairs)), False
     accumulator = wire_format.accumulator()
     for chunk in events:
         accumulator.add(chunk)
@@ -195,7 +201,7 @@ class FunctionCall(CallHooks):
         reply, is_whole = None, False
         try:
             if self._pieces is not None:
-                reply, is_whole = _streamed_reply(self._pieces)
+                reply, is_whole = _streamed_reply(self._pieces, call.run.sanitizer)
                 reply.wire.update(pieces=self._pieces, exact=self._exact)
             elif error is None:
                 reply = _reply(result)

@@ -170,7 +170,7 @@ class ToolHooks(CallHooks):
         self._write_deferred()
         if self._items is not None and (run := self.tool_call.run).writer.capture.keeps_evidence:
             exact = len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items)
-            pieces = run.sanitizer.value([item.value for item in self._items])
+            pieces = run.sanitizer.pieces([item.value for item in self._items])
             evidence.RESULT.write(self.tool_call.span.data, {"exact": exact, "pieces": pieces})
         self.tool_call.fail(error)
 

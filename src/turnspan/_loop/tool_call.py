@@ -117,6 +117,8 @@ class ToolCall:
         end.result = value = snapshot.value
         if type(value) is str:
             end.observation = value
+        elif pieces is not None and capture.is_watched:
+            end.observation = sanitizer.rendered(sanitizer.pieces(value))
         else:
             end.observation = sanitizer.rendered(value) if capture.is_watched else readable_json(value)
         if capture.keeps_evidence:
@@ -124,7 +126,7 @@ class ToolCall:
                 type=type(result).__name__, is_text=type(value) is str, exact=exact and snapshot.exact
             )
             if pieces is not None:
-                form["pieces"] = sanitizer.value(pieces)
+                form["pieces"] = sanitizer.pieces(pieces)
             evidence.RESULT.write(self.span.data, form)
 
     def _judge_result(self, end: ToolEnd, result: Any) -> None:

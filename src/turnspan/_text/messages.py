@@ -1,6 +1,6 @@
 """Messages as they are exported: sanitized, and without the kinds of content that are switched off."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from turnspan._grammar import has_labels, read_observations, read_reply
 from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
@@ -24,9 +24,10 @@ def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:
     """Copy messages with all their text passed through the sanitizer."""
     exported = []
     for message in messages:
+        texts = iter(sanitizer.lines([part["content"] for part in parts_of(message, "text")]))
         copy = {
             "role": sanitizer.name(message["role"]),
-            "parts": [_part(part, sanitizer) for part in message["parts"]],
+            "parts": [_part(part, texts, sanitizer) for part in message["parts"]],
         }
         if len(message) > 2:
             copy.update(
@@ -36,9 +37,9 @@ def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:
     return exported
 
 
-def _part(part: Part, sanitizer: Sanitizer) -> Part:
+def _part(part: Part, texts: Iterator[str], sanitizer: Sanitizer) -> Part:
     if part["type"] == "text":
-        return {"type": "text", "content": sanitizer.text(part["content"])}
+        return {"type": "text", "content": next(texts)}
     return {
         key: value if key in _OUR_KEYS else sanitizer.value(value)
         for key, value in part.items()

@@ -195,7 +195,7 @@ class ChatSpan:
                 outputs = without_kinds(outputs, capture.kinds, mixed=is_side, acted=lambda _: unclear)
             data.content[names.OUTPUT_MESSAGES] = sanitized(outputs, sanitizer)
         if capture.keeps_evidence:
-            evidence.REPLY.write(data, sanitizer.value(reply.wire))
+            evidence.REPLY.write(data, sanitizer.reply(reply.wire))
 
     def _record_durations(self, first_chunk_at: int | None) -> None:
         if (metrics := self._writer.metrics) is None:

@@ -270,6 +270,7 @@ def tool(
             returns,
             failed,
             dispatcher=name is None and parameters.suit_a_dispatcher(function),
+            function=function,
         )
         wrapped_tools.add(spec)
 
@@ -280,7 +281,9 @@ def tool(
 
             return open_tool(runtime, spec, parameters, wrapped, args, kwargs)
 
-        return _wrap(function, "tool", _failing_closed(opener, None))
+        wrapper = _wrap(function, "tool", _failing_closed(opener, None))
+        wrapper._self_spec = spec
+        return wrapper
 
     return decorate if given is None else decorate(given)
 

@@ -85,12 +85,19 @@ class Target:
         decorate = getattr(decorators, self.role)
         wrapped = decorate(name)(function) if is_lambda else decorate(function)
         wrapped._self_listeners.append(self._note_call)
+        self._note_origin(wrapped)
         _patches.replace(owner, name, wrapped)
         if isinstance(owner, ModuleType) and owner.__name__ != "__main__":
             # `from pkg.mod import function` has made copies of the name.
             for other in list(sys.modules.values()):
                 if type(other) is ModuleType and vars(other).get(name) is function:
                     _patches.replace(other, name, wrapped)
+
+    def _note_origin(self, wrapped: Any) -> None:
+        """Tell a tool which target wrapped it. A registry's entry may be a tuple that holds the tool."""
+        for each in wrapped if isinstance(wrapped, tuple) else (wrapped,):
+            if self.role in ("tool", "tools") and decorators.has_role(each, "tool"):
+                each._self_spec.origin = f"{self.role} {self.module}:{'.'.join(self.path)}"
 
     def _note_call(self) -> None:
         self.called = True
@@ -109,6 +116,7 @@ class Target:
                 pass  # the program has removed the entry
 
         original = read()
+        self._note_origin(wrapped)
         write_entry(holder, key, wrapped)
         _patches.on_undo(restore)
 

@@ -8,6 +8,8 @@ from typing import Any
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Grant
 
+IN_CODE = "code"  # the origin of a wrapper that the program made itself
+
 
 @dataclass(slots=True, frozen=True)
 class AgentSpec:
@@ -30,6 +32,8 @@ class ToolSpec:
     returns: Any = None
     failed: Callable[[Any], object] | None = None
     dispatcher: bool = False  # its signature is like that of `execute(name, arguments)`
+    function: Any = field(default=None, repr=False)  # the bare one, which a replay keeps from running
+    origin: str = IN_CODE  # or the target that wrapped it
     ordinary: "ToolSpec | None" = field(default=None, init=False)  # see `WrappedTools.make_ordinary`
 
 
@@ -65,6 +69,10 @@ class WrappedTools:
 
     def __contains__(self, name: str) -> bool:
         return bool(self._by_name.get(name.casefold()))
+
+    def named(self, name: str) -> list[ToolSpec]:
+        """The tools of this name that are not dispatchers."""
+        return list(self._by_name.get(name.casefold(), ()))
 
     def names(self) -> list[str]:
         """The names of the tools that are not dispatchers, casefolded."""

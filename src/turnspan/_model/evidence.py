@@ -63,6 +63,8 @@ class RaisedException(TypedDict):
 PROMPT = EvidenceKey[str]("prompt")
 # What the rules saw and no attribute says. `facts.signals` makes it.
 SIGNALS = EvidenceKey[dict[str, Any]]("signals")
+# For each action that no wrapper took, what had wrapped a tool of its name: "code", targets, or nothing.
+WRAPPED_BY = EvidenceKey[dict[str, list[str]]]("wrapped_by")
 
 # On a chat span
 

@@ -8,8 +8,9 @@ from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.spans.status import mark_failed
 from turnspan._loop.spans.writer import RunWriter
-from turnspan._model import names
-from turnspan._model.entries import Attributes
+from turnspan._loop.specs import wrapped_tools
+from turnspan._model import evidence, names
+from turnspan._model.entries import Attributes, SpanData
 
 
 def start_tool_span(
@@ -75,3 +76,11 @@ def write_inferred_tool(writer: RunWriter, turn: Turn, action: Action) -> None:
         said = action.observation if "observation" in writer.capture.kinds else None
         mark_failed(span.data, action.error, said, writer.sanitizer)
     end_tool_span(writer, turn, action, span, action.inferred_end)
+
+
+def write_unused_wrappers(writer: RunWriter, turn: Turn, data: SpanData) -> None:
+    """Record on a turn's span whether the loop had wrappers for the actions that went through none."""
+    if writer.capture.keeps_evidence and (bare := [action.name for action in turn.actions if not action.ran]):
+        clean = writer.sanitizer.name
+        origins = {clean(name): sorted({clean(s.origin) for s in wrapped_tools.named(name)}) for name in bare}
+        evidence.WRAPPED_BY.write(data, origins)

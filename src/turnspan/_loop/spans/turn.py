@@ -9,7 +9,7 @@ from turnspan._faults import contained
 from turnspan._loop.machine.observations import says_the_same
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.spans.status import STATUS_BYTES, mark_failed, mark_refused, write_approval
-from turnspan._loop.spans.tool import input_text, write_inferred_tool
+from turnspan._loop.spans.tool import input_text, write_inferred_tool, write_unused_wrappers
 from turnspan._loop.spans.usage import write_totals
 from turnspan._loop.spans.writer import RunWriter
 from turnspan._model import evidence, names
@@ -98,6 +98,7 @@ def _write_exchange(writer: RunWriter, turn: Turn, data: SpanData) -> None:
         data.content[names.ANSWER] = writer.sanitizer.text(shown_answer(writer, turn, facts.answer))
     if turn.actions:
         _write_actions(writer, turn, data)
+        write_unused_wrappers(writer, turn, data)
     elif turn.complaint is not None:
         _write_observation(writer, data, turn.complaint)
         if turn.replied and not kinds >= TURN_KINDS:

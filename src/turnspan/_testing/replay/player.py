@@ -17,10 +17,12 @@ from turnspan._model.entries import Entry
 from turnspan._model.records import Request
 from turnspan._review.diff.requests import message_difference
 from turnspan._review.diff.text import Difference, Ignoring
+from turnspan._testing.replay.bare_functions import Tripwires
 from turnspan._testing.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
 from turnspan._testing.replay.recording import Recording, ReplayStep, was_refused
 from turnspan._testing.replay.results import RecordedResult, Unrestorable, restore_exception
 from turnspan._testing.replay.selection import Recordings
+from turnspan._testing.replay.unwrapped import Danger, ToolCheck, Watch
 from turnspan._testing.replay.verdict import Halt, Refusal, describe
 
 # A parallel call waits for those that once finished before it, unless they seem not to be coming.
@@ -39,6 +41,8 @@ class Player:
         self._ignoring, self._allow_unwrapped = ignoring, allow_unwrapped
         self._lock = RLock()
         self._open: dict[str, Recording] = {}  # by the id of the program's run
+        self._watches: dict[Recording, list[Watch]] = {}
+        self.tripwires = Tripwires(lambda name: self.refuse(Danger.STOPPED.told_of([name])))
 
     def is_playing(self, run_id: str) -> bool:
         return run_id in self._open
@@ -96,6 +100,7 @@ class Player:
             except Unrestorable as problem:
                 self._halt(Refusal(f"{step.title} {problem}", recording))
             recording.take(step)
+            self._watch_awaited_tools(recording, step)
             return recording, step, outcome
 
     def _begin(self, asked: ModelCallMatcher | ToolCallMatcher) -> Recording:
@@ -117,14 +122,21 @@ class Player:
 
         This is checked before each reply, since a program may wrap its tools as late as that.
         """
-        if not self._allow_unwrapped and recording.unwrapped(turn):
-            tools = recording.unwrapped()
-            reason = (
-                f"{', '.join(tools)} {'is' if len(tools) == 1 else 'are'} not wrapped, and would really run. "
-                "Wrap tools with @turnspan.tool, --tool or --tools, or let them run with --allow-unwrapped "
-                "(in Python, allow_unwrapped=True)"
-            )
-            self._halt(Refusal(reason, recording))
+        if self._allow_unwrapped:
+            return
+        checks = [ToolCheck(recording, each) for each in recording.turns_led_to(turn)]
+        if danger := next((found for check in checks for found in check.dangers.values()), None):
+            # The later turns' tools are named too, so that all can be mended at once.
+            checks += (ToolCheck(recording, each) for each in recording.run.turns if each.index > turn)
+            tools = (name for check in checks for name, found in check.dangers.items() if found is danger)
+            self._halt(Refusal(danger.told_of(list(dict.fromkeys(tools))), recording))
+        self._watches[recording] = [watch for check in checks for watch in check.watches]
+
+    def _watch_awaited_tools(self, recording: Recording, taken: ReplayStep) -> None:
+        """Keep the bare functions from running until their wrappers have been called."""
+        watches = [watch for watch in self._watches.get(recording, ()) if watch.until is not taken.span]
+        self._watches[recording] = watches
+        self.tripwires.set(recording, {each: watch.name for watch in watches for each in watch.functions})
 
     def reply(self, call: ModelCall, request: Request) -> RecordedResult:
         return self._take(ModelCallMatcher(call, request, self._ignoring))[2]

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 from turnspan._journal.layout import MALFORMED
-from turnspan._loop.failures import looks_failed, says_no_such_tool
-from turnspan._loop.specs import wrapped_tools
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
@@ -62,9 +60,8 @@ class Recording:
         self.turn: int | None = None  # of the latest step taken
         self._turns = {turn.index: turn for turn in run.turns}
         self._wrapped = {span.span_id: span for span in run.spans() if is_wrapped(span)}
-        self._dispatched = {
-            span.attributes.get(names.TOOL_NAME) for span in run.spans() if evidence.DISPATCHED.read(span)
-        }
+        self.wrapped_names = {span.attributes.get(names.TOOL_NAME) for span in self._wrapped.values()}
+        self.has_dispatcher = any(map(evidence.DISPATCHED.read, self._wrapped.values()))
         self._span_ids = {span.span_id for span in run.spans()}
         self._groups = deque(self._steps(turn.children, turn.index) for turn in run.turns)
         self._loose = self._steps(run.loose, None)
@@ -164,33 +161,12 @@ class Recording:
                 return f"{step.title} has a record that is not as turnspan writes it"
         return None
 
-    def unwrapped(self, turn: int | None = None) -> list[str]:
-        """Return the tools that would really run if the model asked for them, in one turn or in all."""
-        turns = self.run.turns if turn is None else [self._turns[turn]]
-        asked = dict.fromkeys(name for each in turns for name in self._tools_of(each))
-        return [name for name in asked if name not in wrapped_tools]
+    def is_in_wrapped_call(self, span: SpanData) -> bool:
+        return span.parent_id in self._wrapped
 
-    def _tools_of(self, turn: RecordedTurn) -> Iterator[str]:
-        """Yield the names of the tools that the turn's reply leads the program to call."""
-        # An action with no span counts too: a loop may stop before any request tells of its result.
-        for outer in (*turn.actions, *turn.other_calls):
-            for call in (outer, *outer.inner_calls):
-                name, span = call.name, call.span
-                is_skipped = span is not None and span.parent_id in self._wrapped
-                if not (is_skipped or _is_invented(span) or self._is_dispatched(name, span)):
-                    yield name
-
-    def _is_dispatched(self, name: str, span: SpanData | None) -> bool:
-        """Whether a dispatcher took the call then, and there is one to take it now."""
-        if not wrapped_tools.dispatchers:
-            return False
-        # An action that never reached the dispatcher has no span to say so. The run's other calls do.
-        return name in self._dispatched or (span is None and bool(self._dispatched))
-
-
-def _is_invented(span: SpanData | None) -> bool:
-    """True if the model asked for a tool that is not known, and the loop said so too."""
-    if span is None or is_wrapped(span) or span.name != "execute_tool":
-        return False
-    said = span.content.get(names.TOOL_RESULT, "")
-    return looks_failed(said) or says_no_such_tool(said)
+    def turns_led_to(self, index: int) -> list[RecordedTurn]:
+        """Return a turn, and those after it that act without a model call of their own."""
+        turns = [self._turns[index]]
+        while (later := self._turns.get(turns[-1].index + 1)) is not None and not later.own_chats:
+            turns.append(later)
+        return turns

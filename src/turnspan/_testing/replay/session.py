@@ -31,6 +31,7 @@ def begin(player: Player) -> ExitStack:
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
     with ExitStack() as stack:
         stack.callback(SinkOverride(lambda _: [player]).end)
+        stack.callback(player.tripwires.remove_all)
         patches = Patches()
         stack.callback(patches.undo)
         patches.replace(_active, "replayer", player)

@@ -35,6 +35,10 @@ class CallHooks:
         """The same, for a coroutine."""
         return await body()
 
+    def follow(self, result: Any) -> Any:
+        """What to return in place of a result, which may hold work that is still to be run."""
+        return result
+
     def check(self, result: Any) -> Any:
         """A `Check` of the result, if there is one to make."""
 
@@ -76,12 +80,17 @@ def _finish(hooks: CallHooks, result: Any) -> None:
         report("ending a span", error)
 
 
-def _conclude(hooks: CallHooks, result: Any) -> Any:
+def abandon(hooks: CallHooks) -> None:
+    """End a call whose result will not be read any further."""
+    _fail(hooks, GeneratorExit())
+
+
+def keep_open(hooks: CallHooks, result: Any) -> Any:
     """Wrap a result that is itself still to be run, so that the call stays open until it has."""
     hooks.intercepts, hooks.deferred = False, hooks.deferred or type(result).__name__
     outer = _drive(result, _Held(result), lambda: hooks)
     # If it is dropped unstarted, no code of it ever runs.
-    weakref.finalize(outer, _fail, hooks, GeneratorExit()).atexit = False
+    weakref.finalize(outer, abandon, hooks).atexit = False
     return outer
 
 
@@ -101,7 +110,7 @@ async def _checked_async(hooks: CallHooks, result: Any) -> None:
             await enforce_async(check)
 
 
-_DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
+DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 def call_plain(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
@@ -115,14 +124,15 @@ def call_plain(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
                 result = hooks.call(functools.partial(function, *args, **kwargs))
             else:
                 result = function(*args, **kwargs)
-        if type(result) in _DEFERRED:
-            return _conclude(hooks, result)
+        if type(result) in DEFERRED:
+            return keep_open(hooks, result)
+        returned = hooks.follow(result)
         _checked(hooks, result)
     except BaseException as error:
         _fail(hooks, error)
         raise
     _finish(hooks, result)
-    return result
+    return returned
 
 
 def call_deferred(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
@@ -131,7 +141,7 @@ def call_deferred(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
         inner = function(*args, **kwargs)
     except TypeError as error:
         return _call_with_wrong_arguments(begin, function, error)
-    if type(inner) not in _DEFERRED:
+    if type(inner) not in DEFERRED:
         return call_plain(begin, lambda: inner, (), {})
     if type(inner) is not CoroutineType:
         # A generator belongs where it was made, not wherever it is first read.
@@ -193,15 +203,16 @@ async def _await(held: _Held, begin: Begin) -> Any:
     try:
         with hooks.activation:
             result = await (hooks.call_async(lambda: held.inner) if hooks.intercepts else held.inner)
-        if type(result) in _DEFERRED:
-            return _conclude(hooks, result)
+        if type(result) in DEFERRED:
+            return keep_open(hooks, result)
+        returned = hooks.follow(result)
         await _checked_async(hooks, result)
     except BaseException as error:
         held.close()  # the traceback puts it in a cycle, where it might be collected first
         _fail(hooks, error)
         raise
     _finish(hooks, result)
-    return result
+    return returned
 
 
 def _items(substitute: Any) -> Generator[Any, Any, None]:

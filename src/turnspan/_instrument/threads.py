@@ -1,72 +1,93 @@
-"""Carrying the run into threads and thread pools, which start with an empty context."""
+"""Carrying the run into threads, thread pools and futures' callbacks, which have a context of their own.
 
+A thread belongs to whoever starts it. A pool's worker belongs to nobody, and each job to whoever submits it.
+Tasks need nothing, since asyncio, anyio and trio copy the context into them.
+"""
+
+import _thread
 import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from opentelemetry import context as otel_context
-
-from turnspan._loop import scope
-from turnspan._loop.scope import Activation
+from turnspan._instrument import processes
+from turnspan._instrument.carrying import (
+    Carried,
+    carry,
+    carry_if_needed,
+    carrying,
+    detached,
+    is_anything_in_force,
+    outside_any_run,
+    when_imported,
+)
 from turnspan._patching import Patches
 
-_submitting = threading.local()
-
-
-def _carrier() -> Callable[..., Any] | None:
-    """A function that calls another in the scope that is in force now. None if there is nothing to carry.
-
-    Only our own variables and the trace context go along, so the program sees no other change.
-    """
-    here, hint = scope.current.get(), scope.last_inferred.get()
-    if here == scope.EMPTY and (hint is None or hint.run is None):
-        return None
-    context = otel_context.get_current()
-
-    def carry(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = scope.last_inferred.set(hint)
-        try:
-            with Activation(here, context):
-                return function(*args, **kwargs)
-        finally:
-            scope.last_inferred.reset(token)
-
-    return carry
+# These libraries give each job a copy of its caller's context, and have no public place that starts a worker.
+_WORKER_NAMES = ("AnyIO worker thread", "Trio thread ")
 
 
 def install(patches: Patches) -> None:
-    """Patch `Thread.start` and `ThreadPoolExecutor.submit`."""
+    """Patch the places where a thread starts, a job is submitted or a callback is added."""
+    _patch_threads(patches)
+    _patch_futures(patches)
+    when_imported(patches, "trio.lowlevel", _patch_trio)
+
+
+def _patch_threads(patches: Patches) -> None:
     original_start = threading.Thread.start
-    original_submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(original_start)
     def start(self: threading.Thread) -> None:
-        # A pool's worker serves later runs too, so it takes each task's scope and none of its own.
-        carry = None if getattr(_submitting, "now", False) or self.ident is not None else _carrier()
-        if carry is not None:
-            run, own = self.run, vars(self).get("run")
+        if self.ident is not None or not is_anything_in_force():
+            original_start(self)
+        elif self.name.startswith(_WORKER_NAMES):
+            with outside_any_run():
+                original_start(self)
+        else:
+            run, own = Carried(self.run), vars(self).get("run")
 
             def run_carried() -> None:
                 del self.run
                 if own is not None:
                     self.run = own  # type: ignore[method-assign]
-                carry(run)
+                run()
 
             self.run = run_carried  # type: ignore[method-assign]
-        original_start(self)
+            original_start(self)
+
+    patches.replace(threading.Thread, "start", start)
+    start_new = carrying(_thread.start_new_thread, using=carry_if_needed, function=0)
+    patches.replace(_thread, "start_new_thread", start_new)
+
+
+def _patch_futures(patches: Patches) -> None:
+    original_submit = detached(ThreadPoolExecutor.submit)
 
     @functools.wraps(original_submit)
     def submit(self: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        carry = _carrier()
-        if carry is None or type(self).__name__ == "InterpreterPoolExecutor":
-            return original_submit(self, function, *args, **kwargs)
-        _submitting.now = True
-        try:
-            return original_submit(self, carry, function, *args, **kwargs)
-        finally:
-            _submitting.now = False
+        if _uses_interpreters(self):
+            processes.note_handover()
+        else:
+            function = carry(function)
+        return original_submit(self, function, *args, **kwargs)
 
-    patches.replace(threading.Thread, "start", start)
+    original_init = ThreadPoolExecutor.__init__
+    carrying_init = carrying(original_init, using=carry_if_needed, initializer=3)
+
+    @functools.wraps(original_init)
+    def __init__(self: ThreadPoolExecutor, *args: Any, **kwargs: Any) -> None:
+        (original_init if _uses_interpreters(self) else carrying_init)(self, *args, **kwargs)
+
     patches.replace(ThreadPoolExecutor, "submit", submit)
+    patches.replace(ThreadPoolExecutor, "__init__", __init__)
+    patches.replace(Future, "add_done_callback", carrying(Future.add_done_callback, fn=1))
+
+
+def _uses_interpreters(pool: ThreadPoolExecutor) -> bool:
+    """Whether the pool's jobs are pickled for other interpreters, as from Python 3.14 they may be."""
+    return any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(pool).__mro__)
+
+
+def _patch_trio(patches: Patches, lowlevel: Any) -> None:
+    patches.replace(lowlevel, "start_thread_soon", carrying(lowlevel.start_thread_soon, fn=0, deliver=1))

@@ -131,9 +131,9 @@ class Soaked(Contender):
 
         def timed_claim(*arguments):
             start = time.perf_counter()
-            trail = claim(*arguments)
-            (new if trail is None else found).append(time.perf_counter() - start)
-            return trail
+            run = claim(*arguments)
+            (new if run is None else found).append(time.perf_counter() - start)
+            return run
 
         InferredRunIndex.claim = timed_claim
         whole = self.timed(

@@ -14,6 +14,11 @@ class Worker(NamedTuple):
 
     thread: object
     task: "weakref.ref[Any] | None"  # a task of asyncio or trio, or a greenlet
+    is_coroutine: bool = False
+
+    def needs(self, thread: object) -> bool:
+        """Whether it stands still while that thread is blocked, as a task on the thread's event loop does."""
+        return self.thread is thread and self.is_coroutine
 
 
 def current_worker() -> Worker:
@@ -21,7 +26,9 @@ def current_worker() -> Worker:
     if (thread := getattr(_per_thread, "token", None)) is None:
         thread = _per_thread.token = object()
     task = _trio_task() or _asyncio_task()
-    if task is None and (getcurrent := getattr(sys.modules.get("greenlet"), "getcurrent", None)):
+    if task is not None:
+        return Worker(thread, weakref.ref(task), is_coroutine=True)
+    if getcurrent := getattr(sys.modules.get("greenlet"), "getcurrent", None):
         task = None if (greenlet := getcurrent()).parent is None else greenlet
     return Worker(thread, None if task is None else weakref.ref(task))
 

@@ -188,6 +188,6 @@ def test_what_is_kept_of_runs_is_bounded(traced, monkeypatch):
         ask(client, f"question {number}")
 
     index = _active.runtime.runs.inferred
-    assert (len(index._open), len(index._ended), len(index._by_text)) == (5, 5, 5)
+    assert (len(index._open), len(index._ended), len(index._growing)) == (5, 5, 5)
     assert len(index._by_key) < 100
     assert [run["react.run.end_reason"] for run in traced.spans().runs] == ["evicted"] * 95

@@ -10,7 +10,7 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan._loop import inferred_runs
+from turnspan._loop import growing_prompts
 
 QUESTION, TASK = "Where is order 7?", "Find out about order 7."
 CODER = "Write Thought: and code. You get an Observation: back. Use clerk(), lookup() and final_answer(x)."
@@ -280,7 +280,7 @@ def test_a_thread_that_the_server_holds_is_one_run_with_its_tools(traced):
 
 @pytest.mark.parametrize("suffix", ["", "\nWhat next?"])
 def test_more_growing_prompts_with_one_opening_than_are_compared(traced, monkeypatch, suffix):
-    monkeypatch.setattr(inferred_runs, "_MOST_COMPARED", 2)
+    monkeypatch.setattr(growing_prompts, "_MOST_COMPARED", 2)
     client = Model(decide=lambda _: reply).client()
     pads = dict.fromkeys(range(40), "")
     for number in random.Random(1).sample([*pads] * 3, 120):

@@ -27,13 +27,16 @@ class context:
     def __enter__(self) -> Self:
         here = scope.current.get()
         inside = here.principal.in_context(self._user_id, self._conversation_id, self._grant)
-        scope.current.set(here._replace(principal=inside))
+        is_leftover = here.principal.is_left_by_another(self._user_id)
+        scope.current.set(scope.Scope(inside, left=here) if is_leftover else here._replace(principal=inside))
         return self
 
     def __exit__(self, *_: object) -> None:
         # No token is kept, so one instance can serve many tasks, and a generator may close elsewhere.
         here = scope.current.get()
-        if here.principal.outer is not None:
+        if here.left is not None and not here.is_still_inside and here.left.principal is here.principal.outer:
+            scope.current.set(here.left)
+        elif here.principal.outer is not None:
             scope.current.set(here._replace(principal=here.principal.outer))
 
     async def __aenter__(self) -> Self:

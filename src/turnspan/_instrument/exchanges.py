@@ -1,16 +1,18 @@
 """Tracing a request that a transport has intercepted: finding its format, then beginning and ending its call.
 
-A transport calls `begin`, sends the request, and then calls one of `fail`, `finish` and `stream`.
+A transport calls `begin` or `begin_async`, sends the request, and then calls `fail`, `finish` or `stream`.
 """
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
+from turnspan import _workers
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report
 from turnspan._formats import format_of_request
@@ -41,30 +43,64 @@ class Exchange(NamedTuple):
 def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
     """Begin a model call. None if the request is no such call, or a transport further out traces it.
 
-    Raises only a guard's `Blocked`, and then the request must not be sent.
+    Under a guard it may wait for calls in flight. It raises only `Blocked`, and then nothing must be sent.
     """
-    if runtime.stopped:
+    if (pending := _read(runtime, exchange)) is None:
         return None
-    try:
-        if exchange.method.upper() != "POST":
+    for seconds in pending.waits(is_async=False):
+        time.sleep(seconds)
+    return pending.begin()
+
+
+async def begin_async(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
+    """As `begin`, for a request that is sent from an event loop."""
+    if (pending := _read(runtime, exchange)) is None:
+        return None
+    for seconds in pending.waits(is_async=True):
+        await _workers.sleep(seconds)
+    return pending.begin()
+
+
+def _read(runtime: Runtime, exchange: Exchange) -> "_PendingRequest | None":
+    with contained("reading a request"):
+        if runtime.stopped or exchange.method.upper() != "POST":
             return None
         wire_format = format_of_request(exchange.url, exchange.body)
-        if wire_format is None or otel_context.get_value(_SENDING) not in (None, exchange.transport):
-            return None
+        if wire_format is not None and otel_context.get_value(_SENDING) in (None, exchange.transport):
+            return _PendingRequest(runtime, exchange, wire_format)
+    return None
+
+
+class _PendingRequest:
+    """A model call that has been read, and has yet to be let through and given to a run."""
+
+    def __init__(self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat) -> None:
+        self._runtime, self._exchange, self._format = runtime, exchange, wire_format
         server = exchange.server
         if server.provider is None:
             server = dataclasses.replace(server, provider=wire_format.provider)
-        request = wire_format.read_request(exchange.url, exchange.body, server)
+        self._request = request = wire_format.read_request(exchange.url, exchange.body, server)
         other_tracers.check_enclosing_span(exchange.library)
         here = scope.live()
-        call = None if here.llm is None else here.llm.hand_over(request)
-        call = call or dispatch.begin_call(runtime.runs, here, request)
-        return TracedRequest(runtime, exchange, wire_format, request, call)
-    except Blocked:
-        raise
-    except Exception as error:
-        report("reading a request", error)
-        return None
+        self._call: ModelCall | None = None if here.llm is None else here.llm.hand_over(request)
+        self._claim = None if self._call is not None else dispatch.claim_budgets(runtime.runs, here, request)
+
+    def waits(self, *, is_async: bool) -> Iterator[float]:
+        if self._claim is not None:
+            with contained("waiting for a budget"):
+                yield from self._claim.waits(is_async=is_async)
+
+    def begin(self) -> "TracedRequest | None":
+        try:
+            call = self._call or dispatch.begin_call(
+                self._runtime.runs, scope.live(), self._request, claim=self._claim
+            )
+            return TracedRequest(self._runtime, self._exchange, self._format, self._request, call)
+        except Blocked:
+            raise
+        except Exception as error:
+            report("reading a request", error)
+            return None
 
 
 class TracedRequest:

@@ -8,6 +8,8 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
+from turnspan import _workers
+from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._formats import format_of_events, format_of_reply, openai_chat, wire
 from turnspan._instrument import returned_streams
@@ -121,20 +123,42 @@ class FunctionCall(CallHooks):
         self._pieces: list[Any] | None = None
         self._first_piece_at: int | None = None
         self._usage: Usage | None = None
-        self.intercepts = runtime.replayer is not None and runtime.replayer.answers_function(request)
+        self._is_replayed = runtime.replayer is not None and runtime.replayer.answers_function(request)
+        self._was_refused = False
+        # A function that is known to call a client leaves the guards' budgets to that call.
+        may_answer = self._is_replayed or not history.calls_a_client
+        self._claim = dispatch.claim_budgets(runtime.runs, here, request) if may_answer else None
+        self._must_wait = self._claim is not None and not self._claim.take(
+            is_async=True, anyway=self._is_replayed
+        )
+        self.intercepts = self._is_replayed or self._must_wait
         # A budget must be checked beforehand, unless nothing can have been spent yet.
-        run = here.run or dispatch.hinted_run()
-        guarded = run is not None and bool(run.principal.guards and (run.state.turn_count or run.parent))
-        if self.intercepts or (
-            not history.calls_a_client and (history.answers_itself or guarded or not runtime.clients)
-        ):
-            self._call = dispatch.begin_call(runtime.runs, here, request)
-            context = trace.set_span_in_context(self._call.span.span)
+        run = here.run or dispatch.hinted_run(here)
+        has_begun = run is not None and bool(run.state.turn_count or run.parent or run.llm_functions_called)
+        guarded = bool(here.principal.guards and run is None) or bool(
+            run and run.principal.guards and has_begun
+        )
+        if run is not None:
+            run.llm_functions_called += 1
+        is_expected = history.answers_itself or guarded or not runtime.clients
+        if self._is_replayed or (may_answer and is_expected and not self._must_wait):
+            context = trace.set_span_in_context(self._begin_call().span.span)
         self.activation = Activation(here._replace(llm=self), context)
+
+    def _begin_call(self, start: int | None = None) -> ModelCall:
+        claim, self._claim = self._claim, None
+        try:
+            self._call = dispatch.begin_call(self.runtime.runs, self._here, self._request, start, claim)
+        except Blocked:
+            self._was_refused = True
+            raise
+        return self._call
 
     def hand_over(self, request: Request) -> ModelCall | None:
         """Note that the function calls a client. Gives the call for it to use, if one was started early."""
         self._served = self._history.calls_a_client = True
+        if self._claim is not None:
+            self._claim.release()
         call, self._call = self._call, None
         if call is not None:
             call.adopt(request)
@@ -148,10 +172,20 @@ class FunctionCall(CallHooks):
                 self._call.adopt(self._request)
 
     def call(self, body: Callable[[], Any]) -> Any:
+        if self._must_wait and self._claim is not None:
+            for seconds in self._claim.waits(is_async=False):
+                time.sleep(seconds)
+            self._begin_call()
+            return body()
         assert self.runtime.replayer is not None and self._call is not None
         return self.runtime.replayer.function(self._call, self._request)
 
     async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        if self._must_wait and self._claim is not None:
+            for seconds in self._claim.waits(is_async=True):
+                await _workers.sleep(seconds)
+            self._begin_call()
+            return await body()
         assert self.runtime.replayer is not None and self._call is not None
         return await self.runtime.replayer.function_async(self._call, self._request)
 
@@ -181,16 +215,16 @@ class FunctionCall(CallHooks):
             raise call.refusal
 
     def fail(self, error: BaseException) -> None:
-        if not self._served:
+        if not (self._served or self._was_refused):
             self._conclude(self._own_call(), None, error)
 
     def _own_call(self) -> ModelCall:
         """The function's own call, begun now if need be, for when it has called no client."""
         self._history.answers_itself = True
-        if self._call is None:
-            with Activation(self._here, self._context):
-                self._call = dispatch.begin_call(self.runtime.runs, self._here, self._request, self._start)
-        return self._call
+        if self._call is not None:
+            return self._call
+        with Activation(self._here, self._context):
+            return self._begin_call(self._start)
 
     def _conclude(self, call: ModelCall, result: Any, error: BaseException | None) -> None:
         if call.ended:

@@ -131,7 +131,8 @@ class TurnHandle:
 
 
 def _current_run() -> Run | None:
-    return None if _active.runtime is None else scope.live().run or dispatch.hinted_run()
+    here = scope.live()
+    return None if _active.runtime is None else here.run or dispatch.hinted_run(here)
 
 
 def current_turn() -> TurnHandle:

@@ -13,6 +13,7 @@ from turnspan._errors import Blocked
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.signatures import Parameters
 from turnspan._loop import dispatch, scope
+from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.enforcement import admit_tool, enforce, enforce_async
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.scope import Activation, Scope
@@ -148,7 +149,9 @@ class ToolHooks(CallHooks):
         return message
 
     def take(self, item: Any) -> None:
-        self._items = self._items or []
+        if self._items is None:
+            self._items = []
+            note_unenforced(self.tool_call.principal.guards, ["tool_timeout"], "the tool is a generator")
         if len(self._items) <= MAX_ITEMS:
             self._items.append(Snapshot(item))
 

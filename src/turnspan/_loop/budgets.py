@@ -1,35 +1,41 @@
 """Counting what a run spends against its guards' budgets."""
 
-import threading
 import time
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from turnspan._checks.guard import Guard
+from turnspan._checks.guard import RULES_FOR_ANY_TOOL, Guard
 from turnspan._errors import Blocked
 from turnspan._faults import warn_once
+from turnspan._locks import Lock
 from turnspan._model.records import Usage
+
+_adding = Lock()
 
 
 class Spending:
     """What one run has used, with all the work that it started. Many threads may add to it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self.started = time.monotonic()
         self.tokens = 0
         self.usd = 0.0
+        self.has_been_charged = False
+        self.largest_call, self.dearest_call = 0, 0.0
+        self.in_flight: dict[Any, None] = {}  # the `Claim` of each model call under way
         self.turns_before = 0  # of earlier runs that this one carries on
         self.unmeasured: set[str] = set()  # the rules that could not be enforced
 
     def add(self, tokens: int, usd: float) -> None:
         """Count one model call."""
-        with self._lock:
+        with _adding:
             self.tokens += tokens
             self.usd += usd
+            self.largest_call, self.dearest_call = max(self.largest_call, tokens), max(self.dearest_call, usd)
+            self.has_been_charged = True
 
     def carry_on(self, earlier: "Spending", turns: int) -> None:
-        """Start from what an earlier run spent, since that run only seemed to have ended."""
+        """Start from what an earlier run spent, since this one only goes on with its loop."""
         self.tokens, self.usd, self.started = earlier.tokens, earlier.usd, earlier.started
         self.turns_before = earlier.turns_before + turns
 
@@ -42,15 +48,16 @@ class GuardInForce(NamedTuple):
 
 
 def over_budget(
-    guards: Sequence[GuardInForce], own: Spending, turn_index: int, repeats: int
+    guards: Sequence[GuardInForce], own: Spending, turn_index: int, repeats: int, *, takes_over: bool
 ) -> Blocked | None:
     """The refusal of a model call, if any guard's budget is used up.
 
-    Turns and repeats count only against the guards of the run itself, whose spending is `own`.
+    Turns and repeats count against the guards of the run itself, whose spending is `own`. They count against
+    every guard if the run `takes_over` the loop of a guarded run that it is not a part of.
     """
     for guard, spending in guards:
-        if spending is own:
-            if guard.max_turns is not None and spending.turns_before + turn_index > guard.max_turns:
+        if spending is own or takes_over:
+            if guard.max_turns is not None and own.turns_before + turn_index > guard.max_turns:
                 return Blocked(f"the run has reached turn {guard.max_turns}, its limit", "max_turns")
             if guard.max_repeats is not None and repeats > guard.max_repeats:
                 return Blocked(f"the same action came {repeats} times in a row", "max_repeats")
@@ -78,6 +85,18 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None) -> 
                 warn_once(
                     rule, f"the Guard's {rule} cannot count a model call that has no {lacking}: {remedy}."
                 )
+
+
+def note_unwrapped_tool(guards: Sequence[GuardInForce], name: str) -> None:
+    """Say which rules could not stand before a tool that the loop ran without a wrapper."""
+    for held in guards:
+        guard, rules = held.guard, list(RULES_FOR_ANY_TOOL)
+        rules += ["allow"] if guard.allow is not None and name not in guard.allow else []
+        rules += ["approve"] if name in guard.risky else []
+        why = (
+            "the loop runs a tool that is not wrapped. Wrap its tools with @turnspan.tool, --tool or --tools"
+        )
+        note_unenforced([held], rules, why)
 
 
 def note_unenforced(guards: Sequence[GuardInForce], rules: Collection[str] | None, why: str) -> None:

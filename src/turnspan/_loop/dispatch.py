@@ -8,13 +8,15 @@ from opentelemetry.context import Context
 
 from turnspan._export.spans import new_id
 from turnspan._loop import match_keys, unwrapped_tools
+from turnspan._loop.claims import Claim
 from turnspan._loop.forwarding import ForwardingSpan, with_real_span
-from turnspan._loop.inferred_runs import RunMatchState
+from turnspan._loop.inferred_runs import Found
 from turnspan._loop.machine.follow_ups import is_follow_up
 from turnspan._loop.machine.observations import sends_back
-from turnspan._loop.machine.requests import looks_like_agent_request, task_of
+from turnspan._loop.machine.requests import has_history, looks_like_agent_request, task_of
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.match_keys import HistoryPosition
+from turnspan._loop.match_state import Origin, RunMatchState, Sender
 from turnspan._loop.model_call import ModelCall, begin_loop_call, begin_side_call
 from turnspan._loop.run import NestedRuns, Run
 from turnspan._loop.scope import Scope, last_inferred
@@ -23,18 +25,57 @@ from turnspan._loop.tool_call import ToolCall
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Request
 from turnspan._model.values import Snapshot
+from turnspan._workers import current_worker
 
 
-def hinted_run() -> Run | None:
-    """The inferred run that this task or thread last called a model for, if it is still open."""
+def sender_in(scope: Scope) -> Sender:
+    """Where the work in this scope comes from. A hint that another owner has left behind is ignored."""
+    hint, principal = last_inferred.get(), scope.principal
+    origin = Origin(_trace_id(), current_worker(), principal.context_grants)
+    return Sender(origin, hint if hint is not None and hint.position.owner == principal.owner else None)
+
+
+def hinted_run(scope: Scope) -> Run | None:
+    """The inferred run that this task or thread last served, if it is open and the same owner's."""
     hint = last_inferred.get()
-    run = None if hint is None else hint.run
+    run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
     return None if run is None or run.ended else run
 
 
-def begin_call(tracker: RunTracker, scope: Scope, request: Request, start: int | None = None) -> ModelCall:
-    """Begin a model call in its run, or in a new one. Raises `Blocked` if it is refused."""
-    return _RequestDispatch(tracker, request, start).begin(scope)
+def outer_context(scope: Scope) -> Context:
+    """The OpenTelemetry context for a run that starts here. It is never in a trace left by another user."""
+    context = with_real_span(otel_context.get_current())
+    other = None if scope.left is None or scope.is_still_inside else scope.left.run
+    is_others = other is not None and other.writer.span.data.trace_id == _trace_id(context)
+    return Context() if is_others else context
+
+
+def _trace_id(context: Context | None = None) -> int:
+    return trace.get_current_span(context).get_span_context().trace_id
+
+
+def claim_budgets(tracker: RunTracker, scope: Scope, request: Request) -> Claim | None:
+    """The hold that a model call must take before it begins, if a budget of tokens or cost is in force."""
+    principal, run = scope.principal, scope.run or hinted_run(scope)
+    guards = principal.guards if run is None else principal.working_for(run.principal).guards
+    return Claim.of(guards, request, tracker.settings.prices) if guards else None
+
+
+def begin_call(
+    tracker: RunTracker, scope: Scope, request: Request, start: int | None = None, claim: Claim | None = None
+) -> ModelCall:
+    """Begin a model call in its run, or in a new one. Raises `Blocked` if it is refused.
+
+    The call releases `claim` when it ends.
+    """
+    try:
+        call = _RequestDispatch(tracker, request, start).begin(scope)
+    except BaseException:
+        if claim is not None:
+            claim.release()
+        raise
+    call.claim = claim
+    return call
 
 
 class _RequestDispatch:
@@ -51,18 +92,20 @@ class _RequestDispatch:
                 return self._in_inferred_run(scope, tool.nested)
             return begin_side_call(self._tracker, tool.run, request, tool.turn, tool.span, self._start)
         call = None if run is None else self._in_run(scope, run)
-        return call or self._in_inferred_run(Scope(scope.principal), None)
+        return call or self._in_inferred_run(scope._replace(run=None, turn=None, tool=None), None)
 
     def _position(self, scope: Scope) -> HistoryPosition:
-        return match_keys.position_of(self._request, scope.principal.conversation_id)
+        return match_keys.position_of(self._request, scope.principal.owner)
 
     def _in_run(self, scope: Scope, run: Run) -> ModelCall | None:
         """Begin the call in the run in scope, or in one nested in it. None if that run has just ended."""
         run.end_streams(only_paused=True)
         if run.nested.still_open() and not _extends_history(run, self._request):
             position = self._position(scope)
-            match = self._tracker.inferred.claim(self._request, position, last_inferred.get())
-            if match is not None and (call := self._continue(match, position)) is not None:
+            found = self._tracker.inferred.claim(self._request, position, sender_in(scope))
+            if found is not None and not found.certain:
+                return self._in_new_run(scope, outer_context(scope), position, found, run.nested)
+            if found is not None and (call := self._continue(scope, found.match, position)) is not None:
                 return call
         return self._under_unwrapped_tool(scope, run) or begin_loop_call(
             self._tracker, run, self._request, scope.turn, self._start
@@ -71,27 +114,32 @@ class _RequestDispatch:
     def _in_inferred_run(self, scope: Scope, siblings: NestedRuns | None) -> ModelCall:
         """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""
         request, position = self._request, self._position(scope)
-        if (hinted := hinted_run()) is not None and hinted.streams:
+        if (hinted := hinted_run(scope)) is not None and hinted.streams:
             hinted.end_streams(only_paused=not _extends_history(hinted, request))
-        match = self._tracker.inferred.claim(request, position, last_inferred.get())
-        if match is not None and (run := match.run) is not None:
+        found = self._tracker.inferred.claim(request, position, sender_in(scope))
+        if found is not None and found.certain and (run := found.match.run) is not None:
             if is_follow_up(run.state, request):
                 run.end("returned")
-            elif (call := self._continue(match, position)) is not None:
+            elif (call := self._continue(scope, found.match, position)) is not None:
                 return call
-        if match is None and siblings is None and (call := self._for_caller(scope, position)) is not None:
+        if found is None and siblings is None and (call := self._for_caller(scope)) is not None:
             return call
-        return self._in_new_run(scope, with_real_span(otel_context.get_current()), position, match, siblings)
+        return self._in_new_run(scope, outer_context(scope), position, found, siblings)
 
-    def _for_caller(self, scope: Scope, position: HistoryPosition) -> ModelCall | None:
+    def _for_caller(self, scope: Scope) -> ModelCall | None:
         """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
         # A framework that gives each step a context of its own leaves no hint, or a stale one.
-        for find in (hinted_run, lambda: self._tracker.inferred.for_fresh_request(self._request, position)):
-            if (caller := find()) is not None and not caller.ended:
+        for find in (hinted_run, self._asker_of_request):
+            if (caller := find(scope)) is not None and not caller.ended:
                 call = self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
                 if call is not None:
                     return call
         return None
+
+    def _asker_of_request(self, scope: Scope) -> Run | None:
+        return self._tracker.inferred.for_fresh_request(
+            self._request, scope.principal.owner, sender_in(scope)
+        )
 
     def _under_unwrapped_tool(self, scope: Scope, run: Run) -> ModelCall | None:
         """If an unwrapped tool is pending and sent this request, begin the call under that tool's span."""
@@ -108,32 +156,48 @@ class _RequestDispatch:
         scope: Scope,
         outer: Context,
         position: HistoryPosition,
-        earlier: RunMatchState | None,
+        earlier: Found | None,
         siblings: NestedRuns | None,
     ) -> ModelCall:
-        """Begin the call as the first of a new inferred run, in the conversation of `earlier` if given."""
-        conversation = self._request.server_conversation if earlier is None else earlier.conversation_id
+        """Begin the call as the first of a new inferred run. `earlier` is a run that the request follows."""
+        request, spent = self._request, None
+        conversation = request.server_conversation
+        if earlier is not None and earlier.certain:
+            conversation = earlier.match.conversation_id
+        # A loop that goes on in a new run must not get new budgets.
+        if earlier is not None and (sends_back(task_of(request)) or _is_mid_loop(earlier, request)):
+            spent = earlier.match.spending()
         while True:  # once, unless another thread ends the new run before it has its call
-            run, match = _start_inferred(
-                self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start
+            run = _start_inferred(self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start)
+            match = self._tracker.inferred.add(
+                run, began_mid_loop=earlier is not None or has_history(request)
             )
-            if earlier is not None and earlier.spent is not None and sends_back(task_of(self._request)):
-                run.spending.carry_on(*earlier.spent)
+            if spent is not None:
+                run.spending.carry_on(*spent)
             if siblings is not None:
                 siblings.add(run)
-            if (call := self._continue(match, position)) is not None:
+            if (call := self._continue(scope, match, position)) is not None:
                 return call
 
-    def _continue(self, match: RunMatchState, position: HistoryPosition) -> ModelCall | None:
+    def _continue(self, scope: Scope, match: RunMatchState, position: HistoryPosition) -> ModelCall | None:
         """Begin the call as the next of an inferred run. None if that run has just ended."""
         if (run := match.run) is None:
             return None
-        match.take_request(self._request, position)
+        self._tracker.inferred.take_request(match, self._request, position, sender_in(scope))
         last_inferred.set(match)
         for nested in run.nested.still_open():
             if (turn := nested.state.turn) is not None and turn.may_have_ended_run:
                 nested.end("returned")  # its caller has the answer
-        return begin_loop_call(self._tracker, run, self._request, None, self._start)
+        call = begin_loop_call(self._tracker, run, self._request, None, self._start)
+        if call is not None and call.turn is not None:
+            run.writer.spans_of(call.turn).grants = scope.principal.grants
+        return call
+
+
+def _is_mid_loop(found: Found, request: Request) -> bool:
+    """Whether the request is a loop's next step, which could not be told from those of other open runs."""
+    run = found.match.run
+    return not found.certain and run is not None and not is_follow_up(run.state, request)
 
 
 def _extends_history(run: Run, request: Request) -> bool:
@@ -149,36 +213,38 @@ def _start_inferred(
     outer: Context,
     conversation: str | None,
     start: int | None,
-) -> tuple[Run, RunMatchState]:
+) -> Run:
     conversation = conversation or f"{new_id(128):032x}"
-    run = tracker.start_run(
+    parent = scope.left.run if scope.left is not None and scope.is_still_inside else scope.run
+    return tracker.start_run(
         kind,
         tracker.unnamed_agent,
         scope.principal,
-        scope.run,
+        parent,
         outer,
         conversation_id=conversation,
         start=start,
     )
-    return run, tracker.inferred.add(run)
 
 
 def run_for_marked_turn(tracker: RunTracker, scope: Scope) -> Run:
     """The run of a `turn()` block. With no agent round them, blocks that follow one another make a run."""
     if scope.run is not None:
         return scope.run
-    if (run := hinted_run()) is None or run.kind is not RunKind.MARKED_TURNS:
-        outer = with_real_span(otel_context.get_current())
-        run, match = _start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
-        last_inferred.set(match)
+    if (run := hinted_run(scope)) is None or run.kind is not RunKind.MARKED_TURNS:
+        outer = outer_context(scope)
+        run = _start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
+        last_inferred.set(tracker.inferred.add(run))
     return run
 
 
 def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, Context]:
     """Start the run of a wrapped agent. Returns it, and the OpenTelemetry context for its inside."""
+    if scope.left is not None and scope.is_still_inside:
+        scope = scope.left  # an agent with a conversation of its own is still nested in its caller
     current = otel_context.get_current()
-    outer, parent = with_real_span(current), scope.run
-    caller = parent or hinted_run()
+    outer, parent = outer_context(scope), scope.run
+    caller = parent or hinted_run(scope)
     turn = scope.turn or (caller and caller.state.turn)
     if caller is not None and turn and scope.tool is None:
         span = unwrapped_tools.span_behind_agent(caller, turn, spec.name, is_inside_run=parent is not None)
@@ -194,11 +260,11 @@ def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arg
     """Begin a wrapped tool's call in the run that asked for it, under the tool that called it, or alone."""
     principal, caller = scope.principal, scope.tool
     if caller is not None and not caller.ended:
-        run = _asker_inside_tool(tracker, caller, name, arguments)
+        run = _asker_inside_tool(tracker, scope, caller, name, arguments)
         if run is None:
             return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
-    elif (run := _asker(tracker, scope.run, name, arguments)) is None:
-        outer = with_real_span(otel_context.get_current())
+    elif (run := _asker(tracker, scope, name, arguments)) is None:
+        outer = outer_context(scope)
         host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
         return ToolCall(host, None, outer, spec, name, arguments, host.principal)
     run.end_streams(only_paused=True)
@@ -209,28 +275,33 @@ def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arg
     return call
 
 
-def _asker_inside_tool(tracker: RunTracker, caller: ToolCall, name: str, arguments: Any) -> Run | None:
+def _asker_inside_tool(
+    tracker: RunTracker, scope: Scope, caller: ToolCall, name: str, arguments: Any
+) -> Run | None:
     """The run that asked for a tool, if it is one that began inside the tool that is calling."""
-    nested, asker = caller.nested.still_open(), hinted_run()
+    nested, asker = caller.nested.still_open(), hinted_run(scope)
     if nested and asker not in nested:
-        asker = tracker.inferred.for_tool(name, arguments, None)
+        asker = tracker.inferred.for_tool(
+            name, arguments, scope.principal.owner, sender_in(scope)._replace(hint=None)
+        )
     return asker if asker in nested else None
 
 
-def _asker(tracker: RunTracker, run: Run | None, name: str, arguments: Any) -> Run | None:
+def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run | None:
     """The run that asked for a tool: an inferred one that did, or else the run in scope."""
-    if run is not None and not run.nested.still_open():
+    if (run := scope.run) is not None and not run.nested.still_open():
         return run
-    if (hinted := hinted_run()) is not None:
+    if (hinted := hinted_run(scope)) is not None:
         hinted.end_streams(only_paused=True)
-    asker = tracker.inferred.for_tool(name, arguments, last_inferred.get())
+    asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
     is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
     return asker if is_usable else run
 
 
 def knows_tool(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> bool:
     """Whether the model was offered a tool of this name, or has asked for one."""
-    run = scope.run or tracker.inferred.for_tool(name, Snapshot(arguments).value, last_inferred.get())
+    owner = scope.principal.owner
+    run = scope.run or tracker.inferred.for_tool(name, Snapshot(arguments).value, owner, sender_in(scope))
     turn = scope.turn or (run and run.state.turn)
     if not turn:
         return False

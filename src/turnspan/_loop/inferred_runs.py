@@ -1,76 +1,42 @@
-"""Runs that no wrapper marks: finding the one that a request or a tool call continues."""
+"""Runs that no wrapper marks: finding the one that a request or a tool call continues.
 
-import bisect
-import threading
+Every key holds the run's owner, so work never finds a run of another user, conversation or agent.
+"""
+
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from opentelemetry import trace
-
-from turnspan import _grammar as grammar
+from turnspan._locks import RLock
 from turnspan._loop import match_keys
-from turnspan._loop.budgets import Spending
 from turnspan._loop.call_stack import running_functions
 from turnspan._loop.failures import looks_failed
+from turnspan._loop.growing_prompts import GrowingPrompts
 from turnspan._loop.machine.actions import Action, input_key
-from turnspan._loop.machine.history import common_prefix, insertion
 from turnspan._loop.machine.requests import has_history, prompt_text, task_of
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.turn import Turn
-from turnspan._loop.match_keys import HistoryPosition, Key
+from turnspan._loop.match_keys import HistoryPosition, Key, LatestMessages
+from turnspan._loop.match_state import RunMatchState, Sender
+from turnspan._loop.principal import Owner
 from turnspan._loop.run import Run
-from turnspan._model.records import Reply, Request, text_of
+from turnspan._model.records import Reply, Request, parts_of, text_of
 
 MOST_OPEN = 4096
 MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
 GRACE_SECONDS = 30.0  # for a run that has probably ended: its last call failed, or held code
 _MOST_COMPARED = 64
 _SHORTEST_TASK = 8
-_ONLY_WHILE_OPEN = ("tool", "retry", "line", "action")
-_text = attrgetter("text")
+_TOOL_KEYS = ("tool", "tool call", "task")
+_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "line", "prompt", "action")
 
 
-def _origin() -> tuple[int, int]:
-    """The current trace and thread."""
-    return trace.get_current_span().get_span_context().trace_id, threading.get_ident()
+class Found(NamedTuple):
+    """The run that a request continues, or, if it is not `certain`, one of several that fit equally."""
 
-
-class RunMatchState:
-    """What is kept of an inferred run to know its next request, even after it has ended."""
-
-    __slots__ = (
-        "conversation_id",
-        "expected_snippets",
-        "keys",
-        "line",
-        "origin",
-        "position",
-        "run",
-        "server_conversation",
-        "spent",
-        "text",
-    )
-
-    def __init__(self, run: Run) -> None:
-        self.run: Run | None = run  # None once it has ended
-        self.conversation_id = run.writer.identity.conversation_id
-        self.keys: list[Key] = []  # what the index lists it under
-        self.origin = (0, 0)  # the trace and thread of its last request
-        self.position = HistoryPosition(None, 0, 0, 0)
-        self.server_conversation: str | None = None
-        self.spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
-        self.text = ""  # its last prompt, if a scratchpad may be growing in that
-        self.expected_snippets: list[str] = []  # what that prompt will hold if it follows the last reply
-        self.line = ""  # the line of that reply which holds its action
-
-    def take_request(self, request: Request, position: HistoryPosition) -> None:
-        """Remember the run's latest request."""
-        self.origin, self.position = _origin(), position
-        self.server_conversation = request.server_conversation
-        self.text = "" if request.chained or request.tools else prompt_text(request)
+    match: RunMatchState
+    certain: bool = True
 
 
 class InferredRunIndex:
@@ -80,16 +46,16 @@ class InferredRunIndex:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._by_key: dict[Key, dict[RunMatchState, None]] = {}
-        self._by_text: list[RunMatchState] = []  # sorted by `text`
+        self._growing = GrowingPrompts()
         self._open: dict[Run, RunMatchState] = {}  # the least lately used first
         self._ended: dict[RunMatchState, None] = {}
 
-    def add(self, run: Run) -> RunMatchState:
+    def add(self, run: Run, *, began_mid_loop: bool = False) -> RunMatchState:
         """List a new run. If too many are open, end the one that has been idle longest."""
         with self._lock:
-            match = self._open[run] = RunMatchState(run)
+            match = self._open[run] = RunMatchState(run, began_mid_loop=began_mid_loop)
             oldest = next(iter(self._open)) if len(self._open) > MOST_OPEN else None
         if oldest is not None:
             oldest.end("evicted")
@@ -100,123 +66,146 @@ class InferredRunIndex:
         with self._lock:
             if (match := self._open.pop(run, None)) is None:
                 return
-            self._unlist_text(match)
-            if run.principal.guards:
-                match.spent = (run.spending, run.state.turn_count)
+            self._growing.discard(match)
+            match.spent = match.spending() if run.principal.guards else None
             match.run, match.text, match.line = None, "", ""
-            self._list(match, [key for key in match.keys if key[0] not in _ONLY_WHILE_OPEN])
+            self._list(match, [("ended", *key) for key in match.keys if key[0] not in _ONLY_WHILE_OPEN])
             if match.keys:
                 self._ended[match] = None
                 if len(self._ended) > MOST_REMEMBERED:
                     self._take(next(iter(self._ended)))
 
-    def claim(
-        self, request: Request, position: HistoryPosition, hint: RunMatchState | None
-    ) -> RunMatchState | None:
-        """Find the run that this request continues. No other request can then claim it."""
-        keys = match_keys.request_keys(request, position)
+    def claim(self, request: Request, position: HistoryPosition, sender: Sender) -> Found | None:
+        """Find the run that this request continues. If that is certain, no other request can claim it."""
         with self._lock:
+            hint = sender.likely_run
             if (
                 hint is not None
-                and hint.position.length == position.length > 0
+                and hint.position.length == position.length
                 and _reports_failure(hint, request)
             ):
-                return self._take(hint)
-            for key in keys:
-                if (candidates := self._by_key.get(key)) is None:
-                    continue
-                match = _choose(candidates, hint)
-                # An ended run is known less surely, since many conversations share an answer.
-                if match.run is not None or match is hint or _follows_up(key, request):
-                    return self._take(match)
-            if self._by_text and not request.chained:
-                return self._claim_by_text(prompt_text(request), position, hint)
-        return None
+                return Found(self._take(hint))
+            latest = LatestMessages(request)
+            candidates = next(filter(None, self._candidates(request, position, sender, latest)), ())
+            if retried := self._retried(position, sender):
+                # One user's second try is another's first, and its text cannot tell the two apart.
+                candidates = dict.fromkeys([*retried, *[match for match in candidates if match.run]])
+                match = sender.choose(candidates)
+            elif candidates:
+                evidence = [lambda m: m.is_quoted_in(latest), lambda m: m.has_results_in(latest)]
+                match = sender.choose(candidates, evidence)
+            else:
+                return None
+            return Found(next(iter(candidates)), certain=False) if match is None else Found(self._take(match))
 
-    def _claim_by_text(
-        self, text: str, position: HistoryPosition, hint: RunMatchState | None
-    ) -> RunMatchState | None:
-        """Find the run whose prompt has grown into `text`."""
-        conversation = position.conversation
-        if hint is not None and not (hint.expected_snippets and hint.position.conversation == conversation):
-            hint = None
-        for match in self._likely(text, hint):
-            if match.position.conversation == conversation and _grew(match, text, surely=match is hint):
-                return self._take(match)
-        return self._take(hint) if hint is not None and _grew_at_all(hint, text) else None
-
-    def _likely(self, text: str, hint: RunMatchState | None) -> Iterator[RunMatchState]:
-        """The runs that a prompt may have grown from, the likeliest first."""
-        listed = self._by_text
-        if len(listed) == 1:
-            yield listed[0]
+    def _candidates(
+        self, request: Request, position: HistoryPosition, sender: Sender, latest: LatestMessages
+    ) -> Iterator[Collection[RunMatchState]]:
+        """Groups of runs whose last reply the request may follow, the best fit first."""
+        hint = sender.hint
+        for key in match_keys.sure_keys(request, position):
+            yield self._open_or_ended(key, hint)
+        if request.chained:
             return
-        # In sorted order, the prompts that share the most with this one stand next to it.
-        at = bisect.bisect_right(listed, text, key=_text)
-        beside = listed[max(at - 1, 0) : at + 1]
-        nearest = hint if hint is not None and hint.text == beside[0].text else beside[0]
-        if text.startswith(nearest.text) and text.find(f"{nearest.line}\n", len(nearest.text)) >= 0:
-            yield nearest
-        parting = max([common_prefix(match.text, text) for match in beside])
-        window = match_keys.window(text, parting)
-        lines = set(map(str.strip, window.split("\n")))
-        closest = beside if hint is None else [hint, *beside]
-        quoted = [match for match in closest if match.line in lines]
-        for line in lines:
-            if holders := self._by_key.get(("line", line)):
-                quoted += islice(holders, _MOST_COMPARED)
-        # A history holds earlier replies too, so the run that has come furthest is tried first.
-        yield from sorted(quoted, key=lambda match: -len(match.text))
-        yield from [match for match in closest if match.expected_snippets[-1] in text]
-        if text.find("\n", parting, -1) >= 0:  # a reply and its observation take more than a line
-            near = listed[max(at - _MOST_COMPARED, 0) : at + 2]
-            yield from [match for match in reversed(near) if match.expected_snippets[-1] in window]
+        for earlier in match_keys.earlier_positions(request, position):
+            is_reworded = request.message(earlier.length)["role"] == "assistant"
+            alike = self._open_or_ended(("place", earlier), hint, with_ended=is_reworded)
+            # Many users may have come this far, and only the reply tells their runs apart.
+            if echoed := [match for match in alike if match.is_echoed_in(latest)]:
+                yield echoed
+            elif (likely := sender.likely_run) is not None and likely in alike:
+                yield [likely]
+            elif not is_reworded or position.owner.conversation_id is not None:
+                yield alike
+        for key in match_keys.reply_keys(request, position):
+            yield self._open_or_ended(key, hint, with_ended=key[0] != "trimmed")
+        if self._growing:
+            owner = position.owner
+            grown = self._growing.find(
+                prompt_text(request), owner, hint, lambda line: self._with(("line", owner, line))
+            )
+            if grown is not None:
+                yield self._with(_prompt_key(grown))
 
-    def for_tool(self, name: str, arguments: Any, hint: RunMatchState | None) -> Run | None:
-        """Find the open run that asked for this call of a wrapped tool."""
+    def _with(self, key: Key) -> Collection[RunMatchState]:
+        return self._by_key.get(key, ())
+
+    def _open_or_ended(
+        self, key: Key, hint: RunMatchState | None, *, with_ended: bool = True
+    ) -> list[RunMatchState]:
+        """The open runs under a key, or failing those the ended ones, which many conversations may share."""
+        still_open, ended = self._with(key), self._with(("ended", *key))
+        if with_ended and not still_open:
+            return list(ended)
+        return [*still_open, hint] if hint is not None and hint in ended else list(still_open)
+
+    def _retried(self, position: HistoryPosition, sender: Sender) -> list[RunMatchState]:
+        """The runs that this very request has been sent for before, and that may send it again."""
+        failed = self._with(("retry", position))
+        if position.owner.is_declared:
+            return list(failed)
+        # The same opening from elsewhere is as likely to be another person's first request.
+        return [match for match in failed if match is sender.likely_run or not match.is_at_opening]
+
+    def for_tool(self, name: str, arguments: Any, owner: Owner, sender: Sender) -> Run | None:
+        """Find the open run that asked for this call of a wrapped tool, or that this thread is serving."""
+        name, given, hint = name.casefold(), input_key(arguments), sender.likely_run
         with self._lock:
-            exact = self._by_key.get(("tool", name.casefold(), input_key(arguments)))
-            named = self._by_key.get(("tool", name.casefold()))
-            if exact:
-                return _choose(exact, hint).run
-            if named and (hint in named or len(named) == 1):
-                return _choose(named, hint).run
-            return None if hint is None else hint.run
+            askers = self._with(("tool call", owner, name, given))
+            if not askers and hint not in (named := self._with(("tool", owner, name))):
+                askers = [match for match in named if _asked_with(match, name, given)]
+            match = sender.choose(askers) if askers else hint
+            return None if match is None else match.run
 
-    def for_fresh_request(self, request: Request, position: HistoryPosition) -> Run | None:
+    def for_fresh_request(self, request: Request, owner: Owner, sender: Sender) -> Run | None:
         """Find the open run whose tool may be making this request, for when no hint has reached the tool."""
         if not self._open or has_history(request):
             return None
-        task, here = task_of(request), (_origin()[0], position.conversation)
+        task = task_of(request)
         with self._lock:
-            for match in self._askers_of(task):
-                run = match.run
-                is_here = (match.origin[0], match.position.conversation) == here
-                if run is not None and is_here and _may_have_sent(run, request, task):
-                    return run
+            for askers in self._askers_of(task, owner):
+                here = [match for match in askers if match.origin.trace_id == sender.origin.trace_id]
+                if here := [match for match in here if _may_have_sent(match, request, task)]:
+                    return None if (match := sender.choose(here)) is None else match.run
         return None
 
-    def _askers_of(self, task: str) -> Iterator[RunMatchState]:
+    def _askers_of(self, task: str, owner: Owner) -> Iterator[Iterable[RunMatchState]]:
         """The runs that gave a tool this very task, then those whose tool is on the stack and is quoted."""
-        yield from islice(self._by_key.get(("tool", None, task), ()), _MOST_COMPARED)
+        yield islice(self._with(("task", owner, task)), _MOST_COMPARED)
         for name in running_functions():
-            for match in islice(reversed(self._by_key.get(("tool", name), {})), _MOST_COMPARED):
-                if any(key[:2] == ("tool", None) and str(key[2]) in task for key in match.keys):
-                    yield match
+            named = islice(reversed(self._by_key.get(("tool", owner, name), {})), _MOST_COMPARED)
+            yield [m for m in named if any(key[0] == "task" and str(key[2]) in task for key in m.keys)]
+
+    def take_request(
+        self, match: RunMatchState, request: Request, position: HistoryPosition, sender: Sender
+    ) -> None:
+        """Remember a run's latest request, and where it came from."""
+        with self._lock:
+            self._growing.discard(match)
+            match.origin, match.position = sender.origin, position
+            match.server_conversation = request.server_conversation
+            match.text = "" if request.chained or request.tools else prompt_text(request)
+            other = sender.hint
+            if (
+                other is not None
+                and other.origin.worker == sender.origin.worker
+                and _are_strangers(match, other)
+            ):
+                match.shares_worker = other.shares_worker = True
 
     def tool_taken(self, run: Run) -> None:
         """List a run under only those of its actions that no tool call has claimed."""
         with self._lock:
             match, turn = self._open.get(run), run.state.turn
             if match is not None and turn is not None and match.keys:
-                self._list(
-                    match, [key for key in match.keys if key[0] != "tool"] + _tool_keys(turn.pending())
-                )
+                kept = [key for key in match.keys if key[0] not in _TOOL_KEYS]
+                self._list(match, kept + _tool_keys(match.position.owner, turn.pending()))
 
     def expect_retry(self, run: Run) -> None:
         """List a run whose last request failed under that same request."""
         with self._lock:
             if (match := self._open.get(run)) is not None:
+                self._growing.discard(match)
                 self._list(match, [("retry", match.position)])
 
     def expect_next(self, run: Run, turn: Turn, reply: Reply) -> None:
@@ -226,6 +215,8 @@ class InferredRunIndex:
             if (match := self._open.get(run)) is None:
                 return
             position = match.position
+            match.call_ids = frozenset([c["id"] for c in parts_of(reply.message, "tool_call") if c.get("id")])
+            match.expected_snippets = match_keys.expected_snippets(pending, turn.reply_text)
             keys = match_keys.expected_keys(position, reply, match.server_conversation)
             # The same opening again, after prose, is more likely another person's than a retry.
             is_opening_prose = turn.read_as is ReadAs.MAYBE_ANSWER and run.state.turn_count == 1
@@ -234,11 +225,10 @@ class InferredRunIndex:
             if pending and not pending[0].native:
                 keys += match_keys.action_keys(position, position.length, pending[0].name, pending[0].input)
             if match.text and not turn.answered and not any(action.native for action in pending):
-                match.expected_snippets = match_keys.expected_snippets(pending, turn.reply_text)
                 match.line = match_keys.line_with(turn.reply_text, match.expected_snippets[-1])
-                keys.append(("line", match.line))
-                bisect.insort(self._by_text, match, key=_text)
-            self._list(match, keys + _tool_keys(pending))
+                keys += [("line", position.owner, match.line), _prompt_key(match)]
+                self._growing.add(match)
+            self._list(match, keys + _tool_keys(position.owner, pending))
 
     def overdue(self, idle_timeout: float, *, impatient: bool = False) -> list[Run]:
         """The runs that have been idle too long. `impatient` adds those that are only having their grace."""
@@ -255,18 +245,12 @@ class InferredRunIndex:
     def _take(self, match: RunMatchState) -> RunMatchState:
         """Remove a run from under all its keys, and count it as just used."""
         self._list(match, [])
-        self._unlist_text(match)
+        self._growing.discard(match)
         self._ended.pop(match, None)
         if (run := match.run) is not None:
             self._open[run] = self._open.pop(run)
             run.active_at = time.monotonic()
         return match
-
-    def _unlist_text(self, match: RunMatchState) -> None:
-        if match.expected_snippets:
-            match.expected_snippets = []
-            first = bisect.bisect_left(self._by_text, match.text, key=_text)
-            del self._by_text[self._by_text.index(match, first)]
 
     def _list(self, match: RunMatchState, keys: list[Key]) -> None:
         for key in match.keys:
@@ -279,39 +263,41 @@ class InferredRunIndex:
             self._by_key.setdefault(key, {})[match] = None
 
 
-def _follows_up(key: Key, request: Request) -> bool:
-    """Whether a key is sure enough to tie a request to a run that has ended."""
-    if key[0] == "place":
-        assert isinstance(key[1], HistoryPosition)
-        return bool(request.message(key[1].length)["role"] == "assistant")
-    return key[0] != "trimmed"
+def _prompt_key(match: RunMatchState) -> Key:
+    """The key that runs share if they have the same prompt and have asked for the same action."""
+    return "prompt", match.position.owner, hash((match.text, *match.expected_snippets))
 
 
-def _choose(candidates: dict[RunMatchState, None], hint: RunMatchState | None) -> RunMatchState:
-    """Tell apart histories that are the same so far: by task, then by trace and thread."""
-    if hint is not None and hint in candidates:
-        return hint
-    if len(candidates) == 1:
-        return next(iter(candidates))
-    trace_id, thread = _origin()
-    latest = islice(reversed(candidates), _MOST_COMPARED)
-    return max(latest, key=lambda m: (m.origin[0] == trace_id, m.origin[1] == thread, m.run is not None))
-
-
-def _tool_keys(actions: Iterable[Action]) -> list[Key]:
+def _tool_keys(owner: Owner, actions: Iterable[Action]) -> list[Key]:
     keys: list[Key] = []
     for action in actions:
         name, values = action.name.casefold(), input_key(action.input)
-        keys += [("tool", name), ("tool", name, values)]
-        keys += [("tool", None, value.strip()) for value in values if len(value) >= _SHORTEST_TASK]
+        keys += [("tool", owner, name), ("tool call", owner, name, values)]
+        keys += [("task", owner, value.strip()) for value in values if len(value) >= _SHORTEST_TASK]
     return keys
 
 
-def _may_have_sent(run: Run, request: Request, task: str) -> bool:
+def _asked_with(match: RunMatchState, name: str, given: frozenset[str]) -> bool:
+    """Whether the run asked for this tool with some of these values. The loop may have added others."""
+    asked = [key[3] for key in match.keys if key[0] == "tool call" and key[2] == name]
+    return any(isinstance(values, frozenset) and values <= given for values in asked)
+
+
+def _are_strangers(first: RunMatchState, second: RunMatchState) -> bool:
+    """Whether these are two open runs, and neither was started by the other."""
+    one, other = first.run, second.run
+    return (
+        one is not None and other is not None and one not in (other, other.parent) and one.parent is not other
+    )
+
+
+def _may_have_sent(match: RunMatchState, request: Request, task: str) -> bool:
     """True if one of the run's tools may have sent the request.
 
     False if it offers the same tools, as another user's would, or repeats the run's own question.
     """
+    if (run := match.run) is None:
+        return False
     tools, messages = run.state.prompts.tools, run.state.history.messages
     if tools is not None and tools.wire == request.tools:
         return False
@@ -320,25 +306,10 @@ def _may_have_sent(run: Run, request: Request, task: str) -> bool:
 
 def _reports_failure(match: RunMatchState, request: Request) -> bool:
     """Whether the loop left a failed call out of the history, and added the error to the last message."""
-    if match.text or not match.keys or match.run is None:
+    if match.text or not (match.keys and request.items) or match.run is None:
         return False
     turn, messages = match.run.state.turn, match.run.state.history.messages
     if not (turn and turn.actions and messages):
         return False
     before, after = text_of(messages[-1]), text_of(request.message(len(request.items) - 1))
     return bool(before) and after.startswith(before) and looks_failed(after[len(before) :])
-
-
-def _grew(match: RunMatchState, text: str, *, surely: bool) -> bool:
-    """Whether `text` is the run's prompt with its last reply added. `surely`: it comes from the same task."""
-    if len(text) <= len(match.text) // 2:
-        return False
-    start, added, kept = insertion(match.text, text)
-    if not (added.strip() and all(match_keys.holds(added, snippet) for snippet in match.expected_snippets)):
-        return False
-    return kept or (len(text) - len(added) >= min(len(match.text) // 2, 200) and (surely or start >= 200))
-
-
-def _grew_at_all(match: RunMatchState, text: str) -> bool:
-    start, added, kept = insertion(match.text, text)
-    return kept and bool(added.strip()) and (start == len(match.text) or grammar.has_labels(added))

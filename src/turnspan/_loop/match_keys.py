@@ -8,6 +8,7 @@ from turnspan._loop.machine.actions import Action, input_key
 from turnspan._loop.machine.history import fingerprint
 from turnspan._loop.machine.prompts import SYSTEM_ROLES
 from turnspan._loop.machine.requests import last_reply
+from turnspan._loop.principal import Owner
 from turnspan._model.records import Message, Reply, Request, parts_of, text_of
 
 Key = tuple[Hashable, ...]
@@ -15,13 +16,14 @@ Key = tuple[Hashable, ...]
 _LOOKBACK = 8
 _SNIPPET = 48
 _MOST_TRIES = 64
+_SAID = ("content", "name", "arguments", "response")
 _BEFORE_PARTING, _AFTER_PARTING = 512, 8192
 
 
 class HistoryPosition(NamedTuple):
-    """Where a history stands: how it began, how long it is, and its last message."""
+    """Where a history stands: whose it is, how it began, how long it is, and its last message."""
 
-    conversation: str | None
+    owner: Owner
     opening: int
     length: int
     anchor: int
@@ -34,11 +36,11 @@ def _opening(request: Request) -> int:
     return 0
 
 
-def position_of(request: Request, conversation: str | None) -> HistoryPosition:
+def position_of(request: Request, owner: Owner) -> HistoryPosition:
     """Where a request's history stands."""
     length = len(request.items)
     return HistoryPosition(
-        conversation, _opening(request), length, fingerprint(request.message(length - 1)) if length else 0
+        owner, _opening(request), length, fingerprint(request.message(length - 1)) if length else 0
     )
 
 
@@ -57,50 +59,88 @@ def expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str
     echo = _echo([reply.message])
     keys: list[Key] = [
         ("exact", where, echo),
-        ("echo", where.conversation, where.opening, echo),
+        ("echo", where.owner, where.opening, echo),
         ("place", where),
-        ("trimmed", where.conversation, echo),
+        ("trimmed", where.owner, echo),
     ]
     if reply.id:
-        keys.append(("response", reply.id))
+        keys.append(("response", where.owner, reply.id))
     if server_conversation:
-        keys.append(("conversation", server_conversation))
+        keys.append(("conversation", where.owner, server_conversation))
     return keys
 
 
-def request_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
-    """The keys of the runs that a request may continue, from the surest to the least sure."""
+def _cut_at(request: Request, where: HistoryPosition, length: int) -> HistoryPosition:
+    """Where the request's history stood when it had only so many messages."""
+    return HistoryPosition(where.owner, where.opening, length, fingerprint(request.message(length - 1)))
+
+
+def _echo_in(request: Request, start: int, end: int) -> Hashable:
+    return _echo([request.message(position) for position in range(start, end)])
+
+
+def sure_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+    """The keys of a run that the request names, or whose whole history and reply it repeats."""
     if request.previous_response_id:
-        yield ("response", request.previous_response_id)
+        yield ("response", where.owner, request.previous_response_id)
     if request.server_conversation:
-        yield ("conversation", request.server_conversation)
-    yield ("retry", where)
-    if request.chained:
-        return
-
-    def before(position: int) -> HistoryPosition:
-        return HistoryPosition(
-            where.conversation, where.opening, position, fingerprint(request.message(position - 1))
-        )
-
-    start, end = last_reply(request)
-    echo = _echo([request.message(position) for position in range(start, end)]) if end else None
+        yield ("conversation", where.owner, request.server_conversation)
+    start, end = (0, 0) if request.chained else last_reply(request)
     if start:
-        yield ("exact", before(start), echo)
-    # The loop rewrote the reply, or left it out.
-    for position in range(where.length - 1, max((start if end else where.length) - _LOOKBACK, 0), -1):
-        yield ("place", before(position))
+        yield ("exact", _cut_at(request, where, start), _echo_in(request, start, end))
+
+
+def earlier_positions(request: Request, where: HistoryPosition) -> Iterator[HistoryPosition]:
+    """Where a run may have stood, if the loop has reworded its reply or left it out. Latest first."""
+    start, end = last_reply(request)
+    for length in range(where.length - 1, max((start if end else where.length) - _LOOKBACK, 0), -1):
+        yield _cut_at(request, where, length)
+
+
+def reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+    """The keys of a run whose reply the request repeats, though the history before that has changed."""
+    start, end = last_reply(request)
     if end:
-        yield ("echo", where.conversation, where.opening, echo)
-        yield ("trimmed", where.conversation, echo)
+        echo = _echo_in(request, start, end)
+        yield ("echo", where.owner, where.opening, echo)
+        yield ("trimmed", where.owner, echo)
         calls = [call for at in range(start, end) for call in parts_of(request.message(at), "tool_call")]
         if calls:
             yield from action_keys(where, start, calls[0]["name"], calls[0].get("arguments"))
 
 
+class LatestMessages:
+    """The end of a request, where its run's last reply and results are. It is read only when asked."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._read: tuple[str, frozenset[str]] | None = None
+
+    @property
+    def text(self) -> str:
+        """All that the messages say, with the names and arguments of their calls."""
+        return self._read_once()[0]
+
+    @property
+    def call_ids(self) -> frozenset[str]:
+        """The ids of their native tool calls."""
+        return self._read_once()[1]
+
+    def _read_once(self) -> tuple[str, frozenset[str]]:
+        if self._read is None:
+            request, length = self._request, len(self._request.items)
+            start, end = last_reply(request)
+            first = max((start if end else length) - _LOOKBACK, 0)
+            parts = [part for at in range(first, length) for part in request.message(at)["parts"]]
+            said = [str(part[key]) for part in parts for key in _SAID if key in part]
+            ids = [part["id"] for part in parts if part["type"] == "tool_call" and part.get("id")]
+            self._read = "\n".join(said), frozenset(ids)
+        return self._read
+
+
 def action_keys(where: HistoryPosition, position: int, name: str, arguments: Any) -> list[Key]:
     """The keys for a loop that sends an action back as a native call, and rewords the message before it."""
-    action = (where.conversation, position, hash((name, input_key(arguments))))
+    action = (where.owner, position, hash((name, input_key(arguments))))
     # Early on, the message that is reworded is the opening itself.
     return [("action", *action, where.opening), *([("action", *action)] if position <= 2 else [])]
 

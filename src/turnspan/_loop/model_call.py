@@ -10,6 +10,7 @@ from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
 from turnspan._formats.cost import call_cost
 from turnspan._loop import budgets, scope
+from turnspan._loop.claims import Claim
 from turnspan._loop.enforcement import admit_answer, enforce
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
@@ -85,6 +86,7 @@ class ModelCall:
         self.first_chunk_at: int | None = None
         self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
         self.refusal: Blocked | None = None  # of the answer in its reply
+        self.claim: Claim | None = None  # its hold on the guards' budgets
         self._index = tracker.inferred
         self._placement = placement
         self._stream: OpenStream | None = None
@@ -98,6 +100,11 @@ class ModelCall:
         return self._finishing.locked()
 
     @property
+    def turn(self) -> Turn | None:
+        """The turn that it belongs to."""
+        return self._placement.turn
+
+    @property
     def _replying_turn(self) -> Turn | None:
         return None if self._placement.role is CallRole.SIDE else self._placement.turn
 
@@ -105,6 +112,8 @@ class ModelCall:
         """The reply is still to be read. The run may end `stream` if the program leaves it."""
         self._stream = stream
         self.run.streams[stream] = self._placement.turn
+        if self.claim is not None:
+            self.claim.stream = stream
 
     def adopt(self, request: Request) -> None:
         """Describe the call again, by a request that knows more: a client's, inside an `llm` function."""
@@ -129,6 +138,8 @@ class ModelCall:
                 end.reply = read_message(
                     good_reply.message, self._placement.cue, offered, run.settings.parser
                 )
+        if self.claim is not None:
+            self.claim.release()
         afterwards = None
         with run.changing() as state:
             with contained("reading a reply"):
@@ -210,7 +221,7 @@ class ModelCall:
         if run.principal.guards:
             run.answer_was_checked(turn)
             try:
-                with scope.Activation(scope.for_answer_check(), run.writer.span.context):
+                with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
                     enforce(admit_answer(run, turn.facts.answer))
             except Blocked as refusal:
                 self.refusal = refusal

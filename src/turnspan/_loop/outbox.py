@@ -1,10 +1,10 @@
 """Work that is put in order under a run's lock, and done after that lock is released."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 
 from turnspan._faults import contained
+from turnspan._locks import Lock
 
 
 class Outbox:
@@ -17,7 +17,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], None]] = deque()
-        self._working = threading.Lock()
+        self._working = Lock()
 
     def add(self, job: Callable[[], None]) -> None:
         """Queue a job for the next `drain`."""

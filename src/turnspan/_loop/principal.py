@@ -6,57 +6,111 @@ from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Grant
 from turnspan._loop.budgets import GuardInForce, Spending
 from turnspan._loop.specs import AgentSpec
+from turnspan._workers import Worker, current_worker
 
 Item = TypeVar("Item")
+
+
+class Owner(NamedTuple):
+    """Whose work it is. Work joins an inferred run only if both have the same owner."""
+
+    user_id: str | None
+    conversation_id: str | None
+    agent: object  # stands for the call of an `@agent` that the work was begun in, if any
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the program has said whose work it is."""
+        return self != (None, None, None)
 
 
 class Principal(NamedTuple):
     """The user, conversation, grants and guards in force. It never changes, and travels with the work.
 
-    It holds only what the program declared. Work may do what every one of its grants allows, and must pass
-    every one of its guards.
+    It holds only what the program declared round the work: a run that is found by inference lends no grant.
+    Work may do what every one of its grants allows, and must pass every one of its guards.
     """
 
     user_id: str | None = None
     conversation_id: str | None = None
+    agent: object = None  # see `Owner`
     context_grants: tuple[Grant, ...] = ()  # from `context` blocks
     agent_grants: tuple[Grant, ...] = ()  # from the nearest `@agent` that declares permissions
+    ceilings: tuple[
+        Grant, ...
+    ] = ()  # another user's, who started this worker: they narrow, and grant nothing
     guards: tuple[GuardInForce, ...] = ()
     is_checking: bool = False  # inside a guard's check of an answer, which must not guard itself
+    user_named_in: Worker | None = None
     outer: "Principal | None" = None  # what held outside the innermost `context` block
+
+    @property
+    def owner(self) -> Owner:
+        """Whose work this is."""
+        return Owner(self.user_id, self.conversation_id, self.agent)
 
     @property
     def grants(self) -> tuple[Grant, ...]:
         """Every source of permissions, once."""
-        return _union(self.agent_grants, self.context_grants)
+        own = _union(self.agent_grants, self.context_grants)
+        return own and _union(own, self.ceilings)
+
+    def differs_from(self, other: "Principal") -> bool:
+        """Whether the two declare different users, or different conversations."""
+        pairs = ((self.user_id, other.user_id), (self.conversation_id, other.conversation_id))
+        return any(ours and theirs and ours != theirs for ours, theirs in pairs)
+
+    def is_left_by_another(self, user_id: str | None) -> bool:
+        """Whether this came along from the thread or task of a user other than `user_id`.
+
+        That is so in a shared worker that happened to be started during someone's request.
+        """
+        return (
+            bool(user_id and self.user_id)
+            and user_id != self.user_id
+            and self.user_named_in != current_worker()
+        )
 
     def in_context(
         self, user_id: str | None, conversation_id: str | None, grant: Grant | None
     ) -> "Principal":
         """The principal inside a `context` block."""
-        return self._replace(
-            user_id=user_id or self.user_id,
-            conversation_id=conversation_id or self.conversation_id,
-            context_grants=self.context_grants if grant is None else _union(self.context_grants, (grant,)),
+        base = self._before_its_user() if self.is_left_by_another(user_id) else self
+        return base._replace(
+            user_id=user_id or base.user_id,
+            conversation_id=conversation_id or base.conversation_id,
+            context_grants=base.context_grants if grant is None else _union(base.context_grants, (grant,)),
+            user_named_in=current_worker() if user_id else base.user_named_in,
             outer=self,
         )
 
-    def working_for(self, run: "Principal") -> "Principal":
-        """The principal of work that is done here for a run: the limits of both apply."""
-        if run is self:
-            return self
-        return self._replace(
-            agent_grants=_union(run.grants, self.agent_grants), guards=_union(run.guards, self.guards)
-        )
+    def _before_its_user(self) -> "Principal":
+        """What held before the user was named, with the limits that have been added since."""
+        base: Principal | None = self
+        while base is not None and base.user_id is not None:
+            base = base.outer
+        ceilings = _union(self.grants, self.ceilings)
+        return (base or Principal())._replace(agent=None, ceilings=ceilings, guards=self.guards)
 
-    def for_run(self, spec: AgentSpec, general: Guard | None, spending: Spending) -> "Principal":
+    def working_for(self, run: "Principal") -> "Principal":
+        """The principal of work that is done here for a run: that run's guards apply as well."""
+        return self if run.guards is self.guards else self._replace(guards=_union(run.guards, self.guards))
+
+    def for_run(
+        self, spec: AgentSpec, general: Guard | None, spending: Spending, *, is_agent: bool
+    ) -> "Principal":
         """The principal of a run that starts here. `general` is the `guard` setting, for a top-level run."""
         general = None if self.is_checking else general
         own = [GuardInForce(guard, spending) for guard in dict.fromkeys((general, spec.guard)) if guard]
         return self._replace(
+            agent=object() if is_agent else self.agent,
             agent_grants=self.agent_grants if spec.permissions is None else (spec.permissions,),
             guards=(*[held for held in self.guards if held.guard is not general], *own),
         )
+
+    def for_answer_check(self) -> "Principal":
+        """The principal of a guard's check of an answer: the same user, free of the run and its guards."""
+        return self._replace(agent=None, agent_grants=(), guards=(), is_checking=True)
 
 
 def _union(first: tuple[Item, ...], second: tuple[Item, ...]) -> tuple[Item, ...]:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 from turnspan._faults import contained
+from turnspan._locks import RLock
 from turnspan._threads import join_briefly, start_thread
 
 _collecting_thread: int | None = None
@@ -37,7 +38,7 @@ class Reaper:
         self._interval = interval
         self._sweep = sweep
         self._postponed: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._working = threading.RLock()
+        self._working = RLock()
         self._stopped = threading.Event()
         self._started = False
         self._thread: threading.Thread | None = None

@@ -1,7 +1,6 @@
 """`Run`: a run in progress. It joins the state machine to threads, streams and spans."""
 
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,8 @@ from typing import Any, Protocol
 from opentelemetry.context import Context
 
 from turnspan._faults import contained
-from turnspan._loop.budgets import Spending
+from turnspan._locks import RLock
+from turnspan._loop.budgets import Spending, note_unwrapped_tool
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import Interruption
@@ -102,9 +102,10 @@ class Run:
         self.nested = NestedRuns()
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
+        self.llm_functions_called = 0  # such a call may be under way before its turn has opened
         self._listener = listener
         # Reentrant, since a signal handler or a finalizer may interrupt the thread that holds it.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._outbox = Outbox()
         self._answer_is_in_stream = False
         self._checked_turn: Turn | None = None
@@ -139,7 +140,19 @@ class Run:
 
     def _queue_closed_turns(self) -> None:
         for turn in self.state.take_closed():
-            self._outbox.add(partial(write_turn, self.writer, turn, self.principal.grants))
+            self._outbox.add(partial(self._write_turn, turn))
+
+    def _write_turn(self, turn: Turn) -> None:
+        if guards := self.principal.guards:
+            for name in turn.unwrapped_tools():
+                note_unwrapped_tool(guards, name)
+        write_turn(self.writer, turn, self.principal.grants)
+
+    def _write_end(self, ending: Ending, now: int, result: Any, error: BaseException | None) -> None:
+        # A guard's own run lists what the runs nested in it could not enforce, unless it is over by then.
+        inherited = [held.spending for held in self.principal.guards] if self.parent is None else []
+        unmeasured = self.spending.unmeasured.union(*[spending.unmeasured for spending in inherited])
+        write_run(self.writer, self.state, ending, now, result, error, sorted(unmeasured))
 
     def wait_until_written(self, timeout: float) -> bool:
         """Wait for spans that another thread is writing. False if time runs out."""
@@ -222,8 +235,7 @@ class Run:
             ending = state.on_end(now, reason, result, error, interruption)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
-            unmeasured = sorted(self.spending.unmeasured)
-            self.write_later(partial(write_run, self.writer, state, ending, now, result, error, unmeasured))
+            self.write_later(partial(self._write_end, ending, now, result, error))
             self.write_later(partial(self._listener.run_written, self))
 
     def _note_unchecked_answer(self, ending: Ending) -> None:
@@ -235,6 +247,6 @@ class Run:
             self.spending.unmeasured.add("check_answer")
 
     def after_fork(self) -> None:
-        """In a forked child, drop the run: it is the parent's to end, and its lock may be held for good."""
-        self._lock, self._outbox, self.streams = threading.RLock(), Outbox(), {}
+        """In a forked child, drop the run, which is the parent's to end."""
+        self._outbox, self.streams = Outbox(), {}
         self.state.on_fork()

@@ -9,8 +9,8 @@ from opentelemetry.context import Context
 from turnspan._loop.principal import Principal
 
 if TYPE_CHECKING:  # decorators import this module, and must not load the rest
-    from turnspan._loop.inferred_runs import RunMatchState
     from turnspan._loop.machine.turn import Turn
+    from turnspan._loop.match_state import RunMatchState
     from turnspan._loop.run import Run
     from turnspan._loop.tool_call import ToolCall
     from turnspan._model.records import Request, Usage
@@ -34,6 +34,11 @@ class Scope(NamedTuple):
     turn: "Turn | None" = None  # only one that a `turn()` block marks
     tool: "ToolCall | None" = None
     llm: LlmFunction | None = None
+    # The scope of another user or conversation, which a `context` block has stepped out of.
+    left: "Scope | None" = None
+    is_still_inside: bool = (
+        False  # that run is the caller all the same, and not a leftover on a shared worker
+    )
 
 
 EMPTY = Scope()
@@ -45,16 +50,24 @@ last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_in
 
 
 def live() -> Scope:
-    """The current scope, less a run that has ended, as in a thread that outlived it. Its limits stay."""
+    """The current scope, less a run that work here cannot join. Its limits stay.
+
+    That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
+    """
     scope = current.get()
-    if scope.run is not None and scope.run.ended:
-        return Scope(scope.principal, llm=scope.llm)
+    run = scope.run or (scope.tool and scope.tool.run)
+    if run is None:
+        return scope
+    if run.ended:
+        return Scope(scope.principal, llm=scope.llm, left=scope.left)
+    if scope.principal is not run.principal and scope.principal.differs_from(run.principal):
+        return Scope(scope.principal, llm=scope.llm, left=scope, is_still_inside=True)
     return scope
 
 
 def for_answer_check() -> Scope:
-    """The scope in which a guard checks an answer: outside the run, and free of its guards."""
-    return Scope(Principal(is_checking=True))
+    """The scope in which a guard checks an answer: the same user's, outside the run and its guards."""
+    return Scope(current.get().principal.for_answer_check())
 
 
 class Activation:

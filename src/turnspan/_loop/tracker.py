@@ -75,10 +75,14 @@ class RunTracker:
     ) -> Run:
         """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
         settings, spending = self.settings, Spending()
-        if parent is None:
-            principal = principal.for_run(spec, settings.guard, spending)
-        else:
-            principal = principal.working_for(parent.principal).for_run(spec, None, spending)
+        # With no part in the guarded run that it came from, it would otherwise have no limit on its turns.
+        takes_over = parent is None or (
+            kind is not RunKind.WRAPPED and principal.differs_from(parent.principal)
+        )
+        general = settings.guard if parent is None else None
+        principal = principal if parent is None else principal.working_for(parent.principal)
+        principal = principal.for_run(spec, general, spending, is_agent=kind is RunKind.WRAPPED)
+        budget = partial(over_budget, principal.guards, spending, takes_over=takes_over)
         inherited = None if parent is None else parent.writer.identity.conversation_id
         identity = RunIdentity(
             kind, spec.name, principal.user_id, principal.conversation_id or inherited or conversation_id
@@ -102,7 +106,7 @@ class RunTracker:
             settings.full_history,
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
-            over_budget=partial(over_budget, principal.guards, spending) if principal.guards else None,
+            over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, self)

@@ -69,6 +69,8 @@ def _wrap_request(runtime: Runtime, library: str, original: Any) -> Any:
     @functools.wraps(original)
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         sending = _ClientRequest(runtime, library, self, options)
+        if (exchange := sending.exchange()) is not None:
+            sending.trace(exchanges.begin(runtime, exchange), exchange.body)
         try:
             if (recorded := sending.recorded_reply()) is None:
                 result = original(self, cast_to, options, *args, **kwargs)
@@ -89,6 +91,8 @@ def _wrap_async_request(runtime: Runtime, library: str, original: Any) -> Any:
     @functools.wraps(original)
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         sending = _ClientRequest(runtime, library, self, options)
+        if (exchange := sending.exchange()) is not None:
+            sending.trace(await exchanges.begin_async(runtime, exchange), exchange.body)
         try:
             if (recorded := sending.recorded_reply()) is None:
                 result = await original(self, cast_to, options, *args, **kwargs)
@@ -139,13 +143,16 @@ class _ClientRequest:
         self._runtime, self._library, self._client, self._options = runtime, library, client, options
         self._before_parsing: list[Any] = []  # the reply as it was before the program's own parser saw it
         self._traced: TracedRequest | None = None
-        if (exchange := self._exchange()) is not None:
-            self._traced = exchanges.begin(runtime, exchange)
-            if self._traced is not None:
-                with contained("preparing a request"):
-                    self._prepare(self._traced, exchange.body)
 
-    def _exchange(self) -> Exchange | None:
+    def trace(self, traced: TracedRequest | None, body: Body) -> None:
+        """Take the model call that was begun for the request, if one was."""
+        self._traced = traced
+        if traced is not None:
+            with contained("preparing a request"):
+                self._prepare(traced, body)
+
+    def exchange(self) -> Exchange | None:
+        """The request in neutral terms, if it has a JSON body."""
         options = self._options
         with contained("reading a request"):
             if not self._runtime.stopped and type(body := options.json_data) is dict:

@@ -68,6 +68,7 @@ class RunState:
         self._sealed: list[Turn] = []
         self._closed: list[Turn] = []
         self._last_turn_end = 0
+        self._overlapping_calls = 0  # they share a turn, but each counts as one against a guard's limit
 
     @property
     def is_inferred(self) -> bool:
@@ -92,7 +93,8 @@ class RunState:
         """The loop calls the model. Raises `Blocked` if a guard's budget is used up."""
         turn = self.turn_for(marked)
         if turn is not None and turn.calls_in_flight and not (turn.replied and has_history(request)):
-            self._require_budget(turn, now)
+            self._require_budget(turn, now, extra_turns=1)
+            self._overlapping_calls += 1
             return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
         is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
         if turn is not None and is_fresh:
@@ -291,8 +293,8 @@ class RunState:
         over_budget = self.options.over_budget
         return None if over_budget is None else over_budget(turn_index, self._checker.repeats.count)
 
-    def _require_budget(self, turn: Turn, now: int) -> None:
-        if (refusal := self._refusal(turn.facts.index)) is not None:
+    def _require_budget(self, turn: Turn, now: int, *, extra_turns: int = 0) -> None:
+        if (refusal := self._refusal(turn.facts.index + self._overlapping_calls + extra_turns)) is not None:
             turn.refusal, turn.replied_at = refusal, now
             raise refusal
 

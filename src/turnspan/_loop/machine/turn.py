@@ -102,6 +102,12 @@ class Turn:
         """The actions that are not yet known to have run."""
         return [action for action in self.actions if not action.ran and action.observation is None]
 
+    def unwrapped_tools(self) -> list[str]:
+        """The tools that the loop ran with no wrapper round them, or may have, if the run stopped there."""
+        unseen = [action for action in self.actions if not action.ran and action.known is not False]
+        has_wrappers = bool(wrapped_tools.dispatchers)
+        return [a.name for a in unseen if a.is_inferred or not (has_wrappers or a.name in wrapped_tools)]
+
     def knows(self, name: str) -> bool | None:
         """Whether a tool of this name exists. None if nothing says which tools do."""
         if self.tools is not None:

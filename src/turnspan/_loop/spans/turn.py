@@ -36,7 +36,7 @@ def write_turn(writer: RunWriter, turn: Turn, grants: Sequence[Grant]) -> None:
         if writer.capture.is_watched:
             _write_setup(writer, turn, data)
             _write_exchange(writer, turn, data)
-            _write_permissions(writer, turn, data, grants)
+            _write_permissions(writer, turn, data, grants if spans.grants is None else spans.grants)
             _write_rest(writer, turn, data)
     children, spans.finished = spans.finished or [], None
     writer.recorder.end(spans.span, end, chained=writer.capture.is_watched)

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from opentelemetry.context import Context
 
+from turnspan._checks.permissions import Grant
 from turnspan._export.destinations import Route
 from turnspan._export.spans import OpenSpan, Recorder, new_id
 from turnspan._loop.machine.actions import Action
@@ -59,6 +60,7 @@ class TurnSpans:
 
     span: OpenSpan
     finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
+    grants: tuple[Grant, ...] | None = None  # in an inferred run, those in force at its request
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
 
 

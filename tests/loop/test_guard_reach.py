@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from greenlet import greenlet
 from support.loops import ask, lookup, native_loop, text_loop
 from support.model import Model
 from support.wire import call
@@ -188,3 +189,16 @@ def test_silence_means_enforced(traced, caplog):
 
     assert "react.guard.unmeasured" not in traced.spans().runs[0]
     assert caplog.text == ""
+
+
+def test_a_guard_follows_a_bare_greenlet(traced):
+    refund = turnspan.tool(lambda: "refunded", name="refund")
+
+    def in_greenlet():
+        with turnspan.context(user_id="alice"):
+            return refund()
+
+    with pytest.raises(Blocked):
+        turnspan.agent(lambda: greenlet(in_greenlet).switch(), guard=Guard(allow=[]))()
+    spans = traced.spans()
+    assert spans.tools[0]["react.run.id"] == spans.runs[0]["react.run.id"]

@@ -145,7 +145,7 @@ def call_deferred(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
         return call_plain(begin, lambda: inner, (), {})
     if type(inner) is not CoroutineType:
         # A generator belongs where it was made, not wherever it is first read.
-        begin = functools.partial(_within, Activation(scope.current.get(), otel_context.get_current()), begin)
+        begin = functools.partial(_within, Activation(scope.in_force(), otel_context.get_current()), begin)
     return _drive(inner, _Held(inner), begin)
 
 
@@ -301,7 +301,7 @@ class _Untraced(CallHooks):
     """Hooks that do nothing, for an async generator, which has no `yield from` with which to step aside."""
 
     def __init__(self) -> None:
-        self.activation = Activation(scope.current.get(), otel_context.get_current())
+        self.activation = Activation(scope.in_force(), otel_context.get_current())
 
     def finish(self, result: Any) -> None:
         """There is no span to end."""

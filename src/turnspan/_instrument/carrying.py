@@ -18,7 +18,7 @@ from turnspan._patching import Patches
 def is_anything_in_force() -> bool:
     """Whether the running code has a run, a user, a grant or a guard that its work must take along."""
     hint = scope.last_inferred.get()
-    return scope.current.get() != scope.EMPTY or (hint is not None and hint.run is not None)
+    return scope.in_force() != scope.EMPTY or (hint is not None and hint.run is not None)
 
 
 class Origin:
@@ -30,7 +30,7 @@ class Origin:
     __slots__ = ("_context", "_hint", "_is_empty", "_scope")
 
     def __init__(self) -> None:
-        self._scope, self._hint = scope.current.get(), scope.last_inferred.get()
+        self._scope, self._hint = scope.in_force(), scope.last_inferred.get()
         self._context = otel_context.get_current()
         self._is_empty = not is_anything_in_force()
 

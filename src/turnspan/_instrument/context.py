@@ -25,7 +25,7 @@ class context:
         self._grant = as_grant(permissions)
 
     def __enter__(self) -> Self:
-        here = scope.current.get()
+        here = scope.in_force()
         inside = here.principal.in_context(self._user_id, self._conversation_id, self._grant)
         is_leftover = here.principal.is_left_by_another(self._user_id)
         scope.current.set(scope.Scope(inside, left=here) if is_leftover else here._replace(principal=inside))
@@ -33,7 +33,7 @@ class context:
 
     def __exit__(self, *_: object) -> None:
         # No token is kept, so one instance can serve many tasks, and a generator may close elsewhere.
-        here = scope.current.get()
+        here = scope.in_force()
         if here.left is not None and not here.is_still_inside and here.left.principal is here.principal.outer:
             scope.current.set(here.left)
         elif here.principal.outer is not None:

@@ -103,7 +103,7 @@ class TurnHandle:
         approval = notes.Approval(approved in _APPROVALS, None if by is None else _text(by))
         self._note(approval)
         is_recorded = self._turn is not None and not self._turn.closed
-        if is_recorded and (tool := scope.current.get().tool) is not None and not tool.ended:
+        if is_recorded and (tool := scope.in_force().tool) is not None and not tool.ended:
             write_approval(tool.span.data, approval, self._run.sanitizer)
 
     def usage(
@@ -120,7 +120,7 @@ class TurnHandle:
                 None if output_tokens is None else int(output_tokens),
                 cost=None if cost_usd is None else float(cost_usd),
             )
-            if (function_call := scope.current.get().llm) is not None:
+            if (function_call := scope.in_force().llm) is not None:
                 function_call.set_usage(usage, model)
             else:
                 self._add_usage(usage, model)

@@ -74,8 +74,8 @@ def _patch_process(patches: Patches, context: Any) -> None:
 
 @contextmanager
 def _starting_workers(pool: Any) -> Iterator[None]:
-    _started_by.setdefault(pool, scope.current.get().principal)
-    token = _starter.set(Origin() if _started_by[pool] is scope.current.get().principal else None)
+    _started_by.setdefault(pool, scope.in_force().principal)
+    token = _starter.set(Origin() if _started_by[pool] is scope.in_force().principal else None)
     try:
         with outside_any_run():
             yield
@@ -93,7 +93,7 @@ def _run_for_starter(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 def _hand_over(pool: Any, function: Any) -> Any:
     """The job to send to a pool of processes."""
     note_handover()
-    principal = scope.current.get().principal
+    principal = scope.in_force().principal
     is_starter = principal != scope.EMPTY.principal and _started_by.get(pool, principal) is principal
     return functools.partial(_run_for_starter, function) if is_starter and callable(function) else function
 

@@ -1,5 +1,6 @@
 """Where the running code stands: for whom, and in which run, turn and tool."""
 
+import sys
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -49,12 +50,22 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
 
 
+def in_force() -> Scope:
+    """The current scope. A bare greenlet starts with no context, so it has that of the one that made it."""
+    scope = current.get(None)
+    if scope is None and (getcurrent := getattr(sys.modules.get("greenlet"), "getcurrent", None)):
+        greenlet = getcurrent()
+        while scope is None and (greenlet := greenlet.parent) is not None:
+            scope = None if greenlet.gr_context is None else greenlet.gr_context.get(current)
+    return EMPTY if scope is None else scope
+
+
 def live() -> Scope:
     """The current scope, less a run that work here cannot join. Its limits stay.
 
     That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
     """
-    scope = current.get()
+    scope = in_force()
     run = scope.run or (scope.tool and scope.tool.run)
     if run is None:
         return scope
@@ -67,7 +78,7 @@ def live() -> Scope:
 
 def for_answer_check() -> Scope:
     """The scope in which a guard checks an answer: the same user's, outside the run and its guards."""
-    return Scope(current.get().principal.for_answer_check())
+    return Scope(in_force().principal.for_answer_check())
 
 
 class Activation:

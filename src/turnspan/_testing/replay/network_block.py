@@ -25,7 +25,7 @@ def install(
 
     def connecting(address: Any) -> None:
         place = tuple(map(_text, address[:2])) if type(address) is tuple else (_text(address),)
-        if scope.current.get().llm is not None:
+        if scope.in_force().llm is not None:
             refuse(
                 f"a function wrapped with llm connects to {':'.join(place)} by itself, where the "
                 "recording has a call of the openai or anthropic client"

@@ -118,7 +118,7 @@ def test_a_secret_is_masked_in_escaped_text_that_is_not_whole_json(place):
         ("use Basic YWRhOmh1bnRlcjI= here", "use Basic § here"),
         ("password: correct horse battery\nport: 1", "password: §\nport: 1"),
         ("PASSWORD=a&b;c,d!", "PASSWORD=§"),
-        ("PASSWORD=Tr(ub[4)", "PASSWORD=§)"),
+        ("PASSWORD=Tr(ub[4)", "PASSWORD=§"),
         ("mysql://ada:p@ss#1@db/x", "mysql://ada:§@db/x"),
         ("x password='a \\' b' y", "x password='§' y"),
         ('x {"password": "a \\" b", "n": 1}', 'x {"password": "§", "n": 1}'),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from .keys import is_secret_key
+from .labels import is_secret_key
 from .masking import MASK, MAX_PASSES, is_json, json_with_masks, with_masks
 from .personal import PERSONAL, personal_spans
 from .secrets import without_secrets

@@ -15,6 +15,10 @@ MAX_PASSES = 5
 decoder = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
 def with_masks(text: str, spans: list[Span]) -> str:
     """Replace each range of the text with a mask."""
     if MASK in text:  # so that a pattern that matches part of a mask changes nothing

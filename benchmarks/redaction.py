@@ -26,7 +26,7 @@ redact = Redactor(["secrets"])
 
 
 def labelled_secrets(name):
-    """Each row's kind, text and secret. They are stored in pieces, so that no scanner takes one for a leak."""
+    """Each row's kind, text and secret. They are stored in pieces, which no scanner takes for a leak."""
     rows = map(json.loads, (HERE / "secrets" / f"{name}.jsonl").read_text("utf-8").splitlines())
     return [(row["kind"], "".join(row["text"]), "".join(row["secret"])) for row in rows]
 

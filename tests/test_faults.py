@@ -62,7 +62,7 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
 @pytest.mark.parametrize(
     ("stage", "target"),
     [
-        ("the price lookup", "turnspan._loop.model_call.call_cost"),
+        ("the price lookup", "turnspan._loop.bills.call_cost"),
         ("reading a reply", "turnspan._grammar.read_reply"),
         ("reading a reply", "turnspan._loop.model_call.read_message"),
         ("reading a request", "turnspan._loop.spans.chat.ChatSpan._write_input"),

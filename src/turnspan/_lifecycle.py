@@ -60,7 +60,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     A bad setting raises `ValueError` and leaves everything as it was.
     """
     from turnspan import _settings
-    from turnspan._instrument import greenlets, processes, responses, targets, threads, transports
+    from turnspan._instrument import greenlets, logs, processes, responses, targets, threads, transports
     from turnspan._loop import reaper
     from turnspan._runtime import Runtime
 
@@ -83,6 +83,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         try:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
             transports.install(runtime)
+            logs.install(runtime.patches)
             for carrier in (threads, greenlets, processes, responses):
                 carrier.install(runtime.patches)
             targets.apply_settings(runtime)

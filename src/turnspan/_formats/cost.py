@@ -45,6 +45,16 @@ class Rates:
         return round(millionths / 1e6 + self.request, 12)
 
 
+def own_rates(models: tuple[str | None, ...], own_prices: Mapping[str, Rates]) -> Rates | None:
+    """The user's rates for one of these models: by its exact name, else by a pattern."""
+    if not own_prices:
+        return None
+    named = [model for model in models if model]
+    exact = (own_prices[model] for model in named if model in own_prices)
+    matched = (rates for key, rates in own_prices.items() for model in named if fnmatchcase(model, key))
+    return next(exact, None) or next(matched, None)
+
+
 def call_cost(
     usage: Usage,
     models: tuple[str | None, ...],
@@ -57,12 +67,8 @@ def call_cost(
         return usage.cost
     if usage.input is None or usage.output is None:
         return None
-    if own_prices:
-        named = [model for model in models if model]
-        exact = (own_prices[model] for model in named if model in own_prices)
-        matched = (rates for key, rates in own_prices.items() for m in named if fnmatchcase(m, key))
-        if (rates := next(exact, None) or next(matched, None)) is not None:
-            return rates.cost(usage)
+    if (rates := own_rates(models, own_prices)) is not None:
+        return rates.cost(usage)
     period = int(time.time() // _REFRESH_SECONDS)
     for model in models:
         for start, rates in _table_tiers(model, url, service_tier, period) if model else ():

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from turnspan._formats.cost import Rates, call_cost
 from turnspan._locks import Lock
 from turnspan._loop.budgets import GuardInForce
+from turnspan._loop.pricing import price_table
 from turnspan._loop.run import OpenStream
 from turnspan._model import names
 from turnspan._model.records import Request, Usage
@@ -44,7 +45,10 @@ class Claim:
         return cls(limited, request, prices) if limited else None
 
     def take(self, *, is_async: bool, anyway: bool = False) -> bool:
-        """Take the hold, unless the call must first wait for others."""
+        """Take the hold, unless the call must first wait for others or for the price table."""
+        limits_cost = any(held.guard.max_cost_usd for held in self._guards)
+        if limits_cost and not (anyway or price_table.is_ready_for(self._request, self._prices)):
+            return False  # so that the call can be charged as soon as it ends
         with _lock:
             if not anyway and any(self._could_run_out(held, is_async=is_async) for held in self._guards):
                 return False
@@ -92,6 +96,8 @@ class Claim:
             limit = request.sampling.get(names.MAX_TOKENS)
             given = characters // _CHARACTERS_PER_TOKEN + _UNSEEN_INPUT_TOKENS
             taken = limit if type(limit) is int else _ASSUMED_OUTPUT_TOKENS
-            cost = call_cost(Usage(given, taken), (request.model,), self._prices, request.server.url)
+            cost = None
+            if price_table.is_ready_for(request, self._prices):
+                cost = call_cost(Usage(given, taken), (request.model,), self._prices, request.server.url)
             self._most = given + taken, cost
         return self._most

@@ -25,6 +25,9 @@ class GrowingPrompts:
     def __len__(self) -> int:
         return len(self._listed)
 
+    def __contains__(self, match: object) -> bool:
+        return match in self._listed
+
     def add(self, match: RunMatchState) -> None:
         """List a run. Its `text` must not change until it is discarded."""
         if match not in self._listed:

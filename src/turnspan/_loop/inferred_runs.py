@@ -22,6 +22,7 @@ from turnspan._loop.match_state import RunMatchState, Sender
 from turnspan._loop.principal import Owner
 from turnspan._loop.run import Run
 from turnspan._model.records import Reply, Request, parts_of, text_of
+from turnspan._model.sizes import size_of
 
 MOST_OPEN = 4096
 MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
@@ -228,7 +229,17 @@ class InferredRunIndex:
                 match.line = match_keys.line_with(turn.reply_text, match.expected_snippets[-1])
                 keys += [("line", position.owner, match.line), _prompt_key(match)]
                 self._growing.add(match)
+            elif match not in self._growing:
+                match.text = ""
             self._list(match, keys + _tool_keys(position.owner, pending))
+
+    def is_growing(self, run: Run) -> bool:
+        """Whether the run's next prompt may be its last one grown."""
+        return self._open.get(run) in self._growing
+
+    def held_bytes(self, run: Run) -> int:
+        """The memory that is held to know the run's next prompt."""
+        return 0 if (match := self._open.get(run)) is None else size_of(match.text)
 
     def overdue(self, idle_timeout: float, *, impatient: bool = False) -> list[Run]:
         """The runs that have been idle too long. `impatient` adds those that are only having their grace."""

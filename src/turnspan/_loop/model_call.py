@@ -8,22 +8,23 @@ from functools import partial
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
-from turnspan._formats.cost import call_cost
 from turnspan._loop import budgets, scope
+from turnspan._loop.bills import Bill
 from turnspan._loop.claims import Claim
 from turnspan._loop.enforcement import admit_answer, enforce
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
-from turnspan._loop.machine.inputs import CallEnd, Failure, Spent
+from turnspan._loop.machine.inputs import CallEnd, Failure
 from turnspan._loop.machine.run import Placement, RunState
 from turnspan._loop.machine.states import CallRole, RunPhase
 from turnspan._loop.machine.turn import Turn
+from turnspan._loop.pricing import price_table
 from turnspan._loop.replies import read_message
 from turnspan._loop.run import OpenStream, Run
 from turnspan._loop.spans.chat import ChatResult, ChatSpan
 from turnspan._loop.spans.usage import count_usage
 from turnspan._loop.tracker import RunTracker
-from turnspan._model.records import Reply, Request, Usage
+from turnspan._model.records import Reply, Request, Server, Usage
 from turnspan._model.values import printed
 
 
@@ -63,11 +64,16 @@ def add_unseen_call(run: Run, turn: Turn | None, usage: Usage, model: str | None
     known = turn or run.state.turn
     model = model or (None if known is None else known.model)
     name = None if model is None else run.sanitizer.name(model)
-    spent = Spent(usage, call_cost(usage, (name,), run.settings.prices))
-    if (turn := run.note(turn, notes.UnseenCall(spent, model))) is not None:
-        budgets.charge(run.principal.guards, *spent)
-        count_usage(run.writer, spent, None, name, run.state.prompts.current, run.writer.turn_span(turn))
-    return turn
+    bill = Bill(run, usage, (name,), Server())
+    if (noted := run.note(turn, notes.UnseenCall(bill.spent, model))) is None:
+        return None
+    budgets.charge(run.principal.guards, *bill.spent)
+    with run.changing() as state:
+        prompt, writer = state.prompts.current, run.writer
+        run.write_later(
+            lambda: count_usage(writer, bill.settle(noted), None, name, prompt, writer.turn_span(noted))
+        )
+    return noted
 
 
 class ModelCall:
@@ -87,12 +93,14 @@ class ModelCall:
         self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
         self.refusal: Blocked | None = None  # of the answer in its reply
         self.claim: Claim | None = None  # its hold on the guards' budgets
-        self._index = tracker.inferred
+        self._bill: Bill | None = None
+        self._index, self._memory = tracker.inferred, tracker.memory
         self._placement = placement
         self._stream: OpenStream | None = None
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
         self._chat = ChatSpan(run.writer, placement, parent, request, start)
         self.span = self._chat.span
+        price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
 
     @property
     def ended(self) -> bool:
@@ -146,7 +154,7 @@ class ModelCall:
                 state.on_reply(self._placement, end)
             is_answer = turn is not None and turn.answered
             result = ChatResult(end, reply, error, self.first_chunk_at, state.prompts.current, is_answer)
-            run.write_later(lambda: self._chat.end(result))
+            run.write_later(lambda: self._write(result))
             if self._stream is not None:
                 run.streams.pop(self._stream, None)
                 self._stream = None
@@ -155,6 +163,9 @@ class ModelCall:
         if afterwards is not None:
             with contained("ending a model call"):
                 afterwards()
+        if run.state.is_inferred and not run.ended:
+            with contained("bounding memory"):
+                self._memory.weigh(run)
 
     def _read_outcome(self, end: CallEnd, reply: Reply | None, error: BaseException | None) -> None:
         shows_text = self.run.writer.capture.shows_all_text
@@ -172,14 +183,17 @@ class ModelCall:
 
     def _price(self, end: CallEnd, reply: Reply) -> None:
         """Work out what the call cost, and charge that to the guards' budgets."""
-        usage, chat, cost = self.stated_usage or reply.usage, self._chat, None
+        usage, chat = self.stated_usage or reply.usage, self._chat
         if end.failure is not None and usage.input is None:
             return  # nothing says that it was billed
-        with contained("the price lookup"):
-            models = (reply.model, chat.model)
-            cost = call_cost(usage, models, self.run.settings.prices, chat.server.url, reply.service_tier)
-        end.spent = Spent(usage, cost)
-        budgets.charge(self.run.principal.guards, usage, cost)
+        self._bill = Bill(self.run, usage, (reply.model, chat.model), chat.server, reply.service_tier)
+        end.spent = self._bill.spent
+        budgets.charge(self.run.principal.guards, *end.spent)
+
+    def _write(self, result: ChatResult) -> None:
+        if self._bill is not None:
+            result.end.spent = self._bill.settle(self.turn)
+        self._chat.end(result)
 
     def _next_step(self, state: RunState, reply: Reply | None) -> Callable[[], None] | None:
         """Decide whether this reply ends the run. Returns what to do about that once the lock is released."""

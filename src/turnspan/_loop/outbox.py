@@ -1,10 +1,10 @@
 """Work that is put in order under a run's lock, and done after that lock is released."""
 
-from collections import deque
 from collections.abc import Callable
 
 from turnspan._faults import contained
 from turnspan._locks import Lock
+from turnspan._loop.pricing import price_table
 
 
 class Outbox:
@@ -16,12 +16,13 @@ class Outbox:
     __slots__ = ("_jobs", "_working")
 
     def __init__(self) -> None:
-        self._jobs: deque[Callable[[], None]] = deque()
+        self._jobs: list[Callable[[], None]] = []
         self._working = Lock()
 
     def add(self, job: Callable[[], None]) -> None:
-        """Queue a job for the next `drain`."""
-        self._jobs.append(job)
+        """Queue a job for the next `drain`, unless all writing is waiting for the price table."""
+        if not price_table.take_job(job):
+            self._jobs.append(job)
 
     def drain(self) -> None:
         """Do the queued jobs. If some thread is doing them already, leave them to it."""
@@ -29,7 +30,7 @@ class Outbox:
             try:
                 while self._jobs:
                     with contained("writing a span"):
-                        self._jobs.popleft()()
+                        self._jobs.pop(0)()
             finally:
                 self._working.release()
 

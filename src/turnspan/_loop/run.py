@@ -24,6 +24,7 @@ from turnspan._loop.spans.run import write_run
 from turnspan._loop.spans.turn import write_turn
 from turnspan._loop.spans.writer import RunWriter
 from turnspan._loop.specs import AgentSpec
+from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 
 
@@ -51,6 +52,9 @@ class RunListener(Protocol):
 
     def run_ended(self, run: "Run") -> None:
         """The run takes no more work."""
+
+    def run_finished(self, run: "Run") -> None:
+        """The run has ended, and its thread is about to go on."""
 
     def run_written(self, run: "Run") -> None:
         """All of the run's spans have been handed on."""
@@ -237,6 +241,7 @@ class Run:
             self._listener.run_ended(self)
             self.write_later(partial(self._write_end, ending, now, result, error))
             self.write_later(partial(self._listener.run_written, self))
+        self._listener.run_finished(self)
 
     def _note_unchecked_answer(self, ending: Ending) -> None:
         checked, self._checked_turn = self._checked_turn, None
@@ -245,6 +250,30 @@ class Run:
         )
         if is_unchecked and any(g.check_answer and s is self.spending for g, s in self.principal.guards):
             self.spending.unmeasured.add("check_answer")
+
+    def held_bytes(self) -> int:
+        """Roughly the memory that the run's text holds."""
+        state, turn = self.state, self.state.turn
+        held = state.history.held_bytes
+        if (prompt := state.prompts.current) is not None and prompt.is_long:
+            held += size_of(prompt.raw)
+        if turn is not None:
+            said = [turn.reply_text, *[[action.input, action.observation] for action in turn.actions]]
+            held += size_of(said) + self.writer.held_bytes(turn)
+        return held
+
+    def shrink(self, *, is_growing: bool) -> bool:
+        """Give up the text that the next request will bring again. False if the run is not idle."""
+        prompts, hashes = self.state.prompts, {}
+        for prompt in {prompts.first, prompts.current}:
+            if prompt is not None and prompt.is_long and not self.writer.owes_text_of(prompt):
+                hashes[prompt] = self.writer.hashed_prompt(prompt).hash
+        with self._lock:  # not `changing`, since this is no sign of life
+            if self.state.work_under_way or not self.state.takes_requests:
+                return False
+            self.state.on_shortage_of_memory(hashes, is_growing=is_growing)
+        self.writer.forget_texts()
+        return True
 
     def after_fork(self) -> None:
         """In a forked child, drop the run, which is the parent's to end."""

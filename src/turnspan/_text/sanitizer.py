@@ -70,6 +70,10 @@ class Sanitizer:
         """Make a sanitizer with the same redaction and remembered names, and no remembered texts."""
         return Sanitizer(self._redact, self._names)
 
+    def forget_texts(self) -> None:
+        """Drop the texts that it remembers."""
+        self._texts.clear()
+
     def text(self, raw: str) -> str:
         """Sanitize free text. If redaction fails, the result is WITHHELD."""
         clean = self._texts.get(raw)

@@ -1,15 +1,20 @@
 """What is new in a request, found in time that does not grow with the run."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnspan._model.records import Message, Request, text_message, text_of
+from turnspan._model.sizes import size_of, with_long_texts_hashed
 
 # Only the ends of a history are compared, so an edit deep in a long one is not seen.
 HEAD = 4
 TAIL = 32
 _LIKENESS = 40
+_GROWING = 4  # the last messages, in which a prompt may be growing
+_KEPT_OF_A_MESSAGE = 256
+_WIRE_BYTES, _HASH_BYTES = 300, 24
 
 
 @dataclass(slots=True)
@@ -55,13 +60,39 @@ def insertion(before: str, after: str) -> tuple[int, str, bool]:
 class History:
     """The messages of a run's previous request."""
 
-    __slots__ = ("_first_growth", "_on_server", "_wire", "messages")
+    __slots__ = ("_first_growth", "_hashes", "_on_server", "_wire", "held_bytes", "messages")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self._wire: list[Any] = []
         self._on_server = 0
         self._first_growth: str | None = None
+        self._hashes: array[int] | None = None  # of the messages, while it is shrunk
+        self.held_bytes = 0
+
+    def shrink(self, *, keeps_latest: bool) -> None:
+        """Keep only each message's hash, the question and the start of the last, until the next request."""
+        if self._hashes is None:
+            messages = self.messages
+            self._hashes = array("q", map(fingerprint, messages))
+            count = max(len(messages) - _GROWING, 0) if keeps_latest else len(messages)
+            blanks = {role: text_message(role, "") for role in {message["role"] for message in messages}}
+            for at, message in enumerate(messages[:count]):
+                role, text = message["role"], text_of(message)
+                is_question = role == "user" and len(text) <= _KEPT_OF_A_MESSAGE and at < HEAD
+                is_kept = is_question or at == len(messages) - 1
+                messages[at] = text_message(role, text[:_KEPT_OF_A_MESSAGE]) if is_kept else blanks[role]
+            self._wire[:count] = [None] * count
+            self.held_bytes = sum(map(_size, messages[count:])) + _HASH_BYTES * count
+
+    def _restore(self, request: Request) -> None:
+        """Take back from a request each message that was shrunk. One that it lacks has left the history."""
+        hashes, self._hashes = self._hashes or (), None
+        sent = {fingerprint(request.message(at)): at for at in range(len(request.items))}
+        for at, known in enumerate(hashes):
+            if known in sent:
+                self._wire[at], self.messages[at] = _read(request, sent[known])
+        self.held_bytes = sum(map(_size, self.messages))
 
     def changes(self, request: Request) -> dict[int, Message]:
         """The messages that differ from those last sent at the same position."""
@@ -76,7 +107,8 @@ class History:
             if items[position] != wire[position]:
                 message = request.message(position)
                 # A moved cache marker changes the wire form and nothing else.
-                if message != self.messages[position]:
+                is_shrunk_copy = self._hashes is not None and fingerprint(message) == self._hashes[position]
+                if message != self.messages[position] and not is_shrunk_copy:
                     changed[position] = message
         return changed
 
@@ -93,9 +125,11 @@ class History:
 
     def advance(self, request: Request) -> Delta:
         """Make the request the latest one, and say what is new in it."""
+        if self._hashes is not None:
+            self._restore(request)
         if request.chained and self.messages:
             self._on_server += len(self.messages) + 1
-            self.messages, self._wire = [], []
+            self.messages, self._wire, self.held_bytes = [], [], 0
             return Delta("extended", self._append(request), self._on_server)
         known, count = len(self.messages), len(request.items)
         if not known:
@@ -116,14 +150,16 @@ class History:
     def _append(self, request: Request) -> list[Message]:
         known = len(self._wire)
         for position in range(known, len(request.items)):
-            wire, message = request.read(position)
+            wire, message = _read(request, position)
+            self.held_bytes += _size(message)
             self._wire.append(wire)
             self.messages.append(message)
         return self.messages[known:]
 
     def _replace(self, request: Request, position: int, message: Message) -> None:
-        self._wire[position] = request.read(position)[0]
-        self.messages[position] = message
+        wire = _read(request, position)[0]
+        self.held_bytes += _size(message) - _size(self.messages[position])
+        self._wire[position], self.messages[position] = wire, message
 
     def _text_change(self, request: Request, position: int, message: Message) -> Delta | None:
         previous = self.messages[position]
@@ -147,10 +183,11 @@ class History:
         wire, messages = [], []
         for position, item in enumerate(request.items):
             same = position < len(before) and item == before_wire[position]
-            copy, message = (before_wire[position], before[position]) if same else request.read(position)
+            copy, message = (before_wire[position], before[position]) if same else _read(request, position)
             wire.append(copy)
             messages.append(message)
         self.messages, self._wire, self._on_server = messages, wire, 0
+        self.held_bytes = sum(map(_size, messages))
         # The latest exchange is new even if a loop has sent the very same one before.
         latest = reply_group(messages)[0] if any(m["role"] == "assistant" for m in messages) else len(wire)
         seen = {fingerprint(message): at for at, message in enumerate(before)}
@@ -166,6 +203,19 @@ class History:
                 carried.append([at, source, 1])
         dropped = sum(m["role"] == "assistant" and fingerprint(m) not in kept for m in before)
         return Delta("rewritten", new, len(messages) - len(new), dropped=dropped, carried=carried)
+
+
+def _size(message: Message) -> int:
+    """The bytes that a message holds with its wire form, which shares its texts."""
+    return size_of(message) + _WIRE_BYTES
+
+
+def _read(request: Request, position: int) -> tuple[Any, Message]:
+    """One message in wire form and as it is read. Of images and the like, both have only a hash."""
+    wire, message = request.read(position)
+    parts = message["parts"]
+    is_plain = len(parts) == 1 and parts[0]["type"] == "text"
+    return (wire if is_plain else with_long_texts_hashed(wire)), message
 
 
 def fingerprint(message: Message) -> int:

@@ -1,7 +1,7 @@
 """The prompt and the tools that a run's requests carry."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnspan._loop.machine.history import Delta
@@ -10,6 +10,7 @@ from turnspan._model.records import Message, Request, frozen, text_of
 SYSTEM_ROLES = ("system", "developer")
 _REMEMBERED_TOOL_LISTS = 32
 _REMEMBERED_MENTIONS = 256
+_KEPT_OF_A_PROMPT = 256
 
 
 class Prompt(NamedTuple):
@@ -17,6 +18,16 @@ class Prompt(NamedTuple):
 
     source: str  # template, system or first_message
     raw: str
+    hash: str | None = None  # set once `raw` is only the start of the text
+
+    @property
+    def is_long(self) -> bool:
+        """Whether shortening it would save memory. A template is the program's own, and lives on anyway."""
+        return len(self.raw) > _KEPT_OF_A_PROMPT and self.source != "template"
+
+    def shortened(self, digest: str) -> "Prompt":
+        """The prompt's start, with the hash of the whole."""
+        return Prompt(self.source, self.raw[:_KEPT_OF_A_PROMPT], digest)
 
     @property
     def is_reused(self) -> bool:
@@ -97,6 +108,13 @@ class PromptState:
             if self.current is None and self._opening:
                 self.current = Prompt("first_message", self._opening)
         self.first = self.first or self.current
+
+    def shrink(self, shortened: Mapping[Prompt, Prompt]) -> None:
+        """Keep only the start of each text. The next request brings the system text again."""
+        self.current = self.current and shortened.get(self.current, self.current)
+        self.first = self.first and shortened.get(self.first, self.first)
+        self.instructions = self.instructions and self.instructions[:_KEPT_OF_A_PROMPT]
+        self.system, self._opening = self.system[:_KEPT_OF_A_PROMPT], self._opening[:_KEPT_OF_A_PROMPT]
 
     def mentions(self, name: str) -> bool:
         """Whether the prompt or the opening message has this name as a whole word."""

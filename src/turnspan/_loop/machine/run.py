@@ -1,5 +1,6 @@
 """`RunState`: the state machine of one run, and its transitions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.history import Delta, History
 from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
 from turnspan._loop.machine.options import RunOptions
-from turnspan._loop.machine.prompts import PromptState, ToolDefinitions, system_text
+from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions, system_text
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request
 from turnspan._loop.machine.states import CallRole, RunKind, RunPhase, TurnPhase
 from turnspan._loop.machine.style import LoopStyle, tool_choice_of
@@ -127,6 +128,12 @@ class RunState:
             turn.facts.outcome, turn.replied_at = end.outcome, end.at
             turn.failure = end.failure or turn.failure
 
+    def on_late_price(self, turn: Turn | None, cost: float) -> None:
+        """The cost of a call that has ended is now known."""
+        self.totals.on_late_price(cost)
+        if turn is not None:
+            turn.totals.on_late_price(cost)
+
     def on_tool_start(self, turn: Turn | None, tool: ToolStart) -> Action:
         """A wrapped tool is called. Returns the action that it carries out."""
         action = transitions.on_tool(turn, tool)
@@ -196,6 +203,17 @@ class RunState:
         """The run is about to end, and takes no more requests."""
         if self.takes_requests:
             self.phase = RunPhase.ENDING
+
+    def on_shortage_of_memory(self, prompt_hashes: Mapping[Prompt, str], *, is_growing: bool) -> None:
+        """The run is idle, and must make do with hashes of its history and of these prompts.
+
+        If its prompt `is_growing`, the text that it may grow from is kept.
+        """
+        self.history.shrink(keeps_latest=is_growing)
+        shortened = {prompt: prompt.shortened(digest) for prompt, digest in prompt_hashes.items()}
+        self.prompts.shrink(shortened)
+        if self.turn is not None and self.turn.prompt in shortened:
+            self.turn.prompt = shortened[self.turn.prompt]
 
     def on_fork(self) -> None:
         """This is a forked child. The run is the parent's to end, so here it is over and closes nothing."""

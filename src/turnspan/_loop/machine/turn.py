@@ -19,6 +19,41 @@ from turnspan._model.facts import TurnFacts
 class Turn:
     """What is known of one turn. The functions in `transitions.py` and `closing.py` change it."""
 
+    __slots__ = (
+        "__weakref__",
+        "_prompts",
+        "actions",
+        "answer_is_whole_reply",
+        "approval",
+        "calls_in_flight",
+        "complaint",
+        "continuations",
+        "end",
+        "explicit",
+        "facts",
+        "failure",
+        "flags",
+        "interruption",
+        "last_child_end",
+        "model",
+        "permissions",
+        "phase",
+        "prompt",
+        "read_as",
+        "refusal",
+        "replied_at",
+        "reply_text",
+        "side_requests",
+        "standing",
+        "start",
+        "state_after",
+        "state_before",
+        "stated_actions",
+        "stated_answer",
+        "tools",
+        "totals",
+    )
+
     def __init__(self, index: int, start: int, prompts: PromptState, *, explicit: bool) -> None:
         self.explicit = explicit  # a `turn()` block marks it
         self._prompts = prompts

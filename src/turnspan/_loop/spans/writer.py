@@ -16,6 +16,7 @@ from turnspan._loop.machine.turn import Turn
 from turnspan._loop.spans.hashes import HashedPrompt, HashedTools, PromptHashes
 from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.sizes import size_of
 from turnspan._settings import Settings
 from turnspan._text.budget import Budget
 from turnspan._text.messages import TURN_KINDS
@@ -101,6 +102,7 @@ class RunWriter:
         # A nested run shares its caller's trace, and so the limit on that trace's size.
         budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
         sinks = route.sinks if has_span else ()
+        self._has_sinks = bool(sinks)
         self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
         if has_span:
             self.span = self._start_run_span(name, parent, outer, start)
@@ -146,6 +148,8 @@ class RunWriter:
 
     def keep(self, data: SpanData, turn: Turn | None) -> None:
         """Hold a finished chat or tool span for the entry that it belongs in."""
+        if not self._has_sinks:
+            return
         finished = None if turn is None else self.spans_of(turn).finished
         if finished is not None:
             finished.append(data)
@@ -154,10 +158,26 @@ class RunWriter:
 
     def hashed_prompt(self, prompt: Prompt) -> HashedPrompt:
         """A prompt's sanitized text and its hash."""
+        if prompt.hash is not None:
+            return HashedPrompt("", prompt.hash)
         last = self._last_prompt
         if last is None or last[0] is not prompt:
             last = self._last_prompt = prompt, self._hashes.of_prompt(prompt, self.sanitizer)
         return last[1]
+
+    def owes_text_of(self, prompt: Prompt) -> bool:
+        """Whether the journal has yet to be given this prompt's text."""
+        return self.capture.has_journal and self.hashed_prompt(prompt).hash != self.stored_prompt
+
+    def held_bytes(self, turn: Turn) -> int:
+        """Roughly the memory of the finished spans that wait for their turn to end."""
+        spans = self._turns.get(turn)
+        return sum(size_of(data.content) for data in (spans and spans.finished) or ())
+
+    def forget_texts(self) -> None:
+        """Drop the texts that are kept only to save work."""
+        self._last_prompt = None
+        self.sanitizer.forget_texts()
 
     def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:
         """Sanitized tool definitions and their hash."""

@@ -1,0 +1,42 @@
+"""`Bill`: the tokens and the cost of one model call."""
+
+from functools import partial
+
+from turnspan._faults import contained
+from turnspan._formats.cost import call_cost, own_rates
+from turnspan._loop.machine.inputs import Spent
+from turnspan._loop.machine.turn import Turn
+from turnspan._loop.pricing import price_table
+from turnspan._loop.run import Run
+from turnspan._model.records import Server, Usage
+
+
+class Bill:
+    """What one model call spent. Its cost is filled in later if the price table is still being loaded."""
+
+    def __init__(
+        self, run: Run, usage: Usage, models: tuple[str | None, ...], server: Server, tier: str | None = None
+    ) -> None:
+        prices = run.settings.prices
+        self._run, self._cost = run, partial(call_cost, usage, models, prices, server.url, tier)
+        needs_table = usage.cost is None and usage.input is not None and own_rates(models, prices) is None
+        self._is_late = (
+            needs_table
+            and not price_table.prepare(next(filter(None, models), None), server, prices)
+            and not any(guard.max_cost_usd for guard, _ in run.principal.guards)
+            and price_table.hold_writing()
+        )
+        self.spent = Spent(usage, None if self._is_late else self._look_up())
+
+    def _look_up(self) -> float | None:
+        with contained("the price lookup"):
+            return self._cost()
+        return None
+
+    def settle(self, turn: Turn | None) -> Spent:
+        """What was spent, with its cost. Call it only from a job that was given to `write_later`."""
+        if self._is_late and (cost := self._look_up()) is not None:
+            self.spent = Spent(self.spent.usage, cost)
+            with self._run.changing() as state:
+                state.on_late_price(turn, cost)
+        return self.spent

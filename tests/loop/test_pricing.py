@@ -1,0 +1,61 @@
+"""The agent does not wait for the price table, and no cost is lost for that."""
+
+import threading
+
+import pytest
+from support.loops import lookup, native_loop
+from support.model import Model
+from support.wire import call
+
+import turnspan
+from turnspan._formats import cost
+from turnspan._loop.pricing import price_table
+
+COST = 0.00035  # of a call of gpt-4o with 100 tokens in and 10 out
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Makes the table unloaded, and its loading wait until this event is set."""
+    price_table.wait_for_load()
+    price_table.__init__()
+    is_read, look_up = threading.Event(), cost.call_cost
+    monkeypatch.setattr(cost, "call_cost", lambda *arguments: is_read.wait(30) and look_up(*arguments))
+    yield is_read
+    is_read.set()
+
+
+def test_runs_go_on_while_it_loads_and_are_written_in_order_with_their_costs(traced, disk):
+    def delegate(order):
+        turnspan.agent("clerk")(native_loop)(Model("Found.").client())
+        turnspan.current_turn().usage(100, 10, model="gpt-4o")
+        return lookup(order)
+
+    client = Model(call("lookup", order="7"), "Shipped.").client()
+    assert turnspan.agent("lead")(native_loop)(client, {"lookup": delegate}) == "Shipped."
+    assert not price_table.is_loaded
+    assert not turnspan.flush(0.05)
+    disk.set()
+
+    spans = traced.spans()
+    assert [chat["react.call.cost_usd"] for chat in spans.chats] == [COST] * 3
+    assert [run["react.run.cost_usd"] for run in spans.runs] == pytest.approx([3 * COST, COST])
+    assert [run["react.run.calls_without_price"] for run in spans.runs] == [0, 0]
+    assert spans.turns[0]["react.turn.cost_usd"] == pytest.approx(2 * COST)
+
+
+def test_a_cost_budget_waits_for_it_before_the_call(traced, disk):
+    model = Model(decide=lambda _: price_table.is_loaded and call("lookup", order="7"))
+    threading.Timer(0.05, disk.set).start()
+    with pytest.raises(turnspan.Blocked, match="has cost"):
+        turnspan.agent(native_loop, guard=turnspan.Guard(max_cost_usd=COST))(model.client())
+
+    assert len(model.requests) == 1
+
+
+def test_it_is_not_loaded_for_a_model_with_a_price_of_the_users(traced, disk):
+    turnspan.instrument(prices={"gpt-*": {"input": 1, "output": 1}})
+    native_loop(Model("Hello.").client())
+
+    assert traced.spans().runs[0]["react.run.cost_usd"] == 0.00011
+    assert not price_table.is_loaded

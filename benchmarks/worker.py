@@ -119,12 +119,13 @@ class Contender:
         return {name: seconds(getattr(turnspan, name)(plain)) - seconds(plain) for name in ("agent", "tool")}
 
     def profile(self, turns, runs, lines):
-        from turnspan._export.delivery import Delivery
+        from turnspan._export.client import OtlpClient
+        from turnspan._export.transport import Response
 
         rng = random.Random("profile")
         scripts = [workload.make_script(rng, turns) for _ in range(runs)]
         # Encoding, on its own thread, would be charged to whichever call it interrupts.
-        workload.replace(Delivery, "_export", lambda *_: True)
+        workload.replace(OtlpClient, "send_spans", lambda _, spans: [(len(spans), Response("accepted"))])
         with cProfile.Profile() as profile:
             for script in scripts:
                 self.agent.play(script)

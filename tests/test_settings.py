@@ -48,11 +48,13 @@ def test_a_misspelt_setting_gets_the_nearest_name():
         {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
     ],
 )
-def test_a_bad_standard_variable_is_named(monkeypatch, variables):
+def test_a_bad_standard_variable_is_named(monkeypatch, caplog, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match=name):
-        turnspan.instrument()
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    turnspan.instrument()
+
+    assert caplog.text.count(name) == 1
 
 
 def test_a_bad_setting_leaves_tracing_as_it_was(traced):

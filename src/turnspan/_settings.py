@@ -284,6 +284,13 @@ def load(keywords: Mapping[str, Any]) -> Settings:
             # Env files of Docker and systemd pass quotes on as they were typed.
             quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
             chosen[name] = read(name, text[1:-1] if quoted else text, variable(name))
-    if os.environ.get(_STANDARD_CONTENT_SWITCH, "").strip().lower() in ("no_content", "false"):
+    switch = os.environ.get(_STANDARD_CONTENT_SWITCH, "").strip().lower()
+    if switch in ("no_content", "event_only", "false"):
         chosen.setdefault("content", frozenset())
+    elif switch not in ("span_only", "span_and_event", "true", ""):
+        warn_once(
+            _STANDARD_CONTENT_SWITCH,
+            f"{_STANDARD_CONTENT_SWITCH} accepts NO_CONTENT, EVENT_ONLY, SPAN_ONLY, SPAN_AND_EVENT, true or "
+            f"false, so {switch!r} is ignored and does not keep content off spans.",
+        )
     return Settings(**chosen)

@@ -196,12 +196,26 @@ def test_switched_off(doctor, idle_socket):
         ({"TURNSPAN_REDACT_PATTERNS": f"({SECRET}"}, "TURNSPAN_REDACT_PATTERNS cannot be"),
         ({"endpoint": "127.0.0.1:4318"}, "must be a URL that starts with http://"),
         ({"endpoint": "http://127.0.0.1:port"}, "The endpoint is not a host and a port"),
-        ({"endpoint": "http://127.0.0.1:port", "protocol": "http/json"}, "accepts http/protobuf or grpc"),
     ],
 )
 def test_a_bad_setting_is_named(doctor, variables, problem):
     status, output = doctor(**variables)
     assert status == 1 and problem in output
+
+
+@pytest.mark.parametrize(
+    "name", ["EXPORTER_OTLP_PROTOCOL", "TRACES_SAMPLER", "METRICS_EXPORTER", "BSP_SCHEDULE_DELAY"]
+)
+def test_a_value_that_a_program_would_ignore_is_a_warning(doctor, collector, name):
+    endpoint = f"http://{collector.serve('http/protobuf')}"
+    status, report = doctor("--json", endpoint=endpoint, **{f"OTEL_{name}": "http/json"})
+    [warning] = report["warnings"]
+    assert (status, len(collector.trace_ids), warning.split()[0]) == (0, 1, f"OTEL_{name}")
+
+
+def test_the_console_exporter_gets_no_test_span(doctor, idle_socket):
+    status, output = doctor(endpoint=url(idle_socket), OTEL_TRACES_EXPORTER="console")
+    assert status == 0 and "to standard output" in output
 
 
 def test_a_mistyped_variable_gets_a_warning(doctor):

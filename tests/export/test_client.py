@@ -28,6 +28,11 @@ def send_one_span(monkeypatch, **variables):
     return turnspan.flush()
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("turnspan._export.client.FIRST_PAUSE", 0.001)
+
+
 @pytest.fixture
 def http():
     """Answers spans with each of `statuses`, then with 200. Keeps (headers, body) by path."""
@@ -78,17 +83,16 @@ def test_a_bad_value_is_named_and_ignored(http, monkeypatch, caplog, variable):
 
 @pytest.mark.parametrize(
     ("statuses", "attempts", "delivered"),
-    [([429, 502, 503, 504], 5, True), ([400], 1, False), ([500], 1, False), ([503] * 9, 6, False)],
+    [([429, 502, 503, 504], 5, True), ([400], 1, False), ([500], 1, False), ([503] * 9, 10, True)],
 )
 def test_http_retries_when_the_server_says(http, monkeypatch, statuses, attempts, delivered):
     http.statuses = list(statuses)
 
-    # Too short for four retries, were Retry-After not obeyed.
     assert send_one_span(monkeypatch, endpoint=http.url, timeout="7") is delivered
     assert len(http.requests["/v1/traces"]) == attempts
 
 
-def test_a_credential_provider_gives_the_session(http, monkeypatch, tmp_path):
+def test_a_credential_provider_gives_the_session(http, monkeypatch, tmp_path, caplog):
     entry_point = "[opentelemetry_otlp_credential_provider]\ncloud = cloud_login:session"
     programs.write("cloud_login-1.dist-info/entry_points.txt", entry_point)
     programs.write("cloud_login-1.dist-info/METADATA", "Name: cloud-login\nVersion: 1")
@@ -103,12 +107,11 @@ def test_a_credential_provider_gives_the_session(http, monkeypatch, tmp_path):
     programs.write("cloud_login.py", source)
     monkeypatch.syspath_prepend(tmp_path)
 
-    with pytest.raises(ValueError, match="CREDENTIAL_PROVIDER cannot be 'fog'"):
-        send_one_span(
-            monkeypatch, endpoint=http.url, OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER="fog"
-        )
+    send_one_span(monkeypatch, endpoint=http.url, OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER="fog")
+    assert "'fog' is ignored" in caplog.text
+    turnspan.uninstrument()
     assert send_one_span(monkeypatch, OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER="cloud")
-    assert http.requests["/v1/traces"][0][0]["account"] == "shop"
+    assert http.requests["/v1/traces"][-1][0]["account"] == "shop"
 
 
 @pytest.mark.parametrize(

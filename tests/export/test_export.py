@@ -226,7 +226,7 @@ def test_an_outage_draws_no_random_numbers_and_warns_once(refusing_endpoint, mon
     turnspan.instrument()
     for _ in range(3):
         turnspan.tool("echo")(lambda: "hi")()
-        assert not turnspan.flush()
+        assert not turnspan.flush(0.1)
     turnspan.uninstrument()
 
     assert random.getstate() == state
@@ -301,7 +301,7 @@ def test_a_tools_http_requests_nest_under_it(traced):
     assert request["http.url"] == f"{server.url}/completions"
 
 
-@pytest.mark.parametrize("status", [429, 503, 500])
+@pytest.mark.parametrize("status", [400, 401, 500])
 def test_flush_is_false_when_the_backend_refuses(receiver, monkeypatch, caplog, status):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"{receiver.url}/v1/traces")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "2")

@@ -116,3 +116,32 @@ def test_an_instance_id_that_was_set_is_kept(receiver):
     run_family(receiver.environment | {"OTEL_RESOURCE_ATTRIBUTES": f"{INSTANCE}=pod-7"})
 
     assert {span.resource[INSTANCE] for span in receiver.spans()} == {"pod-7"}
+
+
+@pytest.mark.parametrize("temporality", ["CUMULATIVE", "DELTA"])
+def test_a_child_does_not_repeat_its_parents_counts_on_an_applications_provider(temporality):
+    source = f"""
+        import os, turnspan
+        from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter, export
+
+        preferred = {{ObservableCounter: export.AggregationTemporality.{temporality}}}
+        reader = export.InMemoryMetricReader(preferred)
+        turnspan.instrument(meter_provider=MeterProvider([reader]), journal=False, console=False)
+
+        def run(times):
+            for _ in range(times):
+                turnspan.agent("solve")(turnspan.llm(lambda prompt: "Answer: 4"))("?")
+            data = reader.get_metrics_data()
+            scopes = data.resource_metrics[0].scope_metrics if data else []
+            runs = [metric for scope in scopes for metric in scope.metrics if metric.name == "react.runs"]
+            print(sum(point.value for metric in runs for point in metric.data.data_points), flush=True)
+
+        run(5)
+        if os.fork() == 0:
+            run(0), run(2)
+            os._exit(0)
+        os.wait()
+    """
+    done = programs.python("-W", "ignore", programs.write("app.py", source))
+
+    assert (done.stdout.split(), done.stderr) == (["5", "0", "2"], "")

@@ -129,7 +129,10 @@ def test_a_run_that_was_shrunk_is_recorded_just_the_same(traced, monkeypatch, lo
 
     def recorded(run):
         inside = [span for span in spans if span.get("react.run.id") == run["react.run.id"]]
-        return [{key: value for key, value in span.attributes.items() if not key.endswith(differing)} for span in inside]
+        return [
+            {key: value for key, value in span.attributes.items() if not key.endswith(differing)}
+            for span in inside
+        ]
 
     roomy, tight = [run for run in spans.runs if run["user.id"] != "someone else"]
     assert tight["react.run.id"] in shrunk

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._export import batches, otlp
-from turnspan._export.client import OtlpClient
+from turnspan._export.client import OtlpClient, cause
 from turnspan._export.journal_sender import JournalSender
 from turnspan._render.printing import print_json
 from turnspan._text import budget
@@ -32,10 +32,22 @@ def main(arguments: argparse.Namespace) -> int:
     content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
     with options.open_journal(arguments) as journal:
         run_ids = dict.fromkeys(map(journal.find, arguments.runs))
-        backend = OtlpClient("traces")
+        backend = OtlpClient("traces", gives_up=True)
+        rejected, why = 0, ""
 
         def send(spans: Sequence[ReadableSpan]) -> bool:
-            return all(backend.send(batches.encode(batch)) for batch in batches.split(spans))
+            """Send the spans. Those that the backend will never take are counted, and passed over."""
+            nonlocal rejected, why
+            passed_over = 0
+            for batch in batches.split(spans):
+                for count, response in backend.send_spans(batch):
+                    if response.kind != "accepted":
+                        why = cause(response)
+                        if response.kind not in ("rejected", "too_large"):
+                            return False
+                        passed_over += response.lost(count)
+            rejected += passed_over
+            return True
 
         exporter = JournalSender(journal, send, content_budget, options.warn)
         try:
@@ -47,6 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
             backend.close()
         # A file that could not be read was not sent either.
         complete = outcome.delivered and not outcome.damaged and (bool(run_ids) or not journal.warnings)
+    outcome.spans -= rejected
+    complete = complete and not rejected
     if arguments.json:
         print_json({"spans": outcome.spans, "damaged_records": outcome.damaged, "complete": complete})
     elif outcome.spans or not complete:
@@ -57,7 +71,11 @@ def main(arguments: argparse.Namespace) -> int:
         print(
             f"Left out {counted(outcome.damaged, 'damaged record')}; see `turnspan verify`.", file=sys.stderr
         )
+    if rejected:
+        print(
+            f"The endpoint refused {counted(rejected, 'span')} ({why}). --again resends all.", file=sys.stderr
+        )
     if not outcome.delivered:
         advice = "`turnspan doctor` tests it" + ("" if run_ids else ", and the next export goes on from here")
-        print(f"The endpoint did not take the rest. {advice}.", file=sys.stderr)
+        print(f"The endpoint did not take the rest ({why}). {advice}.", file=sys.stderr)
     return 0 if complete else 1

@@ -30,13 +30,15 @@ def _attribute_bytes(attributes: Mapping[str, Any] | None) -> int:
     return size
 
 
-def split(spans: Iterable[ReadableSpan]) -> Iterator[list[ReadableSpan]]:
+def split(
+    spans: Iterable[ReadableSpan], most_bytes: int = BATCH_BYTES, most_spans: int = BATCH_SPANS
+) -> Iterator[list[ReadableSpan]]:
     """Split spans, in order, into lists that each fit one request."""
     batch: list[ReadableSpan] = []
     total = 0
     for span in spans:
         size = span_bytes(span)
-        if batch and (total + size > BATCH_BYTES or len(batch) >= BATCH_SPANS):
+        if batch and (total + size > most_bytes or len(batch) >= most_spans):
             yield batch
             batch, total = [], 0
         batch.append(span)

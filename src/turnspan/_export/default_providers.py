@@ -1,4 +1,4 @@
-"""The providers that we make when an OTLP endpoint is set and the application has none."""
+"""The providers that we make when the standard variables ask for export and the application has none."""
 
 import os
 import time
@@ -7,7 +7,9 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from turnspan._export import otlp
+from turnspan._export import otlp, sdk_options
+from turnspan._export.client import OtlpClient
+from turnspan._export.console import ConsoleClient
 from turnspan._export.delivery import Delivery
 from turnspan._export.metric_sender import MetricSender
 from turnspan._export.metrics import Metrics
@@ -29,12 +31,17 @@ class PrivateIds(IdGenerator):
 
 
 class DefaultProviders:
-    """Our tracer provider and meter provider, which share one resource and export by OTLP."""
+    """Our tracer provider and meter provider, which share one resource and export as the variables say."""
 
     def __init__(self, program_name: str) -> None:
         self.resource = make_resource(program_name)
-        self._delivery = Delivery(self._count_loss)
-        self._sends_metrics = otlp.endpoint("metrics") is not None
+        self._deliveries: list[Delivery] = []
+        if otlp.is_printed():
+            self._deliveries.append(Delivery(ConsoleClient, self._count_loss))
+        if otlp.endpoint() is not None:
+            self._deliveries.append(Delivery(lambda: OtlpClient("traces"), self._count_loss))
+        self.sends_spans = bool(self._deliveries)
+        self._sends_metrics = otlp.is_exported("metrics")
         # A framework that traces itself has no other switch: without us it would export nothing.
         self._disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
         self._begin_process()
@@ -44,27 +51,34 @@ class DefaultProviders:
         self._tracer_provider: TracerProvider | None = None
         self._tracers: dict[tuple[str, str | None], trace.Tracer] = {}
         self._sender: MetricSender | None = None
+        self._has_lost_spans = False
 
     def after_fork(self) -> None:
         """Leave the parent's providers and queue. The child makes its own when it first traces."""
         self.resource = for_this_process(self.resource)
         self._begin_process()
-        self._delivery.after_fork()
+        for delivery in self._deliveries:
+            delivery.after_fork()
 
     @property
     def is_failing(self) -> bool:
         """Whether the latest export of spans failed, or a flush has timed out since."""
-        return self._delivery.is_failing
+        return any(delivery.is_failing for delivery in self._deliveries)
 
     def tracer_provider(self) -> TracerProvider:
         """This process's provider. The first call makes it, and starts delivery."""
         with self._lock:
             if self._tracer_provider is None:
                 provider = TracerProvider(
-                    resource=self.resource, shutdown_on_exit=False, id_generator=PrivateIds()
+                    resource=self.resource,
+                    shutdown_on_exit=False,
+                    id_generator=PrivateIds(),
+                    sampler=sdk_options.sampler(),
+                    span_limits=sdk_options.span_limits(),
                 )
-                provider.add_span_processor(self._delivery)
-                self._delivery.start()
+                for delivery in self._deliveries:
+                    provider.add_span_processor(delivery)
+                    delivery.start()
                 self._tracer_provider = provider
             return self._tracer_provider
 
@@ -84,13 +98,15 @@ class DefaultProviders:
         return self._tracers[name, version]
 
     def flush(self, timeout: float) -> bool:
-        """Send the queued spans and the metrics. True if the spans all arrived in time."""
+        """Send the queued spans and the metrics. True if they all arrived in time."""
         deadline, sender = time.monotonic() + timeout, self._sender
         if sender is not None:
             sender.ask()
-        delivered = self._delivery.force_flush(int(timeout * 1000))
+        delivered = True
+        for delivery in self._deliveries:
+            delivered &= delivery.force_flush(int(max(deadline - time.monotonic(), 0) * 1000))
         if sender is not None and delivered:
-            sender.wait(max(deadline - time.monotonic(), 0))
+            delivered = sender.wait(max(deadline - time.monotonic(), 0))
             self._warn_of_metrics(sender)
         return delivered
 
@@ -99,22 +115,24 @@ class DefaultProviders:
         deadline, sender = time.monotonic() + timeout, self._sender
         if sender is not None:
             sender.ask()
-        self._delivery.close(timeout * 0.9)
+        for delivery in self._deliveries:
+            delivery.close(max(deadline - timeout * 0.1 - time.monotonic(), 0))
         if sender is not None:
-            if self.is_failing:
+            if self._has_lost_spans:
                 sender.ask()  # with the count of what was lost
             sender.wait(max(deadline - time.monotonic(), 0))
             sender.close()
             self._warn_of_metrics(sender)
 
     def _warn_of_metrics(self, sender: MetricSender) -> None:
-        if sender.is_failing and not self.is_failing:
+        if sender.refusal is not None and not self.is_failing:
             warn_once(
                 "metrics",
-                "the endpoint took the spans but not the metrics. If it stores only traces, as Jaeger "
-                "does, set OTEL_METRICS_EXPORTER=none.",
+                f"the endpoint took the spans but not the metrics ({sender.refusal}). If it stores only "
+                "traces, as Jaeger does, set OTEL_METRICS_EXPORTER=none.",
             )
 
     def _count_loss(self, count: int) -> None:
+        self._has_lost_spans = True
         if self._sender is not None:
             self._sender.metrics.count(names.METRIC_LOST_SPANS, (), count)

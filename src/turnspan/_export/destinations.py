@@ -79,7 +79,11 @@ class Destinations:
         self._has_forked = False
         self._console: Sink | None = None
         self._defaults: DefaultProviders | None = None
-        if not _overrides and self._tracer_provider() is None and otlp.endpoint() is not None:
+        if (
+            not _overrides
+            and self._tracer_provider() is None
+            and any(map(otlp.is_exported, ("traces", "metrics")))
+        ):
             from turnspan._export import default_providers
 
             self._defaults = default_providers.DefaultProviders(program_name)
@@ -90,9 +94,9 @@ class Destinations:
         """Begin exporting. `on_new_provider` is called when a run first uses one of the application's."""
         self._on_new_provider = on_new_provider
         if self._defaults is not None:
-            sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
-            # Made now, so that a bad variable raises from `instrument`.
-            self._defaults.tracer_provider()
+            if self._defaults.sends_spans:
+                sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
+                self._defaults.tracer_provider()
             if self._meter_provider() is None:
                 self._defaults.metrics()
 
@@ -124,14 +128,12 @@ class Destinations:
                 self._providers[id(provider)] = provider
                 self._on_new_provider()
         if tracer_provider is None and self._defaults is not None:
-            tracer_provider = self._defaults.tracer_provider()
+            tracer_provider = self._defaults.tracer_provider() if self._defaults.sends_spans else None
             metrics = self._defaults.metrics() if meter_provider is None else None
         if meter_provider is not None:
             with contained("the meter provider"):
                 if meter_provider not in _metrics_by_provider:
-                    _metrics_by_provider[meter_provider] = Metrics(
-                        meter_provider.get_meter(names.SCOPE, VERSION)
-                    )
+                    _metrics_by_provider[meter_provider] = Metrics(meter_provider)
                 metrics = _metrics_by_provider[meter_provider]
         has_no_backend = tracer_provider is None and not otlp.is_switched_off()
         sinks: list[Sink] = []

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import requests
+from google.protobuf import json_format  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from google.rpc.status_pb2 import Status  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from urllib3.exceptions import InvalidHeader
@@ -37,6 +39,7 @@ class HttpTransport:
             "verify": connection.certificate or None,
             "cert": (certificate, key) if certificate and key else certificate or None,
             "allow_redirects": follows_redirects,
+            "stream": True,  # so that the status is known even if the rest of the answer is cut off
         }
 
     def send(self, request: Any, timeout: float) -> Response:
@@ -66,19 +69,39 @@ class HttpTransport:
 
     def _read(self, answer: requests.Response) -> Response:
         status, content_type = answer.status_code, answer.headers.get("Content-Type", "")
+        content = b""
+        with contextlib.suppress(OSError):
+            content = answer.content
         if status >= 300:
-            said = answer.text if content_type.startswith(("text/plain", "application/json")) else ""
+            said = _reason(content, content_type)
             detail = f"HTTP {status} {answer.reason} {answer.headers.get('Location', said)}".strip()
+            if status == 413:
+                return Response("too_large", detail, status)
             return Response("status", detail, status, status in _RETRYABLE, _retry_after(answer))
-        if content_type.startswith("text/html") and answer.content:
+        if answer.history and answer.request.method != "POST":
+            first = answer.history[0].status_code
+            return Response("status", f"HTTP {first}, a redirect that leaves the data behind", first)
+        if content_type.startswith("text/html") and content.lstrip().startswith(b"<"):
             return Response("page", f"HTTP {status} with {content_type}")
-        with contextlib.suppress(DecodeError):  # some backends answer in JSON
-            return read_answer(_ANSWERS[self._connection.signal].FromString(answer.content))
+        message = _ANSWERS[self._connection.signal]
+        with contextlib.suppress(DecodeError, json_format.ParseError, ValueError, TypeError):
+            if content.startswith(b"{"):
+                return read_answer(json_format.Parse(content, message(), ignore_unknown_fields=True))
+            return read_answer(message.FromString(content))
         return Response("accepted")
+
+
+def _reason(content: bytes, content_type: str) -> str:
+    """What the body of a refusal says."""
+    if content_type.startswith("application/x-protobuf"):
+        with contextlib.suppress(DecodeError):
+            return str(Status.FromString(content).message)
+    is_text = content_type.startswith(("text/plain", "application/json"))
+    return content.decode(errors="replace") if is_text else ""
 
 
 def _retry_after(answer: requests.Response) -> float | None:
     try:
         return Retry().parse_retry_after(answer.headers["Retry-After"])
-    except (KeyError, InvalidHeader):
+    except (KeyError, InvalidHeader, ValueError, OverflowError):
         return None

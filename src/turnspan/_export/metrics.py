@@ -1,15 +1,18 @@
 """Metrics with bounded labels. They count every run, sampled or not."""
 
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
-from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
+from opentelemetry.metrics import CallbackOptions, Histogram, Meter, MeterProvider, Observation
 
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import report
 from turnspan._locks import RLock
 from turnspan._model import names
+from turnspan._version import VERSION
 
 OTHER = "_other"
 Labels = tuple[tuple[str, str | None], ...]
@@ -58,24 +61,46 @@ class Metrics:
     Counters are summed here and observed at export, which costs a tenth of `Counter.add`.
     """
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, provider: MeterProvider) -> None:
+        meter = provider.get_meter(names.SCOPE, VERSION)
+        self._provider = weakref.ref(provider)
         self._lock = RLock()
         self._values: dict[str, set[str]] = defaultdict(set)
         self._bounded: dict[Labels, tuple[Labels, dict[str, str]]] = {}
         self._series: set[Labels] = set()
-        self._totals: dict[str, dict[Labels, float]] = {name: {} for name in _COUNTERS}
+        self._totals: dict[str, dict[Labels, float]] = {}
         self._histograms: dict[str, Histogram] = {
             name: meter.create_histogram(name, unit, summary, explicit_bucket_boundaries_advisory=buckets)
             for name, (unit, summary, buckets) in HISTOGRAMS.items()
         }
+        self._make_counters(meter)
+        _living.add(self)
+
+    def _make_counters(self, meter: Meter) -> None:
         for name, (unit, summary) in _COUNTERS.items():
-            meter.create_observable_counter(name, [partial(self._observe, name)], unit, summary)
+            totals = self._totals[name] = {}
+            meter.create_observable_counter(name, [partial(self._observe, totals)], unit, summary)
+
+    def after_fork(self) -> None:
+        """Forget the parent's totals, which are the parent's to report."""
+        for totals in self._totals.values():
+            totals.clear()
+        self._totals = {}
+
+    def _totals_in_child(self, name: str) -> dict[Labels, float]:
+        """Make counters on a new meter. The old one would take the parent's totals off ours for a delta."""
+        with _renewing:
+            if name not in self._totals and (provider := self._provider()) is not None:
+                own = {"process.pid": os.getpid()}
+                self._make_counters(provider.get_meter(names.SCOPE, VERSION, attributes=own))
+            return self._totals.get(name, {})
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
         """Add to a counter. A label whose value is None is left out."""
         try:
             key = (self._bounded.get(labels) or self._bound(labels))[0]
-            totals = self._totals[name]
+            if (totals := self._totals.get(name)) is None:
+                totals = self._totals_in_child(name)
             with self._lock:
                 totals[key] = totals.get(key, 0) + amount
         except Exception as error:
@@ -111,7 +136,20 @@ class Metrics:
         seen.add(value)
         return value
 
-    def _observe(self, name: str, _: CallbackOptions) -> Iterable[Observation]:
+    def _observe(self, totals: dict[Labels, float], _: CallbackOptions) -> Iterable[Observation]:
         with self._lock:
-            totals = list(self._totals[name].items())
-        return [Observation(total, {key: value or "" for key, value in labels}) for labels, total in totals]
+            found = list(totals.items())
+        return [Observation(total, {key: value or "" for key, value in labels}) for labels, total in found]
+
+
+def _forget_parents_totals() -> None:
+    for metrics in list(_living):
+        metrics.after_fork()
+
+
+_living: "weakref.WeakSet[Metrics]" = weakref.WeakSet()
+_renewing = RLock()
+
+# Not through `Destinations`, since an application's provider goes on reporting after `uninstrument`.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_totals)

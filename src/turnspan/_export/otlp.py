@@ -1,53 +1,93 @@
 """What the standard `OTEL_*` variables say about exporting. A signal is "traces" or "metrics"."""
 
-import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from turnspan._errors import UsageError
+from turnspan._export import variables
 from turnspan._faults import warn_once
+
+NOT_A_URL = "{} must be a URL that starts with http:// or https://, so it is ignored."
+NOT_A_HEADER = "{} has a part that is not name=value, which is not sent."
 
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}
 _TIMEOUT_SECONDS = 10.0
-_LONGEST_TIMEOUT_SECONDS = 86_400.0  # a socket refuses an infinite one
+_EXPORT_TIMEOUTS = {"traces": "OTEL_BSP_EXPORT_TIMEOUT", "metrics": "OTEL_METRIC_EXPORT_TIMEOUT"}
+_EXPORTERS = ("otlp", "console", "none")
+# Valid choices that we cannot serve. They still say that the signal is not to go out by OTLP.
+_OTHER_EXPORTERS = ("zipkin", "prometheus", "logging", "otlp/stdout")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-def _variable(signal: str, name: str) -> tuple[str, str]:
-    """The name and value of the signal's own variable if it is set, else of the general one."""
-    own, general = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    chosen = own if os.environ.get(own, "").strip() else general
-    return chosen, os.environ.get(chosen, "").strip()
+def _variables_set(signal: str, name: str) -> list[str]:
+    """The names of the signal's own variable and of the general one, in that order, if they are set."""
+    both = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
+    return [variable for variable in both if variables.text(variable)]
+
+
+def _text(signal: str, name: str) -> str:
+    return next(map(variables.text, _variables_set(signal, name)), "")
+
+
+def _choice(signal: str, name: str, *known: str) -> str | None:
+    values = (variables.choice(variable, known) for variable in _variables_set(signal, name))
+    return next(filter(None, values), None)
 
 
 def protocol(signal: str = "traces") -> str:
     """`http/protobuf` or `grpc`."""
-    variable, value = _variable(signal, "PROTOCOL")
-    chosen = value.lower() or "http/protobuf"
-    if chosen not in _DEFAULT_ENDPOINTS:
-        raise UsageError(f"{variable} cannot be {value!r}. It accepts http/protobuf or grpc.")
-    return chosen
+    return _choice(signal, "PROTOCOL", *_DEFAULT_ENDPOINTS) or "http/protobuf"
 
 
 def _exporters(signal: str) -> list[str]:
-    return os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower().replace(",", " ").split()
+    """The exporters that are asked for by name. Empty if the choice is left to us."""
+    if variables.choice("OTEL_SDK_DISABLED", ("true", "false")) == "true":
+        return ["none"]
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    words = variables.text(variable).lower().replace(",", " ").split()
+    if unknown := ",".join(word for word in words if word not in _EXPORTERS):
+        warn_once(variable, f"{variable} accepts otlp, console or none, so {unknown!r} is not used.")
+    return ["none"] if "none" in words else [word for word in words if word in _EXPORTERS + _OTHER_EXPORTERS]
 
 
 def is_switched_off(signal: str = "traces") -> bool:
     """Whether a variable asks for the signal to go nowhere."""
-    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or "none" in _exporters(signal)
+    return "none" in _exporters(signal)
+
+
+def is_printed(signal: str = "traces") -> bool:
+    """Whether a variable asks for the signal on standard output."""
+    return "console" in _exporters(signal)
+
+
+def rules_out_otlp(signal: str = "traces") -> bool:
+    """Whether a variable chooses the signal's exporters, and OTLP is not among them."""
+    exporters = _exporters(signal)
+    return bool(exporters) and "otlp" not in exporters
+
+
+def is_exported(signal: str = "traces") -> bool:
+    """Whether the variables give the signal anywhere to go."""
+    return is_printed(signal) or endpoint(signal) is not None
 
 
 def endpoint(signal: str = "traces") -> str | None:
     """Where the signal goes, or None if no variable asks for OTLP."""
-    variable, value = _variable(signal, "ENDPOINT")
-    if is_switched_off(signal) or not (value or "otlp" in _exporters(signal)):
+    if rules_out_otlp(signal):
         return None
-    value = value or _DEFAULT_ENDPOINTS[protocol(signal)]
-    if protocol(signal) == "grpc":
-        return value
-    if not value.lower().startswith(("http://", "https://")):
-        raise UsageError(f"{variable} must be a URL that starts with http:// or https://.")
-    return value if signal.upper() in variable else f"{value.rstrip('/')}/v1/{signal}"
+    for variable in _variables_set(signal, "ENDPOINT"):
+        value = variables.text(variable)
+        if protocol(signal) == "grpc":
+            return value
+        if value.lower().startswith(("http://", "https://")):
+            return value if signal.upper() in variable else f"{value.rstrip('/')}/v1/{signal}"
+        warn_once(variable, NOT_A_URL.format(variable))
+    if not _exporters(signal):
+        return None
+    chosen = protocol(signal)
+    return _DEFAULT_ENDPOINTS[chosen] + ("" if chosen == "grpc" else f"/v1/{signal}")
 
 
 @dataclass(frozen=True)
@@ -58,7 +98,7 @@ class Connection:
     protocol: str
     endpoint: str
     uses_tls: bool
-    timeout: float  # in seconds, for an export with all its retries
+    timeout: float  # in seconds, for one attempt
     compression: str
     certificate: str
     client_certificate: str
@@ -69,8 +109,6 @@ class Connection:
 
 def connection(signal: str = "traces") -> Connection:
     """Read the variables for a signal that has an endpoint."""
-    from opentelemetry.util.re import parse_env_headers
-
     chosen, address = protocol(signal), endpoint(signal)
     if address is None:
         raise UsageError("there is nowhere to send to; set OTEL_EXPORTER_OTLP_ENDPOINT")
@@ -79,12 +117,12 @@ def connection(signal: str = "traces") -> Connection:
         protocol=chosen,
         endpoint=address,
         uses_tls=_uses_tls(signal, address),
-        timeout=_timeout(signal),
-        compression=_compression(signal),
-        certificate=_variable(signal, "CERTIFICATE")[1],
-        client_certificate=_variable(signal, "CLIENT_CERTIFICATE")[1],
-        client_key=_variable(signal, "CLIENT_KEY")[1],
-        headers=dict(parse_env_headers(_variable(signal, "HEADERS")[1], liberal=True)),
+        timeout=min(_timeout(signal), variables.timeout(_EXPORT_TIMEOUTS[signal])),
+        compression=_choice(signal, "COMPRESSION", "gzip", "deflate", "none") or "none",
+        certificate=_text(signal, "CERTIFICATE"),
+        client_certificate=_text(signal, "CLIENT_CERTIFICATE"),
+        client_key=_text(signal, "CLIENT_KEY"),
+        headers=_headers(signal),
         credentials=_plugin_credentials(signal),
     )
 
@@ -92,36 +130,37 @@ def connection(signal: str = "traces") -> Connection:
 def _uses_tls(signal: str, address: str) -> bool:
     if address.lower().startswith("https://"):
         return True
-    if protocol(signal) == "grpc" and (insecure := _variable(signal, "INSECURE")[1]):
-        return insecure.lower() != "true"
+    if protocol(signal) == "grpc" and (insecure := _choice(signal, "INSECURE", "true", "false")):
+        return insecure == "false"
     return not address.lower().startswith("http://")
 
 
 def _timeout(signal: str) -> float:
-    variable, value = _variable(signal, "TIMEOUT")
-    try:
-        seconds = float(value or _TIMEOUT_SECONDS)
-    except ValueError:
-        seconds = 0
-    if seconds > 0:
-        return min(seconds, _LONGEST_TIMEOUT_SECONDS)
-    warn_once(variable, f"{variable} must be a number of seconds above 0, so {value!r} is ignored.")
+    """The specification counts milliseconds and Python's SDK seconds, so the size tells which is meant."""
+    for variable in _variables_set(signal, "TIMEOUT"):
+        if (value := variables.number(variable, "a number of seconds")) is not None:
+            return (value / 1000 if value >= 1000 else value) or variables.FOREVER_SECONDS
     return _TIMEOUT_SECONDS
 
 
-def _compression(signal: str) -> str:
-    variable, value = _variable(signal, "COMPRESSION")
-    if (chosen := value.lower() or "none") in ("none", "gzip", "deflate"):
-        return chosen
-    warn_once(variable, f"{variable} accepts gzip, deflate or none, so {value!r} is ignored.")
-    return "none"
+def _headers(signal: str) -> dict[str, str]:
+    """Read the name=value pairs. The SDK's parser would log a malformed one, secret and all."""
+    headers = {}
+    for variable in _variables_set(signal, "HEADERS")[:1]:
+        for part in filter(str.strip, variables.text(variable).split(",")):
+            name, equals, value = (unquote(piece).strip() for piece in part.partition("="))
+            if equals and _HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable():
+                headers[name.lower()] = value
+            else:
+                warn_once(variable, NOT_A_HEADER.format(variable))
+    return headers
 
 
 def _plugin_credentials(signal: str) -> Any:
     """Load the credential provider that a variable names, as Google Cloud's set-up does."""
     prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{'GRPC' if protocol(signal) == 'grpc' else 'HTTP'}"
     for variable in (f"{prefix}_{signal.upper()}_CREDENTIAL_PROVIDER", f"{prefix}_CREDENTIAL_PROVIDER"):
-        if name := os.environ.get(variable, "").strip():
+        if name := variables.text(variable):
             from importlib.metadata import entry_points
 
             for plugin in entry_points(group="opentelemetry_otlp_credential_provider", name=name):
@@ -129,13 +168,5 @@ def _plugin_credentials(signal: str) -> Any:
                     return plugin.load()()
                 except Exception as error:
                     raise UsageError(f"{variable} names a provider that failed: {error}") from None
-            raise UsageError(f"{variable} cannot be {name!r}: no such credential provider is installed.")
+            variables.ignore(variable, "the name of an installed credential provider")
     return None
-
-
-def interval(variable: str, default_milliseconds: float) -> float:
-    """Read a variable in milliseconds, and give seconds. As in the SDK, a bad value leaves the default."""
-    try:
-        return max(float(os.environ.get(variable) or default_milliseconds), 1.0) / 1000
-    except ValueError:
-        return default_milliseconds / 1000

@@ -12,15 +12,16 @@ class Response:
     or gRPC error, and `proxy` a proxy that could not be used. `detail` may quote a header that was sent.
     """
 
-    kind: Literal["accepted", "rejected", "page", "status", "proxy", "unanswered"]
+    kind: Literal["accepted", "rejected", "too_large", "page", "status", "proxy", "unanswered"]
     detail: str = ""
     status: int | str | None = None
     is_retryable: bool = False
     retry_after: float | None = None  # in seconds, if the server said
+    rejected: int = 0  # spans or data points, in a partial success
 
-    @property
-    def has_success_status(self) -> bool:
-        return self.kind in ("accepted", "rejected", "page")
+    def lost(self, sent: int) -> int:
+        """How many of the `sent` spans did not arrive."""
+        return {"accepted": 0, "rejected": min(self.rejected, sent)}.get(self.kind, sent)
 
 
 class Transport(Protocol):
@@ -36,7 +37,7 @@ def read_answer(answer: Any) -> Response:
     """Read an `Export...ServiceResponse` of either signal."""
     partial = answer.partial_success
     rejected = getattr(partial, "rejected_spans", 0) or getattr(partial, "rejected_data_points", 0)
-    return Response("rejected" if rejected else "accepted", partial.error_message)
+    return Response("rejected" if rejected > 0 else "accepted", partial.error_message, rejected=rejected)
 
 
 def first_cause(error: BaseException) -> str:

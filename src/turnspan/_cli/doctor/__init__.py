@@ -18,14 +18,15 @@ from turnspan._cli import options
 from turnspan._cli.doctor.diagnosis import diagnose
 from turnspan._cli.doctor.probe import make_span, send
 from turnspan._cli.doctor.settings import (
-    hide_secrets,
+    caught_warnings,
     otel_variables,
+    read_standard_variables,
     settings_in_force,
     warnings,
-    without_credentials,
 )
 from turnspan._errors import UsageError
 from turnspan._export import otlp
+from turnspan._export.masking import hide_secrets, without_credentials
 from turnspan._instrument import threads, transports
 from turnspan._journal.signing import SigningKey
 from turnspan._runtime import Runtime
@@ -42,7 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    report = _examine()
+    with caught_warnings() as caught:
+        report = _examine()
+    for sentence in dict.fromkeys([*warnings(), *map(hide_secrets, caught)]):
+        loses_spans = sentence.endswith(otlp.NOT_A_URL.format(""))
+        report["problems" if loses_spans else "warnings"].append(sentence)
     print(json.dumps(report, indent=2) if arguments.json else harmless("\n".join(_lines(report))))
     return 1 if report["problems"] else 0
 
@@ -62,6 +67,7 @@ def _examine() -> dict[str, Any]:
     patched = _patched()
     problems += [f"{point} could not be patched." for point, state in patched.items() if state == "failed"]
     try:
+        read_standard_variables()
         if (endpoint := otlp.endpoint()) is not None:
             test_span = _test_span(endpoint, problems)
     except UsageError as error:
@@ -72,7 +78,7 @@ def _examine() -> dict[str, Any]:
         "variables": {name: redact(value) for name, value in otel_variables().items()},
         "patched": patched,
         "test_span": test_span,
-        "warnings": warnings(),
+        "warnings": [],
         "problems": problems,
     }
 
@@ -148,6 +154,10 @@ def _lines(report: dict[str, Any]) -> list[str]:
 def _why_not_sent() -> str:
     if otlp.is_switched_off():
         return "OTEL_SDK_DISABLED or OTEL_TRACES_EXPORTER switches export off."
+    if otlp.is_printed():
+        return "OTEL_TRACES_EXPORTER sends spans to standard output, and to no endpoint."
+    if otlp.rules_out_otlp():
+        return "OTEL_TRACES_EXPORTER does not name otlp."
     return (
         "OTEL_EXPORTER_OTLP_ENDPOINT is not set. Spans go to the program's own provider if it has one, "
         "and otherwise, by default, to the terminal and the journal in .turnspan."

@@ -27,6 +27,8 @@ def diagnose(response: Response, connection: Connection) -> str:
     protocol = connection.protocol
     if response.kind == "rejected":
         return "The endpoint speaks OTLP, but rejected the span."
+    if response.kind == "too_large":
+        return "The endpoint refused even one small span as too large. Raise its limit on a request's size."
     if response.kind == "page":
         return f"A web page answered, so the port or the path is wrong. {_WRONG_PATH}"
     if response.kind == "proxy":

@@ -1,7 +1,6 @@
 """One test span through the transport that a traced program uses, and what came back."""
 
 import contextlib
-import logging
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -32,10 +31,6 @@ def make_span(now: int) -> ReadableSpan:
 
 def send(span: ReadableSpan) -> tuple[Response, otlp.Connection]:
     """Send the span, with no backing off and no redirect. Give the response and the connection used."""
-    logging.disable()  # the warning about a malformed header quotes it
-    try:
-        connection = otlp.connection()
-    finally:
-        logging.disable(logging.NOTSET)
+    connection = otlp.connection()
     with contextlib.closing(open_transport(connection, follows_redirects=False)) as transport:
         return transport.send(encode([span]), connection.timeout), connection

@@ -1,21 +1,22 @@
 """The settings and variables in force, fit to paste into a bug report."""
 
+import contextlib
+import logging
 import math
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from turnspan import _settings
+from turnspan._export import otlp, sdk_options
+from turnspan._export.masking import split_headers, without_credentials
+from turnspan._faults import forget_warnings, logger
 from turnspan._settings import Settings
-from turnspan._text.redact import MASK, Redactor, is_secret_key
+from turnspan._text.redact import MASK, is_secret_key
 
-_SHORTEST_SECRET = 4  # a shorter one would be found inside ordinary words
 _FILE_ENDINGS = ("_CERTIFICATE", "_CLIENT_KEY")
-_IN_URL = re.compile(r"(?<=//)[^\s?]*(?=@)|^[^\s/]*(?=@)|(?<=\?)\S+")
 
 
 def settings_in_force(settings: Settings) -> dict[str, Any]:
@@ -52,24 +53,12 @@ def otel_variables() -> dict[str, str]:
 
 def _shown(name: str, value: str) -> str:
     if name.endswith("_HEADERS"):
-        return ",".join(f"{key}={MASK}" if key else MASK for key, _ in _headers(value))
+        return ",".join(f"{key}={MASK}" if key else MASK for key, _ in split_headers(value))
     if name.endswith("_ENDPOINT"):
         return without_credentials(value)
     if name.endswith(_FILE_ENDINGS):
         return MASK if "-----" in value else value  # a key pasted in place of its path
     return MASK if is_secret_key(name) else value
-
-
-def without_credentials(url: str) -> str:
-    """Mask a URL's user, password and query."""
-    return _IN_URL.sub(MASK, url)
-
-
-def _headers(text: str) -> list[tuple[str, str]]:
-    """Split a list of headers into pairs. A part that is not name=value gets no name: it may be secret."""
-    parts = [part.strip() for part in text.split(",") if part.strip()]
-    pairs = [re.fullmatch(r"([\w.-]+)\s*=\s*([^=].*)", part) for part in parts]
-    return [(pair[1], pair[2]) if pair else ("", part) for part, pair in zip(parts, pairs, strict=True)]
 
 
 def warnings() -> list[str]:
@@ -79,26 +68,37 @@ def warnings() -> list[str]:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_settings.PREFIX) and name not in known:
             found.append(f"{name} is not a setting, and is ignored.{_settings.nearest(name, known)}")
-        elif name[:5] == "OTEL_" and name.endswith("_HEADERS") and "" in dict(_headers(value)):
-            found.append(f"{name} has a part that is not name=value, which is not sent.")
+        elif name[:5] == "OTEL_" and name.endswith("_HEADERS") and "" in dict(split_headers(value)):
+            found.append(otlp.NOT_A_HEADER.format(name))
         elif name[:5] == "OTEL_" and name.endswith(_FILE_ENDINGS) and value and not os.path.exists(value):
             found.append(f"{name} names no file.")
     return found
 
 
-def hide_secrets(text: str) -> str:
-    """Mask the variables' secrets in text from elsewhere: a server or an error may quote what was sent."""
-    secrets = set()
-    for name, value in os.environ.items():
-        if name[:5] == "OTEL_" and name.endswith("_HEADERS"):
-            secrets |= {secret for _, secret in _headers(value)}
-        elif name[:5] == "OTEL_" and name.endswith("_ENDPOINT"):
-            secrets |= {re.split("[:=]", p)[-1] for found in _IN_URL.findall(value) for p in found.split("&")}
-        elif name == _settings.variable("redact_patterns"):
-            secrets |= {value, repr(value.strip())[1:-1]}
-    secrets |= {word for secret in secrets for word in unquote(secret).split()[-1:]}
-    secrets |= {repr(unquote(secret))[1:-1] for secret in secrets if not unquote(secret).isprintable()}
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, MASK)
-    return Redactor({"secrets"})(text)
+@contextlib.contextmanager
+def caught_warnings() -> Iterator[list[str]]:
+    """Collect, in place of logging, the warnings that a traced program would give."""
+    caught: list[str] = []
+
+    def catch(record: logging.LogRecord) -> bool:
+        caught.append(record.getMessage().removeprefix("turnspan: "))
+        return False
+
+    forget_warnings()
+    logger.addFilter(catch)
+    try:
+        yield caught
+    finally:
+        logger.removeFilter(catch)
+
+
+def read_standard_variables() -> None:
+    """Read the variables as a traced program would, for the warnings that it gives."""
+    if otlp.is_exported("traces"):
+        sdk_options.queue_options()
+        sdk_options.sampler()
+        sdk_options.span_limits()
+    if otlp.is_exported("metrics"):
+        sdk_options.metric_options()
+    if otlp.endpoint("metrics") is not None:
+        otlp.connection("metrics")

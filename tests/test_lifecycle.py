@@ -53,7 +53,7 @@ COMPARE = """
             "filters": sorted(filters() - filters_before),
             "gc": [repr(callback) for callback in gc.callbacks if callback not in callbacks_before],
             "atexit": [name for name in handlers if name.startswith(("turnspan", "opentelemetry"))],
-            "threads": sorted(thread.name for thread in threading.enumerate()[1:]),
+            "threads": len(sys._current_frames()) - 1,
         }
 
     turnspan.instrument(journal="journal", tool=["shop:lookup", "late:refund"])
@@ -73,7 +73,7 @@ COMPARE = """
     if hasattr(os, "fork"):
         leave = os._exit
         if os.fork() == 0:
-            leave(os._exit is not leave or threading.active_count() > 1)
+            leave(os._exit is not leave or len(sys._current_frames()) > 1)
         after["fork hooks"] = os.wait()[1]
     print(json.dumps([during, after]))
 """

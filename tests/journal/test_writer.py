@@ -15,6 +15,7 @@ from journal.forgery import records_of, segments
 from journal.handmade import KINDS, PROMPT, Story, open_writer, record
 
 from turnspan._errors import UsageError
+from turnspan._gevent import own_thread_ids
 from turnspan._journal import appender, writer
 from turnspan._journal.reader import Journal
 from turnspan._journal.verify import verify
@@ -130,7 +131,7 @@ def test_a_full_disk_warns_once_and_what_was_lost_is_counted(folder, monkeypatch
     room, real_write = [3000], os.write
 
     def write(file, data):
-        if threading.current_thread().name != "turnspan-journal":
+        if threading.get_ident() not in own_thread_ids:
             return real_write(file, data)
         if not room[0]:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -208,6 +209,7 @@ sink.close(5)
 @posix
 def test_eight_writers_killed_at_random_keep_every_turn_older_than_a_second(folder):
     code = """
+from turnspan._gevent import own_thread_ids
 from turnspan._journal import appender
 appender.SEGMENT_BYTES = 200_000
 sink, story = open_writer(sys.argv[1]), Story()

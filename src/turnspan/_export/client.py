@@ -6,7 +6,6 @@ program that seeds it, they log every retry, and they tell their caller nothing 
 
 import math
 import random
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from turnspan._export.batches import BATCH_BYTES, encode, span_bytes, split
 from turnspan._export.masking import hide_secrets
 from turnspan._export.transport import Response, Transport
 from turnspan._faults import logger, warn_once
+from turnspan._locks import Condition
 from turnspan._text.terminal import one_line
 
 # In seconds.
@@ -59,7 +59,7 @@ class OtlpClient:
         self._connection = otlp.connection(signal)
         self._transport = open_transport(self._connection)
         self._patience = self._connection.timeout if gives_up else math.inf
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._is_stopped = self._is_hurried = False
         self._fitting_bytes, self._fitting_until = BATCH_BYTES, 0.0
         self.outage: Response | None = None  # the latest failure, while a request is being retried

@@ -1,6 +1,5 @@
 """A span processor whose queue is bounded in bytes and whose flush tells the truth."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -12,7 +11,8 @@ from turnspan._export.client import OtlpClient, cause
 from turnspan._export.console import ConsoleClient
 from turnspan._export.transport import Response
 from turnspan._faults import contained, warn_once
-from turnspan._threads import join_briefly, start_thread
+from turnspan._locks import Condition
+from turnspan._threads import Thread, join_briefly, start_thread
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _ADVICE = "`turnspan doctor` tests the endpoint; with a journal, `turnspan export` sends them later."
@@ -36,8 +36,8 @@ class Delivery(SpanProcessor):
         self._begin_process()
 
     def _begin_process(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._changed = threading.Condition(threading.RLock())
+        self._thread: Thread | None = None
+        self._changed = Condition()
         self._queue: deque[tuple[ReadableSpan, int]] = deque()
         self._bytes = 0
         self._accepted = self._settled = self._wanted = 0

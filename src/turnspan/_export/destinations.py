@@ -20,7 +20,7 @@ from turnspan._model.entries import Attributes, Sink
 from turnspan._patching import Patches
 from turnspan._settings import DEFAULT_JOURNAL, Settings
 from turnspan._text.fit import CONTENT_BYTES
-from turnspan._threads import start_thread
+from turnspan._threads import call_program, start_thread
 from turnspan._version import VERSION
 
 if TYPE_CHECKING:
@@ -235,7 +235,7 @@ def _flush_within(provider: Any) -> Callable[[float], bool]:
         with contained("the provider's flush"):
             flushed.append(provider.force_flush() is not False if hasattr(provider, "force_flush") else True)
 
-    thread = start_thread("flush", flush)
+    thread = start_thread("flush", lambda: call_program(flush))
 
     def wait(timeout: float) -> bool:
         thread.join(timeout)

@@ -1,6 +1,5 @@
 """Our own meter provider, and the thread that sends its metrics."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from turnspan._export.client import OtlpClient, cause
 from turnspan._export.metrics import Metrics
 from turnspan._export.transport import Response
 from turnspan._faults import contained
+from turnspan._locks import Condition
 from turnspan._model import names
 from turnspan._threads import join_briefly, start_thread
 
@@ -45,7 +45,7 @@ class MetricSender:
         self.metrics = Metrics(provider)
         self.metrics.count(names.METRIC_LOST_SPANS, (), 0)
         self._interval = options.interval
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._asked = self._sent = 0
         self._closed = False
         self._was_ever_taken = self._has_lost = False

@@ -29,6 +29,27 @@ def install(patches: Patches) -> None:
     """Patch gevent when the program imports it."""
     when_imported(patches, "gevent", _patch_greenlets)
     when_imported(patches, "gevent.threadpool", _patch_thread_pools)
+    when_imported(patches, "gevent.events", _watch_patching)
+
+
+def _watch_patching(patches: Patches, events: Any) -> None:
+    def on_event(event: Any) -> None:
+        if isinstance(event, events.GeventDidPatchModuleEvent) and event.module_name == "ssl":
+            with contained("following gevent's patches"):
+                _update_urllib3(event.target.SSLContext)
+
+    events.subscribers.append(on_event)
+    patches.on_undo(functools.partial(events.subscribers.remove, on_event))
+
+
+def _update_urllib3(context_class: type) -> None:
+    """Give urllib3 the `SSLContext` that it would have if our exporter had not imported it before the patch.
+
+    With the old class, gevent warns, and each HTTPS request ends in a `RecursionError`.
+    """
+    for name in ("urllib3.util", "urllib3.util.ssl_"):
+        if hasattr(module := sys.modules.get(name), "SSLContext"):
+            vars(module)["SSLContext"] = context_class
 
 
 def _patch_greenlets(patches: Patches, gevent: Any) -> None:

@@ -22,6 +22,7 @@ from turnspan._loop.tool_call import ToolCall
 from turnspan._model import evidence
 from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
 from turnspan._runtime import Runtime
+from turnspan._workers import within
 
 
 def open_tool(
@@ -127,15 +128,7 @@ class ToolHooks(CallHooks):
     async def _within_async(self, seconds: float | None, awaitable: Awaitable[Any]) -> Any:
         if seconds is None:
             return await awaitable
-        import asyncio
-
-        try:
-            async with asyncio.timeout(seconds) as limit:
-                return await awaitable
-        except TimeoutError:
-            if limit.expired():
-                raise self._overdue(seconds) from None
-            raise
+        return await within(seconds, awaitable, lambda: self._overdue(seconds))
 
     def _refused(self, refusal: Blocked) -> str:
         tool_call = self.tool_call

@@ -1,7 +1,6 @@
 """The sink that keeps the journal: a bounded queue in front of one background thread."""
 
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -12,8 +11,9 @@ from turnspan import _faults
 from turnspan._journal.appender import Appender
 from turnspan._journal.process import describe_process
 from turnspan._journal.signing import SigningKey
+from turnspan._locks import Condition, Event
 from turnspan._model.entries import AttributeValue, Entry
-from turnspan._threads import join_briefly
+from turnspan._threads import Thread, join_briefly, start_thread
 
 QUEUE_BYTES = 64 * 1024 * 1024
 _SPAN_BYTES = 2048  # a span's attributes and evidence, roughly
@@ -34,7 +34,7 @@ class _FlushRequest:
     def __init__(self, *, seal: bool) -> None:
         self.seal = seal
         self.stored = False
-        self.done = threading.Event()
+        self.done = Event()
 
 
 class JournalWriter:
@@ -61,12 +61,11 @@ class JournalWriter:
             self._appender.release_file()
         self._appender = None
         # Re-entrant, because a finalizer can end a run on a thread that is already in here.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._lock = self._changed = Condition()
         self._queue: deque[tuple[Entry | _LostEntries, int]] = deque()
         self._queued_bytes = 0
         self._requests: list[_FlushRequest] = []
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._idle = False
         self._lost_since_flush = False
 
@@ -87,7 +86,7 @@ class JournalWriter:
                 self._start_thread()
             elif self._idle or self._queued_bytes - weight < QUEUE_BYTES // 8 <= self._queued_bytes:
                 self._idle = False
-                self._changed.notify()
+                self._changed.notify_all()
         if not accepted:
             self._warn("it cannot keep up, so entries are being dropped; the journal records how many")
 
@@ -114,9 +113,8 @@ class JournalWriter:
         _faults.warn_once("journal", f"the journal in {self._directory} is incomplete: {what}.")
 
     def _start_thread(self) -> bool:
-        self._thread = threading.Thread(target=self._work, name="turnspan-journal", daemon=True)
         try:
-            self._thread.start()
+            self._thread = start_thread("journal", self._work)
         except RuntimeError:  # Python 3.12 starts no thread once it is exiting
             self._thread = None
         return self._thread is not None
@@ -128,8 +126,8 @@ class JournalWriter:
             self._requests.append(request)
             if self._thread is None and not self._start_thread():
                 self._serve()
-            self._changed.notify()
-        return request.done.wait(min(timeout, threading.TIMEOUT_MAX)) and request.stored
+            self._changed.notify_all()
+        return request.done.wait(timeout) and request.stored
 
     def _has_open_segment(self) -> bool:
         return self._appender is not None and self._appender.seconds_left is not None

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any
 
 from turnspan._checks.guard import Guard
@@ -10,6 +9,7 @@ from turnspan._errors import Blocked
 from turnspan._faults import logger, warn_once
 from turnspan._loop.run import Run
 from turnspan._loop.tool_call import ToolCall
+from turnspan._workers import block_on, current_worker
 
 # Yields each awaitable that it needs, and is sent the result: one body for sync and async callers.
 Check = Generator[Any, Any, None]
@@ -105,16 +105,11 @@ def _advance(resume: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _wait(awaitable: Any) -> Any:
-    """Block until an awaitable is done, on another thread, since this one may be running an event loop."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()  # raises if there is none
+    """Block until a callback's awaitable is done."""
+    if current_worker().is_coroutine:
         warn_once(
             "blocked loop",
             "a sync function is waiting for a Guard's async callback, and so blocks its event loop. "
             "The callback runs on another loop: if it needs this one, make the tool async.",
         )
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, asyncio.wait_for(awaitable, None)).result()
+    return block_on(awaitable)

@@ -10,9 +10,10 @@ from functools import partial
 
 from turnspan._faults import contained
 from turnspan._formats import cost
-from turnspan._locks import Lock
+from turnspan._gevent import sleep_without_yielding
+from turnspan._locks import Event, Lock
 from turnspan._model.records import Request, Server, Usage
-from turnspan._threads import start_thread
+from turnspan._threads import call_program, start_thread
 
 LONGEST_LOAD_SECONDS = 10.0
 _POLL_SECONDS = 0.002
@@ -63,11 +64,14 @@ class PriceTable:
 
     def wait(self, timeout: float) -> bool:
         """Wait until no job is held. False if time runs out."""
-        return _wait_for(lambda: not self._is_holding, timeout)
+        return _wait_for(lambda: not self._is_holding, timeout, Event().wait)
 
     def wait_for_load(self) -> None:
         """Wait for a load that is under way. A child forked in the midst of an import could not finish it."""
-        _wait_for(lambda: self.is_loaded or not self._is_started, LONGEST_LOAD_SECONDS)
+        # Another greenlet might fork too, and wait for a lock that a handler of this fork holds.
+        _wait_for(
+            lambda: self.is_loaded or not self._is_started, LONGEST_LOAD_SECONDS, sleep_without_yielding
+        )
 
     def after_fork(self) -> None:
         """In a forked child, drop the jobs of the parent's runs."""
@@ -82,6 +86,9 @@ class PriceTable:
                 importlib.import_module("jsonschema")
         with self._lock:
             self.is_loaded = True
+        call_program(self._do_held_jobs)
+
+    def _do_held_jobs(self) -> None:
         while (job := self._next_job()) is not None:
             with contained("writing a span"):
                 job()
@@ -92,10 +99,10 @@ class PriceTable:
             return self._held.popleft() if self._held else None
 
 
-def _wait_for(condition: Callable[[], bool], timeout: float) -> bool:
+def _wait_for(condition: Callable[[], bool], timeout: float, sleep: Callable[[float], object]) -> bool:
     deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+        sleep(_POLL_SECONDS)
     return condition()
 
 

@@ -1,20 +1,20 @@
 """One background thread, for what must end although the program will not come back to it."""
 
 import gc
-import queue
-import threading
+from collections import deque
 from collections.abc import Callable
 
 from turnspan._faults import contained
-from turnspan._locks import RLock
-from turnspan._threads import join_briefly, start_thread
+from turnspan._gevent import native_thread_id
+from turnspan._locks import Event, RLock
+from turnspan._threads import Thread, call_program, join_briefly, start_thread
 
 _collecting_thread: int | None = None
 
 
 def _note_collection(phase: str, _: object) -> None:
     global _collecting_thread
-    _collecting_thread = threading.get_ident() if phase == "start" else None
+    _collecting_thread = native_thread_id() if phase == "start" else None
 
 
 def watch_collector() -> None:
@@ -37,11 +37,11 @@ class Reaper:
     def __init__(self, sweep: Callable[[], None], interval: float) -> None:
         self._interval = interval
         self._sweep = sweep
-        self._postponed: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._postponed: deque[Callable[[], None]] = deque()
         self._working = RLock()
-        self._stopped = threading.Event()
+        self._stopped = Event()
         self._started = False
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
 
     def start(self) -> None:
         """Start the thread, unless it has been started."""
@@ -59,8 +59,8 @@ class Reaper:
 
     def run_outside_gc(self, job: Callable[[], None]) -> None:
         """Run `job` now, or later if this is the garbage collector, which may have interrupted any lock."""
-        if _collecting_thread == threading.get_ident():
-            self._postponed.put(job)
+        if _collecting_thread == native_thread_id():
+            self._postponed.append(job)
         else:
             with contained("ending a span"):
                 job()
@@ -68,12 +68,15 @@ class Reaper:
     def catch_up(self) -> None:
         """Run the jobs that were put off."""
         with self._working:
-            while not self._postponed.empty():
+            while self._postponed:
                 with contained("ending a span"):
-                    self._postponed.get()()
+                    self._postponed.popleft()()
 
     def _work(self) -> None:
         while not self._stopped.wait(self._interval):
-            self.catch_up()
-            with contained("ending idle runs"):
-                self._sweep()
+            call_program(self._tidy)
+
+    def _tidy(self) -> None:
+        self.catch_up()
+        with contained("ending idle runs"):
+            self._sweep()

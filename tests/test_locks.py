@@ -77,10 +77,10 @@ def test_a_child_traces_and_stays_guarded_though_every_lock_was_held(traced, tmp
     def solve():
         assert work() and turnspan.flush()
         destinations = _active.runtime.destinations
-        queues = [destinations._journal, destinations._defaults._delivery]
+        queues = [destinations._journal, *destinations._defaults._deliveries]
         locks = list(_locks._living)
-        assert _lifecycle._lock in locks
-        with held_by_another_thread([*locks, *(queue._changed for queue in queues)]):
+        assert {_lifecycle._lock, *(queue._changed for queue in queues)} <= set(locks)
+        with held_by_another_thread(locks):
             return passes_in_a_child(lambda: work() and turnspan.flush())
 
     assert solve()

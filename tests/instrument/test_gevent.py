@@ -136,6 +136,17 @@ turnspan.instrument(tracer_provider=provider)
     assert len(receiver.spans().runs) == 3
 
 
+def test_no_greenlet_runs_on_in_the_child_of_a_subprocess(receiver):
+    source = """
+import gevent, os, subprocess
+other = gevent.spawn(os.write, 1, b"once")
+subprocess.run(["true"])
+other.join()
+"""
+    done = programs.python("-c", PATCH + INSTRUMENT + WARM_UP + source, env=receiver.environment)
+    assert (done.stdout, done.stderr) == ("once", "")
+
+
 def test_a_reentrant_lock_keeps_out_another_greenlet():
     source = """
 import gevent

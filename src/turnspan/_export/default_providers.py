@@ -14,6 +14,7 @@ from turnspan._export.delivery import Delivery
 from turnspan._export.metric_sender import MetricSender
 from turnspan._export.metrics import Metrics
 from turnspan._export.resource import for_this_process, make_resource
+from turnspan._export.sdk_compat import IgnoresForks
 from turnspan._export.spans import new_id
 from turnspan._faults import warn_once
 from turnspan._locks import RLock
@@ -28,6 +29,10 @@ class PrivateIds(IdGenerator):
 
     def generate_trace_id(self) -> int:
         return new_id(128)
+
+
+class _TracerProvider(IgnoresForks, TracerProvider):
+    """The SDK's tracer provider, for one process."""
 
 
 class DefaultProviders:
@@ -69,7 +74,7 @@ class DefaultProviders:
         """This process's provider. The first call makes it, and starts delivery."""
         with self._lock:
             if self._tracer_provider is None:
-                provider = TracerProvider(
+                provider = _TracerProvider(
                     resource=self.resource,
                     shutdown_on_exit=False,
                     id_generator=PrivateIds(),

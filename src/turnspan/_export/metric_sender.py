@@ -28,6 +28,10 @@ def _latest_exemplars(boundaries: Sequence[float] = (), **_: Any) -> ExemplarRes
     return AlignedHistogramBucketExemplarReservoir(boundaries)
 
 
+class _MeterProvider(sdk_compat.IgnoresForks, MeterProvider):
+    """The SDK's meter provider, for one process."""
+
+
 class MetricSender:
     """Sends `metrics` at intervals and on request. Unlike the SDK's reader, it tells if they arrived."""
 
@@ -38,7 +42,7 @@ class MetricSender:
         self._reader = InMemoryMetricReader(options.temporalities, options.aggregations)
         builder: Any = _latest_exemplars  # the SDK's type says a dict, but it passes keywords
         view = View(instrument_name="*", exemplar_reservoir_factory=lambda _: builder)
-        provider = MeterProvider(
+        provider = _MeterProvider(
             [self._reader], resource, options.exemplar_filter, shutdown_on_exit=False, views=[view]
         )
         self._provider = provider  # `Metrics` does not keep it alive

@@ -70,3 +70,14 @@ def suppress_instrumentation() -> None:
     """
     key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
     context.attach(context.set_value(key, True))
+
+
+class IgnoresForks:
+    """A mixin for a provider of ours, which a forked child never uses. Its place is before the SDK's class.
+
+    The SDK detects the resource again in each child, on a thread pool. Under gevent that lets the parent's
+    greenlets run on in the child of `subprocess`, which is a fork. An SDK without this method is unaffected.
+    """
+
+    def _handle_fork(self) -> None:
+        """Do nothing."""

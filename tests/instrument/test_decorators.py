@@ -587,3 +587,38 @@ def test_a_decorator_takes_its_options_beside_a_function_that_exists_already(tra
 def test_a_bad_name_is_refused(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
+
+
+def test_an_agent_class_is_warned_of_and_its_constructor_is_no_run(traced, caplog):
+    @turnspan.agent
+    class Desk:
+        limit = 3
+
+        def answer(self):
+            return self.limit
+
+    class Branch(Desk):
+        pass
+
+    assert (Desk().answer(), Branch().answer(), Desk.limit) == (3, 3, 3)
+    assert isinstance(Branch(), Desk) and issubclass(Branch, Desk) and not isinstance(3, Desk)
+    assert "such as Desk.answer" in caplog.text
+    assert not traced.spans()
+
+
+def test_a_class_whose_constructor_is_the_call_is_still_traced(traced):
+    @turnspan.tool
+    @dataclass
+    class Ticket:
+        order: str
+
+    @turnspan.agent
+    class Solve:
+        kind = Ticket
+
+        def __init__(self):
+            self.ticket = self.kind("7")
+
+    assert isinstance(Solve().ticket, Ticket)
+    spans = traced.spans()
+    assert [span.name for span in spans.runs + spans.tools] == ["invoke_agent Solve", "execute_tool Ticket"]

@@ -12,7 +12,8 @@ from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import as_grant, as_set
 from turnspan._errors import Blocked, UsageError
 from turnspan._faults import warn_once
-from turnspan._instrument import call_hooks
+from turnspan._instrument import call_hooks, shipping
+from turnspan._instrument.shipping import Decoration
 from turnspan._instrument.signatures import Parameters, code_version, name_of
 from turnspan._loop import scope
 from turnspan._loop.specs import AgentSpec, CallHistory, ToolSpec, wrapped_tools
@@ -50,29 +51,46 @@ class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     __bound_function_wrapper__ = _BoundWrapper
 
-    def __init__(self, function: Any, around: Any, role: str, listeners: list[Callable[[], None]]) -> None:
+    def __init__(
+        self, function: Any, around: Any, decoration: Decoration, listeners: list[Callable[[], None]]
+    ) -> None:
         # No annotations on the class: they would hide the function's own.
         super().__init__(function, around)
-        self._self_role = role
+        self._self_decoration = decoration
+        self._self_role = decoration.decorator.__name__
         self._self_listeners = listeners  # told of each traced call
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        import pkgutil
-
-        wrapped = self.__wrapped__
-        try:
-            if pkgutil.resolve_name(f"{wrapped.__module__}:{wrapped.__qualname__}") is self:
-                return wrapped.__qualname__
-        except (AttributeError, ImportError, ValueError):
-            pass
+        if shipping.is_found_by_name(self):
+            return self.__wrapped__.__qualname__
         # Wrapped in a registry only: the name still leads to the bare function.
-        return (_itself, (wrapped,))
+        return shipping.by_value(self) if shipping.is_restricted(self) else (_itself, (self.__wrapped__,))
 
     def __copy__(self) -> Any:
         return self
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self
+
+
+class ClassWrapper(Wrapper):
+    """A proxy for a wrapped class, whose constructor is the call. It still serves as the class."""
+
+    @property
+    def _self_class(self) -> Any:
+        return self.__wrapped__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self  # a class is not bound, as a function would be
+
+    def __mro_entries__(self, bases: Any) -> tuple[type, ...]:
+        return (self._self_class,)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._self_class)
+
+    def __subclasscheck__(self, kind: Any) -> bool:
+        return issubclass(kind._self_class if type(kind) is ClassWrapper else kind, self._self_class)
 
 
 def _itself(value: Any) -> Any:
@@ -95,10 +113,13 @@ def _is_deferred(function: Any) -> bool:
     return any(check(target) for target in (function, type(function).__call__) for check in checks)
 
 
-def _wrap(function: Any, role: str, opener: Opener, on_untraced: Callable[[], None] | None = None) -> Any:
+def _wrap(
+    function: Any, decoration: Decoration, opener: Opener, on_untraced: Callable[[], None] | None = None
+) -> Any:
+    role = decoration.decorator.__name__
     if not (callable(function) or isinstance(function, classmethod)):
         raise UsageError(f"@{role} wraps a function, not {function!r:.100}. Give its options by keyword.")
-    if type(function) is Wrapper and function._self_role == role:
+    if type(function) in (Wrapper, ClassWrapper) and function._self_role == role:
         function = function.__wrapped__  # the later options hold
     call = call_hooks.call_deferred if _is_deferred(function) else call_hooks.call_plain
     listeners: list[Callable[[], None]] = []
@@ -115,7 +136,37 @@ def _wrap(function: Any, role: str, opener: Opener, on_untraced: Callable[[], No
             functools.partial(opener, runtime, wrapped, instance, args, kwargs), wrapped, args, kwargs
         )
 
-    return Wrapper(function, around, role, listeners)
+    if isinstance(function, type):
+        _warn_of_class(function, role)
+        # An agent with methods works in those. One with a guard keeps its run, so that the guard holds.
+        is_idle = role == "agent" and not decoration.restricts and _methods_of(function)
+        return ClassWrapper(function, _untraced if is_idle else around, decoration, listeners)
+    shipping.prepare(decoration, Wrapper, _BoundWrapper)
+    return Wrapper(function, around, decoration, listeners)
+
+
+def _untraced(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return wrapped(*args, **kwargs)
+
+
+def _methods_of(kind: type) -> list[str]:
+    """The names of a class's public methods, its own before those that it inherits."""
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return [
+        name
+        for name, value in members
+        if inspect.isfunction(value) and (name == "__call__" or name[0] != "_")
+    ]
+
+
+def _warn_of_class(kind: type, role: str) -> None:
+    methods = _methods_of(kind)
+    method = "run" if "run" in methods or not methods else methods[0]
+    warn_once(
+        f"@{role} on {kind.__qualname__}",
+        f"@{role} is on the class {kind.__name__}, so it does not trace or guard the class's methods. "
+        f"Put it on the method that does the work, such as {kind.__name__}.{method}.",
+    )
 
 
 def _check(argument: str, value: Any, sound: bool, accepts: str) -> None:
@@ -176,6 +227,9 @@ def agent(
     _check("state", state, callable(state), "a callable")
     _check("guard", guard, isinstance(guard, Guard), "a Guard")
     grant = as_grant(permissions)
+    decoration = Decoration(
+        agent, {"name": name, "prompt": prompt, "permissions": grant, "state": state, "guard": guard}
+    )
 
     def decorate(function: Any) -> Any:
         spec = AgentSpec(name_of(function) if name is None else name, prompt, grant, state, guard)
@@ -199,7 +253,9 @@ def agent(
                 "unguarded", f"{spec.name} has a Guard, which does nothing until instrument() is called."
             )
 
-        return _wrap(function, "agent", _failing_closed(opener, guard), warn if guard is not None else None)
+        return _wrap(
+            function, decoration, _failing_closed(opener, guard), warn if guard is not None else None
+        )
 
     return decorate if given is None else decorate(given)
 
@@ -260,6 +316,9 @@ def tool(
     given, name = _function_and_name(function_or_name, "name", name)
     _check("failed", failed, callable(failed), "a callable")
     required = None if requires is None else as_set(requires, "requires")
+    decoration = Decoration(
+        tool, {"name": name, "requires": required, "version": version, "returns": returns, "failed": failed}
+    )
 
     def decorate(function: Any) -> Any:
         parameters = Parameters()
@@ -281,7 +340,7 @@ def tool(
 
             return open_tool(runtime, spec, parameters, wrapped, args, kwargs)
 
-        wrapper = _wrap(function, "tool", _failing_closed(opener, None))
+        wrapper = _wrap(function, decoration, _failing_closed(opener, None))
         wrapper._self_spec = spec
         return wrapper
 
@@ -311,6 +370,6 @@ def llm(function_or_model: Any = None, /, *, model: str | None = None) -> Any:
                 arguments = {"messages": messages}  # a chat bot that keeps its own
             return open_function_call(runtime, model, arguments, history)
 
-        return _wrap(function, "llm", opener)
+        return _wrap(function, Decoration(llm, {"model": model}), opener)
 
     return decorate if given is None else decorate(given)

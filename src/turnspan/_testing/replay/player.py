@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from turnspan import _active
+from turnspan import _active, _workers
 from turnspan._journal.layout import MALFORMED
 from turnspan._locks import RLock
 from turnspan._loop import scope
@@ -95,7 +95,7 @@ class Player:
             try:
                 outcome = RecordedResult(step.span)
                 is_function = evidence.API.read(step.span) in (None, evidence.FUNCTION_API)
-                if outcome.failure is not None and is_function:
+                if outcome.failure is not None and is_function and not outcome.was_cancelled:
                     restore_exception(outcome.failure)
             except Unrestorable as problem:
                 self._halt(Refusal(f"{step.title} {problem}", recording))
@@ -193,9 +193,7 @@ class Player:
 
     async def _give_async(self, outcome: RecordedResult, pauses: Iterator[float] | None = None) -> Any:
         for seconds in pauses or ():
-            import asyncio
-
-            await asyncio.sleep(seconds)
+            await _workers.sleep(seconds)
         if outcome.pieces is None:
             await outcome.wait_if_cancelled()
         return outcome.give()

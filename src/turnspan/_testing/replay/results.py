@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from types import WrapperDescriptorType
 from typing import Any
 
+from turnspan import _workers
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 
@@ -15,6 +17,9 @@ from turnspan._model.entries import SpanData
 _SUMMARISED = re.compile(
     r', \d+ bytes, sha256 [0-9a-f]{64}\]|"(?:data|b64_json|base64|image|audio|blob)": \{"size": \d+, "sha256"'
 )
+# Of asyncio, of trio, and of a task group in which nothing else was raised.
+_CANCELLATIONS = ("CancelledError", "Cancelled", "BaseExceptionGroup")
+_GREENLET_CANCELLATIONS = (("gevent.timeout", "Timeout"), ("greenlet", "GreenletExit"))
 _made: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
@@ -82,6 +87,7 @@ class RecordedResult:
             return self._items_async()
         if self.deferred == "generator" or self.pieces is not None:
             return self._items()
+        self.block_if_cancelled()
         self.raise_failure()
         return self.value
 
@@ -103,15 +109,24 @@ class RecordedResult:
         if self.failure is not None:
             raise self.exception()
 
+    @property
+    def was_cancelled(self) -> bool:
+        """Whether an event loop cancelled the call."""
+        return self.failure is not None and self.failure["type"] in _CANCELLATIONS
+
     async def wait_if_cancelled(self) -> None:
         """If the recorded call was cancelled, wait so that the program's timeout can fire.
 
         A timeout turns only its own cancellation into `TimeoutError`.
         """
-        if self.failure is not None and self.failure["type"] == "CancelledError":
-            import asyncio
+        if self.was_cancelled:
+            await _workers.sleep(self.seconds + 1)
 
-            await asyncio.sleep(self.seconds + 1)
+    def block_if_cancelled(self) -> None:
+        """The same, for a greenlet that was killed or ran into a `gevent.Timeout`."""
+        failure = self.failure
+        if failure is not None and (failure["module"], failure["type"]) in _GREENLET_CANCELLATIONS:
+            time.sleep(self.seconds + 1)
 
 
 def restore_exception(recorded: evidence.RaisedException) -> BaseException:

@@ -1,0 +1,51 @@
+"""Decorated functions that dill or cloudpickle sends to another process."""
+
+import pytest
+from support import programs
+
+SENDER = """
+import cloudpickle, dill, turnspan
+
+@turnspan.tool(requires=["pay"])
+def refund(left):
+    return refund(left - 1) if left else "refunded"
+
+def make(permissions):
+    guard = turnspan.Guard(enforce_permissions=True, on_block="return")
+    @turnspan.agent(guard=guard, permissions=permissions)
+    def solve():
+        return refund(1)
+    return solve
+
+class Desk:
+    @turnspan.tool
+    def double(self, number):
+        return 2 * number
+
+    @turnspan.agent(guard=turnspan.Guard(allow=[], on_block="return"))
+    def solve(self):
+        return self.double(1)
+
+sent = make(["pay"]), make([]), Desk().double, Desk.solve, Desk(), refund
+"""
+RECEIVER = """
+import dill, turnspan
+turnspan.instrument()
+granted, refused, double, solve, desk, refund = dill.load(open("sent", "rb"))
+print(granted(), refused(), double(4), solve(desk), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    "dumps", ["dill.dumps(sent, recurse=True)", "dill.dumps(sent)", "cloudpickle.dumps(sent)"]
+)
+def test_functions_closures_and_methods_arrive_with_their_guards(dumps):
+    sender = programs.python("-c", SENDER + f"open('sent', 'wb').write({dumps})")
+    assert (sender.returncode, sender.stderr) == (0, "")
+    done = programs.python("-c", RECEIVER)
+    assert done.stdout.splitlines() == [
+        "refunded",
+        "Error: the call was refused: refund requires pay, which was not granted.",
+        "8",
+        "Error: the call was refused: double is not on the list of allowed tools.",
+    ], done.stderr

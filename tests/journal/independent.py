@@ -83,7 +83,7 @@ def read_segment(path, name, closed):
         if record["type"] == "text":
             require(sha256(record["text"]) == record["sha256"], 4, where)
             texts[record["sha256"]] = record["text"]
-        for span in record.get("spans", ()):
+        for span in record.get("spans", ()):  # of a start, an action, a turn or an end
             needed = references([span.get("content"), span.get("evidence")])
             require(all(digest in texts for digest in needed), 4, where)
             if span["role"] == "turn":

@@ -110,7 +110,7 @@ def main(arguments: argparse.Namespace) -> int:
             printing.print_json_array(shown)
         else:
             for report in shown:
-                if report["findings"]:
+                if report["findings"] or report["pending_calls"]:
                     print(*_lines(report), "", sep="\n")
         tally.unreadable = total - tally.runs
     for line in _summary(tally, judge, tally.runs if arguments.json else tally.suspect, limit):
@@ -177,7 +177,11 @@ def _lines(report: Report) -> Iterator[str]:
         report["outcome"] or "unfinished",
     )
     yield f"{report['run_id'][:SHORT_ID]}  score {report['score']:g}  {', '.join(filter(None, facts))}"
-    yield "  at no recorded turn" if first is None else f"  first suspect: turn {first}"
+    for call in report["pending_calls"]:
+        began = "" if call["ended"] else " began, with no result"
+        yield f"  {call['place']}: {one_line(call['name'], 60)}{began}"
+    if report["findings"]:
+        yield "  at no recorded turn" if first is None else f"  first suspect: turn {first}"
     evidence: dict[str, str] = {}
     later: dict[str, list[int | str]] = {}
     for finding in report["findings"]:

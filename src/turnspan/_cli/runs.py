@@ -9,7 +9,7 @@ from turnspan._cli import options
 from turnspan._journal.reader import RunSummary
 from turnspan._render import printing
 from turnspan._render.printing import SHORT_ID, UNKNOWN
-from turnspan._text.terminal import dollars, duration
+from turnspan._text.terminal import counted, dollars, duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +38,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _as_row(run: RunSummary) -> tuple[str, ...]:
     tokens = [count for count in (run.input_tokens, run.output_tokens) if count is not None]
+    pending = f", {counted(run.pending_calls, 'call')} pending" if run.pending_calls else ""
     return (
         run.id[:SHORT_ID],
         printing.local_time(run.start),
         run.agent or UNKNOWN,
-        (run.outcome or UNKNOWN) if run.end else "unfinished",
+        ((run.outcome or UNKNOWN) if run.end else "unfinished") + pending,
         f"{run.turns:,}",
         duration((run.end - run.start) / 1e9) if run.end else UNKNOWN,
         f"{sum(tokens):,}" if tokens else UNKNOWN,
@@ -61,6 +62,7 @@ def _as_json(run: RunSummary) -> dict[str, Any]:
         "end": printing.iso_time(run.end),
         "outcome": run.outcome,
         "turns": run.turns,
+        "pending_calls": run.pending_calls,
         "input_tokens": run.input_tokens,
         "output_tokens": run.output_tokens,
         "cost_usd": run.cost,

@@ -49,7 +49,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _print(hit: SearchHit) -> None:
-    place = (hit.run_id[: printing.SHORT_ID], f"turn {hit.turn}", printing.local_time(hit.start))
+    place = (
+        hit.run_id[: printing.SHORT_ID],
+        hit.pending or f"turn {hit.turn}",
+        printing.local_time(hit.start),
+    )
     print("  ".join(one_line(part, 40) for part in (*place, hit.agent, hit.action) if part))
     if hit.field:
         print(f"  {one_line(f'{hit.field}: {hit.excerpt}', printing.terminal_columns() - 3)}")
@@ -65,4 +69,5 @@ def _as_json(hit: SearchHit) -> dict[str, Any]:
         "action": hit.action,
         "field": hit.field,
         "excerpt": hit.excerpt,
+        "pending": hit.pending,
     }

@@ -9,7 +9,7 @@ from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Event, SpanData
-from turnspan._model.recorded import RecordedRun, RecordedTurn
+from turnspan._model.recorded import PendingCalls, RecordedRun, RecordedTurn
 from turnspan._render.printing import iso_time, print_json
 from turnspan._render.transcript import transcript
 from turnspan._text.terminal import counted, harmless
@@ -35,14 +35,15 @@ def main(arguments: argparse.Namespace) -> int:
             return 0
         run = journal.run("last" if arguments.run is None else arguments.run)
     turns = [turn for turn in run.turns if arguments.turn in (None, turn.index)]
-    if arguments.turn is not None and not turns:
+    pending = [group for group in run.pending if arguments.turn in (None, group.turn)]
+    if arguments.turn is not None and not turns and not pending:
         raise UsageError(
             f"run {run.id} has no turn {arguments.turn}; it has {counted(len(run.turns), 'turn')}"
         )
     if arguments.json:
-        print_json(_run_json(run, turns))
+        print_json(_run_json(run, turns, pending))
     else:
-        for line in transcript(run, turns, full=arguments.full):
+        for line in transcript(run, turns, pending, full=arguments.full):
             print(line)
     return 0
 
@@ -96,7 +97,16 @@ def _turn_json(run: RecordedRun, turn: RecordedTurn) -> dict[str, Any]:
     }
 
 
-def _run_json(run: RecordedRun, turns: list[RecordedTurn]) -> dict[str, Any]:
+def _pending_json(group: PendingCalls) -> dict[str, Any]:
+    return {
+        "turn": group.turn,
+        "turn_ended": group.turn_ended,
+        "actions": [_action_json(call) for call in group.calls],
+        "calls": [_span_json(call.span) for call in group.with_inner_calls() if call.span],
+    }
+
+
+def _run_json(run: RecordedRun, turns: list[RecordedTurn], pending: list[PendingCalls]) -> dict[str, Any]:
     process = run.process and dataclasses.asdict(run.process) | {"content": sorted(run.process.content)}
     return {
         "run_id": run.id,
@@ -107,4 +117,5 @@ def _run_json(run: RecordedRun, turns: list[RecordedTurn]) -> dict[str, Any]:
         "process": process,
         "turns": [_turn_json(run, turn) for turn in turns],
         "calls": [_span_json(span) for span in run.loose],
+        "pending": [_pending_json(group) for group in pending],
     }

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -16,12 +16,13 @@ from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
-from turnspan._model.recorded import Evaluation, Process
+from turnspan._model.recorded import Evaluation, Process, place_of_pending
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
 
 Send = Callable[[Sequence[ReadableSpan]], bool]  # True if the backend took them all
 
+_PENDING = "react.pending"  # on a tool span that is sent without its turn: where it belongs, in words
 _RECORDS_AT_ONCE = 128
 _BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice after a failure small
 
@@ -84,8 +85,20 @@ def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
     return span
 
 
+def _start_marker(call: SpanData) -> SpanData:
+    """Make an instant's span for a call that only began. It has its own id, as the call may yet end."""
+    span_id = int(layout.text_hash(f"began {call.span_id}")[:16], 16) or 1
+    attributes = {name: value for name, value in call.attributes.items() if name != names.OPERATION}
+    name = f"{call.name} (began, no result)"
+    return replace(call, name=name, span_id=span_id, end=call.start, attributes=attributes)
+
+
+def _call_key(run_id: str, span: SpanData) -> str:
+    return f"{run_id} {span.span_id:016x}"
+
+
 class _Bookmarks:
-    """How many bytes of each segment an endpoint has been sent."""
+    """How many bytes of each segment an endpoint has been sent, and which calls ahead of their turns."""
 
     def __init__(self, journal: Journal, endpoint: str, warn: Callable[[str], None], *, again: bool) -> None:
         self._warn = warn
@@ -107,6 +120,7 @@ class _Bookmarks:
         self.sent = self._all[key] = {
             name: at for name, at in earlier.items() if name in journal.index.segments
         }
+        self.ahead = self._all[f"{key} ahead"] = {} if again else self._all.get(f"{key} ahead", {})
 
     def save(self) -> None:
         if not self._writable:
@@ -133,10 +147,13 @@ class JournalSender:
         self._send = send
         self._result = SendResult()
         self._budgets: dict[str, Budget] = {}
+        self._pending = journal.pending_places()
+        self._ahead: dict[str, int] = {}  # the end of each call that was sent before its turn ended
 
     def send_new(self, endpoint: str, *, again: bool = False) -> SendResult:
         """Send everything that `endpoint` has not been sent, stopping at the first refusal."""
         bookmarks = _Bookmarks(self._journal, endpoint, self._warn, again=again)
+        self._ahead = bookmarks.ahead
         indexed = self._journal.segment_sizes().items()
         due = {name: size for name, size in indexed if size > bookmarks.sent.get(name, 0)}
         total = sum(size - bookmarks.sent.get(name, 0) for name, size in due.items())
@@ -173,14 +190,30 @@ class JournalSender:
                 self._result.damaged += 1
             elif isinstance(item, Evaluation):
                 spans.append(self._verdict(item))
-            else:
+            elif item.kind != "action" or (segment, offset) in self._pending:
                 budget = self._budgets.setdefault(item.run_id, Budget(self._content_budget))
-                spans += origin.entry(item, budget)
+                if item.kind == "action":
+                    spans.append(origin.span(self._pending_call(item), budget))
+                else:
+                    spans += origin.entry(self._without_calls_sent_ahead(item), budget)
                 if item.kind == "end":
                     del self._budgets[item.run_id]
         self._result.delivered = not spans or self._send(spans)
         self._result.spans += len(spans) if self._result.delivered else 0
         return self._result.delivered
+
+    def _pending_call(self, entry: Entry) -> SpanData:
+        call, turn = entry.spans[0], entry.turn
+        turn_ended = turn is not None and self._journal.find_turn(entry.run_id, turn) is not None
+        call.attributes[_PENDING] = place_of_pending(turn, turn_ended=turn_ended)
+        if not call.end:
+            return _start_marker(call)
+        self._ahead[_call_key(entry.run_id, call)] = call.end
+        return call
+
+    def _without_calls_sent_ahead(self, entry: Entry) -> Entry:
+        due = [span for span in entry.spans if not self._ahead.pop(_call_key(entry.run_id, span), 0)]
+        return replace(entry, spans=due)
 
     def _verdict(self, evaluation: Evaluation) -> ReadableSpan:
         """Make a verdict's span, with the judged turn's resource so it shows under the same service."""

@@ -131,8 +131,10 @@ class Recorder:
                 "start", [SpanData("run", data.name, *ids, data.start, attributes=dict(data.attributes))]
             )
 
-    def publish(self, kind: Literal["start", "turn", "end"], spans: list[SpanData]) -> None:
+    def publish(
+        self, kind: Literal["start", "action", "turn", "end"], spans: list[SpanData], turn: int | None = None
+    ) -> None:
         """Write one entry to every sink. One that fails does not stop the others."""
         for sink in self._sinks:
             with contained(type(sink).__name__):
-                sink.write(Entry(kind, self._run_id, spans))
+                sink.write(Entry(kind, self._run_id, spans, turn))

@@ -10,10 +10,13 @@ from turnspan._model.entries import Entry, Event, SpanData
 from turnspan._model.evidence import PROMPT
 from turnspan._model.recorded import Evaluation, Process
 
-ENTRY_TYPES = ("start", "turn", "end")
+ENTRY_TYPES = ("start", "action", "turn", "end")
 
 
 def encode_entry(entry: Entry, packer: Packer) -> Record:
+    if entry.kind == "action":
+        packer.begin_aside(entry.run_id)
+        return {"run": entry.run_id, "turn": entry.turn, "spans": [_encode_span(entry.spans[0], packer)]}
     packer.begin_entry(entry.run_id, is_last=entry.kind == "end")
     return {"run": entry.run_id, "spans": [_encode_span(span, packer) for span in entry.spans]}
 
@@ -75,7 +78,10 @@ def encode_evaluation(evaluation: Evaluation) -> Record:
 
 
 def decode_entry(record: Record, find: Callable[[str], str | None]) -> Entry:
-    return Entry(record["type"], record["run"], [decode_span(span, find) for span in record["spans"]])
+    spans = [decode_span(span, find) for span in record["spans"]]
+    if record["type"] != "action":
+        return Entry(record["type"], record["run"], spans)
+    return Entry("action", record["run"], [spans[0]], None if record["turn"] is None else int(record["turn"]))
 
 
 def decode_span(span: Record, find: Callable[[str], str | None]) -> SpanData:

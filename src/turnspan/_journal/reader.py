@@ -40,6 +40,7 @@ class RunSummary:
     output_tokens: int | None
     cost: float | None
     flags: list[str]
+    pending_calls: int  # the tool calls that no record of a turn or of the run's end holds
 
 
 class Journal:
@@ -180,6 +181,7 @@ class Journal:
             id=run["run_id"],
             turns=so_far["turns"],
             flags=[flag for (flag,) in flags],
+            pending_calls=self.index.query("SELECT count(*) FROM pending WHERE run = ?", (run["id"],))[0][0],
             **{key: run[key] for key in ("trace_id", "agent", "conversation", "start", "end", "outcome")},
             **{key: totals[key] for key in ("input_tokens", "output_tokens", "cost")},
         )
@@ -201,6 +203,11 @@ class Journal:
         select = """SELECT offset FROM records JOIN segments ON segments.id = records.segment
             WHERE name = ? AND offset >= ? AND offset < ? ORDER BY offset"""
         return [offset for (offset,) in self.index.query(select, (segment, start, end))]
+
+    def pending_places(self) -> set[tuple[str, int]]:
+        """Return the segment and offset of the last record of each call that no turn or end holds."""
+        select = "SELECT name, offset FROM pending JOIN segments ON segments.id = pending.segment"
+        return set(map(tuple, self.index.query(select)))
 
     def find_turn(self, run_id: str, index: int) -> tuple[str, int] | None:
         """Return the segment that holds a turn and the time that it ended, or None if it is gone."""

@@ -10,7 +10,7 @@ from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.recorded import flags_of, scores_of
 
-VERSION = layout.FORMAT * 1000 + 2  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 3  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -24,6 +24,9 @@ _TABLES = {
         input_tokens INT, output_tokens INT, cost REAL""",
     "calls": """run INT, turn INT, start INT, seconds REAL, model TEXT, failed INT,
         input_tokens INT, output_tokens INT, cost REAL""",
+    # The last `action` record of each tool call that no turn or end record holds. `number` is its turn's.
+    "pending": """run INT, span TEXT, number INT, segment INT, offset INT, start INT, tool TEXT,
+        PRIMARY KEY (run, span)""",
     # Tools and flags. Here and in `calls`, `turn` is 0 for what belongs to no turn.
     "labels": "run INT, turn INT, kind TEXT, value TEXT",
     "scores": "run INT, name TEXT, value REAL, is_bool INT",
@@ -81,8 +84,13 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
             db.execute("INSERT INTO records VALUES (?, ?, ?)", (run, segment, offset))
             if intact and kind == "turn":
                 _add_turn(db, run, segment, offset, record["spans"])
+            elif intact and kind == "action":
+                _add_pending(db, run, segment, offset, record)
             elif intact and kind != "evaluation":
                 _add_run_span(db, run, record["spans"])
+            if intact and kind in ("turn", "end"):
+                held = [(run, span["span_id"]) for span in record["spans"] if span["role"] == "tool"]
+                db.executemany("DELETE FROM pending WHERE run = ? AND span = ?", held)
     except (*layout.MALFORMED, sqlite3.ProgrammingError):
         return False
     return intact
@@ -141,6 +149,15 @@ def _add_turn(db: sqlite3.Connection, run: int, segment: int, offset: int, spans
     turn_id = db.execute(f"INSERT INTO turns VALUES (NULL{', ?' * len(row)})", row).lastrowid
     _add_labels(db, run, turn_id or 0, spans)
     _add_calls(db, run, turn_id or 0, spans)
+
+
+def _add_pending(db: sqlite3.Connection, run: int, segment: int, offset: int, record: Record) -> None:
+    span, number = record["spans"][0], None if record["turn"] is None else int(record["turn"])
+    tool = _text(span["attributes"], names.TOOL_NAME)
+    row = (run, str(span["span_id"]), number, segment, offset, int(span["start"]), tool)
+    db.execute("REPLACE INTO pending VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    _name_run(db, run, span)
+    _add_labels(db, run, 0, [span])
 
 
 def _add_calls(db: sqlite3.Connection, run: int, turn: int, spans: list[Record]) -> None:

@@ -164,7 +164,7 @@ class SegmentScan:
             self._links.start(run_id)
         elif kind == "end":
             self._links.end(run_id, attributes, self.file, self.line)
-        else:
+        elif kind == "turn":
             self.turns += 1
             if link_of(span) != attributes[names.CHAIN_HASH]:
                 self.problem("run_chain", f"this turn does not match its {names.CHAIN_HASH}", record)

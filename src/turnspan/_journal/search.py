@@ -3,6 +3,8 @@
 A trigram index narrows the turns down, and a plain substring test decides.
 """
 
+import heapq
+import itertools
 import json
 import re
 import sqlite3
@@ -13,11 +15,13 @@ from dataclasses import dataclass
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.index import writing
-from turnspan._journal.reader import Journal
+from turnspan._journal.reader import Journal, TextCache
 from turnspan._journal.selection import Selection
 from turnspan._journal.texts import unpack
 from turnspan._model import names
 from turnspan._model.actions import action_names
+from turnspan._model.entries import Entry
+from turnspan._model.recorded import place_of_pending
 
 MOST_WORDS = 32
 
@@ -37,16 +41,17 @@ _SYLLABLES = re.compile("[\u2e80-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]+")
 
 @dataclass(slots=True)
 class SearchHit:
-    """A turn that a search found, with an excerpt."""
+    """A turn or a pending tool call that a search found, with an excerpt."""
 
     run_id: str
-    turn: int
+    turn: int | None
     start: int
     agent: str | None
     conversation: str | None
     action: str | None
     field: str | None  # where the first word was found
     excerpt: str
+    pending: str | None = None  # for a pending call, where it belongs, in words
 
 
 def _readable(text: str) -> str:
@@ -112,12 +117,44 @@ def _trigram_query(words: list[str]) -> str:
 def search(
     journal: Journal, words: Sequence[str], selection: Selection, limit: int = 0
 ) -> Iterator[SearchHit]:
-    """Yield the turns that hold every word, newest first. Case and runs of white space do not count."""
+    """Yield the turns and pending calls that hold every word, newest first.
+
+    Case and runs of white space do not count.
+    """
     folded = [_fold(word) for word in words]
     if not all(folded):
         raise UsageError("the search text is empty")
     if len(folded) > MOST_WORDS:
         raise UsageError(f"give at most {MOST_WORDS} words, or put a phrase in quotes")
+    found = _turns(journal, folded, selection, limit), _pending_calls(journal, folded, selection)
+    yield from itertools.islice(heapq.merge(*found, key=lambda hit: -hit.start), limit or None)
+
+
+def _pending_calls(journal: Journal, folded: list[str], selection: Selection) -> Iterator[SearchHit]:
+    """Yield the matching pending calls. There are few, so each is read."""
+    where, parameters = selection.of_pending()
+    for run_id, number, start, agent, conversation, tool, segment, offset in journal.index.query(
+        f"""SELECT run_id, number, pending.start, agent, conversation, tool, name, offset
+        FROM pending CROSS JOIN runs ON runs.id = pending.run CROSS JOIN segments ON segments.id = segment
+        WHERE {where} ORDER BY pending.start DESC""",
+        parameters,
+    ):
+        if not isinstance(entry := journal.read(segment, offset, TextCache(journal)), Entry):
+            continue
+        span = entry.spans[0]
+        fields = {
+            "action": f"{tool} {span.content.get(names.TOOL_ARGUMENTS, '')}",
+            "observation": str(span.content.get(names.TOOL_RESULT, span.error or "")),
+        }
+        body = "\n".join(map(_fold, fields.values()))
+        if all(word in body for word in folded):
+            turn_ended = number is not None and journal.find_turn(run_id, number) is not None
+            place = place_of_pending(number, turn_ended=turn_ended)
+            field, excerpt = _excerpt(fields, folded[0] if folded else "")
+            yield SearchHit(run_id, number, start, agent, conversation, tool, field, excerpt, place)
+
+
+def _turns(journal: Journal, folded: list[str], selection: Selection, limit: int) -> Iterator[SearchHit]:
     where, parameters = selection.of_turns()
     if folded and sqlite3.sqlite_version_info < (3, 34):
         raise UsageError(f"searching needs SQLite 3.34, and this Python has {sqlite3.sqlite_version}")

@@ -1,6 +1,6 @@
 """Which runs or turns a command is about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Condition = tuple[str, list[Any]]  # SQL and its parameters
@@ -28,6 +28,13 @@ class Selection:
     def of_calls(self) -> Condition:
         """Return the condition on `calls` joined to `runs`. A tool or flag must be on the call's turn."""
         return self._condition("calls", "nullif(calls.turn, 0)", "turn")
+
+    def of_pending(self) -> Condition:
+        """Return the condition on `pending` joined to `runs`. Such a call has no flags."""
+        where, parameters = replace(self, tool=None, flag=None)._condition("pending", "", "")
+        if self.tool is not None:
+            where, parameters = f"{where} AND pending.tool = ?", [*parameters, self.tool]
+        return (where, parameters) if self.flag is None else ("0", [])
 
     def _condition(self, table: str, owner: str, label_column: str) -> Condition:
         labelled = f"+{owner} IN (SELECT {label_column} FROM labels WHERE kind = '%s' AND value = ?)"

@@ -39,6 +39,10 @@ class Packer:
             if len(self._by_run) > _REMEMBERED_RUNS:
                 del self._by_run[next(iter(self._by_run))]
 
+    def begin_aside(self, run_id: str) -> None:
+        """Start on an entry that leaves the texts of the one before it for the next to quote."""
+        self._previous, self._current = self._by_run.get(run_id, {}), {}
+
     def whole(self, text: str) -> Reference:
         """Store `text` in one piece, so that its hash finds it."""
         reference = self._current.get(text) or self._previous.get(text)

@@ -178,13 +178,18 @@ class JournalWriter:
         appender = self._appender
         appender.restart_if_deleted()
         appender.store()
-        for _ in range(count):
+        with self._lock:
+            batch = list(self._queue)[:count]
+        superseded = _superseded([item for item, _ in batch])
+        del batch  # so that each entry is freed once it is stored
+        for position in range(count):
             if appender.seconds_left == 0:
                 appender.seal()
             with self._lock:
                 item, weight = self._queue.popleft()
                 self._queued_bytes -= weight
-            self._add(appender, item)
+            if position not in superseded:
+                self._add(appender, item)
             if appender.unwritten_bytes >= _WRITE_BYTES:
                 appender.store()
         if seal or appender.seconds_left == 0:
@@ -201,6 +206,20 @@ class JournalWriter:
             return
         appender.add("loss", {"time": time.time_ns(), "entries": 1})
         self._lost_since_flush = True
+
+
+def _superseded(batch: list[Entry | _LostEntries]) -> set[int]:
+    """Return the positions of the action entries whose span a later entry of the batch holds too."""
+    positions: dict[tuple[str, int], int] = {}
+    superseded = set()
+    for position, item in enumerate(batch):
+        if isinstance(item, Entry):
+            for span in item.spans:
+                if (earlier := positions.pop((item.run_id, span.span_id), None)) is not None:
+                    superseded.add(earlier)
+            if item.kind == "action":
+                positions[item.run_id, item.spans[0].span_id] = position
+    return superseded
 
 
 def _weigh(entry: Entry) -> int:

@@ -47,6 +47,7 @@ def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = Fal
     for guard in () if counted else guards:
         guard._ledger.admit(guard, name)
     call.admitted = True
+    call.record_start()
 
 
 def _check_call(guard: Guard, call: ToolCall) -> None:

@@ -27,7 +27,7 @@ from turnspan._loop.spans.status import (
     write_approval,
     write_refusal,
 )
-from turnspan._loop.spans.tool import end_tool_span, start_tool_span
+from turnspan._loop.spans.tool import end_tool_span, publish_action, start_tool_span
 from turnspan._loop.specs import ToolSpec, wrapped_tools
 from turnspan._model import evidence, names
 from turnspan._model.values import result_snapshot
@@ -87,6 +87,15 @@ class ToolCall:
         self._note(
             notes.ToolDeclared(self.action, tuple(sorted(held.missing)), tuple(unneeded), spec.dispatcher)
         )
+        if not self.guards:
+            self.record_start()
+
+    def record_start(self) -> None:
+        """Tell the journal that the tool is about to run, in case the process dies inside it."""
+        if self.run.writer.capture.has_journal and not self.ended:
+            with contained("recording a tool's start"):
+                self._describe()
+                publish_action(self.run.writer, self.turn, self.span.data, 0, self.permissions)
 
     def argument_problem(self) -> str | None:
         """Why the arguments do not fit the signature or the schema on offer, if they do not."""
@@ -180,16 +189,30 @@ class ToolCall:
         end.at = max(time.time_ns(), data.start)
         end.seconds, end.permissions = (end.at - data.start) / 1e9, self.permissions
         end.bad_arguments = end.bad_arguments or self.argument_error
+        # Not through the outbox, where it could wait behind other spans.
+        with contained("recording a tool's end"):
+            self._record_end(end)
         with self.run.changing() as state:
             state.on_tool_end(self.turn, self.action, end)
             self.run.write_later(partial(self._write, end.at))
 
+    def _describe(self) -> None:
+        writer, data = self.run.writer, self.span.data
+        if self.spec.version is not None:
+            data.attributes[names.TOOL_VERSION] = writer.sanitizer.name(self.spec.version)
+        if self.action.call_id and writer.capture.is_watched:
+            data.attributes[names.TOOL_CALL_ID] = writer.sanitizer.identifier(self.action.call_id)
+        if "action" in writer.capture.kinds and names.TOOL_ARGUMENTS not in data.content:
+            data.content[names.TOOL_ARGUMENTS] = writer.sanitizer.rendered(self.arguments)
+
+    def _record_end(self, end: ToolEnd) -> None:
+        writer, data = self.run.writer, self.span.data
+        self.permissions.write(data.attributes, writer.sanitizer.name)
+        self._describe()
+        if end.observation is not None and "observation" in writer.capture.kinds:
+            data.content[names.TOOL_RESULT] = writer.sanitizer.text(end.observation)
+        if writer.capture.has_journal:
+            publish_action(writer, self.turn, data, end.at, self.permissions)
+
     def _write(self, end: int) -> None:
-        writer, sanitizer, data = self.run.writer, self.run.sanitizer, self.span.data
-        with contained("writing a span"):
-            self.permissions.write(data.attributes, sanitizer.name)
-            if self.spec.version is not None:
-                data.attributes[names.TOOL_VERSION] = sanitizer.name(self.spec.version)
-            if "action" in writer.capture.kinds:
-                data.content[names.TOOL_ARGUMENTS] = sanitizer.rendered(self.arguments)
-        end_tool_span(writer, self.turn, self.action, self.span, end, self.permissions.verdict)
+        end_tool_span(self.run.writer, self.turn, self.action, self.span, end, self.permissions.verdict)

@@ -34,6 +34,11 @@ class RecordedAction:
         return self.asked_input if given is None else given
 
     @property
+    def only_began(self) -> bool:
+        """Whether the tool started and no end is recorded, so that its effect is unknown."""
+        return self.span is not None and not self.span.end
+
+    @property
     def result(self) -> str | None:
         """What the tool returned, if that is recorded."""
         return None if self.span is None else self.span.content.get(names.TOOL_RESULT)
@@ -104,7 +109,9 @@ def outermost_calls(spans: Iterable[SpanData], owner: SpanData) -> list[Recorded
 
 def _running_throughout(span: SpanData, calls: Iterable[RecordedAction]) -> Iterator[RecordedAction]:
     return (
-        call for call in calls if call.span and call.span.start <= span.start and span.end <= call.span.end
+        call
+        for call in calls
+        if call.span and call.span.start <= span.start and 0 < span.end <= call.span.end
     )
 
 

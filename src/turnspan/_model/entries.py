@@ -44,14 +44,16 @@ class SpanData:
 class Entry:
     """A step in a run's life. It is handed over once and must not be changed.
 
-    start: the run span, still open.
-    turn:  the turn span, then every chat and tool span under it, in the order they ended.
-    end:   the run span, then the chat and tool spans that belong to no turn's entry.
+    start:  the run span, still open.
+    action: one wrapped tool's span, as its call begins (still open) or ends. A later entry repeats it.
+    turn:   the turn span, then every chat and tool span under it, in the order they ended.
+    end:    the run span, then the chat and tool spans that belong to no turn's entry.
     """
 
-    kind: Literal["start", "turn", "end"]
+    kind: Literal["start", "action", "turn", "end"]
     run_id: str
     spans: list[SpanData]
+    turn: int | None = None  # of an action: the index of the turn that it began in, if any
 
 
 class Sink(Protocol):

@@ -1,7 +1,7 @@
 """The recorded run and turn that every reader uses, put together from a run's entries."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -87,6 +87,31 @@ class RecordedTurn:
 
 
 @dataclass(slots=True)
+class PendingCalls:
+    """The tool calls of one turn, or of none, that no record of a turn or of the run's end holds."""
+
+    turn: int | None
+    turn_ended: bool
+    calls: list[RecordedAction]  # in the order they started
+
+    @property
+    def place(self) -> str:
+        """Where they belong, in words."""
+        return place_of_pending(self.turn, turn_ended=self.turn_ended)
+
+    def with_inner_calls(self) -> list[RecordedAction]:
+        """Return each call, followed by those that it made."""
+        return [each for call in self.calls for each in (call, *call.inner_calls)]
+
+
+def place_of_pending(turn: int | None, *, turn_ended: bool) -> str:
+    """Say where a pending call belongs."""
+    if turn is None:
+        return "outside any turn"
+    return f"outlived turn {turn}" if turn_ended else f"turn {turn}, which never ended"
+
+
+@dataclass(slots=True)
 class RecordedRun:
     """A run as it was recorded, finished or not: its span, its turns, and the calls outside them."""
 
@@ -98,7 +123,8 @@ class RecordedRun:
     loose: list[SpanData] = field(default_factory=list)  # chat and tool spans that belong to no turn
     # False if a record or a text of the run is known to be absent: lost, pruned or damaged.
     whole: bool = True
-    # These three are known only to a journal.
+    # These four are known only to a journal.
+    pending: list[PendingCalls] = field(default_factory=list)  # by turn; `spans` leaves them out
     process: Process | None = None
     evaluations: list[Evaluation] = field(default_factory=list)
     segments: list[str] = field(default_factory=list)
@@ -186,15 +212,31 @@ def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
     turns.sort(key=lambda turn: turn.index)
     starts = [entry for entry in entries if entry.kind == "start"]
     ends = [entry for entry in entries if entry.kind == "end"]
-    span = (ends or starts)[-1].spans[0] if ends or starts else _placeholder_run_span(turns[0].span)
+    span = (ends or starts)[-1].spans[0] if ends or starts else _placeholder_run_span(entries)
     loose = [child for entry in ends for child in entry.spans[1:]]
-    return RecordedRun(
-        run_id, span, turns, loose, whole=bool(starts) and _has_every_link(run_id, span, turns)
-    )
+    whole = bool(starts) and _has_every_link(run_id, span, turns)
+    return RecordedRun(run_id, span, turns, loose, whole, _pending(entries, span, turns))
 
 
-def _placeholder_run_span(turn: SpanData) -> SpanData:
-    """Make a span for a run whose own records are gone, from what its turn repeats."""
+def _pending(entries: list[Entry], run: SpanData, turns: list[RecordedTurn]) -> list[PendingCalls]:
+    """Group the calls that only action entries hold, each as it was last recorded."""
+    latest = {entry.spans[0].span_id: entry for entry in entries if entry.kind == "action"}
+    held = {span.span_id for entry in entries if entry.kind != "action" for span in entry.spans}
+    by_turn: dict[int | None, list[SpanData]] = {}
+    for span_id, entry in latest.items():
+        if span_id not in held:
+            by_turn.setdefault(entry.turn, []).append(entry.spans[0])
+    ended, groups = {turn.index for turn in turns}, []
+    for index in sorted(by_turn, key=lambda index: (index is None, index)):
+        first = min(by_turn[index], key=lambda span: span.start)
+        owner = replace(run, span_id=first.parent_id or 0)  # an open turn's span is not recorded
+        groups.append(PendingCalls(index, index in ended, outermost_calls(by_turn[index], owner)))
+    return groups
+
+
+def _placeholder_run_span(entries: list[Entry]) -> SpanData:
+    """Make a span for a run whose own records are gone, from what its first turn or call repeats."""
+    turn = min((entry.spans[0] for entry in entries), key=lambda span: (span.role != "turn", span.start))
     shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID)
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()

@@ -1,13 +1,21 @@
 """A run as lines for a terminal."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of, model_of, sampling_of, scores_of
+from turnspan._model.recorded import (
+    PendingCalls,
+    RecordedRun,
+    RecordedTurn,
+    flags_of,
+    model_of,
+    sampling_of,
+    scores_of,
+)
 from turnspan._render.printing import SHORT_HASH, local_time, terminal_columns
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
@@ -17,7 +25,9 @@ _MOST_CHANGES = 8
 Field = tuple[str, Any]  # a label and its text; None is not printed
 
 
-def transcript(run: RecordedRun, turns: list[RecordedTurn], *, full: bool) -> Iterator[str]:
+def transcript(
+    run: RecordedRun, turns: list[RecordedTurn], pending: Sequence[PendingCalls] = (), *, full: bool
+) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes
     outcome = attributes.get(names.RUN_OUTCOME, "ended") if run.finished else "unfinished"
@@ -36,6 +46,21 @@ def transcript(run: RecordedRun, turns: list[RecordedTurn], *, full: bool) -> It
         yield "outside any turn"
         for span in run.loose:
             yield from _lines(_call_fields(span), full)
+    for group in pending:
+        yield ""
+        yield group.place
+        for call in group.calls:
+            yield from _lines(_pending_fields(call, "action" if group.turn else "tool call"), full)
+
+
+def _pending_fields(call: RecordedAction, label: str) -> Iterator[Field]:
+    yield label, _call_text(call.name, call.input)
+    yield "result", "none: it began, and may have had its effect" if call.only_began else call.result
+    if call.span is not None:
+        yield from _error(call.span)
+        yield from _permission_fields(call.span.attributes)
+    for inner in call.inner_calls:
+        yield from _pending_fields(inner, "inner call")
 
 
 def _heading(*parts: Any) -> str:

@@ -57,7 +57,7 @@ class TerminalTree:
         self._showing: str | None = None
 
     def write(self, entry: Entry) -> None:
-        if entry.kind == "start":
+        if entry.kind in ("start", "action"):
             return
         columns = max(shutil.get_terminal_size((120, 0)).columns, _NARROWEST)
         span = entry.spans[0]

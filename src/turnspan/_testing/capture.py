@@ -47,7 +47,8 @@ class CaptureSink:
         return [self]
 
     def write(self, entry: Entry) -> None:
-        self.entries.append(entry)
+        if entry.kind != "action":
+            self.entries.append(entry)
         if entry.kind == "start" and _active.replayer is not None:
             self._replayed.add(entry.run_id)
         if entry.kind != "end":

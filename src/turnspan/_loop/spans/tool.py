@@ -2,6 +2,7 @@
 
 from opentelemetry.context import Context
 
+from turnspan._checks.permissions import Permissions
 from turnspan._export.metrics import OTHER
 from turnspan._export.spans import OpenSpan
 from turnspan._loop.machine.actions import Action
@@ -44,7 +45,8 @@ def end_tool_span(
     data.attributes[names.PERMISSIONS_VERDICT] = verdict
     if action.input is not None and not action.ran and "action" in capture.kinds:
         data.content[names.TOOL_ARGUMENTS] = input_text(writer, action)
-    if action.observation is not None and "observation" in capture.kinds:
+    is_due = "observation" in capture.kinds and names.TOOL_RESULT not in data.content
+    if action.observation is not None and is_due:
         data.content[names.TOOL_RESULT] = sanitizer.text(action.observation)
     writer.keep(writer.recorder.end(span, end), turn)
     if (metrics := writer.metrics) is not None:
@@ -55,6 +57,19 @@ def end_tool_span(
         metrics.count(names.METRIC_VERDICTS, (*tool, (names.PERMISSIONS_VERDICT, verdict)))
         if action.error is not None:
             metrics.count(names.METRIC_TOOL_ERRORS, labels)
+
+
+def publish_action(
+    writer: RunWriter, turn: Turn | None, span: SpanData, end: int, permissions: Permissions
+) -> None:
+    """Hand the journal a copy of a wrapped tool's span, ahead of its turn. `end` is 0 as the call begins."""
+    attributes = dict(span.attributes)
+    permissions.write(attributes, writer.sanitizer.name)
+    attributes[names.PERMISSIONS_VERDICT] = permissions.verdict
+    ids = (span.trace_id, span.span_id, span.parent_id)
+    copy = SpanData("tool", span.name, *ids, span.start, end, span.error, attributes, dict(span.content))
+    copy.events = list(span.events)
+    writer.recorder.publish("action", [copy], None if turn is None else turn.facts.index)
 
 
 def inferred_span(writer: RunWriter, turn: Turn, action: Action) -> OpenSpan:

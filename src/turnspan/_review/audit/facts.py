@@ -69,6 +69,15 @@ def facts_of(turn: RecordedTurn, kinds: frozenset[str]) -> TurnFacts:
     return facts
 
 
+def facts_of_pending(call: RecordedAction, turn: int | None, kinds: frozenset[str]) -> TurnFacts:
+    """Make the facts of a turn that holds only this pending call."""
+    assert call.span is not None
+    action = _action_facts(call.span, 0, call, kinds)
+    if call.only_began:
+        action.seconds = None
+    return TurnFacts(turn or 0, "action", actions=[action])
+
+
 def _action_facts(
     turn: SpanData, position: int, recorded: RecordedAction, kinds: frozenset[str]
 ) -> ActionFacts:

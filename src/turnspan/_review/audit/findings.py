@@ -14,7 +14,7 @@ from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
 from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of
 from turnspan._review.audit.claims import SuccessClaimChecker
-from turnspan._review.audit.facts import as_text, facts_of, input_of, kinds_of
+from turnspan._review.audit.facts import as_text, facts_of, facts_of_pending, input_of, kinds_of
 from turnspan._review.audit.grounding import Claim, GroundingChecker
 from turnspan._review.verdicts import failures
 from turnspan._text.fit import cut
@@ -87,6 +87,7 @@ def audit_run(run: RecordedRun, rules: Rules) -> Audit:
         if turn.index in verdicts:
             found.append(Finding("judge", turn.index, verdicts[turn.index], evidence, model_labelled=True))
         audit.findings += found
+    audit.findings += _of_pending_calls(run, audit.findings, in_force)
     audit.findings += _ending(run, audit.findings, in_force)
     if not run.whole:
         audit.findings += _of_lost_turns(run, rules)
@@ -115,6 +116,29 @@ def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, 
 
 def _refusal(span: SpanData) -> str:
     return f"{span.attributes[names.GUARD_RULE]}: {span.attributes.get(names.GUARD_REASON, 'refused')}"
+
+
+def _of_pending_calls(
+    run: RecordedRun, earlier: list[Finding], in_force: Mapping[str, float]
+) -> list[Finding]:
+    """Apply the rules about one action to each pending call. A rule fires once for a turn."""
+    rules = all_rules()
+    of_actions = {
+        name: limit for name, limit in in_force.items() if name in rules and rules[name].check_action
+    }
+    seen, found = {(finding.rule, finding.turn) for finding in earlier}, []
+    for group in run.pending:
+        for call in group.with_inner_calls():
+            fired = flags.Checker(of_actions).check(facts_of_pending(call, group.turn, kinds_of(run)))
+            if "blocked" in in_force and call.span and names.GUARD_RULE in call.span.attributes:
+                fired["blocked"] = _refusal(call.span)
+            shown = {"action": f"{call.name} {call.input or ''}".rstrip(), "observation": call.result}
+            evidence = {label: _short(text) for label, text in shown.items() if text}
+            for rule, reason in fired.items():
+                if (rule, group.turn) not in seen:
+                    seen.add((rule, group.turn))
+                    found.append(Finding(rule, group.turn, f"{reason} ({group.place})", evidence))
+    return found
 
 
 def _ending(run: RecordedRun, earlier: list[Finding], in_force: Mapping[str, float]) -> Iterator[Finding]:

@@ -42,6 +42,11 @@ class Ranking:
             "start": iso_time(run.span.start),
             "outcome": attributes.get(names.RUN_OUTCOME),
             "turns": len(run.turns),
+            "pending_calls": [
+                {"turn": group.turn, "place": group.place, "name": call.name, "ended": not call.only_began}
+                for group in run.pending
+                for call in group.with_inner_calls()
+            ],
             "not_checked": audit.not_checked,
         }
         findings = [dataclasses.asdict(finding) for finding in audit.findings]

@@ -125,6 +125,7 @@ class RunView:
         self.loose_timeline = Timeline([run.span, *run.loose], run.span.start)
         self.loose_tools = [ActionView.of(call) for call in run.loose_calls]
         self.loose_calls = [ModelCallView.of(span) for span in self.loose if span.role == "chat"]
+        self.pending = [(group.place, [ActionView.of(call) for call in group.calls]) for group in run.pending]
         calls = [call for turn in self.turns for call in turn.calls] + self.loose_calls
         self.models = list(dict.fromkeys(call.model for call in calls))
         self.error = error_of(run.span)

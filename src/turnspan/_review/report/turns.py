@@ -103,6 +103,7 @@ class ActionView(NamedTuple):
             version and f"version {version}",
             attributes.get(names.INFERRED) and "read from the conversation",
             is_inner and "called by another tool",
+            call.only_began and "began; no result was recorded, and it may have had its effect",
         )
         error = error_of(span)
         if error and result and span.error and result.startswith(span.error):

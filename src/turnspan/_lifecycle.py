@@ -1,4 +1,4 @@
-"""`instrument`, `uninstrument` and `flush`, and what happens at a fork and at exit."""
+"""`instrument`, `uninstrument` and `flush`, and what happens at a fork, at exit and on SIGTERM."""
 
 import atexit
 import os
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from turnspan._checks.guard import Guard
+    from turnspan._runtime import Runtime
 
 # Under the 3 s that we promise, to leave room for ending the open runs and the interpreter.
 EXIT_SECONDS = 2.2
@@ -44,6 +45,7 @@ class Keywords(TypedDict, total=False):
     parser: Callable[[str], Mapping[str, Any] | None] | None
     control_flow: type[BaseException] | Iterable[type[BaseException] | str] | None
     idle_timeout: float | None
+    sigterm: bool | None
     flags: Mapping[str, bool | float] | str | bool | None
     rules: Iterable[Callable[[Any], object]] | Mapping[str, Callable[[Any], object]] | None
     guard: "Guard | str | None"
@@ -86,6 +88,8 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             logs.install(runtime.patches)
             for carrier in (threads, greenlets, processes, responses):
                 carrier.install(runtime.patches)
+            if chosen.sigterm:
+                _hook_sigterm(runtime)
             targets.apply_settings(runtime)
         except BaseException:
             uninstrument()
@@ -116,10 +120,13 @@ def _stop() -> None:
         runtime, _active.runtime = _active.runtime, None
         _given.clear()
         if runtime is not None:
+            from turnspan import _sigterm
             from turnspan._loop import reaper
 
             with contained("stopping"):
                 runtime.stop(EXIT_SECONDS)
+            with contained("stopping"):
+                _sigterm.remove()  # only now, so that the signal cannot cut the delivery short
             reaper.unwatch_collector()
         atexit.unregister(uninstrument)
 
@@ -149,6 +156,21 @@ def _hook_process() -> None:
     if not _hooked and hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
     _hooked = True
+
+
+def _hook_sigterm(runtime: "Runtime") -> None:
+    """Deliver before SIGTERM kills the process. The patches stay, so that guards hold in other threads."""
+    from turnspan import _sigterm
+
+    destinations = runtime.destinations
+    steps = [
+        _sigterm.Step(lambda _: runtime.runs.stop(EXIT_SECONDS / 8), deadline=1.4),
+        _sigterm.Step(destinations.close_and_flush_providers, deadline=2.3),
+        # Again, for what other threads have written meanwhile.
+        _sigterm.Step(destinations.seal_journal, deadline=2.6),
+    ]
+    _sigterm.install(steps, runtime.patches)
+    runtime.runs.before_run.insert(0, _sigterm.before_run)
 
 
 def _after_fork() -> None:

@@ -221,6 +221,7 @@ class Settings:
         _exception_names, "exception classes, or their names", ()
     )
     idle_timeout: float = _setting(_positive, "a number of seconds above 0", 300.0)
+    sigterm: bool = _setting(_switch, _SWITCH, True)
     flags: Mapping[str, float] = _setting(
         _flags,
         "off, or rules with off, on or a number: 'empty_thought=off,too_many_turns=40'",

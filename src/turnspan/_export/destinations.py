@@ -223,6 +223,20 @@ class Destinations:
         if self._defaults is not None:
             self._defaults.close(max(deadline - time.monotonic(), 0))
 
+    def close_and_flush_providers(self, timeout: float) -> None:
+        """As `close`, in a process that will not run the exit handlers of the application's providers."""
+        deadline = time.monotonic() + timeout
+        providers = [*self._providers.values(), self._tracer_provider(), self._meter_provider()]
+        flushed = [_flush_within(each) for each in {id(each): each for each in providers if each}.values()]
+        self.close(timeout)
+        for wait in flushed:
+            wait(max(deadline - time.monotonic(), 0))
+
+    def seal_journal(self, timeout: float) -> None:
+        """Store and seal what the journal has been given."""
+        if self._journal is not None:
+            self._journal.close(timeout)
+
 
 def _flush_within(provider: Any) -> Callable[[float], bool]:
     """Start a provider's flush, and return a function that waits for its result.

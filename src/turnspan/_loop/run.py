@@ -230,13 +230,14 @@ class Run:
             nested.end(reason)
         with self.changing() as state:
             state.on_ending()
+        was_streaming = any(stream.paused_at is None for stream in list(self.streams))
         self.end_streams()
         interruption = self.interruption(error)
         with self.changing() as state:
             if self.ended:
                 return
             now = time.time_ns()
-            ending = state.on_end(now, reason, result, error, interruption)
+            ending = state.on_end(now, reason, result, error, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
             self.write_later(partial(self._write_end, ending, now, result, error))

@@ -226,6 +226,8 @@ class RunState:
         result: Any = None,
         error: BaseException | None = None,
         interruption: Interruption | None = None,
+        *,
+        was_streaming: bool = False,
     ) -> Ending:
         """The run ends, and its turns close. An `error` with no `interruption` was only control flow."""
         self.phase = RunPhase.ENDED
@@ -243,6 +245,8 @@ class RunState:
             outcome = interruption.outcome
         else:
             outcome = _outcome(last, returned=reason == "returned" and not self.is_inferred and error is None)
+        if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
+            outcome = "unfinished"  # its caller never had the whole answer
         if not self.is_inferred:
             return Ending(now, outcome, reason, last)
         # Any wait was only to be sure that the run was over.

@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 # The oldest versions that pyproject.toml allows.
 OLDEST := 'openai==1.109.*' 'opentelemetry-sdk==1.39.*' 'wrapt==1.17.*'
-SLOW_SUITES := --ignore tests/browser --ignore tests/frameworks --ignore tests/services
+SLOW_SUITES := --ignore tests/browser --ignore tests/deployment --ignore tests/frameworks --ignore tests/services
 
-.PHONY: demo test lint test-oldest test-frameworks test-browser test-services snapshots dashboards bench
+.PHONY: demo test lint test-oldest test-frameworks test-deployment test-browser test-services snapshots dashboards bench
 
 demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
@@ -26,6 +26,9 @@ test-oldest: $(BIN)/uv
 
 test-frameworks: .venv/group-test
 	bash tests/frameworks/run
+
+test-deployment: .venv/group-deployment
+	$(BIN)/pytest tests/deployment
 
 test-browser: .venv/group-browser
 	$(BIN)/pytest tests/browser

@@ -49,6 +49,7 @@ class Keywords(TypedDict, total=False):
     flags: Mapping[str, bool | float] | str | bool | None
     rules: Iterable[Callable[[Any], object]] | Mapping[str, Callable[[Any], object]] | None
     guard: "Guard | str | None"
+    subprocesses: bool | None
     agent: str | Iterable[str] | None
     tool: str | Iterable[str] | None
     tools: str | Iterable[str] | None
@@ -62,7 +63,16 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     A bad setting raises `ValueError` and leaves everything as it was.
     """
     from turnspan import _settings
-    from turnspan._instrument import greenlets, logs, processes, responses, targets, threads, transports
+    from turnspan._instrument import (
+        children,
+        greenlets,
+        logs,
+        processes,
+        responses,
+        targets,
+        threads,
+        transports,
+    )
     from turnspan._loop import reaper
     from turnspan._runtime import Runtime
 
@@ -91,6 +101,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             if chosen.sigterm:
                 _hook_sigterm(runtime)
             targets.apply_settings(runtime)
+            children.install(runtime, merged, uninstrument)
         except BaseException:
             uninstrument()
             raise

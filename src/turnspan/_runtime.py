@@ -1,9 +1,7 @@
 """`Runtime`: everything that exists between `instrument` and `uninstrument`."""
 
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from turnspan._export.destinations import Destinations
@@ -11,6 +9,7 @@ from turnspan._loop.model_call import ModelCall
 from turnspan._loop.tool_call import ToolCall
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import RecordedReply, Request
+from turnspan._naming import program_name
 from turnspan._patching import Patches
 from turnspan._settings import Settings
 
@@ -38,13 +37,6 @@ class Replayer(Protocol):
 
     async def function_async(self, call: ModelCall, request: Request) -> Any:
         """The same, for an async function."""
-
-
-def program_name() -> str:
-    """The name of the running script or package, for runs and services that are given none."""
-    path = Path(sys.argv[0] if sys.argv else "")
-    name = path.absolute().parent.name if path.stem == "__main__" else path.name.removesuffix(".py")
-    return name if name and not name.startswith("-") else "agent"
 
 
 class Runtime:

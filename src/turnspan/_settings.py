@@ -233,6 +233,7 @@ class Settings:
     guard: Guard | None = _setting(
         _guard, "a Guard, its name as 'pkg.mod:name', or its arguments: 'max_turns=20,allow=search+read'"
     )
+    subprocesses: bool = _setting(_switch, _SWITCH, False)
     agent: tuple[str, ...] = _setting(_targets, _TARGETS, ())
     tool: tuple[str, ...] = _setting(_targets, _TARGETS, ())
     tools: tuple[str, ...] = _setting(_targets, _TARGETS, ())

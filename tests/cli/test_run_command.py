@@ -1,8 +1,10 @@
 """`turnspan run`, patching by name, and `opentelemetry-instrument`."""
 
 import importlib
+import os
 import signal
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -199,3 +201,73 @@ def test_targets_outlast_the_programs_own_instrument(receiver):
     done = programs.turnspan("run", *options, programs.write("agent.py", source), env=receiver.environment)
 
     assert (done.stderr, receiver.spans().shape()) == ("", JSON_TREE)
+
+
+def command(name, source, first_line=f"#!{sys.executable}"):
+    path = Path(programs.write(f"bin/{name}", f"{first_line}\n{textwrap.dedent(source)}"))
+    path.chmod(0o755)
+    return {"PATH": f"{path.parent.absolute()}{os.pathsep}{os.environ['PATH']}", **QUIET}
+
+
+@pytest.mark.parametrize(
+    "first_line", [f"#!{sys.executable}", f"#!/bin/sh\n'''exec' '{sys.executable}' \"$0\" \"$@\"\n' '''"]
+)
+def test_a_console_script_runs_as_it_would_alone(first_line):
+    env = command("serve", "import sys; print(sys.argv, sys.path); sys.exit(3)", first_line)
+    Path("serve").mkdir()
+    plain, traced = programs.run("serve", "-m", env=env), programs.turnspan("run", "serve", "-m", env=env)
+    assert (traced.stdout, traced.stderr, traced.returncode) == (plain.stdout, "", 3)
+
+    Path("serve").rmdir()
+    assert programs.turnspan("run", programs.write("serve", "print('here')"), env=env).stdout == "here\n"
+
+
+def test_a_console_script_beside_the_interpreter():
+    assert "pytest" in programs.turnspan("run", "pytest", "--version", env={"PATH": os.defpath}).stdout
+
+
+@pytest.mark.parametrize(
+    "words", [["python", "agent.py"], [sys.executable, "-m", "agent"], ["python3", "-u", "agent.py"]]
+)
+def test_python_before_the_program(receiver, words):
+    programs.write("agent.py", JSON_AGENT)
+    options = ["--agent", "solve", "--llm", "ask", "--tools", "REGISTRY"]
+    done = programs.turnspan("run", *options, *words, env=receiver.environment)
+
+    assert (done.stdout, done.stderr, receiver.spans().shape()) == ("4\n", "", JSON_TREE)
+
+
+def test_a_command_that_is_not_ours(receiver):
+    programs.write("agent.py", JSON_AGENT)
+    command("foreign", "", "#!/other/bin/python3")
+    env = command("start", f"exec {sys.executable} agent.py", "#!/bin/sh") | receiver.environment
+    assert "belongs to another Python" in programs.turnspan("run", "foreign", env=env).stderr
+    assert "--subprocesses" in programs.turnspan("run", "start", env=env).stderr
+
+    options = ["--subprocesses", "--agent", "solve", "--llm", "ask", "--tools", "REGISTRY"]
+    done = programs.turnspan("run", *options, "start", env=env)
+    assert (done.stdout, done.stderr, receiver.spans().shape()) == ("4\n", "", JSON_TREE)
+
+
+@pytest.mark.parametrize(
+    ("name", "restart"),
+    [
+        ("manage", "subprocess.run([sys.executable, *sys.argv], env={**os.environ, 'RUN_MAIN': 'true'})"),
+        ("gunicorn", "os.execvpe(sys.executable, [sys.executable, *sys.argv], {'GUNICORN_PID': '1'})"),
+    ],
+)
+def test_a_server_that_restarts_itself_stays_guarded(name, restart):
+    programs.write("bin/agent.py", JSON_AGENT)
+    source = f"""
+        import agent, os, subprocess, sys
+        if os.environ.keys() & {{"RUN_MAIN", "GUNICORN_PID"}}:
+            print([name for name in os.environ if name == "_TURNSPAN_PARENT"])
+            agent.solve("2 + 2?")
+        else:
+            {restart}
+    """
+    options = ["--llm", "agent:ask", "--guard", "max_turns=1"]
+    done = programs.turnspan("run", *options, name, "runserver", env=command(name, source))
+
+    assert done.stdout == "[]\n"
+    assert "Blocked: the run has reached turn 1" in done.stderr

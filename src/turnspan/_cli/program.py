@@ -29,14 +29,8 @@ class Program:
 
     def __init__(self, words: list[str], *, is_module: bool) -> None:
         """Sets `sys.argv` and the import path, since settings may name the program's own modules."""
-        words = words[1:] if words[:1] == ["--"] else words
-        if not words:
-            raise UsageError("Name the script to run, or a module after -m.")
         self._name, self._is_module = words[0], is_module
         self._is_packed = not is_module and pkgutil.get_importer(self._name) is not None
-        if not (is_module or os.path.exists(self._name)):
-            hint = " Give the script itself, without `python`." if self._name.startswith("python") else ""
-            raise UsageError(f"There is no file {self._name}.{hint}")
         first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(self._name))
         if not sys.flags.safe_path:
             del sys.path[0]
@@ -63,6 +57,8 @@ class Program:
                 raise
             raise ProgramError(error) from None  # a syntax error, or one from a package's __init__
         sys.modules["__main__"] = main
+        if "__mp_main__" in sys.modules:  # the name under which workers send back the script's objects
+            sys.modules["__mp_main__"] = main
         try:
             exec(code, namespace)
         except SystemExit:

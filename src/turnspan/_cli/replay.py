@@ -8,13 +8,13 @@ import traceback
 from typing import Any
 
 from turnspan import _lifecycle
-from turnspan._cli import options
+from turnspan._cli import commands, options
 from turnspan._cli.diff import add_ignore
 from turnspan._cli.program import Program, without_our_frames
 from turnspan._cli.run import add_program_arguments, settings_from
-from turnspan._errors import ProgramError
+from turnspan._errors import ProgramError, UsageError
+from turnspan._naming import program_name
 from turnspan._review.diff.text import Ignoring
-from turnspan._runtime import program_name
 from turnspan._testing.replay import session
 from turnspan._testing.replay.player import Player
 from turnspan._testing.replay.selection import Recordings
@@ -51,7 +51,10 @@ def _read_options_after_run(arguments: argparse.Namespace) -> None:
 def main(arguments: argparse.Namespace) -> int:
     _read_options_after_run(arguments)
     ignoring = Ignoring(arguments.ignore or ())
-    program = Program(arguments.program, is_module=arguments.is_module)
+    command = commands.resolve(arguments.program, is_module=arguments.is_module)
+    if command.needs_own_process:
+        raise UsageError("Python's options go first: `python OPTIONS -m turnspan replay ...`.")
+    program = Program(command.words, is_module=command.is_module)
     with options.open_journal(arguments) as journal:
         recordings = Recordings(journal, arguments.run, program_name())
     player = Player(recordings, ignoring, allow_unwrapped=arguments.allow_unwrapped)

@@ -1,11 +1,17 @@
 """`turnspan run`: trace a program in this very process, so that it has the same streams and signals."""
 
 import argparse
-from typing import Any
+import os
+import signal
+import sys
+from typing import Any, NoReturn
 
-from turnspan import _settings
+from turnspan import _active, _child, _inheritance, _settings
+from turnspan._cli import commands
 from turnspan._cli.program import Program
-from turnspan._lifecycle import instrument
+from turnspan._errors import UsageError
+from turnspan._instrument import children, targets
+from turnspan._lifecycle import given_settings, instrument, uninstrument
 
 _TARGET_HELP = {
     "agent": "a function whose every call is one run",
@@ -16,7 +22,10 @@ _TARGET_HELP = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "turnspan run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "turnspan run [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--subprocesses", action="store_true", help="also trace the Python programs that it starts"
+    )
     add_program_arguments(parser)
 
 
@@ -40,11 +49,53 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {role: ",".join(targets) for role in _TARGET_HELP if (targets := getattr(arguments, role))}
     if arguments.guard is not None:
         chosen["guard"] = arguments.guard
-    return {name: _settings.read(name, value, f"--{name}") for name, value in chosen.items()}
+    for name, value in chosen.items():
+        _settings.read(name, value, f"--{name}")
+    return chosen  # as text, which any child process can be given
 
 
 def main(arguments: argparse.Namespace) -> int:
-    program = Program(arguments.program, is_module=arguments.is_module)
-    instrument(**settings_from(arguments))
+    variable = _settings.variable("subprocesses")
+    switch = os.environ.get(variable, "").strip(" '\"") or False
+    is_followed = arguments.subprocesses or _settings.read("subprocesses", switch, variable)
+    command = commands.resolve(
+        arguments.program, is_module=arguments.is_module, follows_subprocesses=is_followed
+    )
+    if command.needs_own_process:
+        _become(command.words, arguments)
+    program = Program(command.words, is_module=command.is_module)
+    _instrument(arguments)
     program.run()
     return 0
+
+
+def _instrument(arguments: argparse.Namespace) -> None:
+    settings = settings_from(arguments)
+    if arguments.subprocesses:
+        settings["subprocesses"] = True
+    instrument(**{**_child.inherited_settings(), **settings})
+
+
+def _become(words: list[str], arguments: argparse.Namespace) -> NoReturn:
+    """Replace this process with a command, whose Python programs find the settings in their environment."""
+    sys.path.insert(0, os.getcwd())
+    for word in words[1:]:
+        if word.endswith(".py") and os.path.isfile(word):  # settings may name the modules beside it
+            sys.path.insert(0, os.path.dirname(os.path.realpath(word)))
+            targets.script_aliases.add(os.path.basename(word).removesuffix(".py"))
+            break
+    targets.script_aliases.add("__main__")
+    _instrument(arguments)
+    assert _active.runtime is not None
+    inheritance = children.Parent(_active.runtime, given_settings()).for_program()
+    targets.suppress_target_warnings()
+    uninstrument()
+    if inheritance is not None:
+        _inheritance.add_to_environment(os.environ, inheritance._replace(program_name="agent", script=None))
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores them, which the command would inherit
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execv(words[0], words)
+    except OSError as error:
+        raise UsageError(f"Cannot run {words[0]}: {error.strerror}.") from None

@@ -1,6 +1,6 @@
 """The pools of `multiprocessing`, and work that is handed to another process.
 
-A forked child has a copy of the scope, and so stays guarded. No other process can be followed.
+A forked child has a copy of the scope, and so stays guarded. Any other has only the `guard` setting.
 """
 
 import functools
@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from turnspan import _active
+from turnspan._instrument import children
 from turnspan._instrument.carrying import (
     Carried,
     Origin,
@@ -24,6 +26,8 @@ from turnspan._loop import scope
 from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.principal import Principal
 from turnspan._patching import Patches
+
+_HANDED_OVER = "the run handed work to another process"
 
 # Each method that takes a job, and the positions of the callbacks that it runs in this process.
 _POOL_METHODS: dict[str, dict[str, int]] = {
@@ -50,7 +54,17 @@ def install(patches: Patches) -> None:
 
 def note_handover() -> None:
     """Say that the guards in force do not hold for work that is leaving this process."""
-    note_unenforced(scope.live().principal.guards, None, "the run handed work to another process")
+    note_unenforced(scope.live().principal.guards, None, _HANDED_OVER)
+
+
+def _note_handover_to_child() -> None:
+    """The same, for a child of `multiprocessing`, in which the `guard` setting does hold."""
+    general = _active.runtime and _active.runtime.settings.guard
+    for held in scope.live().principal.guards:
+        if held.guard is general:
+            held.spending.unmeasured.update(children.lost_rules)
+        else:
+            note_unenforced([held], None, _HANDED_OVER)
 
 
 def _patch_process(patches: Patches, context: Any) -> None:
@@ -67,7 +81,7 @@ def _patch_process(patches: Patches, context: Any) -> None:
         else:
             is_forked = isinstance(self, getattr(context, "ForkProcess", ()))  # Windows has none
         if not is_forked:
-            note_handover()
+            _note_handover_to_child()
 
     patches.replace(base, "start", start)
 
@@ -92,7 +106,7 @@ def _run_for_starter(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def _hand_over(pool: Any, function: Any) -> Any:
     """The job to send to a pool of processes."""
-    note_handover()
+    _note_handover_to_child()
     principal = scope.in_force().principal
     is_starter = principal != scope.EMPTY.principal and _started_by.get(pool, principal) is principal
     return functools.partial(_run_for_starter, function) if is_starter and callable(function) else function
@@ -105,7 +119,9 @@ def _patch_executor(patches: Patches, module: Any) -> None:
     def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         job = _hand_over(self, function)
         with _starting_workers(self):
-            return original(self, job, *args, **kwargs)
+            future = original(self, job, *args, **kwargs)
+        _note_handover_to_child()  # again, since the first worker has only now been given its settings
+        return future
 
     patches.replace(module.ProcessPoolExecutor, "submit", submit)
 

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Iterable, MutableMapping, MutableSequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Target:
     role: str
     text: str
     found: bool = False
+    found_in: str | None = None  # the module's own name
     called: bool = False
     is_reported: bool = True
 
@@ -72,7 +74,7 @@ class Target:
             self._wrap(owner, name, inspect.getattr_static(owner, name) if isinstance(owner, type) else value)
         elif not self.found:
             self.called = True  # it has a decorator of its own, which we do not watch
-        self.found = True
+        self.found, self.found_in = True, module.__name__
 
     def _get(self, owner: Any, name: str) -> Any:
         try:
@@ -87,7 +89,7 @@ class Target:
         wrapped._self_listeners.append(self._note_call)
         self._note_origin(wrapped)
         _patches.replace(owner, name, wrapped)
-        if isinstance(owner, ModuleType) and owner.__name__ != "__main__":
+        if isinstance(owner, ModuleType) and owner.__name__ not in ("__main__", "__mp_main__"):
             # `from pkg.mod import function` has made copies of the name.
             for other in list(sys.modules.values()):
                 if type(other) is ModuleType and vars(other).get(name) is function:
@@ -138,11 +140,23 @@ def patch(*, agent: Targets = None, tool: Targets = None, tools: Targets = None,
             target = _targets.get((role, text)) or Target(role, text)
             _require_module(target)
             try:
-                module = importlib.import_module(target.module)
+                module = _script() if target.module == "__main__" else importlib.import_module(target.module)
             except ModuleNotFoundError as error:
                 raise _no_module(target, error.name or target.module) from None
             target.apply(module)
             _targets[role, text] = target
+
+
+def _script() -> ModuleType:
+    """The main script, which a worker of `multiprocessing` imports under another name."""
+    in_worker = sys.modules.get("__mp_main__")
+    return in_worker if in_worker and in_worker.__name__ == "__mp_main__" else sys.modules["__main__"]
+
+
+def script_path() -> str:
+    """The real path of the main script, or nothing."""
+    path = getattr(_script(), "__file__", None) or ""
+    return path and os.path.realpath(path)
 
 
 def _no_module(target: Target, name: str) -> UsageError:
@@ -174,6 +188,31 @@ def apply_settings(runtime: "Runtime") -> None:
                 wrapt.register_post_import_hook(functools.partial(_apply_or_warn, target), target.module)
 
 
+def inherit(named: Iterable[tuple[str, str]], aliases: Iterable[str]) -> None:
+    """Take over a parent's targets. This process may never reach them, and that is no news."""
+    script_aliases.update(aliases)
+    for role, text in named:
+        if (role, text) in _targets:
+            continue
+        target = _targets[role, text] = Target(role, text, is_reported=False)
+        hook = functools.partial(_apply_or_warn, target)
+        # Another program may import the parent's script as a module.
+        if (module := text.rpartition(":")[0]) not in ("", "__main__"):
+            wrapt.register_post_import_hook(hook, module)
+
+
+def apply_to_imported_script() -> None:
+    """Wrap the targets in a script that a fork server had imported before this worker began."""
+    script = _script()
+    for target in script_targets():
+        if not target.found and (original := vars(script).get(name := target.path[0])) is not None:
+            _apply_or_warn(target, script)
+            # The module is a copy of the names that the script's functions see.
+            for function in filter(inspect.isfunction, list(vars(script).values())):
+                if function.__module__ == script.__name__ and function.__globals__.get(name) is original:
+                    function.__globals__[name] = vars(script)[name]
+
+
 def _apply_or_warn(target: Target, module: ModuleType) -> None:
     """The program is running by now, and must not be stopped."""
     if _targets.get((target.role, target.text)) is target:
@@ -186,8 +225,14 @@ def _apply_or_warn(target: Target, module: ModuleType) -> None:
 def _wrap_new_entries() -> None:
     """A registry is often filled after it is made."""
     for target in list(_targets.values()):
-        if target.role == "tools" and target.found and target.module in sys.modules:
-            _apply_or_warn(target, sys.modules[target.module])
+        if target.role == "tools" and target.found_in is not None:
+            is_script = target.found_in in ("__main__", "__mp_main__")
+            if module := _script() if is_script else sys.modules.get(target.found_in):
+                _apply_or_warn(target, module)
+
+
+def all_targets() -> list[Target]:
+    return list(_targets.values())
 
 
 def script_targets() -> list[Target]:
@@ -196,7 +241,7 @@ def script_targets() -> list[Target]:
 
 def after_statement() -> None:
     """The script has run one more top-level statement, which may have bound a target's name."""
-    script = sys.modules["__main__"]
+    script = _script()
     for target in script_targets():
         if vars(script).get(target.path[0]) is not None:
             _apply_or_warn(target, script)

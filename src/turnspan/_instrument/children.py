@@ -1,0 +1,191 @@
+"""Passing the settings and targets to Python processes that start afresh. `_child.py` receives them."""
+
+import dataclasses
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from turnspan import _inheritance, _naming, _settings
+from turnspan._checks.guard import Guard
+from turnspan._faults import contained, warn_once
+from turnspan._inheritance import Inheritance
+from turnspan._instrument import targets, transports
+from turnspan._instrument.carrying import when_imported
+from turnspan._patching import Patches
+from turnspan._runtime import Runtime
+
+_GUARD_CALLABLES = ("approve", "check_answer")
+# Linux refuses to start a program with a variable above 128 KiB.
+_MOST_BYTES_IN_ENVIRONMENT = 32_000
+# gunicorn and Django's reloader set one of these for the copy of the program that they start.
+_RESTART_MARKS = ("GUNICORN_PID", "RUN_MAIN")
+
+received: Inheritance | None = None  # what this process was given by its parent
+lost_rules: set[str] = set()  # the rules of the `guard` setting that some child has gone without
+
+
+def install(runtime: Runtime, keywords: Mapping[str, Any], stop: Callable[[], None]) -> None:
+    """Have children traced as `runtime` is, which was made from `keywords`. `stop` delivers its runs."""
+    patches, parent = runtime.patches, Parent(runtime, keywords)
+    patches.on_undo(lost_rules.clear)
+    send = functools.partial(_inheritance.send_to_workers, gather=parent.for_worker)
+    when_imported(patches, "multiprocessing.spawn", send)
+    is_followed = runtime.settings.subprocesses
+    if is_followed and (inheritance := parent.for_program()) is not None:
+        _inheritance.add_to_environment(os.environ, inheritance)
+        patches.on_undo(lambda: _inheritance.remove_from_environment(os.environ))
+    if is_followed or "runserver" in sys.argv:
+        when_imported(patches, "subprocess", parent.patch_popen)
+    if _naming.command_name() == "gunicorn":
+        parent.patch_exec(patches)
+    process = sys.modules.get("multiprocessing.process")
+    if received is not None or (process is not None and process.parent_process() is not None):
+        _deliver_before_exit(patches, stop)
+
+
+def _deliver_before_exit(patches: Patches, stop: Callable[[], None]) -> None:
+    """A worker that began to trace after it was forked leaves by `os._exit`, without exit handlers."""
+    leave = os._exit
+
+    def deliver_then_exit(status: int) -> NoReturn:
+        try:
+            stop()
+            sys.stderr.flush()
+        finally:
+            leave(status)
+
+    patches.replace(os, "_exit", deliver_then_exit)
+
+
+class Parent:
+    """This process, as the giver of an `Inheritance`."""
+
+    def __init__(self, runtime: Runtime, keywords: Mapping[str, Any]) -> None:
+        self._runtime = runtime
+        self._keywords = {name: value for name, value in keywords.items() if value is not None}
+        self._folder = os.path.abspath(os.curdir) if os.path.exists(os.curdir) else os.sep
+        self._import_root = received.import_root if received else os.path.join(self._folder, *sys.path[:1])
+
+    def for_worker(self) -> Inheritance | None:
+        """What to give a worker of `multiprocessing`, which imports the main script too."""
+        return self._gather(_pickled)
+
+    def for_program(self) -> Inheritance | None:
+        """What to give another program, through its environment."""
+        return self._gather(_pickled_for_environment)
+
+    def _gather(self, pickled: Callable[[Any], bytes | None]) -> Inheritance | None:
+        if self._runtime.stopped or self._runtime.replayer is not None:
+            return None
+        with contained("passing the settings to a child process"):
+            settings, sent = self._runtime.settings, {}
+            for name, value in self._keywords.items():
+                if (data := pickled(value)) is not None:
+                    sent[name] = data
+                else:
+                    self._warn_of_loss(name)
+            stand_ins = {"redactor": pickle.dumps(_inheritance.withhold)} if settings.redactor else {}
+            if settings.guard is not None:
+                stand_ins["guard"] = pickle.dumps(_without_callables(settings.guard))
+            known = targets.all_targets()
+            return Inheritance(
+                program_name=self._runtime.program_name,
+                folder=self._folder,
+                import_root=self._import_root,
+                settings=sent,
+                stand_ins=stand_ins,
+                needs_program=self._needs_program(sent),
+                follows_subprocesses=settings.subprocesses,
+                targets=[(target.role, target.text) for target in known],
+                script=received.script if received else targets.script_path(),
+                script_aliases=sorted(targets.script_aliases),
+                has_script_targets=bool(targets.script_targets()),
+                wanted_by=[
+                    *transports.libraries(),
+                    *_naming.SERVERS,  # tracing must begin before a server takes over the signals
+                    *{target.module for target in known} - {"__main__"},
+                ],
+            )
+        return None
+
+    def _needs_program(self, sent: Mapping[str, bytes]) -> bool:
+        """Whether a child must import some of the program's code to read its settings."""
+        settings = self._runtime.settings
+        named = self._keywords.get("guard", os.environ.get(_settings.variable("guard")))
+        holds_code = {
+            "guard": _callables(settings.guard) or (isinstance(named, str) and ":" in named),
+            "control_flow": not all(isinstance(kind, str) for kind in settings.control_flow),
+        }
+        for name in ("redactor", "parser", "rules", "tracer_provider", "meter_provider"):
+            holds_code[name] = bool(getattr(settings, name))
+        return any(
+            holds and (name in sent or name not in self._keywords) for name, holds in holds_code.items()
+        )
+
+    def _warn_of_loss(self, name: str) -> None:
+        outcome = "the child goes without it"
+        if name == "guard":
+            lost_rules.update(lost := _callables(self._runtime.settings.guard))
+            outcome = f"the Guard's {' and '.join(lost)} cannot be enforced there"
+        elif name == "redactor":
+            outcome = "the child withholds all text"
+        warn_once(
+            f"child without {name}",
+            f"the setting {name} cannot be passed to a child process. Unless the child sets it too, "
+            f"{outcome}. Put it in a module, and give its name as 'pkg.mod:name'.",
+        )
+
+    def _environment(self, given: Any) -> Any:
+        """The environment for a program that is being started with `given`."""
+        with contained("passing the settings to a child process"):
+            chosen = os.environ if given is None else given
+            is_restart = any(
+                mark in chosen and chosen[mark] != os.environ.get(mark) for mark in _RESTART_MARKS
+            )
+            # A copy of ours may have a new PYTHONPATH, and `patch` may have added targets.
+            if (is_restart or _inheritance.VARIABLE in chosen) and (inheritance := self.for_program()):
+                changed = {os.fsdecode(name): os.fsdecode(value) for name, value in chosen.items()}
+                _inheritance.add_to_environment(changed, inheritance)
+                return changed
+        return given
+
+    def patch_popen(self, patches: Patches, subprocess: Any) -> None:
+        """Follow the programs that `subprocess` starts."""
+        original = subprocess.Popen.__init__
+
+        @functools.wraps(original)
+        def __init__(process: Any, *args: Any, **kwargs: Any) -> None:
+            if (environment := self._environment(kwargs.get("env"))) is not None and len(args) <= 10:
+                kwargs["env"] = environment  # unless it was given by position
+            original(process, *args, **kwargs)
+
+        patches.replace(subprocess.Popen, "__init__", __init__)
+
+    def patch_exec(self, patches: Patches) -> None:
+        """Follow gunicorn when it starts a new master."""
+        original = os.execvpe
+        patches.replace(os, "execvpe", lambda file, args, env: original(file, args, self._environment(env)))
+
+
+def _callables(guard: Guard | None) -> list[str]:
+    return [name for name in _GUARD_CALLABLES if getattr(guard, name, None) is not None]
+
+
+def _without_callables(guard: Guard) -> Guard:
+    return dataclasses.replace(guard, risky=(), approve=None, check_answer=None)
+
+
+def _pickled(value: Any) -> bytes | None:
+    try:
+        return pickle.dumps(value)
+    except Exception:  # an object's own way of pickling may raise anything
+        return None
+
+
+def _pickled_for_environment(value: Any) -> bytes | None:
+    """Another program has another `__main__`, so nothing of this one's can be sent."""
+    data = _pickled(value)
+    return None if data is None or b"__main__" in data or len(data) > _MOST_BYTES_IN_ENVIRONMENT else data

@@ -1,0 +1,173 @@
+"""Workers of `multiprocessing` and subprocesses are traced and guarded as their parent is."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import programs
+
+import turnspan
+
+AGENT = """
+import json, multiprocessing, subprocess, sys
+from concurrent.futures import ProcessPoolExecutor
+
+def ask(prompt):
+    if "Observation" in prompt:
+        return '{"type": "final", "answer": "four"}'
+    return '{"type": "action", "tool": "add", "input": {"a": 2, "b": 2}}'
+
+def add(a, b):
+    return a + b
+
+TOOLS = {"add": add}
+
+def solve(prompt="2 + 2?"):
+    while (step := json.loads(ask(prompt)))["type"] != "final":
+        prompt += f"\\nObservation: {TOOLS[step['tool']](**step['input'])}"
+    return step["answer"]
+
+def attempt():
+    try:
+        print(solve(), flush=True)
+    except Exception as error:
+        print(type(error).__name__, flush=True)
+
+def in_child(method, job, *args):
+    process = multiprocessing.get_context(method).Process(target=job, args=args)
+    process.start()
+    process.join()
+
+def mask(text):
+    return text.replace("four", "masked")
+"""
+TARGETS = ["--agent", "solve", "--llm", "ask", "--tool", "add"]
+KEYWORDS = "agent='solve', llm='ask', tools='TOOLS'"
+TREE = ("invoke_agent solve", [("turn add", ["chat", "execute_tool add"]), ("turn", ["chat"])])
+METHODS = ["fork", "spawn", "forkserver"]
+
+
+def script(*main, top=""):
+    body = "".join(f"    {line}\n" for line in main)
+    return programs.write("shop.py", f"{AGENT}\n{top}\nif __name__ == '__main__':\n{body}")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_kind_of_worker_is_traced(receiver, method):
+    program = script(
+        f"in_child({method!r}, in_child, {method!r}, attempt)",
+        f"context = multiprocessing.get_context({method!r})",
+        "with context.Pool(1) as pool: pool.apply(attempt)",
+        "with ProcessPoolExecutor(1, context) as pool: pool.submit(solve).result()",
+        "solve()",
+    )
+    done = programs.turnspan("run", *TARGETS, program, env=receiver.environment)
+
+    spans = receiver.spans()
+    assert (done.stdout, done.stderr, spans.shape()) == ("four\n" * 2, "", [TREE] * 4)
+    assert {span.resource["service.name"] for span in spans} == {"shop"}
+    assert not any(tool["react.inferred"] for tool in spans.tools)
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_keywords_reach_a_worker(receiver, is_repeated):
+    start = f"import turnspan; turnspan.instrument({KEYWORDS}, redactor=mask, guard='max_turns=5')"
+    program = script(start, "in_child('forkserver', attempt)", top=start if is_repeated else "")
+    programs.python(program, env=receiver.environment)
+
+    spans = receiver.spans()
+    assert spans.shape() == [TREE]
+    assert "masked" in spans.turns[1]["react.answer"]
+
+
+def test_what_cannot_cross_is_named_once_and_fails_safe(receiver):
+    guard = "turnspan.Guard(max_turns=1, check_answer=lambda _: True)"
+    program = script(
+        f"import turnspan; turnspan.instrument({KEYWORDS}, redactor=lambda text: text, guard={guard})",
+        "in_child('spawn', attempt); in_child('spawn', attempt)",
+    )
+    done = programs.python(program, env=receiver.environment)
+
+    assert done.stdout == "Blocked\n" * 2
+    assert done.stderr.count("setting redactor") == done.stderr.count("check_answer cannot be enforced") == 1
+    assert [tool["gen_ai.tool.call.result"] for tool in receiver.spans().tools] == ["[withheld]"] * 2
+
+
+def test_the_guard_setting_is_not_said_to_be_lost(receiver):
+    program = script("outer()", top="def outer(): in_child('spawn', attempt)")
+    options = [*TARGETS[2:], "--agent", "outer", "--guard", "max_turns=1"]
+    done = programs.turnspan("run", *options, program, env=receiver.environment)
+
+    assert done.stdout == "Blocked\n"
+    assert "cannot be enforced" not in done.stderr
+
+
+def test_an_idle_worker_loads_little_and_still_passes_the_settings_on():
+    programs.write("core.py", AGENT)
+    source = """
+        import multiprocessing, sys
+
+        def in_child(job):
+            process = multiprocessing.get_context("spawn").Process(target=job)
+            process.start()
+            process.join()
+
+        def idle():
+            print("opentelemetry" in sys.modules, flush=True)
+            in_child(busy)
+
+        def busy():
+            import core
+            core.attempt()
+
+        if __name__ == "__main__":
+            in_child(idle)
+    """
+    options = ["--llm", "core:ask", "--guard", "max_turns=1", "--subprocesses"]
+
+    assert programs.turnspan("run", *options, programs.write("app.py", source)).stdout == "False\nBlocked\n"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "subprocess.run([sys.executable, __file__, 'child'])",
+        "subprocess.run(f'cd / && {sys.executable} {__file__} child', shell=True)",
+        "subprocess.run([sys.executable, __file__, 'child'], env={**os.environ, 'PYTHONPATH': '.'})",
+    ],
+)
+def test_a_subprocess_is_traced_only_when_asked(receiver, start):
+    program = script(f"attempt() if sys.argv[1:] else {start}", top="import os")
+    programs.turnspan("run", *TARGETS, program, env=receiver.environment)
+    assert receiver.spans().shape() == []
+
+    programs.turnspan("run", "--subprocesses", *TARGETS, program, env=receiver.environment)
+    assert receiver.spans().shape() == [TREE]
+
+
+@pytest.mark.parametrize("has_turnspan", [True, False])
+def test_an_existing_sitecustomize_still_runs(monkeypatch, has_turnspan):
+    programs.write("site/sitecustomize.py", "print('customized')")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    if not has_turnspan:
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    python = sys.executable if has_turnspan else "bare/bin/python"
+    command = [python, "-c", "import sys, sitecustomize; print(sys.path, sitecustomize.__file__)"]
+    plain = programs.run(*command)
+    turnspan.instrument(subprocesses=True)
+    traced = programs.run(*command)
+
+    assert (traced.stdout, traced.stderr) == (plain.stdout, "")
+    assert traced.stdout.startswith("customized")
+
+
+def test_the_environment_changes_only_while_it_is_asked_for():
+    before = dict(os.environ)
+    turnspan.instrument()
+    assert os.environ == before
+    turnspan.instrument(subprocesses=True)
+    assert os.environ != before
+    turnspan.uninstrument()
+    assert os.environ == before

@@ -104,7 +104,7 @@ def test_a_span_processor(expect_fault, swallowed, method):
 
 
 def test_the_exporter(traced, expect_fault, monkeypatch):
-    monkeypatch.setattr("turnspan._export.delivery.encode", crash)
+    monkeypatch.setattr("turnspan._export.client.encode", crash)
     outcome = program()
 
     assert not turnspan.flush()

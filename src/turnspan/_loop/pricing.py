@@ -42,6 +42,11 @@ class PriceTable:
                 self._load(model, server.url)
         return self.is_loaded
 
+    def load_now(self) -> None:
+        """Load on this thread, for a caller that must hear of each span as it ends."""
+        self._is_started = True
+        self._load("any", None)
+
     def is_ready_for(self, request: Request, prices: Mapping[str, cost.Rates]) -> bool:
         """As `prepare`, for the model that a request names."""
         self._needs_validator |= bool(request.tools)

@@ -1,6 +1,6 @@
 """Reading and writing the wire formats of model APIs, and pricing a call."""
 
-from turnspan._formats import anthropic_messages, openai_chat, openai_responses
+from turnspan._formats import anthropic_messages, billed_calls, openai_chat, openai_responses
 from turnspan._formats.wire import Body
 from turnspan._formats.wire_format import WireFormat
 
@@ -9,6 +9,7 @@ FORMATS: list[WireFormat] = [
     openai_chat.FORMAT,
     openai_responses.FORMAT,
     anthropic_messages.FORMAT,
+    *billed_calls.FORMATS,
 ]
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnspan._formats import server_sent_events, wire
+from turnspan._formats.usage import anthropic_usage
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
-from turnspan._model.records import Message, Part, Reply, Request, Server, Usage, frozen, text_part
+from turnspan._model.records import Message, Part, Reply, Request, Server, frozen, text_part
 
 _NOT_PARAMETERS = frozenset({"messages", "system", "model", "tools"})
 _DELTA_KEYS = {"text": "text", "thinking": "thinking", "signature": "signature", "partial_json": "input"}
@@ -82,22 +83,6 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     )
 
 
-def _read_usage(usage: Body) -> Usage:
-    fresh = count(usage.get("input_tokens"))
-    read, written = (
-        count(usage.get("cache_read_input_tokens")),
-        count(usage.get("cache_creation_input_tokens")),
-    )
-    return Usage(
-        None if fresh is None else fresh + (read or 0) + (written or 0),
-        count(usage.get("output_tokens")),
-        read,
-        written,
-        count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
-        count(mapping(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
-    )
-
-
 def read_reply(body: Body) -> Reply:
     reason = string(body.get("stop_reason"))
     return Reply(
@@ -111,7 +96,7 @@ def read_reply(body: Body) -> Reply:
         string(body.get("id")),
         string(body.get("model")),
         [reason] if reason else [],
-        _read_usage(mapping(body.get("usage"))),
+        anthropic_usage(body),
         error=wire.error_of(body),
         wire=body,
     )

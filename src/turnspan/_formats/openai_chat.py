@@ -1,15 +1,15 @@
 """Chat Completions, and the older Completions, as OpenAI and compatible servers speak them."""
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from turnspan._formats import server_sent_events, wire
+from turnspan._formats.usage import openai_usage
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import UsageOption, WireFormat
 from turnspan._model import names
-from turnspan._model.records import Message, Part, Reply, Request, Server, Usage, text_part
+from turnspan._model.records import Message, Part, Reply, Request, Server, text_part
 
 _NOT_PARAMETERS = frozenset({"messages", "prompt", "model", "tools", "functions"})
 
@@ -106,34 +106,6 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     )
 
 
-def read_usage(reported: Any, *, hides_thinking: bool = False) -> Usage:
-    """Read token counts, here or from the Responses API, which has them under other names."""
-    usage = mapping(reported)
-    if not usage:
-        return Usage()
-    inputs = mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-    outputs = mapping(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    cached = inputs.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))
-    cost = usage.get("cost")
-    found = Usage(
-        count(usage.get("prompt_tokens", usage.get("input_tokens"))),
-        count(usage.get("completion_tokens", usage.get("output_tokens"))),
-        count(cached),
-        count(inputs.get("cache_write_tokens", usage.get("cache_creation_input_tokens"))),
-        count(outputs.get("reasoning_tokens")),
-        cost=float(cost)
-        if type(cost) in (int, float) and cost is not None and 0 <= cost < math.inf
-        else None,
-    )
-    total = count(usage.get("total_tokens"))
-    if total is not None and found.input is not None and found.output is not None:
-        # Gemini and xAI count thinking in the total, and leave it out of the output.
-        hidden = total - found.input - found.output
-        if hidden > 0 and (hidden == found.reasoning or hides_thinking):
-            found.output, found.reasoning = found.output + hidden, hidden
-    return found
-
-
 def read_reply(body: Body) -> Reply:
     outputs, reasons = [], []
     for choice in dicts(body.get("choices")):
@@ -146,14 +118,12 @@ def read_reply(body: Body) -> Reply:
         )
         if type(reason) is str and reason:
             reasons.append(reason)
-    model = string(body.get("model"))
-    usage = body.get("usage") or mapping(body.get("x_groq")).get("usage")
     return Reply(
         outputs,
         string(body.get("id")),
-        model,
+        string(body.get("model")),
         reasons,
-        read_usage(usage, hides_thinking=model is not None and "gemini" in model),
+        openai_usage(body),
         string(body.get("service_tier")),
         string(body.get("system_fingerprint")),
         wire.error_of(body),

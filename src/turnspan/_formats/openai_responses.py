@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnspan._formats import server_sent_events, wire
-from turnspan._formats.openai_chat import content_parts, read_usage
+from turnspan._formats.openai_chat import content_parts
+from turnspan._formats.usage import openai_usage
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model import names
@@ -106,7 +107,7 @@ def read_reply(body: Body) -> Reply:
         string(body.get("id")),
         string(body.get("model")),
         [reason] if reason else [],
-        read_usage(body.get("usage")),
+        openai_usage(body),
         string(body.get("service_tier")),
         error=wire.error_of(body),
         wire=body,

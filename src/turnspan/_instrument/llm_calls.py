@@ -12,6 +12,7 @@ from turnspan import _workers
 from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._formats import format_of_events, format_of_reply, openai_chat, wire
+from turnspan._formats.usage import openai_usage
 from turnspan._instrument import returned_streams
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._loop import dispatch, scope
@@ -78,9 +79,7 @@ def _reply(result: Any) -> Reply:
             message = openai_chat.read_message({**said, "role": "assistant"})
         else:
             message = text_message("assistant", wire.as_text(value))
-        reply = Reply(
-            [{**message, "finish_reason": "stop"}], usage=openai_chat.read_usage(fields.get("usage"))
-        )
+        reply = Reply([{**message, "finish_reason": "stop"}], usage=openai_usage(fields))
     reply.wire = {"result": snapshot.value, "exact": snapshot.exact}
     return reply
 

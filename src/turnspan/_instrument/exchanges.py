@@ -82,7 +82,8 @@ class _PendingRequest:
         self._request = request = wire_format.read_request(exchange.url, exchange.body, server)
         other_tracers.check_enclosing_span(exchange.library)
         here = scope.live()
-        self._call: ModelCall | None = None if here.llm is None else here.llm.hand_over(request)
+        function = None if request.is_billed_only else here.llm
+        self._call: ModelCall | None = None if function is None else function.hand_over(request)
         self._claim = None if self._call is not None else dispatch.claim_budgets(runtime.runs, here, request)
 
     def waits(self, *, is_async: bool) -> Iterator[float]:
@@ -92,9 +93,12 @@ class _PendingRequest:
 
     def begin(self) -> "TracedRequest | None":
         try:
-            call = self._call or dispatch.begin_call(
+            begin_call = dispatch.begin_billed_call if self._request.is_billed_only else dispatch.begin_call
+            call = self._call or begin_call(
                 self._runtime.runs, scope.live(), self._request, claim=self._claim
             )
+            if call is None:
+                return None
             return TracedRequest(self._runtime, self._exchange, self._format, self._request, call)
         except Blocked:
             raise

@@ -6,7 +6,7 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from turnspan._export.spans import new_id
+from turnspan._export.spans import OpenSpan, new_id
 from turnspan._loop import match_keys, unwrapped_tools
 from turnspan._loop.claims import Claim
 from turnspan._loop.forwarding import ForwardingSpan, with_real_span
@@ -15,6 +15,7 @@ from turnspan._loop.machine.follow_ups import is_follow_up
 from turnspan._loop.machine.observations import sends_back
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request, task_of
 from turnspan._loop.machine.states import RunKind
+from turnspan._loop.machine.turn import Turn
 from turnspan._loop.match_keys import HistoryPosition
 from turnspan._loop.match_state import Origin, RunMatchState, Sender
 from turnspan._loop.model_call import ModelCall, begin_loop_call, begin_side_call
@@ -76,6 +77,43 @@ def begin_call(
         raise
     call.claim = claim
     return call
+
+
+def begin_billed_call(
+    tracker: RunTracker, scope: Scope, request: Request, claim: Claim | None = None
+) -> ModelCall | None:
+    """Begin a call that is no step of a loop, in the run that pays for it. None outside any run.
+
+    Raises `Blocked` if it is refused. `claim` is released when the call ends, or now if there is no call.
+    """
+    call = None
+    try:
+        if (payer := _payer(scope)) is not None:
+            run, turn, parent = payer
+            call = begin_side_call(tracker, run, request, turn, parent, None)
+            call.claim = claim
+    finally:
+        if call is None and claim is not None:
+            claim.release()
+    return call
+
+
+def _payer(scope: Scope) -> tuple[Run, Turn | None, OpenSpan] | None:
+    """The run and the turn that a billed call counts in, and the span that it goes under."""
+    tool = None if scope.tool is None or scope.tool.ended else scope.tool
+    run, hinted, around = scope.run, hinted_run(scope), tool or scope.run
+    if hinted is not None and (around is None or hinted in around.nested.still_open()):
+        run = hinted
+    elif tool is not None:
+        return tool.run, tool.turn, tool.span
+    if run is None:
+        return None
+    turn = run.state.turn_for(scope.turn if run is scope.run else None)
+    # Like an agent, such a call belongs to an unwrapped tool whose function is on the stack.
+    unwrapped = (
+        None if turn is None else unwrapped_tools.span_behind_agent(run, turn, "", is_inside_run=False)
+    )
+    return run, turn, unwrapped or run.writer.turn_span(turn)
 
 
 class _RequestDispatch:

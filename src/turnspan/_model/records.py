@@ -14,6 +14,9 @@ Part = dict[str, Any]
 # On a tool call part: its arguments as the model wrote them. It is never exported.
 RAW_ARGUMENTS = "_raw"
 
+# Calls that are paid for and are no step of a loop. Each is both a `Request.api` and an operation's name.
+BILLED_ONLY = frozenset({"embeddings", "rerank", "compaction", "image_generation", "speech_generation"})
+
 
 def frozen(item: Any) -> Any:
     """A copy in JSON types that the caller's later changes cannot reach. Strings are shared."""
@@ -108,6 +111,20 @@ class Request:
 
     def messages(self) -> list[Message]:
         return [self.read(position)[1] for position in range(len(self.items))]
+
+    @property
+    def operation(self) -> str:
+        """The conventions' name for this kind of call, or ours where they have none."""
+        if (api := self.api) in BILLED_ONLY:
+            return api
+        if api == "completions":
+            return "text_completion"
+        return "generate_content" if api.startswith("gemini") else "chat"
+
+    @property
+    def is_billed_only(self) -> bool:
+        """Whether the call is paid for and is no step of a loop, as an embedding is."""
+        return self.api in BILLED_ONLY
 
     @property
     def chained(self) -> bool:

@@ -14,7 +14,7 @@ from turnspan._loop.spans.usage import call_labels, count_usage
 from turnspan._loop.spans.writer import RunWriter
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes
-from turnspan._model.records import Reply, Request, frozen, text_part
+from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_part
 from turnspan._model.values import Snapshot
 from turnspan._text.messages import TURN_KINDS, sanitized, without_kinds
 from turnspan._text.sanitizer import Sanitizer
@@ -38,7 +38,7 @@ class ChatSpan:
         self, writer: RunWriter, placement: Placement, parent: OpenSpan, request: Request, start: int
     ) -> None:
         self._writer, self._placement = writer, placement
-        attributes: Attributes = {names.OPERATION: "chat"}
+        attributes: Attributes = {}
         self._identify(request, attributes)
         self.span = writer.recorder.start("chat", self._title(), parent, attributes, start)
         if writer.capture.is_watched:
@@ -58,11 +58,12 @@ class ChatSpan:
             evidence.SENT.write(data, whole_request(request, writer.sanitizer))
 
     def _title(self) -> str:
-        return "chat" if self.model is None else f"chat {self.model}"
+        return self._operation if self.model is None else f"{self._operation} {self.model}"
 
     def _identify(self, request: Request, attributes: Attributes) -> None:
         sanitizer = self._writer.sanitizer
         self.server = server = request.server
+        attributes[names.OPERATION] = self._operation = request.operation
         self.model = sanitizer.name(request.model) if request.model else None
         if self.model is not None:
             attributes[names.REQUEST_MODEL] = self.model
@@ -96,6 +97,8 @@ class ChatSpan:
         capture, is_side = writer.capture, placement.role is CallRole.SIDE
         if placement.delta is None and capture.keeps_evidence:
             evidence.ASIDE.write(data, True)
+        if request.is_billed_only:
+            return
         delta = placement.delta or Delta("first", request.messages(), 0)
         messages, offset = delta.new, delta.offset
         if writer.settings.full_history and delta.shape != "first" and not request.chained:
@@ -139,7 +142,8 @@ class ChatSpan:
         with contained("reading a reply"):
             self._write_ending(result)
             if spent is not None:
-                count_usage(writer, spent, self.server.provider, self.model, result.prompt, self.span)
+                provider, operation = self.server.provider, self._operation
+                count_usage(writer, spent, provider, self.model, result.prompt, self.span, operation)
             if result.reply is not None and writer.capture.is_watched:
                 self._write_usage(result.reply, result.end)
                 self._write_reply(result.reply, result)
@@ -194,13 +198,16 @@ class ChatSpan:
                 )
                 outputs = without_kinds(outputs, capture.kinds, mixed=is_side, acted=lambda _: unclear)
             data.content[names.OUTPUT_MESSAGES] = sanitized(outputs, sanitizer)
-        if capture.keeps_evidence:
+        if capture.keeps_evidence and self._operation not in BILLED_ONLY:
             evidence.REPLY.write(data, sanitizer.reply(reply.wire))
 
     def _record_durations(self, first_chunk_at: int | None) -> None:
         if (metrics := self._writer.metrics) is None:
             return
-        data, labels = self.span.data, call_labels(self._writer, self.server.provider, self.model)
+        data, labels = (
+            self.span.data,
+            call_labels(self._writer, self.server.provider, self.model, self._operation),
+        )
         if first_chunk_at is not None:
             metrics.record(names.METRIC_FIRST_CHUNK, labels, (first_chunk_at - data.start) / 1e9, self.span)
         if data.error is not None:

@@ -19,10 +19,14 @@ def write_totals(
             attributes[key] = total
 
 
-def call_labels(writer: RunWriter, provider: str | None, model: str | None) -> Labels:
+def call_labels(writer: RunWriter, provider: str | None, model: str | None, operation: str) -> Labels:
     """The labels of the standard metrics of a model call."""
-    operation = (names.OPERATION, "chat")
-    return writer.agent_label, operation, (names.PROVIDER, provider), (names.REQUEST_MODEL, model)
+    return (
+        writer.agent_label,
+        (names.OPERATION, operation),
+        (names.PROVIDER, provider),
+        (names.REQUEST_MODEL, model),
+    )
 
 
 def count_usage(
@@ -32,6 +36,7 @@ def count_usage(
     model: str | None,
     prompt: Prompt | None,
     span: OpenSpan,
+    operation: str = "chat",
 ) -> None:
     """Add one model call's tokens and cost to the metrics. `span` is where an exemplar leads."""
     if (metrics := writer.metrics) is None:
@@ -40,7 +45,7 @@ def count_usage(
     # A first message is another text in every run, so its hash would only use up the label.
     prompt_hash = None if prompt is None else writer.hashed_prompt(prompt).hash if prompt.is_reused else OTHER
     labels: Labels = (writer.agent_label, (names.REQUEST_MODEL, model), (names.PROMPT_HASH, prompt_hash))
-    standard = call_labels(writer, provider, model)
+    standard = call_labels(writer, provider, model, operation)
     for kind, tokens in (("input", usage.input), ("output", usage.output)):
         if tokens is not None:
             metrics.record(names.METRIC_TOKEN_USAGE, (*standard, (names.TOKEN_TYPE, kind)), tokens, span)

@@ -79,6 +79,8 @@ class ModelCallMatcher:
 
     def match(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the open step with the same request, or else how the closest one differs."""
+        if self._request.is_billed_only:
+            return self._match_billed(recording)
         closest: Mismatch | None = None
         for step in recording.open_steps():
             if not (step.is_chat and step.is_due):
@@ -96,6 +98,12 @@ class ModelCallMatcher:
         if mismatch.differences:
             return mismatch
         return mismatch._replace(turn=(recording.turn or 0) + 1, differences=[self.shown()])
+
+    def _match_billed(self, recording: Recording) -> ReplayStep | Mismatch:
+        """Return the recorded call of this kind. It has no reply, so the player refuses to go on."""
+        operation, steps = self._request.operation, recording.open_steps()
+        same = (step for step in steps if step.span.attributes.get(names.OPERATION) == operation)
+        return next(same, None) or _instead(recording, f"makes a call for {operation}", None)
 
     def shown(self) -> Difference:
         """Return the last message sent, to show where the recording has nothing to compare."""

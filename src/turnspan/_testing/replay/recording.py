@@ -9,6 +9,7 @@ from turnspan._journal.layout import MALFORMED
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
+from turnspan._model.records import BILLED_ONLY
 from turnspan._render.printing import SHORT_ID
 from turnspan._review.diff.requests import RequestRebuilder
 from turnspan._testing.replay.results import RecordedResult, Unrestorable
@@ -31,11 +32,14 @@ class ReplayStep:
 
     @property
     def is_chat(self) -> bool:
-        return self.span.role == "chat"
+        """Whether it is a model call that a replay can answer."""
+        return self.span.role == "chat" and not is_billed_only(self.span)
 
     @property
     def title(self) -> str:
         what = "the model call" if self.is_chat else f"the tool {self.name}"
+        if is_billed_only(self.span):
+            what = f"the {self.span.attributes[names.OPERATION]} call"
         return what if self.turn is None else f"at turn {self.turn}, {what}"
 
 
@@ -44,9 +48,18 @@ def is_wrapped(span: SpanData) -> bool:
     return span.role == "tool" and not span.attributes.get(names.INFERRED)
 
 
+def is_billed_only(span: SpanData) -> bool:
+    """True for a call such as an embedding, of which only the usage is recorded."""
+    return span.attributes.get(names.OPERATION) in BILLED_ONLY
+
+
 def was_refused(span: SpanData) -> bool:
     """True if a guard stopped the call before the tool ran."""
     return span.attributes.get(names.GUARD_RULE) not in (None, "tool_timeout")
+
+
+def _must_be_repeated(span: SpanData) -> bool:
+    return not is_billed_only(span) if span.role == "chat" else is_wrapped(span) and not was_refused(span)
 
 
 class Recording:
@@ -70,7 +83,7 @@ class Recording:
 
     def _steps(self, spans: list[SpanData], turn: int | None) -> list[ReplayStep]:
         return [
-            ReplayStep(span, turn, span.role == "chat" or (is_wrapped(span) and not was_refused(span)))
+            ReplayStep(span, turn, _must_be_repeated(span))
             for span in sorted(spans, key=lambda span: span.start)
             if span.parent_id not in self._wrapped
         ]
@@ -151,7 +164,14 @@ class Recording:
                 f"its content was not recorded ({', '.join(sorted(lacking))}). "
                 "Record it again with TURNSPAN_CONTENT=all"
             )
+        tools = {span.span_id for span in run.spans() if span.role == "tool"}
         for step in self.steps:
+            # A tool that made such a call may be wrapped by now, and then it will not run.
+            if is_billed_only(step.span) and step.span.parent_id not in tools:
+                return (
+                    f"{step.title} has only its usage recorded, and a replay never sends it. "
+                    "Wrap the function that makes it with @turnspan.tool, and record the run again"
+                )
             try:
                 if step.is_due:
                     RecordedResult(step.span)

@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 _ROLES = {"invoke_agent": "run", "react": "turn", "chat": "chat", "execute_tool": "tool"}
+_ROLES |= dict.fromkeys(["text_completion", "generate_content"], "chat")
 
 
 def _value(value):

@@ -1,16 +1,52 @@
 """Reading and writing the wire formats of model APIs, and pricing a call."""
 
-from turnspan._formats import anthropic_messages, billed_calls, openai_chat, openai_responses
+from turnspan._formats import (
+    anthropic_hosted,
+    anthropic_messages,
+    aws_frames,
+    bedrock_converse,
+    billed_calls,
+    cohere,
+    cohere_v1,
+    gemini,
+    json_lines,
+    ollama,
+    openai_chat,
+    openai_responses,
+    server_sent_events,
+)
 from turnspan._formats.wire import Body
-from turnspan._formats.wire_format import WireFormat
+from turnspan._formats.wire_format import Framing, WireFormat
 
 # Where two would match, the first is taken.
 FORMATS: list[WireFormat] = [
     openai_chat.FORMAT,
     openai_responses.FORMAT,
     anthropic_messages.FORMAT,
+    gemini.FORMAT,
+    bedrock_converse.FORMAT,
+    ollama.FORMAT,
+    ollama.GENERATE_FORMAT,
+    cohere.FORMAT,
+    cohere_v1.FORMAT,
+    *anthropic_hosted.FORMATS,
     *billed_calls.FORMATS,
 ]
+_FRAMINGS = {
+    "text/event-stream": server_sent_events.FRAMING,
+    "application/vnd.amazon.eventstream": aws_frames.FRAMING,
+    "application/x-ndjson": json_lines.FRAMING,
+    "application/ndjson": json_lines.FRAMING,
+    "application/jsonl": json_lines.FRAMING,
+    "application/x-jsonl": json_lines.FRAMING,
+    "application/jsonlines": json_lines.FRAMING,
+    "application/stream+json": json_lines.FRAMING,
+}
+
+
+def framing_of(content_type: str) -> Framing | None:
+    """How a response with this Content-Type header divides into frames. None if it is not a stream."""
+    return _FRAMINGS.get(content_type.partition(";")[0].strip().lower())
 
 
 def formats_at(url: str) -> list[WireFormat]:

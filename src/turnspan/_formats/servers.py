@@ -13,6 +13,8 @@ _PROVIDERS = {
     "anthropic.com": "anthropic",
     "generativelanguage.googleapis.com": "gcp.gemini",
     "aiplatform.googleapis.com": "gcp.vertex_ai",
+    "aiplatform.us.rep.googleapis.com": "gcp.vertex_ai",
+    "aiplatform.eu.rep.googleapis.com": "gcp.vertex_ai",
     "cohere.ai": "cohere",
     "cohere.com": "cohere",
     "deepseek.com": "deepseek",
@@ -27,6 +29,7 @@ _PROVIDERS = {
     "huggingface.co": "huggingface",
     "moonshot.ai": "moonshot_ai",
     "moonshot.cn": "moonshot_ai",
+    "ollama.com": "ollama",
     "openrouter.ai": "openrouter",
     "together.ai": "together",
     "together.xyz": "together",
@@ -41,6 +44,7 @@ def server_at(base_url: str, provider: str | None = None) -> Server:
     by_host = (
         name for domain, name in _PROVIDERS.items() if f".{host}".endswith((f".{domain}", f"-{domain}"))
     )
-    provider = provider or next(by_host, "aws.bedrock" if host.startswith("bedrock") else None)
+    is_bedrock = host.startswith("bedrock") or (".bedrock" in host and host.endswith(".vpce.amazonaws.com"))
+    provider = provider or next(by_host, "aws.bedrock" if is_bedrock else None)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     return Server(provider, host or None, port, f"{parts.scheme}://{host}{parts.path}")

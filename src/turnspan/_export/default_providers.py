@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -20,6 +21,9 @@ from turnspan._faults import warn_once
 from turnspan._locks import RLock
 from turnspan._model import names
 
+# The client's own spans would repeat each call's tokens, and may hold text that was never redacted.
+_ANTHROPIC_SCOPES = "com.anthropic.sdk.python"
+
 
 class PrivateIds(IdGenerator):
     """Makes span and trace ids without drawing on `random`, which the program may have seeded."""
@@ -29,6 +33,13 @@ class PrivateIds(IdGenerator):
 
     def generate_trace_id(self) -> int:
         return new_id(128)
+
+
+class _NoSpans(trace.NoOpTracer):
+    """Its spans have no ids. The stock one's repeat the current span's, which would be sent in a header."""
+
+    def start_span(self, *_: Any, **__: Any) -> trace.Span:
+        return trace.INVALID_SPAN
 
 
 class _TracerProvider(IgnoresForks, TracerProvider):
@@ -96,6 +107,8 @@ class DefaultProviders:
 
     def tracer_for(self, name: str, version: str | None, schema_url: str | None) -> trace.Tracer | None:
         """The tracer for another library's spans, or None if that library is to be left out."""
+        if name.startswith(_ANTHROPIC_SCOPES):
+            return _NoSpans()
         if name in self._disabled:
             return None
         if (name, version) not in self._tracers:

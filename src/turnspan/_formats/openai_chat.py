@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnspan._formats import server_sent_events, wire
+from turnspan._formats.openai_chunks import ChunkAccumulator
 from turnspan._formats.usage import openai_usage
-from turnspan._formats.wire import Body, count, dicts, mapping, string
+from turnspan._formats.wire import Body, dicts, mapping, string
 from turnspan._formats.wire_format import UsageOption, WireFormat
 from turnspan._model import names
 from turnspan._model.records import Message, Part, Reply, Request, Server, text_part
@@ -25,9 +26,9 @@ def content_parts(content: Any) -> list[Part]:
 def _part(part: Body) -> Part:
     kind = part.get("type")
     if kind in ("text", "input_text", "output_text", "refusal"):
-        return text_part(wire.as_text(part.get("text", part.get("refusal"))))
-    if kind == "thinking":
-        thinking = part.get("thinking")
+        return text_part(wire.as_text(part.get("text") or part.get("refusal")))
+    if kind in ("thinking", "reasoning", "reasoning_text"):
+        thinking = part.get("thinking") or part.get("text")
         pieces = [wire.as_text(piece.get("text")) for piece in dicts(thinking)]
         return {"type": "reasoning", "content": string(thinking) or "".join(pieces)}
     if kind in ("image_url", "input_image") and (image := part.get("image_url")):
@@ -45,6 +46,31 @@ def _part(part: Body) -> Part:
     return wire.other(kind)
 
 
+def is_refusal(message: Body) -> bool:
+    """Whether the model declined, in the message's own field for that or in a part of its content."""
+    parts = dicts(message.get("content"))
+    return any(string(holder.get("refusal")) for holder in (message, *parts))
+
+
+def _reasoning(message: Body) -> str:
+    """The reasoning, under whichever name the server has for it. Some send the same text under two."""
+    for key in ("reasoning_content", "reasoning", "reasoning_text"):
+        if text := string(message.get(key)):
+            return text
+    details = dicts(message.get("reasoning_details")) or dicts(message.get("thinking_blocks"))
+    for key in ("text", "thinking", "summary"):
+        if texts := [text for detail in details if (text := string(detail.get(key)))]:
+            return "\n".join(texts)
+    return ""
+
+
+def _tool_call(call: Body) -> Part:
+    if not wire.is_blank(custom := mapping(call.get("custom"))):
+        return wire.tool_call(call.get("id"), custom.get("name"), custom.get("input"), is_json=False)
+    function = mapping(call.get("function"))
+    return wire.tool_call(call.get("id"), function.get("name"), function.get("arguments"))
+
+
 def read_message(item: Any) -> Message:
     if type(item) is not dict:
         return {"role": "user", "parts": content_parts(item)}
@@ -58,19 +84,12 @@ def read_message(item: Any) -> Message:
         return {"role": role, "parts": parts}
     if parts and parts[0].get("content") == "" and parts[0]["type"] == "text":
         del parts[0]
-    if reasoning := string(item.get("reasoning_content") or item.get("reasoning")):
+    if reasoning := _reasoning(item):
         parts.insert(0, {"type": "reasoning", "content": reasoning})
     if spoken := string(item.get("refusal") or mapping(item.get("audio")).get("transcript")):
         parts.append(text_part(spoken))
-    for call in dicts(item.get("tool_calls")):
-        if custom := mapping(call.get("custom")):
-            parts.append(
-                wire.tool_call(call.get("id"), custom.get("name"), custom.get("input"), is_json=False)
-            )
-        else:
-            function = mapping(call.get("function"))
-            parts.append(wire.tool_call(call.get("id"), function.get("name"), function.get("arguments")))
-    if function := mapping(item.get("function_call")):
+    parts += [_tool_call(call) for call in dicts(item.get("tool_calls")) if not wire.is_blank(call)]
+    if not wire.is_blank(function := mapping(item.get("function_call"))):
         parts.append(wire.tool_call(None, function.get("name"), function.get("arguments")))
     message = {"role": role, "parts": parts}
     return {**message, "name": item["name"]} if type(item.get("name")) is str else message
@@ -109,13 +128,12 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
 def read_reply(body: Body) -> Reply:
     outputs, reasons = [], []
     for choice in dicts(body.get("choices")):
-        message = read_message(
-            mapping(choice.get("message")) or {"role": "assistant", "content": choice.get("text")}
-        )
-        reason = choice.get("finish_reason")
-        outputs.append(
-            {"role": "assistant", "parts": message["parts"], "finish_reason": wire.finish_reason(reason)}
-        )
+        said, reason = mapping(choice.get("message")), choice.get("finish_reason")
+        if wire.is_blank(wire.without(said, "role")) and (choice.get("text") or not said):
+            said = {"role": "assistant", "content": choice.get("text")}
+        parts = wire.with_texts_joined(read_message(said)["parts"])
+        ending = "content_filter" if is_refusal(said) else wire.finish_reason(reason)
+        outputs.append({"role": "assistant", "parts": parts, "finish_reason": ending})
         if type(reason) is str and reason:
             reasons.append(reason)
     return Reply(
@@ -129,101 +147,6 @@ def read_reply(body: Body) -> Reply:
         wire.error_of(body),
         body,
     )
-
-
-class _Choice:
-    """One choice of a streamed reply, as far as it has come."""
-
-    def __init__(self) -> None:
-        self.texts: dict[str, list[str]] = {}
-        self.calls: list[Body] = []
-        self.by_index: dict[Any, Body] = {}
-        self.function: Body | None = None
-        self.finish_reason: Any = None
-        self.is_text = False
-
-    def add(self, choice: Body) -> None:
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        if type(choice.get("text")) is str:
-            self.is_text = True
-            self.texts.setdefault("content", []).append(choice["text"])
-        for key, value in mapping(choice.get("delta")).items():
-            if not value or key == "role":
-                continue
-            if type(value) is str:
-                self.texts.setdefault(key, []).append(value)
-            elif key == "tool_calls":
-                for fragment in dicts(value):
-                    self._join(self._call_for(fragment), mapping(fragment.get("function")))
-            elif key == "function_call":
-                self.function = self.function or {"name": "", "arguments": []}
-                self._join(self.function, mapping(value))
-
-    def _call_for(self, fragment: Body) -> Body:
-        index, call_id = count(fragment.get("index")), fragment.get("id")
-        call = self.by_index.get(index)
-        if index is None and call_id:
-            call = next((known for known in self.calls if known["id"] == call_id), call)
-        named_again = index is None and not call_id and mapping(fragment.get("function")).get("name")
-        if (
-            call is None
-            or (call_id and call["id"] and call_id != call["id"])
-            or (named_again and call["name"])
-        ):
-            self.calls.append(call := {"id": None, "name": "", "arguments": []})
-        self.by_index[index] = call
-        call["id"] = call_id or call["id"]
-        return call
-
-    @staticmethod
-    def _join(call: Body, function: Body) -> None:
-        name = string(function.get("name"))
-        if name and name != call["name"]:
-            call["name"] += name
-        if function.get("arguments"):
-            call["arguments"].append(wire.as_text(function["arguments"]))
-
-    def body(self, index: int) -> Body:
-        def function(call: Body) -> Body:
-            return {"name": call["name"], "arguments": "".join(call["arguments"])}
-
-        message: Body = {"role": "assistant", **{key: "".join(pieces) for key, pieces in self.texts.items()}}
-        if self.calls:
-            message["tool_calls"] = [
-                {"id": c["id"], "type": "function", "function": function(c)} for c in self.calls
-            ]
-        if self.function is not None:
-            message["function_call"] = function(self.function)
-        said = {"text": message["content"]} if self.is_text else {"message": message}
-        return {"index": index, "finish_reason": self.finish_reason, **said}
-
-
-class _Accumulator:
-    """Joins a stream's chunks into a completion."""
-
-    def __init__(self) -> None:
-        self._head: Body = {}
-        self._choices: dict[int, _Choice] = {}
-
-    @property
-    def complete(self) -> bool:
-        return bool(self._choices) and all(choice.finish_reason for choice in self._choices.values())
-
-    def add(self, event: Body) -> bool:
-        for key, value in event.items():
-            if key == "choices":
-                for choice in dicts(value):
-                    index = count(choice.get("index")) or 0
-                    (self._choices.get(index) or self._choices.setdefault(index, _Choice())).add(choice)
-            elif value:
-                self._head[key] = value  # the last one holds, where totals are repeated
-        return "error" in self._head
-
-    def body(self) -> Body:
-        return {
-            **self._head,
-            "choices": [self._choices[index].body(index) for index in sorted(self._choices)],
-        }
 
 
 def _asks_for_usage(request: Body) -> bool:
@@ -286,7 +209,7 @@ FORMAT = WireFormat(
     is_reply=lambda body: "choices" in body,
     read_reply=read_reply,
     framing=server_sent_events.FRAMING,
-    accumulator=_Accumulator,
+    accumulator=ChunkAccumulator,
     is_event=lambda event: "choices" in event,
     usage_option=UsageOption(
         _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices")

@@ -5,72 +5,29 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnspan._formats import server_sent_events, wire
-from turnspan._formats.openai_chat import content_parts
+from turnspan._formats.openai_chat import is_refusal
+from turnspan._formats.openai_items import flat_tools, read_item, read_output, read_tool
 from turnspan._formats.usage import openai_usage
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model import names
-from turnspan._model.records import Message, Part, Reply, Request, Server
+from turnspan._model.records import Reply, Request, Server
 
 _NOT_PARAMETERS = frozenset({"input", "instructions", "model", "tools"})
 # No field is required, but a request has at least one of these.
 _REQUEST_FIELDS = frozenset(
     {"input", "instructions", "model", "prompt", "previous_response_id", "conversation"}
 )
-# Calls that the program runs, each with the key of its input. The server runs the others.
-_LOCAL_CALLS = {
-    "computer_call": "action",
-    "local_shell_call": "action",
-    "shell_call": "action",
-    "apply_patch_call": "operation",
-}
-_LOCAL_TOOLS = {"computer_use_preview": "computer"}
 _TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# The finish reason of a response that stopped short and does not say why.
+_SHORT_STATUSES = {"incomplete": "length", "failed": "error", "cancelled": "error"}
+_STREAMED_INPUTS = {"custom_tool_call": "input", "code_interpreter_call": "code"}
 
 
-def _read_item(item: Any) -> Message:
-    if type(item) is not dict:
-        return {"role": "user", "parts": content_parts(item)}
-    kind = string(item.get("type")) or "message"
-    if kind == "message":
-        return {"role": string(item.get("role")) or "user", "parts": content_parts(item.get("content"))}
-    if kind.endswith("_output"):
-        return {
-            "role": "tool",
-            "parts": [wire.tool_result(item.get("call_id"), _output_parts(item.get("output")))],
-        }
-    return {"role": "user" if kind.endswith("_response") else "assistant", "parts": _model_parts(kind, item)}
-
-
-def _output_parts(output: Any) -> list[Part]:
-    if "image_url" in mapping(output):
-        return [wire.linked("image", output["image_url"])]
-    typed = type(output) is list and all("type" in mapping(part) for part in output)
-    return content_parts(output if typed else wire.as_text(output))
-
-
-def _model_parts(kind: str, item: Body) -> list[Part]:
-    call_id = item.get("call_id")
-    if kind == "function_call":
-        return [wire.tool_call(call_id, item.get("name"), item.get("arguments"))]
-    if kind == "custom_tool_call":
-        return [wire.tool_call(call_id, item.get("name"), item.get("input"), is_json=False)]
-    if kind in _LOCAL_CALLS:
-        return [wire.tool_call(call_id, kind.removesuffix("_call"), item.get(_LOCAL_CALLS[kind]))]
-    if kind == "reasoning":
-        pieces = dicts(item.get("content")) or dicts(item.get("summary"))
-        text = "\n".join(wire.as_text(piece.get("text")) for piece in pieces)
-        return [{"type": "reasoning", "content": text}] if text else []
-    if kind.endswith("_call"):
-        given = {key: item[key] for key in ("action", "arguments", "queries", "code") if item.get(key)}
-        name = string(item.get("name")) or kind.removesuffix("_call")
-        return [{"type": "server_tool_call", "name": name, "server_tool_call": {"type": kind, **given}}]
-    return [wire.other(kind)]
-
-
-def _read_tool(tool: Body) -> Body:
-    found = wire.definition(tool.get("type"), tool)
-    return {**found, "name": _LOCAL_TOOLS.get(found["name"], found["name"])}
+def _is_request(body: Body) -> bool:
+    # Without a stream, a background request is only queued. Its reply is fetched later, by another request.
+    is_queued = body.get("background") is True and body.get("stream") is not True
+    return not (is_queued or _REQUEST_FIELDS.isdisjoint(body))
 
 
 def _read_request(url: str, body: Body, server: Server) -> Request:
@@ -78,18 +35,15 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     sampling = {**wire.sampling(body), names.OPENAI_API_TYPE: "responses"}
     if previous := string(body.get("previous_response_id")):
         sampling[names.PREVIOUS_RESPONSE_ID] = previous
-    tools = wire.sequence(body.get("tools"))
-    if any(mapping(tool).get("type") == "namespace" for tool in tools):
-        tools = [inner for tool in tools for inner in dicts(mapping(tool).get("tools")) or [tool]]
     return Request(
         "responses",
         string(body.get("model")),
         [{"role": "user", "content": given}] if isinstance(given, str) else wire.sequence(given),
-        _read_item,
+        read_item,
         server,
         instructions=string(body.get("instructions")),
-        tools=tools,
-        convert_tool=_read_tool,
+        tools=flat_tools(wire.sequence(body.get("tools"))),
+        convert_tool=read_tool,
         sampling=sampling,
         parameters={key: value for key, value in body.items() if key not in _NOT_PARAMETERS},
         previous_response_id=previous,
@@ -98,12 +52,18 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
 
 
 def read_reply(body: Body) -> Reply:
-    parts = [part for item in dicts(body.get("output")) for part in _read_item(item)["parts"]]
+    items = dicts(body.get("output"))
+    parts = read_output(items)
     reason = string(mapping(body.get("incomplete_details")).get("reason"))
     if reason is None and body.get("status") in ("completed", None):
         reason = "tool_calls" if any(part["type"] == "tool_call" for part in parts) else "stop"
+    ending = wire.finish_reason(reason)
+    if any(map(is_refusal, items)):
+        ending = "content_filter"
+    elif ending not in ("length", "content_filter"):
+        ending = _SHORT_STATUSES.get(string(body.get("status")) or "", ending)
     return Reply(
-        [{"role": "assistant", "parts": parts, "finish_reason": wire.finish_reason(reason)}],
+        [{"role": "assistant", "parts": parts, "finish_reason": ending}],
         string(body.get("id")),
         string(body.get("model")),
         [reason] if reason else [],
@@ -122,19 +82,22 @@ class _Accumulator:
         self._response: Body = {}
         self._items: dict[int, Body] = {}
         self._pieces: dict[int, list[str]] = {}
+        self._refusals: set[int] = set()
 
     def add(self, event: Body) -> bool:
         kind, index = string(event.get("type")) or "", count(event.get("output_index")) or 0
         if kind.endswith(".delta"):
             if type(event.get("delta")) is str and "audio" not in kind:
                 self._pieces.setdefault(index, []).append(event["delta"])
+                if kind == "response.refusal.delta":
+                    self._refusals.add(index)
         elif kind in ("response.output_item.added", "response.output_item.done"):
             self._items[index] = mapping(event.get("item"))
             self._pieces.pop(index, None)
         elif type(event.get("response")) is dict:
             self._response = event["response"]
             self.complete = kind in _TERMINAL_EVENTS
-        elif kind == "error" or event.get("error"):
+        elif kind == "error" or wire.error_of(event):
             self._response = {**self._response, "error": event.get("error") or event}
             return True
         return self.complete
@@ -149,12 +112,16 @@ class _Accumulator:
         item = self._items.get(index) or {"type": "message", "role": "assistant"}
         if index not in self._pieces:
             return item
-        text, kind = "".join(self._pieces[index]), item.get("type")
+        text, kind = "".join(self._pieces[index]), string(item.get("type")) or "message"
+        if index in self._refusals:
+            return {**item, "content": [{"type": "refusal", "refusal": text}]}
+        if kind == "shell_call":
+            return {**item, "action": {**mapping(item.get("action")), "commands": [text]}}
         if kind == "message":
             return {**item, "content": [{"type": "output_text", "text": text, "annotations": []}]}
         if kind == "reasoning":
             return {**item, "summary": [{"type": "summary_text", "text": text}]}
-        return {**item, "input" if kind == "custom_tool_call" else "arguments": text}
+        return {**item, _STREAMED_INPUTS.get(kind, "arguments"): text}
 
 
 def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
@@ -218,7 +185,7 @@ FORMAT = WireFormat(
     provider="openai",
     key_variable="OPENAI_API_KEY",
     path=re.compile(r"(?:^|/)responses$"),
-    is_request=lambda body: not _REQUEST_FIELDS.isdisjoint(body),
+    is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: type(body.get("output")) is list,
     read_reply=read_reply,

@@ -2,15 +2,20 @@
 
 import json
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from turnspan._model import names
 from turnspan._model.entries import Attributes
-from turnspan._model.records import RAW_ARGUMENTS, Part
+from turnspan._model.records import RAW_ARGUMENTS, Part, text_part
 from turnspan._model.values import Snapshot, describe_base64
 from turnspan._text.sanitizer import readable_json
 
 Body = dict[str, Any]
+
+# Keys of a part that only the state machine reads. Like all that start with "_", they are never exported.
+ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
+APPROVED = "_approved"  # on a result that only says whether the server may run the call
 
 _NOTHING: Body = {}
 _INT64 = 2**63
@@ -18,7 +23,7 @@ _MOST_STOP_SEQUENCES = 16
 _SAMPLING: dict[str, tuple[str, type]] = {
     "temperature": (names.TEMPERATURE, float),
     "top_p": (names.TOP_P, float),
-    "top_k": (names.TOP_K, float),
+    "top_k": (names.TOP_K, int),
     "frequency_penalty": (names.FREQUENCY_PENALTY, float),
     "presence_penalty": (names.PRESENCE_PENALTY, float),
     "max_tokens": (names.MAX_TOKENS, int),
@@ -35,8 +40,18 @@ _FINISH_REASONS = {
     "stop_sequence": "stop",
     "max_tokens": "length",
     "max_output_tokens": "length",
+    "max_messages": "length",
+    "model_length": "length",
+    "model_context_window_exceeded": "length",
+    "reasoning_deadline_exceeded": "length",
     "refusal": "content_filter",
+    "sensitive": "content_filter",
+    "schema_enforcement_failed": "error",
+    "server_timeout": "error",
+    "insufficient_system_resource": "error",
+    "abort": "error",
 }
+_OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
 
 
 def json_body(content: bytes | bytearray) -> Body:
@@ -81,15 +96,22 @@ def as_text(value: Any) -> str:
     return value if type(value) is str else "" if value is None else readable_json(Snapshot(value).value)
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a value holds nothing. Some servers fill each unused field with an object of empty values."""
+    if type(value) is dict:
+        return all(is_blank(item) for key, item in value.items() if key not in ("type", "index"))
+    return all(map(is_blank, value)) if type(value) is list else not value
+
+
 def finish_reason(reason: Any) -> str:
     return _FINISH_REASONS.get(reason, reason) if type(reason) is str and reason else "unknown"
 
 
 def error_of(body: Body) -> tuple[str, str] | None:
     error = body.get("error")
-    if not error:
-        return None
     details = mapping(error)
+    if is_blank(error) and not details.get("type"):
+        return None
     kind = details.get("type") or details.get("code") or "provider_error"
     return str(kind), as_text(details.get("message", error))
 
@@ -106,7 +128,20 @@ def sampling(body: Mapping[str, Any]) -> Attributes:
         found[names.STOP_SEQUENCES] = [text for text in texts if type(text) is str]
     if body.get("stream") is True:
         found[names.STREAM] = True
+    if output_type := _output_type(body):
+        found[names.OUTPUT_TYPE] = output_type
+    settings = mapping(body.get("reasoning")) or mapping(body.get("output_config"))
+    if level := string(body.get("reasoning_effort")) or string(settings.get("effort")):
+        found[names.REASONING_LEVEL] = level
     return found
+
+
+def _output_type(body: Mapping[str, Any]) -> str | None:
+    if "audio" in sequence(body.get("modalities")):
+        return "speech"
+    settings = mapping(body.get("text")) or mapping(body.get("output_config"))
+    asked = mapping(body.get("response_format") or settings.get("format") or body.get("output_format"))
+    return _OUTPUT_TYPES.get(string(asked.get("type")) or "")
 
 
 def tool_call(call_id: Any, name: Any, arguments: Any, *, is_json: bool = True) -> Part:
@@ -132,6 +167,54 @@ def tool_result(call_id: Any, parts: list[Part]) -> Part:
     if call_id and type(call_id) is str:
         part["id"] = call_id
     return part
+
+
+def server_call(call_id: Any, name: str, kind: str, given: Body) -> Part:
+    """A call of a tool that the provider runs itself."""
+    part = {"type": "server_tool_call", "name": name, "server_tool_call": {"type": kind, **given}}
+    return {**part, "id": call_id} if call_id and type(call_id) is str else part
+
+
+def server_result(call_id: Any, kind: str, result: Body) -> Part:
+    """What such a tool returned, without what is encrypted, and with only the size and hash of files."""
+    details = {"type": kind, **_readable(Snapshot(result).value)}
+    part = {"type": "server_tool_call_response", "server_tool_call_response": details}
+    return {**part, "id": call_id} if call_id and type(call_id) is str else part
+
+
+def _readable(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_readable, value))
+    if type(value) is str and value.startswith("data:") and ";base64," in value[:128]:
+        return without(linked("file", value), "content", "modality")
+    if type(value) is not dict:
+        return value
+    if value.get("type") == "base64":
+        return without(blob("file", value.get("data"), value.get("media_type")), "content", "modality")
+    kept = {key: item for key, item in value.items() if item is not None and not key.startswith("encrypted_")}
+    return {key: _readable(item) for key, item in kept.items()}
+
+
+def adding_tools(part: Part, definitions: list[Body]) -> Part:
+    """The part, marked as putting these tools on offer."""
+    schemas = {tool["name"]: tool.get("parameters") for tool in definitions}
+    return {**part, ADDED_TOOLS: schemas} if schemas else part
+
+
+def vouched_for(call: Part) -> Part:
+    """A call of a tool that the provider says exists, though the request does not list it by name."""
+    return adding_tools(call, [{"name": call["name"]}])
+
+
+def with_texts_joined(parts: list[Part]) -> list[Part]:
+    """The parts, with adjacent texts as one. A citation splits a reply in mid-sentence."""
+    if len(parts) < 2:
+        return parts
+    joined: list[Part] = []
+    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
+        alike = list(group)
+        joined += [text_part("".join([part["content"] for part in alike]))] if is_text else alike
+    return joined
 
 
 def blob(modality: str, encoded: Any, mime_type: Any = None) -> Part:

@@ -7,6 +7,7 @@ from opentelemetry import trace
 
 from turnspan._export.delegating import DelegatingSpan
 from turnspan._faults import warn_once
+from turnspan._formats.wire import mapping
 from turnspan._model import names
 
 _MODEL_KEYS = (names.REQUEST_MODEL, "llm.system")
@@ -36,6 +37,21 @@ def check_wrappers(library: str, *methods: Any) -> None:
     for method in methods:
         if (source := tracer_in(method)) is not None:
             _warn(source, library)
+        if library == "anthropic" and _traces_itself(getattr(method, "__self__", None)):
+            warn_once(
+                "the client's own spans",
+                "the anthropic client also traces itself, so a backend that gets both will count its tokens "
+                "twice. Set ANTHROPIC_OPEN_TELEMETRY=false, or give the client open_telemetry=False.",
+            )
+
+
+def _traces_itself(client: Any) -> bool:
+    """Whether an anthropic client has its own spans on, and a provider of the application's to take them."""
+    options = mapping(getattr(client, "open_telemetry", None))
+    if not mapping(options.get("traces")).get("enabled"):
+        return False
+    provider = options.get("tracer_provider") or trace.get_tracer_provider()
+    return not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 
 def tracer_in(function: Any) -> str | None:

@@ -200,7 +200,7 @@ class ModelCall:
         run, turn = self.run, self._placement.turn
         if state.phase is RunPhase.RETURNED and not run.streams:
             state.on_ending()
-            is_due = run.checks_streamed_answer and turn is not None and turn.answered
+            is_due = run.checks_streamed_answer and turn is not None and _may_be_shown(turn)
             return partial(self._end_run, turn if is_due else None)
         if not (state.is_inferred and state.takes_requests) or self._replying_turn is None:
             return None
@@ -210,9 +210,9 @@ class ModelCall:
             self._index.expect_retry(run)
             return None
         self._index.expect_next(run, turn, reply)
-        if turn.answered:
+        if turn.answered or (turn.is_cut_off and not turn.actions and state.options.must_end_promptly):
             state.on_ending()
-            return partial(self._end_run, turn)
+            return partial(self._end_run, turn if _may_be_shown(turn) else None)
         if run.principal.guards and turn.facts.answer is not None and not _acts_in_code(state):
             # No wrapper will say whether this was the answer, and afterwards is too late.
             return partial(self._end_run_if_refused, turn)
@@ -239,6 +239,11 @@ class ModelCall:
                     enforce(admit_answer(run, turn.facts.answer))
             except Blocked as refusal:
                 self.refusal = refusal
+
+
+def _may_be_shown(turn: Turn) -> bool:
+    """Whether the program has an answer to show, or a part of one, which a guard must check all the same."""
+    return turn.answered or (turn.is_cut_off and turn.facts.answer is not None)
 
 
 def _acts_in_code(state: RunState) -> bool:

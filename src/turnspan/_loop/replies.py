@@ -8,10 +8,15 @@ from turnspan._faults import contained
 from turnspan._grammar import ParsedAction, Reading
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.inputs import ReadReply
+from turnspan._loop.machine.observations import ends_itself
+from turnspan._loop.machine.prompts import tools_added_by
+from turnspan._loop.machine.states import ReadAs
 from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
 from turnspan._model.values import Snapshot
 
 _PARSER_KEYS = frozenset({"thought", "action", "input", "answer"})
+_PAUSES = ("pause_turn", "compaction")
+_CLOSERS = ("}", "]", ")", ">", "```")
 
 
 def read_message(
@@ -24,7 +29,36 @@ def read_message(
 
     `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
     """
-    text, reasoning, offered = text_of(message), text_of(message, "reasoning"), offered or {}
+    reply = _read_parts(message, cue, offered or {}, parser)
+    reason, stopped_short = message.get("finish_reason"), None
+    if reason in _PAUSES and not parts_of(message, "tool_call"):
+        stopped_short = ReadAs.PAUSED
+    elif reason in ("content_filter", "error") or (
+        reason == "length" and not _is_whole(reply, message, offered or {})
+    ):
+        stopped_short = ReadAs.CUT_OFF
+    return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by(message))
+
+
+def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) -> bool:
+    """Whether a reply that ran out of tokens had already given an action, or closed a marked answer."""
+    if calls := parts_of(message, "tool_call"):
+        first = calls[0]
+        is_parsed = type(first.get("arguments")) is not str
+        # A call that was cut before its first argument looks like one that has none.
+        has_arguments = is_parsed and bool(first.get("arguments")) and not _is_incomplete(first, offered)
+        return len(calls) > 1 or has_arguments
+    if reply.actions:
+        return not reply.reading.tentative or ends_itself(reply.actions)
+    text, answer = reply.text.rstrip(), (reply.reading.answer or "").strip()
+    is_closed = not text.endswith(answer) and (answer in text or text.endswith(_CLOSERS))
+    return reply.reading.outcome == "final" and is_closed
+
+
+def _read_parts(
+    message: Message, cue: str | None, offered: Mapping[str, Any], parser: Callable[[str], Any] | None
+) -> ReadReply:
+    text, reasoning = text_of(message), text_of(message, "reasoning")
     if calls := parts_of(message, "tool_call"):
         return _read_calls(calls, text, reasoning, offered)
     reading = None

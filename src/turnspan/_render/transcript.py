@@ -140,6 +140,9 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
     yield "observation", content.get(names.OBSERVATION)
     yield "shown", content.get(names.OBSERVATION_SHOWN)
     yield "answer", content.get(names.ANSWER)
+    if attributes.get(names.TURN_OUTCOME) == "incomplete":
+        for chat in turn.own_chats[-1:]:
+            yield "stopped by", _listed(chat.attributes.get(names.FINISH_REASONS, ()))
     yield from _error(turn.span)
     for child in turn.children:
         if child.error != turn.span.error and not full:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 
 from turnspan._grammar import has_labels, read_observations, read_reply
-from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
+from turnspan._model.records import Message, Part, parts_of, text_of
 from turnspan._text.sanitizer import WITHHELD, Sanitizer
 
 KINDS = frozenset({"thought", "action", "observation", "answer", "messages", "state"})
@@ -43,7 +43,7 @@ def _part(part: Part, texts: Iterator[str], sanitizer: Sanitizer) -> Part:
     return {
         key: value if key in _OUR_KEYS else sanitizer.value(value)
         for key, value in part.items()
-        if key != RAW_ARGUMENTS
+        if not key.startswith("_")  # these are for the state machine alone
     }
 
 

@@ -25,6 +25,7 @@ class Action(ActionFacts):
     result: Any = None  # what that tool returned, in JSON types
     shown: str | None = None  # what the model was sent, if the observation is known another way
     answered: bool = False  # the loop ran it, though its result may not be told from the others'
+    approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
     inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it
     inferred_end: int = 0
 

@@ -17,7 +17,12 @@ def settle_outcome(turn: Turn, style: LoopStyle, *, is_last: bool, returned: str
     """Decide what the turn was. `returned` is the text that the agent returned after it, if any."""
     facts = turn.facts
     was_returned = returned is not None and returned.strip() == (facts.answer or "").strip()
-    _settle_unconfirmed(turn, style, was_returned=was_returned)
+    if turn.is_cut_off:
+        _settle_cut_off(turn)
+    else:
+        _settle_unconfirmed(turn, style, was_returned=was_returned)
+    if turn.paused_thoughts:
+        facts.thought = "\n".join(filter(None, [*turn.paused_thoughts, facts.thought]))
     has_run_a_tool = any(action.ran for action in turn.actions)
     if has_run_a_tool and facts.outcome == "final" and is_last and (was_returned or not turn.is_prose):
         turn.actions.clear()  # the tool stored or sent the answer
@@ -33,6 +38,21 @@ def settle_outcome(turn: Turn, style: LoopStyle, *, is_last: bool, returned: str
         facts.outcome = "blocked"
     elif turn.interruption is not None:
         facts.outcome = turn.interruption.outcome
+
+
+def _settle_cut_off(turn: Turn) -> None:
+    """Keep only the actions that the loop took up. If one of those was whole, the turn acted after all."""
+    turn.actions[:] = [
+        action
+        for action in turn.actions
+        if action.ran
+        or action.answered
+        or action.inferred_start
+        or action.observation is not None
+        or action in turn.stated_actions
+    ]
+    if any(turn.argument_problem(action) is None for action in turn.actions):
+        turn.facts.outcome = "action"
 
 
 def _settle_unconfirmed(turn: Turn, style: LoopStyle, *, was_returned: bool) -> None:

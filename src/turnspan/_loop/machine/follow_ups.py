@@ -2,7 +2,7 @@
 
 from turnspan import _grammar as grammar
 from turnspan._loop.machine.history import insertion
-from turnspan._loop.machine.observations import reports_failure, sends_back, starts_anew
+from turnspan._loop.machine.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
 from turnspan._loop.machine.requests import has_history
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
@@ -17,8 +17,10 @@ def is_follow_up(state: RunState, request: Request) -> bool:
     last = request.message(len(request.items) - 1)
     if last["role"] != "user":
         return False
+    if turn.read_as is ReadAs.CUT_OFF and asks_for_the_rest(text_of(last)):
+        return False
     if not has_history(request):
-        is_prose = turn.read_as is ReadAs.MAYBE_ANSWER and bool(messages)
+        is_prose = turn.read_as in (ReadAs.MAYBE_ANSWER, ReadAs.CUT_OFF) and bool(messages)
         return is_prose and _grew_by_a_question(text_of(messages[-1]), text_of(last), turn.reply_text)
     if turn.read_as is ReadAs.SELF_ENDING_CODE:
         return not reports_failure(text_of(last))

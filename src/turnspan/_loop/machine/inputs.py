@@ -1,11 +1,13 @@
 """The plain records that the state machine is given. Any text of a user's object is already read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._grammar import Reading
 from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.specs import ToolSpec
 from turnspan._model.records import Usage
 
@@ -31,6 +33,8 @@ class ReadReply(NamedTuple):
     text: str
     reading: Reading
     actions: list[Action]
+    stopped_short: ReadAs | None = None  # CUT_OFF or PAUSED, which override the reading
+    added_tools: Mapping[str, Any] | None = None  # the schema of each tool that it puts on offer
 
 
 class Spent(NamedTuple):

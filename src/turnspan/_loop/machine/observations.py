@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from turnspan import _grammar as grammar
+from turnspan._formats.wire import APPROVED
 from turnspan._loop.failures import TOOL_ERROR, looks_failed
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.history import Delta, reply_group
@@ -24,6 +25,11 @@ _PERSON_SPEAKING = re.compile(
     r"\s*(?:thanks?|please|now|ok(?:ay)?|great|nice|can|could|would|what|why|how|and|but|also|i|that|"
     r"make|add|explain|rewrite|write|show|谢谢|请)\b|.*[?？]\s*\Z",
     re.IGNORECASE | re.DOTALL,
+)
+_ASKS_FOR_THE_REST = re.compile(
+    r"\A\W*(?:please\W+)?(?:continue|go on|keep going|carry on|resume)\b|继续"
+    r"|\bcut off\b|\btruncated\b|\bwhere you (?:left off|stopped)\b|\b(?:token|length|output) limit\b",
+    re.IGNORECASE,
 )
 _FAILURE = re.compile(r"^(?:Observation: ?)?(?:[\w.]{0,60}(?:Error|Exception)\b|Traceback \()", re.MULTILINE)
 _FAILURE_AFTER_OUTPUT = re.compile(r"\nCall id: \S{1,128}\nError:")
@@ -67,15 +73,22 @@ def match_results(actions: list[Action], delta: Delta) -> bool:
             if (key or field is None) and by_key.get(key):
                 action = by_key[key].pop()
                 matched.add(action)
-                action.on_shown(result_text(result))
-                if result.get("is_error") and not action.ran:
-                    action.error = TOOL_ERROR
+                _take_result(action, result)
             else:
                 unmatched.append(result)
         results, waiting = unmatched, [action for action in waiting if action not in matched]
         if not (results and waiting):
             break
     return True
+
+
+def _take_result(action: Action, result: Part) -> None:
+    if APPROVED in result:
+        action.approved = result[APPROVED]  # nothing has run yet
+        return
+    action.on_shown(result_text(result))
+    if result.get("is_error") and not action.ran:
+        action.error = TOOL_ERROR
 
 
 def _match_text(actions: list[Action], delta: Delta) -> bool:
@@ -179,6 +192,11 @@ def is_complaint(text: str) -> bool:
 def sends_back(text: str) -> bool:
     """Whether the message after prose is the loop asking for its own format."""
     return is_complaint(text) or (_REMINDER.search(text) is not None and not text.rstrip().endswith("?"))
+
+
+def asks_for_the_rest(text: str) -> bool:
+    """Whether the message after a reply that was cut off asks the model to go on with it."""
+    return _ASKS_FOR_THE_REST.search(text, 0, 300) is not None
 
 
 def moves_on(delta: Delta, found: list[str], *, marked: bool) -> bool:

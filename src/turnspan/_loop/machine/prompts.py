@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from turnspan._formats.wire import ADDED_TOOLS
 from turnspan._loop.machine.history import Delta
 from turnspan._model.records import Message, Request, frozen, text_of
 
@@ -11,6 +12,7 @@ SYSTEM_ROLES = ("system", "developer")
 _REMEMBERED_TOOL_LISTS = 32
 _REMEMBERED_MENTIONS = 256
 _KEPT_OF_A_PROMPT = 256
+_MOST_ADDED_TOOLS = 1024
 
 
 class Prompt(NamedTuple):
@@ -75,12 +77,19 @@ def system_text(request: Request, messages: Sequence[Message]) -> str:
     return "\n".join(texts)
 
 
+def tools_added_by(message: Message) -> dict[str, Any]:
+    """The schema of each tool that a message puts on offer, as the result of a search for tools does."""
+    added = [part[ADDED_TOOLS] for part in message["parts"] if ADDED_TOOLS in part]
+    return {name: schema for schemas in added for name, schema in schemas.items()}
+
+
 class PromptState:
     """A run's prompt, instructions and tools, as of its latest request."""
 
     def __init__(self, template: str | None, tool_lists: ToolLists) -> None:
         self.current = self.first = None if template is None else Prompt("template", template)
         self.tools: ToolDefinitions | None = None
+        self.added_tools: dict[str, Any] = {}  # by the conversation, and not in the request's list
         self.instructions: str | None = None
         self.system = ""
         self._template = template
@@ -95,6 +104,8 @@ class PromptState:
     def on_request(self, request: Request, messages: list[Message], delta: Delta, turn_index: int) -> None:
         """Bring everything up to date with the loop's next request."""
         self.tools = self.tools_in(request) or (self.tools if request.keeps_tools else None)
+        for message in delta.new:
+            self.add_tools(tools_added_by(message))
         self.instructions = request.instructions
         system = system_text(request, messages)
         # A scratchpad that grows inside the system text is not another prompt.
@@ -108,6 +119,11 @@ class PromptState:
             if self.current is None and self._opening:
                 self.current = Prompt("first_message", self._opening)
         self.first = self.first or self.current
+
+    def add_tools(self, schemas: Mapping[str, Any] | None) -> None:
+        """Put more tools on offer for the rest of the run."""
+        if schemas and len(self.added_tools) < _MOST_ADDED_TOOLS:
+            self.added_tools.update(schemas)
 
     def shrink(self, shortened: Mapping[Prompt, Prompt]) -> None:
         """Keep only the start of each text. The next request brings the system text again."""

@@ -15,7 +15,7 @@ from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEn
 from turnspan._loop.machine.options import RunOptions
 from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions, system_text
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request
-from turnspan._loop.machine.states import CallRole, RunKind, RunPhase, TurnPhase
+from turnspan._loop.machine.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
 from turnspan._loop.machine.style import LoopStyle, tool_choice_of
 from turnspan._loop.machine.totals import Totals
 from turnspan._loop.machine.turn import Turn
@@ -69,7 +69,7 @@ class RunState:
         self._sealed: list[Turn] = []
         self._closed: list[Turn] = []
         self._last_turn_end = 0
-        self._overlapping_calls = 0  # they share a turn, but each counts as one against a guard's limit
+        self._extra_calls = 0  # they overlap or resume a turn's call, and each counts against a guard's limit
 
     @property
     def is_inferred(self) -> bool:
@@ -95,7 +95,7 @@ class RunState:
         turn = self.turn_for(marked)
         if turn is not None and turn.calls_in_flight and not (turn.replied and has_history(request)):
             self._require_budget(turn, now, extra_turns=1)
-            self._overlapping_calls += 1
+            self._extra_calls += 1
             return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
         is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
         if turn is not None and is_fresh:
@@ -123,6 +123,7 @@ class RunState:
             return
         turn.calls_in_flight -= 1
         if end.reply is not None and not turn.closed:
+            self.prompts.add_tools(end.reply.added_tools)
             transitions.on_reply(turn, end.reply, end.at, self.style, self.options, is_partial=end.is_partial)
         if end.outcome is not None and not turn.replied:  # if it has closed, this is for the run's outcome
             turn.facts.outcome, turn.replied_at = end.outcome, end.at
@@ -250,7 +251,8 @@ class RunState:
         if not self.is_inferred:
             return Ending(now, outcome, reason, last)
         # Any wait was only to be sure that the run was over.
-        return Ending(self._last_turn_end or now, outcome, "returned" if outcome == "final" else reason, last)
+        reason = "returned" if outcome in ("final", "incomplete") else reason
+        return Ending(self._last_turn_end or now, outcome, reason, last)
 
     def _is_another_conversation(self, request: Request) -> bool:
         """True for a side request, such as a summary: no assistant messages, and another system prompt."""
@@ -301,12 +303,14 @@ class RunState:
 
     def _observe_then_open(self, turn: Turn | None, delta: Delta, now: int, *, is_fresh: bool) -> Turn:
         continues = False
+        was_paused = turn is not None and turn.read_as is ReadAs.PAUSED
         with contained("reading observations"):
             if self._sealed:
                 transitions.on_next_request(self._sealed[-1], delta, self.style, is_fresh=False)
             elif turn is not None and (turn.replied or turn.actions):
                 continues = transitions.on_next_request(turn, delta, self.style, is_fresh=is_fresh)
         self._close_sealed(now)
+        self._extra_calls += continues and was_paused
         if turn is not None and (turn.explicit or continues or not (turn.replied or turn.actions)):
             return turn
         return self._open_turn(now, explicit=False)
@@ -316,7 +320,7 @@ class RunState:
         return None if over_budget is None else over_budget(turn_index, self._checker.repeats.count)
 
     def _require_budget(self, turn: Turn, now: int, *, extra_turns: int = 0) -> None:
-        if (refusal := self._refusal(turn.facts.index + self._overlapping_calls + extra_turns)) is not None:
+        if (refusal := self._refusal(turn.facts.index + self._extra_calls + extra_turns)) is not None:
             turn.refusal, turn.replied_at = refusal, now
             raise refusal
 
@@ -374,7 +378,7 @@ def _outcome(last: Turn | None, *, returned: bool) -> str:
     """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
     if last is None or last.facts.outcome is None:
         return "final" if returned else "unfinished"
-    if last.facts.outcome in ("error", "cancelled"):
+    if last.facts.outcome in ("error", "cancelled", "incomplete"):
         return last.facts.outcome
     if last.facts.outcome == "blocked" and (not last.actions or not returned):
         return "blocked"

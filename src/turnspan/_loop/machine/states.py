@@ -41,6 +41,8 @@ class ReadAs(Enum):
     MAYBE_ANSWER = auto()  # prose, in a loop that may not stop at prose
     FRAGMENT = auto()  # a thought alone, or nothing: a second call may bring the rest
     UNREADABLE = auto()
+    CUT_OFF = auto()  # the provider refused, filtered or cut it before an action was whole
+    PAUSED = auto()  # the provider wants it sent back, and will then go on
 
 
 class Standing(Enum):

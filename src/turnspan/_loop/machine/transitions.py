@@ -15,7 +15,7 @@ def on_reply(
     turn: Turn, reply: ReadReply, at: int, style: LoopStyle, options: RunOptions, *, is_partial: bool
 ) -> None:
     """Take the thought, actions or answer of a reply."""
-    facts, (text, reading, asked) = turn.facts, reply
+    facts, text, reading, asked = turn.facts, reply.text, reply.reading, reply.actions
     if turn.replied and not (asked or turn.explicit or turn.continuations):
         return  # of calls that overlap, the first to answer speaks for the turn
     thought = reading.thought
@@ -26,6 +26,11 @@ def on_reply(
         turn.phase = TurnPhase.REPLIED
     turn.replied_at, turn.reply_text, turn.failure = at, text, None
     turn.read_as, turn.standing = _first_impression(reply)
+    if turn.read_as is ReadAs.PAUSED:
+        said = dict.fromkeys(filter(None, (reading.thought, text.strip())))
+        turn.paused_thoughts += said
+        facts.outcome = "incomplete"  # unless the loop sends it back
+        return
     facts.thought = facts.thought or thought or None
     facts.expects_thought |= reading.expects_thought
     facts.invented_observation |= reading.invented_observation
@@ -33,7 +38,9 @@ def on_reply(
         facts.answer = reading.answer
     if not turn.stated_actions:
         _add_actions(turn, asked)
-    if any(action.asked_name is not None for action in turn.actions):
+    if turn.is_cut_off:
+        facts.outcome = "incomplete"
+    elif any(action.asked_name is not None for action in turn.actions):
         facts.outcome = "action"
     elif is_partial and (reading.outcome != "final" or turn.is_prose):
         facts.outcome = "cancelled"
@@ -45,6 +52,9 @@ def on_reply(
 
 
 def _first_impression(reply: ReadReply) -> tuple[ReadAs, Standing]:
+    if reply.stopped_short is not None:
+        is_paused = reply.stopped_short is ReadAs.PAUSED
+        return reply.stopped_short, Standing.GOES_ON if is_paused else Standing.UNCONFIRMED
     if reply.reading.outcome == "final":
         return ReadAs.ANSWER, Standing.ANSWERED
     if not reply.reading.tentative:
@@ -114,10 +124,17 @@ def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: boo
     `is_fresh` says that the request begins another conversation.
     """
     actions = turn.actions
+    if turn.read_as is ReadAs.PAUSED:
+        return not is_fresh and _resume(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE:
         turn.read_as = ReadAs.MAYBE_ACTION  # it did not end the run
     if any(action.native for action in actions) and observations.match_results(actions, delta):
+        for action in actions:
+            if action.approved is not None:
+                on_note(turn, notes.Approval(action.approved, None))
         _confirm(turn)
+        return False
+    if turn.is_cut_off and any(action.native for action in actions):
         return False
     if is_fresh and not actions and (turn.answered or turn.read_as is ReadAs.MAYBE_ANSWER):
         return False  # a critic may quote the answer, but is not sending it back
@@ -138,12 +155,23 @@ def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: boo
     return False
 
 
+def _resume(turn: Turn) -> bool:
+    """The loop has sent a paused reply back, so the turn awaits the rest. False if its time is over."""
+    if turn.phase is not TurnPhase.REPLIED:
+        return False
+    turn.phase, turn.read_as, turn.facts.outcome = TurnPhase.AWAITING_REPLY, ReadAs.NO_REPLY, None
+    return True
+
+
 def _after_unclear_reply(
     turn: Turn, delta: Delta, style: LoopStyle, found: list[str], *, marked: bool
 ) -> bool:
     """Settle prose or a lone thought: it was the answer, is to be continued, or was sent back."""
     is_prose = turn.read_as is ReadAs.MAYBE_ANSWER
-    if is_prose and observations.moves_on(delta, found, marked=marked):
+    if turn.is_cut_off and style.cue != "action":
+        sent_back = [text for text in found if marked or observations.sends_back(text)]
+        turn.complaint = "\n".join(sent_back) or None
+    elif is_prose and observations.moves_on(delta, found, marked=marked):
         take_as_answer(turn)
     elif style.cue == "action" or not (found or (is_prose and turn.tools is None)):
         turn.continuations += 1
@@ -164,8 +192,10 @@ def _after_clear_reply(turn: Turn, found: list[str], *, marked: bool) -> None:
 
 def take_as_answer(turn: Turn) -> None:
     """Make an unclear reply the answer, and drop the actions that were read into it."""
-    turn.answer_is_whole_reply = True
     turn.actions.clear()
+    if turn.is_cut_off:
+        return  # the loop may take it for one, but it is no answer
+    turn.answer_is_whole_reply = True
     turn.facts.outcome, turn.standing = "final", Standing.ANSWERED
     if turn.read_as is not ReadAs.MAYBE_ANSWER:
         turn.facts.thought = None  # it was a part of what is now the answer
@@ -175,7 +205,7 @@ def on_note(turn: Turn, note: notes.Note) -> None:
     """Take a fact that no request or reply shows. It overrides what was read from them."""
     match note:
         case notes.Thought(text):
-            turn.facts.thought = text
+            turn.facts.thought, turn.paused_thoughts = text, []
         case notes.StatedAction():
             _state_action(turn, note)
         case notes.Observation(text):

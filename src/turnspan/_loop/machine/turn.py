@@ -36,6 +36,7 @@ class Turn:
         "interruption",
         "last_child_end",
         "model",
+        "paused_thoughts",
         "permissions",
         "phase",
         "prompt",
@@ -78,6 +79,7 @@ class Turn:
         self.tools: ToolDefinitions | None = None
         self.model: str | None = None
         self.reply_text = ""
+        self.paused_thoughts: list[str] = []  # what the model said before each pause of its reply
         self.answer_is_whole_reply = False  # an unclear reply turned out to be the answer, thought and all
         self.complaint: str | None = None  # what the loop sent back when there was no action
         self.stated_actions: list[Action] = []
@@ -124,7 +126,13 @@ class Turn:
     @property
     def is_unsettled(self) -> bool:
         """Whether the loop has probably stopped here, without a clear answer."""
-        return self.may_have_ended_run or not self.replied or self.facts.outcome in ("cancelled", "unparsed")
+        is_unclear = self.facts.outcome in ("cancelled", "unparsed", "incomplete")
+        return self.may_have_ended_run or not self.replied or is_unclear
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the provider refused, filtered or cut its reply. The program may still show that text."""
+        return self.read_as is ReadAs.CUT_OFF
 
     @property
     def is_prose(self) -> bool:
@@ -145,6 +153,8 @@ class Turn:
 
     def knows(self, name: str) -> bool | None:
         """Whether a tool of this name exists. None if nothing says which tools do."""
+        if name in self._prompts.added_tools:
+            return True
         if self.tools is not None:
             return name in self.tools.schemas
         return True if name in wrapped_tools or self._prompts.mentions(name) else None
@@ -152,6 +162,8 @@ class Turn:
     def argument_problem(self, action: Action) -> str | None:
         """Why the arguments that the model gave do not fit the tool's schema, if they do not."""
         schemas = {} if self.tools is None else self.tools.schemas
+        if action.asked_name not in schemas:
+            schemas = self._prompts.added_tools
         if action.native and type(action.input) is str and action.written is None:
             return "the arguments are not valid JSON" if schemas.get(action.name) else None
         schema = schemas.get(action.asked_name or "")

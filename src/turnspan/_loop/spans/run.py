@@ -30,13 +30,15 @@ def write_run(
             _write_summary(writer, state, ending, unmeasured)
             if ending.outcome == "final" and "answer" in writer.capture.kinds:
                 _write_answer(writer, ending.last_turn, result)
-            _write_status(writer, ending, now, error)
+        _write_status(writer, ending, now, error)
     data = writer.recorder.end(writer.span, ending.at)
     writer.recorder.publish("end", [data, *writer.unattached_spans])
     if (metrics := writer.metrics) is not None:
         labels = (writer.agent_label, (names.RUN_OUTCOME, ending.outcome))
         metrics.count(names.METRIC_RUNS, labels)
-        metrics.record(names.METRIC_RUN_DURATION, labels, (data.end - data.start) / 1e9, writer.span)
+        error_type = data.attributes.get(names.ERROR_TYPE)
+        timed = labels if error_type is None else (*labels, (names.ERROR_TYPE, str(error_type)))
+        metrics.record(names.METRIC_RUN_DURATION, timed, (data.end - data.start) / 1e9, writer.span)
         metrics.record(names.METRIC_RUN_TURNS, labels[:1], state.turn_count, writer.span)
 
 

@@ -180,7 +180,7 @@ def _evidence(turn: RecordedTurn, facts: TurnFacts) -> dict[str, str]:
         arguments = input_of(action)
         shown["action"] = action.name if arguments is None else f"{action.name} {as_text(arguments)}"
         shown["observation"] = action.observation
-    elif facts.outcome == "unparsed":
+    elif facts.outcome in ("unparsed", "incomplete"):
         said = (
             part
             for chat in turn.chats[-1:]

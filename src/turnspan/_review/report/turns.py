@@ -154,7 +154,7 @@ class TurnView:
         self.calls = [ModelCallView.of(child) for child in self.children if child.role == "chat"]
         self.context = _context_size(turn)
         self.request = request_of(turn) if follows_a_person else None
-        unread = turn.own_chats[-1:] if self.outcome == "unparsed" else []
+        unread = turn.own_chats[-1:] if self.outcome in ("unparsed", "incomplete") else []
         self.reply = _text(
             message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ())
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from urllib.parse import unquote
 
 from turnspan._formats.server_sent_events import FRAMING
-from turnspan._formats.usage import openai_usage
+from turnspan._formats.usage import add_units, details_of, openai_usage
 from turnspan._formats.wire import Body, count, dicts, error_of, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Reply, Request, Server, Usage, text_message
@@ -28,6 +28,18 @@ def _openai_embedding_usage(reply: Body) -> Usage:
     if usage.input is not None:
         usage.output = usage.output or 0
     return usage
+
+
+def _generated_usage(unit: str) -> Callable[[Body], Usage]:
+    """A reader for replies whose output is all of one kind, unless they say otherwise."""
+
+    def read(reply: Body) -> Usage:
+        usage = openai_usage(reply)
+        if unit not in details_of(usage).units:
+            add_units(usage, unit, usage.output)
+        return usage
+
+    return read
 
 
 def _google_usage(reply: Body) -> Usage:
@@ -122,10 +134,18 @@ FORMATS: list[WireFormat] = [
     _format("rerank", "cohere", r"/rerank$", "documents", _cohere_usage),
     _format("rerank", "aws.bedrock", r"/model/.*rerank.*/invoke$", "documents", _bedrock_usage),
     _format("compaction", "openai", r"/responses/compact$", "input previous_response_id", openai_usage),
-    _format("image_generation", "openai", r"/images/(generations|edits)$", "prompt", openai_usage),
+    _format(
+        "image_generation",
+        "openai",
+        r"/images/(generations|edits)$",
+        "prompt",
+        _generated_usage("output_image_tokens"),
+    ),
     _format("image_generation", "gcp.gemini", r"/models/imagen[^/]*:predict$", "instances", _google_usage),
     _format(
         "image_generation", "aws.bedrock", _BEDROCK_IMAGES, "taskType prompt text_prompts", _bedrock_usage
     ),
-    _format("speech_generation", "openai", r"/audio/speech$", "input", openai_usage),
+    _format(
+        "speech_generation", "openai", r"/audio/speech$", "input", _generated_usage("output_audio_tokens")
+    ),
 ]

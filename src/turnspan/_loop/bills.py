@@ -1,9 +1,8 @@
 """`Bill`: the tokens and the cost of one model call."""
 
-from functools import partial
-
 from turnspan._faults import contained
-from turnspan._formats.cost import call_cost, own_rates
+from turnspan._formats.cost import call_cost, known_cost, own_rates
+from turnspan._loop import budgets
 from turnspan._loop.machine.inputs import Spent
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.pricing import price_table
@@ -18,7 +17,7 @@ class Bill:
         self, run: Run, usage: Usage, models: tuple[str | None, ...], server: Server, tier: str | None = None
     ) -> None:
         prices = run.settings.prices
-        self._run, self._cost = run, partial(call_cost, usage, models, prices, server.url, tier)
+        self._run, self._question = run, (usage, models, prices, server.url, tier, server.provider)
         needs_table = usage.cost is None and usage.input is not None and own_rates(models, prices) is None
         self._is_late = (
             needs_table
@@ -30,8 +29,17 @@ class Bill:
 
     def _look_up(self) -> float | None:
         with contained("the price lookup"):
-            return self._cost()
+            return call_cost(*self._question)
         return None
+
+    def charge(self) -> None:
+        """Count the call against the run's guards. If only a part of it has a price, that part counts."""
+        if guards := self._run.principal.guards:
+            (usage, cost), known = self.spent, 0.0
+            if cost is None and any(guard.max_cost_usd for guard, _ in guards):
+                with contained("the price lookup"):
+                    known = known_cost(*self._question).usd
+            budgets.charge(guards, usage, cost, known)
 
     def settle(self, turn: Turn | None) -> Spent:
         """What was spent, with its cost. Call it only from a job that was given to `write_later`."""

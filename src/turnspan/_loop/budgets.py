@@ -71,10 +71,13 @@ def over_budget(
     return None
 
 
-def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None) -> None:
-    """Count a model call against every guard, and warn of a budget that it cannot be counted against."""
+def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, known: float = 0.0) -> None:
+    """Count a model call against every guard, and warn of a budget that it cannot be counted against.
+
+    For a call with no `cost`, `known` is what those of its parts that have a price come to.
+    """
     for spending in {spending for _, spending in guards}:
-        spending.add((usage.input or 0) + (usage.output or 0), cost or 0.0)
+        spending.add((usage.input or 0) + (usage.output or 0), known if cost is None else cost)
     has_usage = usage.input is not None or usage.output is not None
     for guard, spending in guards:
         for rule, measured in (("max_tokens", has_usage), ("max_cost_usd", cost is not None)):

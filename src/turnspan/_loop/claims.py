@@ -98,6 +98,7 @@ class Claim:
             taken = limit if type(limit) is int else _ASSUMED_OUTPUT_TOKENS
             cost = None
             if price_table.is_ready_for(request, self._prices):
-                cost = call_cost(Usage(given, taken), (request.model,), self._prices, request.server.url)
+                usage, server = Usage(given, taken), request.server
+                cost = call_cost(usage, (request.model,), self._prices, server.url, None, server.provider)
             self._most = given + taken, cost
         return self._most

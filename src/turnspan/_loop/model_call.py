@@ -186,9 +186,12 @@ class ModelCall:
         usage, chat = self.stated_usage or reply.usage, self._chat
         if end.failure is not None and usage.input is None:
             return  # nothing says that it was billed
-        self._bill = Bill(self.run, usage, (reply.model, chat.model), chat.server, reply.service_tier)
+        models = (reply.model, chat.model)
+        if chat.server.provider == "aws.bedrock":  # only the request says which profile, and so which price
+            models = (chat.model, reply.model)
+        self._bill = Bill(self.run, usage, models, chat.server, reply.service_tier)
         end.spent = self._bill.spent
-        budgets.charge(self.run.principal.guards, *end.spent)
+        self._bill.charge()
 
     def _write(self, result: ChatResult) -> None:
         if self._bill is not None:

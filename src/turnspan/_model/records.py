@@ -67,6 +67,21 @@ class Usage:
     reasoning: int | None = None
     cache_write_1h: int | None = None  # the dearer share of `cache_write`
     cost: float | None = None  # as the provider reported it
+    details: "BillDetails | None" = None  # None for an ordinary call
+
+
+@dataclass(slots=True)
+class BillDetails:
+    """What bears on a call's price, besides its model and its counts of tokens."""
+
+    # By genai-prices' names: tokens of a dearer kind, which are within the counts, and uses of hosted tools.
+    units: dict[str, int] = field(default_factory=dict)
+    tier: str | None = None
+    speed: str | None = None
+    token_factor: float = 1.0  # a premium on the table's rates for tokens
+    # The passes that the counts are the sum of, each with its model if it names one.
+    passes: list[tuple[str | None, Usage]] = field(default_factory=list)
+    has_unknown_charge: bool = False  # something else may have been billed, and the reply gives no amount
 
 
 @dataclass(slots=True, frozen=True)

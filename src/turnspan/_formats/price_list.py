@@ -1,0 +1,126 @@
+"""Finding a model in genai-prices' table, under the provider that really bills for it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from turnspan._model.records import Usage
+
+# `Server.provider` as the table spells it. "openai" and "anthropic" may only name the API that is spoken.
+_SELLERS = {
+    "aws.bedrock": "aws",
+    "azure.ai.inference": "azure",
+    "azure.ai.openai": "azure",
+    "gcp.gemini": "google",
+    "gcp.vertex_ai": "google",
+    "mistral_ai": "mistral",
+    "moonshot_ai": "moonshotai",
+    "x_ai": "x-ai",
+    **{name: name for name in ("cerebras", "cohere", "deepseek", "fireworks", "groq", "together")},
+}
+# Anyone may serve open weights, at any price or none. These names are sold only by the model's maker, so
+# another server that answers to one is a gateway.
+_CLOSED_MAKERS = ("anthropic", "google", "openai", "perplexity", "voyageai", "x-ai")
+_OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|\.gguf$|distill|\d+b\b", re.IGNORECASE)
+_HOSTED_NAME = re.compile(r"[a-z-]+-(latest|\d{4})|deepseek-(chat|reasoner)")
+_TIERS_WITH_OWN_PRICE = ("batch", "fast", "flex", "priority", "reserved", "scale", "ultrafast")
+
+
+class Route(NamedTuple):
+    """Where a call went, and on what terms."""
+
+    url: str | None
+    provider: str | None
+    tier: str | None = None
+    speed: str | None = None
+
+
+class Listing(NamedTuple):
+    """A model's entry in the table."""
+
+    price: Any  # a `genai_prices.types.ModelPrice`
+    seller: str
+    is_exact: bool  # False if the call's tier or speed is not listed, so that these are the ordinary rates
+
+    def cost_by_kind(self, usage: Usage, kinds: dict[str, int]) -> float | None:
+        """The cost of tokens of which some are audio or images. None if the table cannot tell."""
+        import genai_prices
+
+        for kind in kinds:
+            # Google lists a rate for audio only where it differs.
+            is_dearer = "audio" in kind and self.seller != "google"
+            if is_dearer and getattr(self.price, kind.replace("_tokens", "_mtok"), None) is None:
+                return None
+        counts = {
+            "input_tokens": usage.input,
+            "output_tokens": usage.output,
+            "cache_read_tokens": usage.cache_read,
+            "cache_write_tokens": usage.cache_write,
+            **kinds,
+        }
+        try:
+            given = genai_prices.Usage(**{key: number for key, number in counts.items() if number})
+            return float(self.price.calc_price(given)["total_price"])
+        except ValueError:  # the counts contradict each other, or do not say which kind was cached
+            return None
+
+
+def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None:
+    """The entry of the first of these models that the table has for this route."""
+    if route.provider == "ollama":
+        return None
+    for model in filter(None, models):
+        name = model.rpartition("/")[2] if model.startswith(("arn:", "models/")) else model
+        for lookup, is_guess in _lookups(route):
+            found = _look_up(name, lookup, None)
+            if found is None or (is_guess and not _is_sold_by_maker_alone(name, found.provider.id)):
+                continue
+            if not _is_priced_by_tokens(found.model_price):
+                return None
+            price, terms, is_exact = found.model_price, {}, True
+            for key, value in _terms(route):
+                terms[key] = value
+                before, price = price, _look_up(name, lookup, terms).model_price
+                is_exact &= price != before
+            return Listing(price, found.provider.id, is_exact)
+    return None
+
+
+def _lookups(route: Route) -> Iterator[tuple[dict[str, str], bool]]:
+    """Ways to name the seller, best first, each with whether it is a guess from the model's name."""
+    if route.url:
+        yield {"provider_api_url": route.url}, False
+    if (seller := _SELLERS.get(route.provider or "")) is not None:
+        yield {"provider_id": seller}, False
+    if seller != "aws":  # whose regional prices are above the makers' own
+        yield {}, route.url is not None
+        yield {"provider_id": "openai"}, True  # the table does not know its embedding models by name alone
+
+
+def _terms(route: Route) -> Iterator[tuple[str, str]]:
+    if route.tier in _TIERS_WITH_OWN_PRICE:
+        yield "processing" if route.tier == "batch" else "service_tier", route.tier
+    if route.speed is not None:
+        yield "speed", route.speed
+
+
+def _look_up(model: str, lookup: dict[str, Any], terms: dict[str, str] | None) -> Any:
+    import genai_prices
+
+    try:
+        usage = genai_prices.Usage(input_tokens=1, output_tokens=1)
+        return genai_prices.calc_price(usage, model, price_context=terms, **lookup)
+    except LookupError:
+        return None
+
+
+def _is_sold_by_maker_alone(model: str, maker: str) -> bool:
+    if _OPEN_WEIGHTS.search(model):
+        return False
+    return maker in _CLOSED_MAKERS or _HOSTED_NAME.fullmatch(model) is not None
+
+
+def _is_priced_by_tokens(price: Any) -> bool:
+    """False for a model that is paid for by the page, the character or the hour. A free one lists nothing."""
+    keys = [key for key, rate in vars(price).items() if rate is not None]
+    return not keys or any(key.endswith("_mtok") or key == "requests_kcount" for key in keys)

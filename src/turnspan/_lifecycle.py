@@ -67,6 +67,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         children,
         greenlets,
         logs,
+        mcp_clients,
         processes,
         responses,
         targets,
@@ -96,6 +97,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
             transports.install(runtime)
             logs.install(runtime.patches)
+            mcp_clients.install(runtime.patches)
             for carrier in (threads, greenlets, processes, responses):
                 carrier.install(runtime.patches)
             if chosen.sigterm:

@@ -73,9 +73,8 @@ def test_the_links_lead_somewhere(page):
 
 def documented_attributes():
     page = (ROOT / "docs/attributes.md").read_text()
-    return set(
-        re.findall(r"`((?:gen_ai|react|openai|server|error|exception|user)(?:\.[\w<>]+)+|exception)`", page)
-    )
+    spaces = "gen_ai|react|openai|server|error|exception|user|mcp|network|rpc|service"
+    return set(re.findall(rf"`((?:{spaces})(?:\.[\w<>]+)+|exception)`", page))
 
 
 def test_the_attribute_reference_matches_the_names():

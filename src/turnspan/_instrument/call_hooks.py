@@ -203,6 +203,7 @@ async def _await(held: _Held, begin: Begin) -> Any:
     try:
         with hooks.activation:
             result = await (hooks.call_async(lambda: held.inner) if hooks.intercepts else held.inner)
+        held.close()  # a guard or a replay may have answered in its place
         if type(result) in DEFERRED:
             return keep_open(hooks, result)
         returned = hooks.follow(result)

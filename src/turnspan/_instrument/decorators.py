@@ -276,6 +276,22 @@ def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
     return open_or_refuse
 
 
+def mcp_opener(declared: ToolSpec | None) -> Opener:
+    """The opener for mcp's `call_tool`. `declared` is from a wrapper that the program puts on it."""
+
+    def opener(runtime: "Runtime", *call: Any) -> call_hooks.CallHooks | None:
+        from turnspan._instrument.mcp_calls import open_mcp_call
+
+        return open_mcp_call(declared, runtime, *call)
+
+    return _failing_closed(opener, None)
+
+
+def _calls_mcp_server(function: Any) -> bool:
+    place = (getattr(function, "__module__", None), getattr(function, "__name__", None))
+    return place in (("mcp.client.session", "call_tool"), ("mcp.client.client", "call_tool"))
+
+
 @overload
 def tool(
     function: Function,
@@ -331,7 +347,9 @@ def tool(
             dispatcher=name is None and parameters.suit_a_dispatcher(function),
             function=function,
         )
-        wrapped_tools.add(spec)
+        is_mcp = name is None and _calls_mcp_server(function)
+        if not is_mcp:
+            wrapped_tools.add(spec)
 
         def opener(
             runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
@@ -340,7 +358,7 @@ def tool(
 
             return open_tool(runtime, spec, parameters, wrapped, args, kwargs)
 
-        wrapper = _wrap(function, decoration, _failing_closed(opener, None))
+        wrapper = _wrap(function, decoration, mcp_opener(spec) if is_mcp else _failing_closed(opener, None))
         wrapper._self_spec = spec
         return wrapper
 

@@ -40,7 +40,7 @@ def open_tool(
     if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
         outer.adopt(spec)
         outer.argument_error = argument_error
-        return _DispatchedToolHooks(runtime, outer, arguments, here)
+        return DispatchedToolHooks(runtime, outer, arguments, here)
     tool_call = dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
     tool_call.argument_error = argument_error
     return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
@@ -130,7 +130,7 @@ class ToolHooks(CallHooks):
             return await awaitable
         return await within(seconds, awaitable, lambda: self._overdue(seconds))
 
-    def _refused(self, refusal: Blocked) -> str:
+    def _refused(self, refusal: Blocked) -> Any:
         tool_call = self.tool_call
         if tool_call.admitted and refusal.rule != "tool_timeout":
             raise refusal  # it comes from inside the tool
@@ -171,7 +171,7 @@ class ToolHooks(CallHooks):
         self.tool_call.fail(error)
 
 
-class _DispatchedToolHooks(ToolHooks):
+class DispatchedToolHooks(ToolHooks):
     """The tool that a dispatcher chose. The dispatcher's span is already its span."""
 
     def call(self, body: Callable[[], Any]) -> Any:
@@ -194,4 +194,4 @@ class _DispatchedToolHooks(ToolHooks):
         """The dispatcher's own result is the one that the loop gets."""
 
     def fail(self, error: BaseException) -> None:
-        self.tool_call.inner_error = error
+        self.tool_call.inner_error = type(error).__name__

@@ -52,7 +52,7 @@ def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = Fal
 
 def _check_call(guard: Guard, call: ToolCall) -> None:
     name, permissions = call.name, call.permissions
-    if guard.allow is not None and name not in guard.allow:
+    if guard.allow is not None and call.own_names.isdisjoint(guard.allow):
         raise Blocked(f"{name} is not on the list of allowed tools", "allow")
     # What nobody declared was not granted.
     lacking = sorted((permissions.required or frozenset()).difference(permissions.granted or ()))

@@ -29,8 +29,8 @@ from turnspan._loop.spans.status import (
 )
 from turnspan._loop.spans.tool import end_tool_span, publish_action, start_tool_span
 from turnspan._loop.specs import ToolSpec, wrapped_tools
-from turnspan._model import evidence, names
-from turnspan._model.values import result_snapshot
+from turnspan._model import evidence, mcp, names
+from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import readable_json
 
@@ -48,26 +48,35 @@ class ToolCall:
         arguments: Any,
         principal: Principal,
     ) -> None:
-        """With `outer`, the tool was called by another tool or outside any run, and is no action."""
+        """With `outer`, the tool was called by another tool or outside any run, and is no action.
+
+        For a tool on an MCP server, `name` is the model's name for it, and `spec.name` the server's.
+        """
+        asked, name = name, spec.name if spec.on_mcp_server else name
+        self.own_names = {asked, name}
         self.run, self.turn, self.spec, self.name, self.arguments = run, turn, spec, name, arguments
         # A `context` entered inside the run narrows the calls made in it.
         self.principal = principal.working_for(run.principal)
         self.guards = list(dict.fromkeys([guard for guard, _ in self.principal.guards]))
         self.permissions = permissions.UNKNOWN
         self.argument_error: str | None = None  # why the arguments do not fit the function's signature
-        self.inner_error: BaseException | None = None  # raised by the tool that a dispatcher chose
+        self.inner_error: str | None = None  # the type of error of the tool that a dispatcher chose
         self.admitted = False  # by its guards
         self.approved_by: list[Guard] = []
         self.nested = NestedRuns()
         self.ended = False
         self._finishing = threading.Lock()  # taken once, by whoever ends the call, and never waited for
         with run.changing() as state:
-            self.action = state.on_tool_start(turn, ToolStart(spec, name, arguments, outer is None))
+            self.action = state.on_tool_start(turn, ToolStart(spec, asked, arguments, outer is None))
+            if spec.on_mcp_server:
+                # Only a name that the model gave can be an invented one.
+                self.action.name, given = name, self.action.asked_name
+                self.action.known = True if turn is None or given is None else turn.knows(given)
         self.aliases = {name, spec.name, self.action.asked_name or name}
         parent = run.writer.turn_span(turn) if outer is None else outer
         self.span = start_tool_span(run.writer, self.action, parent, time.time_ns(), inferred=False)
         if spec.dispatcher and run.writer.capture.keeps_evidence:
-            evidence.DISPATCHED.write(self.span.data, True)
+            (mcp.IS_CALL if spec.on_mcp_server else evidence.DISPATCHED).write(self.span.data, True)
         self.adopt(spec)
 
     def _note(self, note: notes.Note) -> None:
@@ -122,7 +131,14 @@ class ToolCall:
             self._end(end)
 
     def _read_result(self, end: ToolEnd, result: Any, pieces: list[Any] | None, *, exact: bool) -> None:
-        capture, sanitizer, snapshot = self.run.writer.capture, self.run.sanitizer, result_snapshot(result)
+        capture, sanitizer = self.run.writer.capture, self.run.sanitizer
+        if mcp.is_result(result):
+            stored = mcp.stored(result)
+            snapshot = Snapshot(mcp.observed(stored))
+            if capture.keeps_evidence:
+                mcp.RESULT.write(self.span.data, sanitizer.value(stored))
+        else:
+            snapshot = result_snapshot(result)
         end.result = value = snapshot.value
         if type(value) is str:
             end.observation = value
@@ -139,20 +155,20 @@ class ToolCall:
             evidence.RESULT.write(self.span.data, form)
 
     def _judge_result(self, end: ToolEnd, result: Any) -> None:
-        spec, failed = self.spec, looks_failed(end.result)
+        spec, failed = self.spec, mcp.is_error_result(result) or looks_failed(end.result)
         if spec.failed is not None:
             with contained("a tool's `failed` callable"):
                 failed = bool(spec.failed(result))
         if failed or self.inner_error is not None:
-            end.error = TOOL_ERROR if self.inner_error is None else type(self.inner_error).__name__
+            end.error = self.inner_error or TOOL_ERROR
             said = end.observation if "observation" in self.run.writer.capture.kinds else None
             mark_failed(self.span.data, end.error, said, self.run.sanitizer)
         elif spec.returns is not None:
             end.bad_result = result_problem(result, end.result, spec.returns)
 
-    def fail(self, error: BaseException) -> None:
-        """End the call with the exception that it raised."""
-        self._fail(error, ToolEnd())
+    def fail(self, error: BaseException, *, error_type: str | None = None) -> None:
+        """End the call with the exception that it raised. `error_type` stands in for its class's name."""
+        self._fail(error, ToolEnd(), error_type)
 
     def refuse(self, refusal: Blocked, returned: str | None) -> None:
         """End the call with a guard's refusal. `returned` is what the loop gets in place of a result."""
@@ -161,7 +177,7 @@ class ToolCall:
         problem = self.argument_problem() if refusal.rule == "validate_arguments" else None
         self._fail(refusal, ToolEnd(observation=returned, result=returned, bad_arguments=problem))
 
-    def _fail(self, error: BaseException, end: ToolEnd) -> None:
+    def _fail(self, error: BaseException, end: ToolEnd, error_type: str | None = None) -> None:
         if not self._finishing.acquire(blocking=False):
             return
         capture, sanitizer, data = self.run.writer.capture, self.run.sanitizer, self.span.data
@@ -169,10 +185,14 @@ class ToolCall:
             outcome = outcome_of(error, self.run.settings.control_flow)
             if capture.keeps_evidence:
                 evidence.EXCEPTION.write(data, exception_evidence(error, sanitizer))
+                if (sent := mcp.error_data(error)) is not None:
+                    mcp.ERROR.write(data, sanitizer.value(mcp.stored(sent)))
             if outcome in ("error", "blocked"):
                 mark_raised(data, error, time.time_ns(), sanitizer, with_text=capture.kinds >= TURN_KINDS)
                 timed_out = isinstance(error, Blocked) and error.rule == "tool_timeout"
-                end.error = "TimeoutError" if timed_out else sanitizer.name(type(error).__name__)
+                end.error = (
+                    "TimeoutError" if timed_out else sanitizer.name(error_type or type(error).__name__)
+                )
                 data.attributes[names.ERROR_TYPE] = end.error
             elif outcome == "cancelled":
                 data.attributes[names.CALL_OUTCOME] = outcome

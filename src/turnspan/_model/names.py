@@ -105,6 +105,15 @@ TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"
 TOOL_VERSION = "react.tool.version"
 
+# Tool on an MCP server, with SERVER_ADDRESS and SERVER_PORT
+MCP_METHOD = "mcp.method.name"
+MCP_PROTOCOL_VERSION = "mcp.protocol.version"
+MCP_SESSION_ID = "mcp.session.id"
+NETWORK_TRANSPORT = "network.transport"
+NETWORK_PROTOCOL = "network.protocol.name"
+PEER_NAME = "service.peer.name"
+RPC_STATUS_CODE = "rpc.response.status_code"
+
 # Events, and their attributes
 FLAG_EVENT = "react.flag"
 FLAG_NAME = "react.flag_name"

@@ -10,7 +10,7 @@ from types import WrapperDescriptorType
 from typing import Any
 
 from turnspan import _workers
-from turnspan._model import evidence, names
+from turnspan._model import evidence, mcp, names
 from turnspan._model.entries import SpanData
 
 # What the sanitizer leaves in place of base64 data.
@@ -34,6 +34,7 @@ class RecordedResult:
         self.seconds = (span.end - span.start) / 1e9
         self.deferred = evidence.DEFERRED.read(span)
         self.failure = evidence.EXCEPTION.read(span) or evidence.ERROR.read(span)
+        self._mcp_result, self._mcp_error = mcp.RESULT.read(span), mcp.ERROR.read(span)
         self.value: Any = None
         self.pieces: list[Any] | None = None
         if span.role == "tool":
@@ -62,7 +63,7 @@ class RecordedResult:
             else:
                 what = f"an object of type {result['type']}"
             raise Unrestorable(f"gave {what}, and only text and plain JSON values can be restored")
-        elif _SUMMARISED.search(text or ""):
+        elif _SUMMARISED.search(json.dumps(self._mcp_result) if self._mcp_result else text or ""):
             raise Unrestorable("gave base64 data, of which only the size and hash are recorded")
         elif "pieces" in result:
             self.pieces = result["pieces"]
@@ -89,7 +90,7 @@ class RecordedResult:
             return self._items()
         self.block_if_cancelled()
         self.raise_failure()
-        return self.value
+        return (self._mcp_result and mcp.restored(self._mcp_result)) or self.value
 
     def _items(self) -> Iterator[Any]:
         yield from self.pieces or ()
@@ -103,7 +104,10 @@ class RecordedResult:
 
     def exception(self) -> BaseException:
         assert self.failure is not None
-        return restore_exception(self.failure)
+        if self._mcp_error is None:
+            return restore_exception(self.failure)
+        attributes = {**self.failure.get("attributes", {}), "error": mcp.restored(self._mcp_error)}
+        return restore_exception({**self.failure, "attributes": attributes})
 
     def raise_failure(self) -> None:
         if self.failure is not None:

@@ -3,7 +3,7 @@
 import builtins
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from types import FunctionType
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from turnspan import _grammar as grammar
 from turnspan._loop.failures import looks_failed, says_no_such_tool
 from turnspan._loop.replies import read_message
 from turnspan._loop.specs import IN_CODE, wrapped_tools
-from turnspan._model import evidence, names
+from turnspan._model import evidence, mcp, names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedTurn
@@ -68,7 +68,7 @@ class ToolCheck:
         for call in self._calls:
             if call.span is None or not is_wrapped(call.span):
                 self._check_unwrapped(call)
-            elif not recording.is_in_wrapped_call(call.span):
+            elif not (recording.is_in_wrapped_call(call.span) or mcp.IS_CALL.read(call.span)):
                 self._check_wrapped(call.name, call.span)
         self._check_reply()
 
@@ -83,7 +83,8 @@ class ToolCheck:
         """Check an action that no wrapper took. One with no span counts too, as a loop may stop early."""
         name = call.name
         if name not in wrapped_tools:
-            if not self._is_invented(call):
+            is_unreached = call.span is None or self._was_not_reached(call)
+            if not (self._is_invented(call) or (is_unreached and self._is_on_mcp_server(name))):
                 gone_round = Danger.UNKNOWN if call.span is None else Danger.BYPASSED
                 is_dispatched = wrapped_tools.dispatchers and self._recording.has_dispatcher
                 self.dangers.setdefault(name, gone_round if is_dispatched else Danger.NOT_WRAPPED)
@@ -95,6 +96,15 @@ class ToolCheck:
         else:
             is_sure = can_stop and call.span is not None and self._wrapped_then(name) is not None
             self.dangers.setdefault(name, Danger.BYPASSED if is_sure else Danger.UNKNOWN)
+
+    def _is_on_mcp_server(self, name: str, spans: Iterable[SpanData | None] | None = None) -> bool:
+        """Whether one of the spans, by default the run's, is of a call of this tool on an MCP server."""
+        return any(
+            span
+            and mcp.IS_CALL.read(span)
+            and mcp.is_name_for(name, str(span.attributes.get(names.TOOL_NAME)))
+            for span in (self._recording.run.spans() if spans is None else spans)
+        )
 
     def _wrapped_then(self, name: str) -> list[str] | None:
         return (evidence.WRAPPED_BY.read(self._turn.span) or {}).get(name)
@@ -138,6 +148,8 @@ class ToolCheck:
             if name == "code" and type(given) is str:
                 if not any(_is_given(given, call) for call in self._calls):
                     self._check_code(given)
+            elif self._is_on_mcp_server(name, (call.span for call in self._calls)):
+                continue
             elif name.casefold() not in listed and (self._calls or self._is_in_prompt(name)):
                 self.watches.append(Watch(name, _wrapped_functions(name) + functions_named(name)))
 
@@ -153,7 +165,11 @@ class ToolCheck:
         for name in sorted(grammar.called_names(code)):
             if name in wrapped_tools:
                 self.watches.append(Watch(name, _wrapped_functions(name)))
-            elif grammar.is_finish(name) or f"def {name}(" in code:
+            elif (
+                grammar.is_finish(name)
+                or f"def {name}(" in code
+                or self._is_on_mcp_server(name, (call.span for call in self._calls))
+            ):
                 continue
             elif is_run and (
                 functions_named(name)

@@ -4,61 +4,64 @@ from collections.abc import AsyncIterator, Iterator
 from types import ModuleType
 from typing import Any
 
+from turnspan._instrument.http_calls import ReplayedResponse
+from turnspan._instrument.response_body import Head
 from turnspan._instrument.stream_reader import StreamReader
-from turnspan._model.records import RecordedReply
 
 _READER = "_turnspan_reader"
 
 
-def attach(reader: StreamReader, response: Any, *, is_async: bool) -> None:
-    """Pass the response's bytes through `reader`. Its methods are shadowed, so that its type stays."""
+def head_of(response: Any) -> Head:
+    return Head(response.status_code, response.headers)
+
+
+def attach(reader: StreamReader, response: Any, *, is_async: bool, by_frame: bool = False) -> None:
+    """Pass the response's bytes through `reader`. Its methods are shadowed, so that its type stays.
+
+    `by_frame` changes where the chunks end, so it is for a program that sees only parsed events.
+    """
     setattr(response, _READER, reader)
-    if is_async:
-        read, close = response.aiter_bytes, response.aclose
+    prefix, read = ("a", reader.read_async) if is_async else ("", reader.read)
+    decoded, raw, close = (getattr(response, prefix + name) for name in ("iter_bytes", "iter_raw", "close"))
 
-        def aiter_bytes(chunk_size: int | None = None) -> AsyncIterator[bytes]:
-            return reader.read_async(read(chunk_size), by_frame=chunk_size is None)
+    def iter_bytes(chunk_size: int | None = None) -> Any:
+        return read(decoded(chunk_size), by_frame=by_frame and chunk_size is None)
 
-        async def aclose() -> None:
-            reader.closed()
-            await close()
+    def iter_raw(chunk_size: int | None = None) -> Any:
+        # `iter_bytes` calls it too.
+        return raw(chunk_size) if reader.is_waiting else read(raw(chunk_size), is_raw=True)
 
-        response.aiter_bytes, response.aclose = aiter_bytes, aclose
-    else:
-        read, close = response.iter_bytes, response.close
+    def close_too() -> None:
+        reader.closed()
+        close()
 
-        def iter_bytes(chunk_size: int | None = None) -> Iterator[bytes]:
-            return reader.read(read(chunk_size), by_frame=chunk_size is None)
+    async def aclose_too() -> None:
+        reader.closed()
+        await close()
 
-        def close_too() -> None:
-            reader.closed()
-            close()
-
-        response.iter_bytes, response.close = iter_bytes, close_too
+    setattr(response, f"{prefix}iter_bytes", iter_bytes)
+    setattr(response, f"{prefix}iter_raw", iter_raw)
+    setattr(response, f"{prefix}close", aclose_too if is_async else close_too)
 
 
 def reader_of(response: Any) -> StreamReader | None:
     return getattr(response, _READER, None)
 
 
-def replayed(
-    http: ModuleType, request: Any, content_type: str, chunks: Iterator[bytes], ending: RecordedReply | None
-) -> Any:
-    """A response that gives `chunks`, and then raises the failure of `ending`, if it has one."""
+def replayed(http: ModuleType, request: Any, response: ReplayedResponse, *, may_fail: bool = True) -> Any:
+    """A response that gives the recorded chunks, and then raises the recorded failure if it `may_fail`."""
 
     class Content(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[misc, name-defined]
         """The body, for a client of either kind."""
 
         def __iter__(self) -> Iterator[bytes]:
-            yield from chunks
-            if ending is not None:
-                ending.raise_failure()
+            yield from response.content() if may_fail else response.chunks
 
         async def __aiter__(self) -> AsyncIterator[bytes]:
-            for chunk in chunks:
+            for chunk in response.chunks:
                 yield chunk
-            if ending is not None:
-                await ending.wait_if_cancelled()
-                ending.raise_failure()
+            if may_fail:
+                await response.recorded.wait_if_cancelled()
+                response.recorded.raise_failure()
 
-    return http.Response(200, headers={"content-type": content_type}, stream=Content(), request=request)
+    return http.Response(response.status, headers=response.headers, stream=Content(), request=request)

@@ -1,0 +1,76 @@
+"""What the transports for plain HTTP libraries share: knowing a model call, and answering one in a replay."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from turnspan._faults import contained
+from turnspan._formats import formats_at
+from turnspan._formats.servers import server_at
+from turnspan._formats.wire import json_body, mapping
+from turnspan._instrument import exchanges
+from turnspan._instrument.exchanges import Exchange, TracedRequest
+from turnspan._instrument.response_body import MOST_BYTES
+from turnspan._model import evidence
+from turnspan._model.records import RecordedReply
+
+
+def exchange(
+    library: str, method: str, path: str, url_and_body: Callable[[], tuple[str, Any]]
+) -> Exchange | None:
+    """The request in neutral terms, if its method and path could be a model call's.
+
+    Nothing else of it is looked at until then. A body that is a file or an iterator is never read.
+    """
+    if method not in ("POST", "post") or not formats_at(path):
+        return None
+    with contained("reading a request"):
+        url, body = url_and_body()
+        server = server_at(url.partition("?")[0])
+        if exchanges.is_being_sent_to(server):
+            return None
+        if isinstance(body, bytes | bytearray | str) and len(body) <= MOST_BYTES:
+            body = json_body(body.encode(errors="replace") if isinstance(body, str) else body)
+        if type(body) is dict:
+            return Exchange("POST", url, body, server, library)
+    return None
+
+
+class ReplayedResponse(NamedTuple):
+    """A response to make up from a recording. After its chunks comes the recorded failure, if any."""
+
+    status: int
+    headers: dict[str, str]
+    chunks: Iterator[bytes]
+    recorded: RecordedReply
+
+    def content(self) -> Iterator[bytes]:
+        """The body, which then raises as the recorded one did."""
+        yield from self.chunks
+        self.recorded.raise_failure()
+
+
+def replayed_response(traced: TracedRequest) -> ReplayedResponse | None:
+    """In a replay, the response to give. Raises what the request raised, if it had none."""
+    return None if (recorded := traced.recorded_reply()) is None else _response(traced, recorded)
+
+
+async def replayed_response_async(traced: TracedRequest) -> ReplayedResponse | None:
+    """As `replayed_response`, on an event loop."""
+    if (recorded := traced.recorded_reply()) is None:
+        return None
+    if recorded.value is None:
+        await recorded.wait_if_cancelled()
+    return _response(traced, recorded)
+
+
+def _response(traced: TracedRequest, recorded: RecordedReply) -> ReplayedResponse:
+    if recorded.value is None:
+        raise recorded.exception()
+    if error := mapping(recorded.value.get(evidence.HTTP_ERROR)):
+        return ReplayedResponse(error["status"], error["headers"], iter([error["text"].encode()]), recorded)
+    if traced.is_streamed:
+        content_type, chunks = traced.recorded_stream(recorded)
+    else:
+        content_type, chunks = "application/json", iter([json.dumps(recorded.value).encode()])
+    return ReplayedResponse(200, {"content-type": content_type}, chunks, recorded)

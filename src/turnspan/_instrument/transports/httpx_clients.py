@@ -1,0 +1,83 @@
+"""httpx and httpx2, which have one interface. Every request of theirs passes `send`."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from turnspan._instrument import exchanges, http_calls, httpx_responses
+from turnspan._instrument.carrying import when_imported
+from turnspan._instrument.exchanges import Exchange, TracedRequest
+from turnspan._patching import Patches
+from turnspan._runtime import Runtime
+
+_LIBRARIES = ("httpx", "httpx2")
+PATCH_POINTS = tuple(f"{name}:{kind}.send" for name in _LIBRARIES for kind in ("Client", "AsyncClient"))
+
+
+def install(runtime: Runtime) -> None:
+    for name in _LIBRARIES:
+        when_imported(runtime.patches, name, functools.partial(_patch, runtime))
+
+
+def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
+    send, send_async = http.Client.send, http.AsyncClient.send
+
+    @functools.wraps(send)
+    def traced_send(client: Any, request: Any, **options: Any) -> Any:
+        exchange = _exchange(http, request)
+        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+            return send(client, request, **options)
+        with traced:
+            if (replayed := http_calls.replayed_response(traced)) is None:
+                response = send(client, request, **options)
+            else:
+                response = httpx_responses.replayed(http, request, replayed)
+                if not options.get("stream"):
+                    response.read()
+        return _follow(traced, response, is_async=False)
+
+    async def send_model_call(exchange: Exchange, client: Any, request: Any, **options: Any) -> Any:
+        if (traced := await exchanges.begin_async(runtime, exchange)) is None:
+            return await send_async(client, request, **options)
+        with traced:
+            if (replayed := await http_calls.replayed_response_async(traced)) is None:
+                response = await send_async(client, request, **options)
+            else:
+                response = httpx_responses.replayed(http, request, replayed)
+                if not options.get("stream"):
+                    await response.aread()
+        return _follow(traced, response, is_async=True)
+
+    @functools.wraps(send_async)
+    async def traced_send_async(client: Any, request: Any, **options: Any) -> Any:
+        if (exchange := _exchange(http, request)) is None:
+            return await send_async(client, request, **options)
+        return await send_model_call(exchange, client, request, **options)
+
+    patches.replace(http.Client, "send", traced_send)
+    patches.replace(http.AsyncClient, "send", traced_send_async)
+
+
+def _exchange(http: ModuleType, request: Any) -> Exchange | None:
+    if request.method != "POST":
+        return None
+
+    def url_and_body() -> tuple[str, Any]:
+        try:
+            return str(request.url), request.content
+        except http.RequestNotRead:
+            return str(request.url), None
+
+    path = request.url.raw_path.decode()
+    return http_calls.exchange(http.__name__, "POST", path, url_and_body)
+
+
+def _follow(traced: TracedRequest, response: Any, *, is_async: bool) -> Any:
+    head = httpx_responses.head_of(response)
+    if response.is_stream_consumed or response.is_closed:
+        traced.finish_with_content(head, lambda: response.content)
+    else:
+        reader = traced.stream(head)
+        httpx_responses.attach(reader, response, is_async=is_async)
+        reader.end_when_dropped(response)
+    return response

@@ -49,7 +49,6 @@ class Runtime:
         self.stopped = False
         self.program_name = program_name()
         self.patches = Patches()
-        self.clients: set[str] = set()  # the libraries that are patched
         self.called_clients: set[str] = set()
         self.destinations = Destinations(settings, self.program_name)
         self.runs = RunTracker(

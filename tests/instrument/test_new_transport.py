@@ -21,8 +21,7 @@ def listed():
 
 
 def post(model, url=URL):
-    client = http.Client(transport=http.MockTransport(model.handle))
-    return client.post(url, json={"model": "llama", "messages": opening()}).json()
+    return toy_transport.Courier(model).send(url, {"model": "llama", "messages": opening()}).decode()
 
 
 def test_a_request_that_only_it_sees_is_traced(traced):
@@ -69,8 +68,8 @@ def test_its_requests_are_replayed():
 
 
 def test_it_is_removed_with_the_other_patches():
-    send = http.Client.send
+    send = toy_transport.Courier.send
     turnspan.instrument(journal=False, console=False)
-    assert http.Client.send is not send
+    assert toy_transport.Courier.send is not send
     turnspan.uninstrument()
-    assert http.Client.send is send
+    assert toy_transport.Courier.send is send

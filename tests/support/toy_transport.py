@@ -1,41 +1,33 @@
-"""A transport in one file: it traces what is sent through a synchronous httpx client."""
+"""A transport in one file, for `Courier`: a library that no other transport knows."""
 
 import json
 
-from support.model import http
-from turnspan._formats import formats_at
-from turnspan._formats.servers import server_at
-from turnspan._formats.wire import json_body
-from turnspan._instrument import exchanges, httpx_responses
+from turnspan._instrument import exchanges, http_calls
+from turnspan._instrument.response_body import Head
 
-PATCH_POINTS = (f"{http.__name__}:Client.send",)
+
+class Courier:
+    def __init__(self, model):
+        self._model = model
+
+    def send(self, url, body):
+        return b"".join(self._model.answer(url, json.dumps(body))[2])
+
+
+PATCH_POINTS = (f"{__name__}:Courier.send",)
 
 
 def install(runtime):
-    original = http.Client.send
+    original = Courier.send
 
-    def send(client, request, *, stream=False, **options):
-        url, traced = str(request.url), None
-        if formats_at(url):
-            body, server = json_body(request.content), server_at(url)
-            exchange = exchanges.Exchange(request.method, url, body, server, __name__, http.__name__)
-            traced = exchanges.begin(runtime, exchange)
-        if traced is None:
-            return original(client, request, stream=stream, **options)
-        try:
-            if (recorded := traced.recorded_reply()) is None:
-                response = original(client, request, stream=stream, **options)
-            else:
-                whole = [json.dumps(recorded.value).encode()]
-                chunks = traced.recorded_frames(recorded) if stream else whole
-                response = httpx_responses.replayed(http, request, "application/json", chunks, recorded)
-        except BaseException as error:
-            traced.fail(error)
-            raise
-        if stream:
-            httpx_responses.attach(traced.stream(), response, is_async=False)
-        else:
-            traced.finish(lambda: json_body(response.read()))
-        return response
+    def send(courier, url, body):
+        exchange = http_calls.exchange("courier", "POST", url, lambda: (url, body))
+        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+            return original(courier, url, body)
+        with traced:
+            replayed = http_calls.replayed_response(traced)
+            content = original(courier, url, body) if replayed is None else b"".join(replayed.content())
+        traced.finish_with_content(Head(200, {}), lambda: content)
+        return content
 
-    runtime.patches.replace(http.Client, "send", send)
+    runtime.patches.replace(Courier, "send", send)

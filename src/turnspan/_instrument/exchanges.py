@@ -1,6 +1,7 @@
 """Tracing a request that a transport has intercepted: finding its format, then beginning and ending its call.
 
-A transport calls `begin` or `begin_async`, sends the request, and then calls `fail`, `finish` or `stream`.
+A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls `finish`,
+`finish_with_content` or `stream`.
 """
 
 import dataclasses
@@ -15,18 +16,20 @@ from opentelemetry import trace
 from turnspan import _workers
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report
-from turnspan._formats import format_of_request
+from turnspan._formats import format_of_request, framing_of
 from turnspan._formats.wire import Body
 from turnspan._formats.wire_format import WireFormat
 from turnspan._instrument import other_tracers
+from turnspan._instrument.response_body import Head, ResponseBody
 from turnspan._instrument.stream_reader import StreamReader
 from turnspan._loop import dispatch, scope
 from turnspan._loop.model_call import ModelCall
+from turnspan._model import names
 from turnspan._model.records import RecordedReply, Reply, Request, Server
 from turnspan._runtime import Runtime
 
-# Set while a traced request is being sent, to the name of the transport that traces it.
-_SENDING = otel_context.create_key("turnspan.transport")
+# Set while a traced request is being sent, so that a transport further in leaves it alone.
+_SENDING = otel_context.create_key("turnspan.request")
 
 
 class Exchange(NamedTuple):
@@ -36,12 +39,17 @@ class Exchange(NamedTuple):
     url: str  # whole, or from the server's base URL on
     body: Body
     server: Server
-    transport: str  # the name of the module that intercepted it
     library: str  # the package that sends it, for warnings to name
 
 
+def being_sent() -> Exchange | None:
+    """The traced request that a transport further out is sending."""
+    traced = otel_context.get_value(_SENDING)
+    return traced.exchange if isinstance(traced, TracedRequest) else None
+
+
 def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
-    """Begin a model call. None if the request is no such call, or a transport further out traces it.
+    """Begin a model call. None if the request is no such call.
 
     Under a guard it may wait for calls in flight. It raises only `Blocked`, and then nothing must be sent.
     """
@@ -65,8 +73,7 @@ def _read(runtime: Runtime, exchange: Exchange) -> "_PendingRequest | None":
     with contained("reading a request"):
         if runtime.stopped or exchange.method.upper() != "POST":
             return None
-        wire_format = format_of_request(exchange.url, exchange.body)
-        if wire_format is not None and otel_context.get_value(_SENDING) in (None, exchange.transport):
+        if (wire_format := format_of_request(exchange.url, exchange.body)) is not None:
             return _PendingRequest(runtime, exchange, wire_format)
     return None
 
@@ -110,16 +117,34 @@ class _PendingRequest:
 class TracedRequest:
     """A model call on its way through a transport. Its span is the current one until the response is in."""
 
-    __slots__ = ("_body", "_call", "_hides_usage", "_request", "_runtime", "_token", "format")
+    __slots__ = ("_body", "_call", "_hides_usage", "_request", "_runtime", "_token", "exchange", "format")
 
     def __init__(
         self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat, request: Request, call: ModelCall
     ) -> None:
         self.format = wire_format
+        self.exchange: Exchange | None = exchange  # until it has been sent
         self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
         self._hides_usage = False
-        sending = otel_context.set_value(_SENDING, exchange.transport)
+        sending = otel_context.set_value(_SENDING, self)
         self._token = otel_context.attach(trace.set_span_in_context(call.span.span, sending))
+
+    def __enter__(self) -> None:
+        """Begin to send it. An error that leaves the block ends the call."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.fail(error)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the request asks for a stream."""
+        return self._request.sampling.get(names.STREAM) is True
+
+    @property
+    def hides_usage(self) -> bool:
+        """Whether the stream will hold an event that the program did not ask for."""
+        return self._hides_usage
 
     def ask_for_usage(self) -> Body:
         """The fields that the transport must add to a streamed request under the `stream_usage` setting."""
@@ -134,44 +159,60 @@ class TracedRequest:
         replayer = self._runtime.replayer
         return None if replayer is None else replayer.reply(self._call, self._request)
 
-    def recorded_frames(self, recorded: RecordedReply) -> Iterator[bytes]:
-        """A recorded reply as a stream. One that failed, or that the program left, stops where it did."""
-        return self.format.write_stream(recorded.value, self._body, not recorded.failure)
+    def recorded_stream(
+        self, recorded: RecordedReply, wire_format: WireFormat | None = None
+    ) -> tuple[str, Iterator[bytes]]:
+        """A recorded reply as a stream, with its content type. One that was cut short stops where it did."""
+        written_as = wire_format or self.format
+        frames = written_as.write_stream(recorded.value, self._body, not recorded.failure)
+        return written_as.framing.content_type, frames
 
     def fail(self, error: BaseException, read_body: Callable[[], Body] | None = None) -> None:
         """End the call with the error that sending raised, and with the reply if one had come."""
+        read = read_body and (lambda: self.format.read_reply(read_body()))
         # The garbage collector may be what closed a pending coroutine, while a run's lock is held.
-        self._runtime.runs.reaper.run_outside_gc(functools.partial(self._end, read_body, error))
+        self._runtime.runs.reaper.run_outside_gc(functools.partial(self._end, read, error))
 
     def finish(self, read_body: Callable[[], Body]) -> None:
-        """End the call with a whole reply. Raises `Blocked` if a guard refuses that reply."""
-        self._end(read_body, None)
+        """End the call with a whole reply, already decoded. Raises `Blocked` if a guard refuses it."""
+        self._finish(lambda: self.format.read_reply(read_body()))
+
+    def finish_with_content(self, head: Head, content: Callable[[], bytes], *, is_raw: bool = False) -> None:
+        """As `finish`, for a response whose bytes the library has read to their end."""
+
+        def read() -> Reply:
+            body = ResponseBody(self.format, head, None)
+            body.take(content() or b"", is_raw=is_raw)
+            return body.reply()[0]
+
+        self._finish(read)
+
+    def stream(self, head: Head, *, is_framed: bool = False) -> StreamReader:
+        """Leave the call open, for a reader that the transport passes the response's bytes through.
+
+        The content type says how they are framed. `is_framed` says that they are, whatever that is.
+        """
+        self._leave_span()
+        framing = framing_of(head.headers.get("content-type") or "")
+        framing = framing or (self.format.framing if is_framed else None)
+        body = ResponseBody(self.format, head, framing, hides_usage=self._hides_usage)
+        return StreamReader(self._call, body, self._runtime.runs.reaper.run_outside_gc)
+
+    def _finish(self, read: Callable[[], Reply]) -> None:
+        self._end(read, None)
         if self._call.refusal is not None:
             raise self._call.refusal
 
-    def stream(self, *, is_framed: bool = True) -> StreamReader:
-        """Leave the call open, for a reader that the transport passes the response's bytes through.
-
-        A response that is not framed is one JSON body, which the program has yet to read.
-        """
-        self._leave_span()
-        return StreamReader(
-            self._call,
-            self.format,
-            self._runtime.runs.reaper.run_outside_gc,
-            is_framed=is_framed,
-            hides_usage=self._hides_usage,
-        )
-
-    def _end(self, read_body: Callable[[], Body] | None, error: BaseException | None) -> None:
+    def _end(self, read: Callable[[], Reply] | None, error: BaseException | None) -> None:
         self._leave_span()
         reply: Reply | None = None
-        if read_body is not None:
+        if read is not None:
             with contained("reading a reply"):
-                reply = self.format.read_reply(read_body())
+                reply = read()
         self._call.finish(reply, error)
 
     def _leave_span(self) -> None:
+        self.exchange = None  # a thread or task that was started meanwhile keeps a copy of the context
         # A pending coroutine that is closed from elsewhere has no context left to restore.
         if trace.get_current_span() is self._call.span.span:
             otel_context.detach(self._token)

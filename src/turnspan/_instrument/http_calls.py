@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from turnspan._faults import contained
 from turnspan._formats import formats_at
 from turnspan._formats.servers import server_at
-from turnspan._formats.wire import json_body, mapping
+from turnspan._formats.wire import Body, json_body, mapping
 from turnspan._instrument import exchanges
 from turnspan._instrument.exchanges import Exchange, TracedRequest
 from turnspan._instrument.response_body import MOST_BYTES
@@ -20,20 +20,28 @@ def exchange(
 ) -> Exchange | None:
     """The request in neutral terms, if its method and path could be a model call's.
 
-    Nothing else of it is looked at until then. A body that is a file or an iterator is never read.
+    Nothing else of it is looked at until then. A body that is a file or an iterator is never read, and a
+    request that a transport further out traces is left to that.
     """
     if method not in ("POST", "post") or not formats_at(path):
         return None
     with contained("reading a request"):
         url, body = url_and_body()
         server = server_at(url.partition("?")[0])
-        if exchanges.is_being_sent_to(server):
+        outer = exchanges.being_sent()
+        if outer is not None and (outer.server.address, outer.server.port) == (server.address, server.port):
             return None
         if isinstance(body, bytes | bytearray | str) and len(body) <= MOST_BYTES:
             body = json_body(body.encode(errors="replace") if isinstance(body, str) else body)
-        if type(body) is dict:
+        if type(body) is dict and (outer is None or _outline(outer.body) != _outline(body)):
             return Exchange("POST", url, body, server, library)
     return None
+
+
+def _outline(body: Body) -> tuple[Any, ...]:
+    """Enough of a request to know it again, when the program's own transport has sent it elsewhere."""
+    history = next((body[key] for key in ("messages", "contents", "input") if key in body), None)
+    return body.get("model"), len(history) if isinstance(history, list | str) else None
 
 
 class ReplayedResponse(NamedTuple):

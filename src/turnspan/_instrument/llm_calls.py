@@ -139,7 +139,7 @@ class FunctionCall(CallHooks):
         )
         if run is not None:
             run.llm_functions_called += 1
-        is_expected = history.answers_itself or guarded or not runtime.clients
+        is_expected = history.answers_itself or guarded
         if self._is_replayed or (may_answer and is_expected and not self._must_wait):
             context = trace.set_span_in_context(self._begin_call().span.span)
         self.activation = Activation(here._replace(llm=self), context)

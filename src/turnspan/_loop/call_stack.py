@@ -3,7 +3,10 @@
 import sys
 from types import FrameType
 
-_NOT_THE_PROGRAMS = ("turnspan.", "openai.", "anthropic.", "asyncio.")
+_CLIENTS = "openai anthropic groq google.genai botocore mistralai ollama cohere"
+_NOT_THE_PROGRAMS = tuple(
+    f"{name}." for name in f"turnspan asyncio httpx httpx2 requests urllib3 aiohttp {_CLIENTS}".split()
+)
 
 
 def running_functions() -> set[str]:

@@ -82,6 +82,8 @@ SENT = EvidenceKey[dict[str, Any]]("sent")
 ASIDE = EvidenceKey[bool]("aside")
 # The reply in its wire format. For `FUNCTION_API`: "result", "exact", and "pieces" if it was streamed.
 REPLY = EvidenceKey[Any]("reply")
+# The only key of a REPLY whose HTTP status was no success. Under it are "status", "headers" and "text".
+HTTP_ERROR = "http_error"
 # What the model call raised.
 ERROR = EvidenceKey[RaisedException]("error")
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from turnspan._instrument.transports import generated_clients
+from turnspan._instrument.transports import aiohttp_sessions, generated_clients, httpx_clients, lm15_sockets, urllib3_pools
 from turnspan._runtime import Runtime
 
 
@@ -19,6 +19,10 @@ class Transport(Protocol):
 
 TRANSPORTS: list[Transport] = [
     generated_clients,
+    httpx_clients,
+    urllib3_pools,
+    aiohttp_sessions,
+    lm15_sockets,
 ]
 
 

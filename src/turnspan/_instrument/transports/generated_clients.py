@@ -1,4 +1,8 @@
-"""The openai and anthropic clients. One generator wrote both, and each sends every call through `request`."""
+"""The openai, anthropic and groq clients, which one generator wrote. Each sends its calls through `request`.
+
+Their HTTP library would show the same calls. But here a guard's refusal is not taken for a network error and
+tried again, the body need not be decoded, and a replay needs no credentials.
+"""
 
 import copy
 import functools
@@ -11,10 +15,12 @@ from typing import Any
 import wrapt
 
 from turnspan._faults import contained, warn_once
+from turnspan._formats import anthropic_hosted
 from turnspan._formats.servers import server_at
 from turnspan._formats.wire import Body, json_body, mapping
 from turnspan._instrument import exchanges, httpx_responses, other_tracers
 from turnspan._instrument.exchanges import Exchange, TracedRequest
+from turnspan._instrument.http_calls import ReplayedResponse
 from turnspan._model.records import RecordedReply, Server, frozen
 from turnspan._runtime import Runtime
 
@@ -22,8 +28,10 @@ from turnspan._runtime import Runtime
 _LIBRARIES = {
     "openai": ("openai.resources.chat.completions", "Completions"),
     "anthropic": ("anthropic.resources.messages", "Messages"),
+    "groq": ("groq.resources.chat.completions", "Completions"),
 }
 _PROVIDER_BY_CLASS = {"AzureOpenAI": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
+_LEFT_OUT = ("Omit", "NotGiven")  # the classes of the values that stand for no field
 PATCH_POINTS = tuple(
     f"{library}._base_client:{kind}APIClient.request" for library in _LIBRARIES for kind in ("Sync", "Async")
 )
@@ -48,7 +56,6 @@ def _patch(runtime: Runtime, library: str, module: ModuleType) -> None:
             warn_once(missing, f"this version of {library} has no {missing}, so some calls are not traced.")
         else:
             runtime.patches.replace(owner, method, wrap(runtime, library, original))
-            runtime.clients.add(library)
             for subclass in getattr(owner, "__subclasses__", list)():
                 # A tracer that came first holds the unpatched method, and would pass us by.
                 if other_tracers.tracer_in(theirs := vars(subclass).get(method)) is not None:
@@ -156,9 +163,10 @@ class _ClientRequest:
         options = self._options
         with contained("reading a request"):
             if not self._runtime.stopped and type(body := options.json_data) is dict:
-                body = {**body, **options.extra_json} if options.extra_json else body
+                given = {**body, **options.extra_json} if options.extra_json else body
+                body = {key: value for key, value in given.items() if type(value).__name__ not in _LEFT_OUT}
                 server = _server_of(self._client)
-                return Exchange(options.method, str(options.url), body, server, __name__, self._library)
+                return Exchange(options.method, str(options.url), body, server, self._library)
         return None
 
     def _prepare(self, traced: TracedRequest, body: Body) -> None:
@@ -222,12 +230,15 @@ class _ClientRequest:
         if recorded.value is None:
             raise self._replayed_error(recorded, http, request)
         if stream:
-            content_type, chunks = traced.format.framing.content_type, traced.recorded_frames(recorded)
+            is_in_aws_frames = any(kind.__name__ == "BaseBedrockClient" for kind in type(client).__mro__)
+            written_as = anthropic_hosted.ON_BEDROCK if is_in_aws_frames else None
+            content_type, chunks = traced.recorded_stream(recorded, written_as)
         else:
             content_type, chunks = "application/json", iter([json.dumps(recorded.value).encode()])
         # A whole reply with a failure is one that `parse` rejected, as it will again.
         fails = stream or not any(map(recorded.value.get, ("choices", "output", "content")))
-        response = httpx_responses.replayed(http, request, content_type, chunks, recorded if fails else None)
+        replayed = ReplayedResponse(200, {"content-type": content_type}, chunks, recorded)
+        response = httpx_responses.replayed(http, request, replayed, may_fail=fails)
         return response, {"cast_to": cast_to, "options": options, "stream": stream, "stream_cls": stream_cls}
 
     def _replayed_error(self, recorded: RecordedReply, http: ModuleType, request: Any) -> Any:
@@ -259,8 +270,9 @@ def _is_read_first(client: Any, response: Any, parsing: dict[str, Any]) -> bool:
 def _follow(traced: TracedRequest, result: Any, raw_response: Any, *, is_stream: bool, is_async: bool) -> Any:
     """Read the response as the program does. Gives the object to hand to the program."""
     response = result.response if raw_response is None else raw_response
-    reader = traced.stream(is_framed=is_stream)
-    httpx_responses.attach(reader, response, is_async=is_async)
+    reader = traced.stream(httpx_responses.head_of(response), is_framed=is_stream)
+    by_frame = raw_response is None or traced.hides_usage
+    httpx_responses.attach(reader, response, is_async=is_async, by_frame=by_frame)
     if raw_response is not None:
         # What `parse` makes of it may outlive it, so only the response's own end counts.
         reader.end_when_dropped(response)

@@ -28,7 +28,7 @@ def install(
         if scope.in_force().llm is not None:
             refuse(
                 f"a function wrapped with llm connects to {':'.join(place)} by itself, where the "
-                "recording has a call of the openai or anthropic client"
+                "recording has a call of a traced client"
             )
         if place in servers:
             refuse(f"the program connects to the model's server, {':'.join(place)}, past the traced clients")

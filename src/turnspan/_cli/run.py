@@ -10,7 +10,7 @@ from turnspan import _active, _child, _inheritance, _settings
 from turnspan._cli import commands
 from turnspan._cli.program import Program
 from turnspan._errors import UsageError
-from turnspan._instrument import children, targets
+from turnspan._instrument import children, silence, targets
 from turnspan._lifecycle import given_settings, instrument, uninstrument
 
 _TARGET_HELP = {
@@ -65,7 +65,13 @@ def main(arguments: argparse.Namespace) -> int:
         _become(command.words, arguments)
     program = Program(command.words, is_module=command.is_module)
     _instrument(arguments)
-    program.run()
+    silence.warn_at_exit()
+    try:
+        program.run()
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            silence.explain()
+        raise
     return 0
 
 

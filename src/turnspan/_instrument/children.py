@@ -12,7 +12,7 @@ from turnspan import _inheritance, _naming, _settings
 from turnspan._checks.guard import Guard
 from turnspan._faults import contained, warn_once
 from turnspan._inheritance import Inheritance
-from turnspan._instrument import targets, transports
+from turnspan._instrument import silence, targets, transports
 from turnspan._instrument.carrying import when_imported
 from turnspan._patching import Patches
 from turnspan._runtime import Runtime
@@ -81,6 +81,7 @@ class Parent:
         if self._runtime.stopped or self._runtime.replayer is not None:
             return None
         with contained("passing the settings to a child process"):
+            silence.explain()
             settings, sent = self._runtime.settings, {}
             for name, value in self._keywords.items():
                 if (data := pickled(value)) is not None:

@@ -19,7 +19,7 @@ from turnspan._faults import contained, report
 from turnspan._formats import format_of_request, framing_of
 from turnspan._formats.wire import Body
 from turnspan._formats.wire_format import WireFormat
-from turnspan._instrument import other_tracers
+from turnspan._instrument import other_tracers, silence
 from turnspan._instrument.response_body import Head, ResponseBody
 from turnspan._instrument.stream_reader import StreamReader
 from turnspan._loop import dispatch, scope
@@ -126,6 +126,7 @@ class TracedRequest:
         self.exchange: Exchange | None = exchange  # until it has been sent
         self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
         self._hides_usage = False
+        silence.explain()
         sending = otel_context.set_value(_SENDING, self)
         self._token = otel_context.attach(trace.set_span_in_context(call.span.span, sending))
 

@@ -13,7 +13,7 @@ from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._formats import format_of_events, format_of_reply, openai_chat, wire
 from turnspan._formats.usage import openai_usage
-from turnspan._instrument import returned_streams
+from turnspan._instrument import returned_streams, silence
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._loop import dispatch, scope
 from turnspan._loop.model_call import ModelCall
@@ -34,6 +34,7 @@ def open_function_call(
 ) -> CallHooks | None:
     """Begin tracing a call of an `llm` function, unless it is made inside another."""
     here = scope.live()
+    silence.explain()
     return None if here.llm is not None else FunctionCall(runtime, here, _request(model, arguments), history)
 
 

@@ -11,6 +11,7 @@ from opentelemetry import trace
 from turnspan import _active
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report, warn_once
+from turnspan._instrument import silence
 from turnspan._loop import dispatch, scope
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.states import RunKind
@@ -179,6 +180,7 @@ class _Block:
     """One entry into a `turn()` block."""
 
     def __init__(self, tracker: RunTracker) -> None:
+        silence.explain()  # the program says by itself what its model does
         here = scope.live()
         self.reaper = tracker.reaper
         self.run = run = dispatch.run_for_marked_turn(tracker, here)

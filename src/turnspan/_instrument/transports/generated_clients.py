@@ -230,7 +230,7 @@ class _ClientRequest:
         if recorded.value is None:
             raise self._replayed_error(recorded, http, request)
         if stream:
-            is_in_aws_frames = any(kind.__name__ == "BaseBedrockClient" for kind in type(client).__mro__)
+            is_in_aws_frames = type(client._make_sse_decoder()).__name__ == "AWSEventStreamDecoder"
             written_as = anthropic_hosted.ON_BEDROCK if is_in_aws_frames else None
             content_type, chunks = traced.recorded_stream(recorded, written_as)
         else:

@@ -133,7 +133,7 @@ class Capture:
         if not outermost:
             raise AssertionError(
                 "no run was captured. A run is a call of an @agent, of an @llm function, "
-                "or of a real openai or anthropic client: a mock in the client's place is not seen."
+                "or of a real client: a mock in the client's place is not seen."
             )
         if len(outermost) > 1:
             agents = ", ".join(run.agent for run in outermost[:10])

@@ -207,9 +207,21 @@ def dspy(stream, is_async=False):
 
     lm = dspy.LM("openai/gpt-4o", api_base=f"{URL}/v1", api_key="unused", cache=False, model_type="chat")
 
+    class Ask(dspy.Module):
+        def forward(self, messages):
+            return dspy.Prediction(replies=lm(messages=messages, tools=TOOLS))
+
+        async def aforward(self, messages):
+            return dspy.Prediction(replies=await lm.acall(messages=messages, tools=TOOLS))
+
+    async def streamed(messages):
+        return [item async for item in dspy.streamify(Ask(), is_async_program=is_async)(messages)][-1]
+
     def ask(messages):
-        options = {"messages": messages, "tools": TOOLS}
-        (reply,) = asyncio.run(lm.acall(**options)) if is_async else lm(**options)
+        if stream or is_async:
+            (reply,) = asyncio.run(streamed(messages) if stream else Ask().acall(messages)).replies
+        else:
+            (reply,) = Ask()(messages).replies
         if isinstance(reply, str):
             return reply, []
         return reply["text"], [(call["id"], call["function"]["arguments"]) for call in reply["tool_calls"]]

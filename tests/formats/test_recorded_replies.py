@@ -36,6 +36,8 @@ def test_tokens_and_tools(traced):
         )
         for chat in traced.spans().chats
     }
-    stated = {at: (row["input_tokens"], row["output_tokens"], row["first_tool"]) for at, row in enumerate(rows)}
+    stated = {
+        at: (row["input_tokens"], row["output_tokens"], row["first_tool"]) for at, row in enumerate(rows)
+    }
     misses = {at: (read.get(at), stated[at]) for at in stated if read.get(at) != stated[at]}
     assert len(misses) <= len(rows) / 100, misses

@@ -148,7 +148,11 @@ def test_each_chunk_reaches_the_program_before_the_next_is_sent(traced, server, 
     server.gate = threading.Semaphore(0)
     server.replies.append((200, EVENTS, sent))
 
-    way(server.url + PATH, {"messages": [QUESTION], "stream": True}, lambda c: (seen.append(c), server.gate.release()))
+    way(
+        server.url + PATH,
+        {"messages": [QUESTION], "stream": True},
+        lambda c: (seen.append(c), server.gate.release()),
+    )
     assert seen == sent
     assert traced.spans().runs[0]["react.answer"] == ANSWER
 
@@ -257,6 +261,8 @@ def test_a_client_whose_transport_sends_its_request_elsewhere_is_traced_once(tra
 @pytest.mark.parametrize("kind", [JSON, "text/plain"])
 @pytest.mark.parametrize("way", [WAYS["httpx"], requests_chunks])
 def test_a_stream_under_the_wrong_label_is_read(traced, server, way, kind):
-    server.replies.append((200, kind, provider.answer(PATH, {"model": "m", "messages": [RESULT], "stream": True})[1]))
+    server.replies.append(
+        (200, kind, provider.answer(PATH, {"model": "m", "messages": [RESULT], "stream": True})[1])
+    )
     ask(way, server, stream=True)
     assert traced.spans().runs[0]["react.answer"] == ANSWER

@@ -46,10 +46,17 @@ def gemini(acts, streams):
 
 def converse(acts, streams):
     use, reason = {"toolUseId": "tooluse_1", "name": "lookup"}, "tool_use" if acts else "end_turn"
-    totals = {"usage": {"inputTokens": 100, "outputTokens": 10, "totalTokens": 110}, "metrics": {"latencyMs": 1}}
+    totals = {
+        "usage": {"inputTokens": 100, "outputTokens": 10, "totalTokens": 110},
+        "metrics": {"latencyMs": 1},
+    }
     if not streams:
         block = {"toolUse": {**use, "input": ARGUMENTS}} if acts else {"text": ANSWER}
-        return JSON, {"output": {"message": {"role": "assistant", "content": [block]}}, "stopReason": reason, **totals}
+        return JSON, {
+            "output": {"message": {"role": "assistant", "content": [block]}},
+            "stopReason": reason,
+            **totals,
+        }
     at = {"contentBlockIndex": 0}
     deltas = [{"toolUse": {"input": json.dumps(ARGUMENTS)}}] if acts else [{"text": half} for half in HALVES]
     events = [
@@ -151,7 +158,11 @@ class Provider:
                     self.reply(200, *answer(self.path, json.loads(content)))
 
             def reply(self, status, kind, body):
-                chunks = body if type(body) is list else [body if type(body) is bytes else json.dumps(body).encode()]
+                chunks = (
+                    body
+                    if type(body) is list
+                    else [body if type(body) is bytes else json.dumps(body).encode()]
+                )
                 self.send_response(status)
                 self.send_header("content-type", kind)
                 if provider.compresses:

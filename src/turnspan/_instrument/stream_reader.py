@@ -66,7 +66,9 @@ class StreamReader:
             self.end(exhausted=True)
         _raise_refusal(call)
 
-    def read(self, source: Iterator[bytes], *, by_frame: bool = False, is_raw: bool = False) -> Iterator[bytes]:
+    def read(
+        self, source: Iterator[bytes], *, by_frame: bool = False, is_raw: bool = False
+    ) -> Iterator[bytes]:
         """Yield the bytes of `source`, a frame at a time or else in its own chunks."""
         try:
             while True:

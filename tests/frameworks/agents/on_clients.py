@@ -7,7 +7,9 @@ import sys
 
 URL, QUESTION = os.environ["MODEL_URL"], "Where is order 7?"
 ORDER = {"type": "object", "properties": {"order": {"type": "string"}}, "required": ["order"]}
-TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Finds it.", "parameters": ORDER}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "lookup", "description": "Finds it.", "parameters": ORDER}}
+]
 
 
 def lookup(order: str) -> str:
@@ -25,7 +27,9 @@ def chat_loop(ask):
         for call_id, arguments in calls:
             call = {"id": call_id, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
             messages.append({"role": "assistant", "tool_calls": [call]})
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": lookup(**json.loads(arguments))})
+            messages.append(
+                {"role": "tool", "tool_call_id": call_id, "content": lookup(**json.loads(arguments))}
+            )
 
 
 def from_message(message):
@@ -55,7 +59,9 @@ def gemini(stream, is_async=False):
         replies = asyncio.run(awaited())
     else:
         models = client.models
-        replies = models.generate_content_stream(**request) if stream else [models.generate_content(**request)]
+        replies = (
+            models.generate_content_stream(**request) if stream else [models.generate_content(**request)]
+        )
     return "".join(part.text or "" for reply in replies for part in reply.parts or ())
 
 
@@ -83,7 +89,10 @@ def bedrock(stream):
         if (use := block.get("toolUse")) is None:
             return block["text"]
         result = {"toolUseId": use["toolUseId"], "content": [{"text": lookup(**use["input"])}]}
-        messages += [{"role": "assistant", "content": [block]}, {"role": "user", "content": [{"toolResult": result}]}]
+        messages += [
+            {"role": "assistant", "content": [block]},
+            {"role": "user", "content": [{"toolResult": result}]},
+        ]
 
 
 def claude_loop(client, model, stream):
@@ -112,7 +121,9 @@ def claude_on_bedrock(stream):
 def claude_on_vertex(stream):
     import anthropic
 
-    client = anthropic.AnthropicVertex(region="us-east5", project_id="shop", access_token="unused", base_url=URL)
+    client = anthropic.AnthropicVertex(
+        region="us-east5", project_id="shop", access_token="unused", base_url=URL
+    )
     return claude_loop(client, "claude-sonnet-4-5", stream)
 
 
@@ -166,7 +177,9 @@ def cohere(stream):
             text, calls = from_message(client.chat(**request).message)
             return text and text[0].text, calls
         events = list(client.chat_stream(**request))
-        pieces = [e.delta.message.tool_calls for e in events if e.type in ("tool-call-start", "tool-call-delta")]
+        pieces = [
+            e.delta.message.tool_calls for e in events if e.type in ("tool-call-start", "tool-call-delta")
+        ]
         calls = [(pieces[0].id, "".join(piece.function.arguments for piece in pieces))] if pieces else []
         return "".join(e.delta.message.content.text for e in events if e.type == "content-delta"), calls
 
@@ -178,14 +191,24 @@ def through_litellm(model, base="", is_async=False):
         import litellm
 
         litellm.telemetry, litellm.disable_hf_tokenizer_download = False, True
-        request = {"model": model, "tools": TOOLS, "stream": stream, "api_base": URL + base, "api_key": "unused"}
+        request = {
+            "model": model,
+            "tools": TOOLS,
+            "stream": stream,
+            "api_base": URL + base,
+            "api_key": "unused",
+        }
 
         async def awaited(messages):
             reply = await litellm.acompletion(messages=messages, **request)
             return [chunk async for chunk in reply] if stream else reply
 
         def ask(messages):
-            reply = runner.run(awaited(messages)) if is_async else litellm.completion(messages=messages, **request)
+            reply = (
+                runner.run(awaited(messages))
+                if is_async
+                else litellm.completion(messages=messages, **request)
+            )
             return from_chunks(reply) if stream else from_message(reply.choices[0].message)
 
         with asyncio.Runner() as runner:

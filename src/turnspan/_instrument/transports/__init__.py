@@ -2,7 +2,13 @@
 
 from typing import Protocol
 
-from turnspan._instrument.transports import aiohttp_sessions, generated_clients, httpx_clients, lm15_sockets, urllib3_pools
+from turnspan._instrument.transports import (
+    aiohttp_sessions,
+    generated_clients,
+    httpx_clients,
+    lm15_sockets,
+    urllib3_pools,
+)
 from turnspan._runtime import Runtime
 
 

@@ -103,7 +103,9 @@ def _iterating(name: str) -> Any:
 class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A response's `content`, whose class has no room for shadowed methods."""
 
-    def __init__(self, content: Any, reader: StreamReader, recorded: RecordedReply | None, *, is_raw: bool) -> None:
+    def __init__(
+        self, content: Any, reader: StreamReader, recorded: RecordedReply | None, *, is_raw: bool
+    ) -> None:
         super().__init__(content)
         self._self_reader, self._self_is_raw = reader, is_raw
         self._self_recorded = recorded if recorded is not None and recorded.failure else None

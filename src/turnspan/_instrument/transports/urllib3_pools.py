@@ -62,12 +62,16 @@ def _attach(reader: StreamReader, response: Any) -> None:
         return not (response.decode_content if decode_content is None else decode_content)
 
     def watch_read(read: Any, *, reads_all: bool) -> Any:
-        def watched(amt: int | None = None, decode_content: bool | None = None, *args: Any, **more: Any) -> Any:
+        def watched(
+            amt: int | None = None, decode_content: bool | None = None, *args: Any, **more: Any
+        ) -> Any:
             if reader.is_waiting or amt == 0:
                 return read(amt, decode_content, *args, **more)
             with reader:
                 data = read(amt, decode_content, *args, **more)
-            is_last = not data or (reads_all and (amt is None or amt < 0 or len(data) < amt) and response.closed)
+            is_last = not data or (
+                reads_all and (amt is None or amt < 0 or len(data) < amt) and response.closed
+            )
             reader.saw(data or b"", is_last=is_last, is_raw=is_raw(decode_content))
             return data
 
@@ -89,7 +93,10 @@ def _attach(reader: StreamReader, response: Any) -> None:
     response.read = watch_read(response.read, reads_all=True)
     if hasattr(response, "read1"):  # from urllib3 2.2
         response.read1 = watch_read(response.read1, reads_all=False)
-    response.stream, response.read_chunked = watch_chunks(response.stream), watch_chunks(response.read_chunked)
+    response.stream, response.read_chunked = (
+        watch_chunks(response.stream),
+        watch_chunks(response.read_chunked),
+    )
     reader.end_when_dropped(response)
 
 

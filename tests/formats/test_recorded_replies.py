@@ -2,8 +2,13 @@
 
 import base64
 import json
+import re
+from contextlib import suppress
+from urllib.parse import unquote
 
+import genai_prices
 import httpx
+import pytest
 from support import corpora
 
 import turnspan
@@ -41,3 +46,46 @@ def test_tokens_and_tools(traced):
     }
     misses = {at: (read.get(at), stated[at]) for at in stated if read.get(at) != stated[at]}
     assert len(misses) <= len(rows) / 100, misses
+
+
+def price_by_genai_prices(row):
+    """Its own reading of a whole reply, or None if it has none."""
+    body, url = json.loads(row["body"]), f"https://{row['host']}{row['path']}"
+    body.setdefault("model", row["request"].get("model"))
+    if "/model/" in row["path"]:
+        body["model"] = unquote(row["path"].split("/model/")[1].rpartition("/")[0])
+    for flavor in (row["api"].replace("messages", "anthropic"), "default"):
+        with suppress(LookupError, ValueError, AssertionError):
+            read = genai_prices.extract_usage(body, provider_api_url=url, api_flavor=flavor)
+            return float(read.calc_price().total_price)
+    return None
+
+
+def test_costs_agree_with_genai_prices(traced):
+    # It passes over what these replies are billed by, so they are tested in test_cost.py.
+    unread = re.compile(
+        r'"cost":|_search_call|interpreter_call|webSearchQueries|num_cached_tokens|_FLEX|"provisioned"'
+    )
+    rows = [
+        row
+        for row in corpora.load("recorded-replies.jsonl")
+        if row["content_type"].startswith("application/json")
+        and "body" in row
+        and not unread.search(row["body"])
+        and not (row["api"] == "chat" and "googleapis" in row["host"])  # its thinking is only in the total
+    ]
+    theirs = {at: price for at, row in enumerate(rows) if (price := price_by_genai_prices(row)) is not None}
+    for at in theirs:
+        turnspan.agent(str(at))(send)(rows[at])
+        turnspan.flush()
+
+    ours = {int(chat["gen_ai.agent.name"]): chat.get("react.call.cost_usd") for chat in traced.spans().chats}
+    assert {rows[at]["api"] for at in theirs} == {
+        "chat",
+        "responses",
+        "messages",
+        "gemini",
+        "converse",
+        "cohere",
+    }
+    assert ours == pytest.approx(theirs)

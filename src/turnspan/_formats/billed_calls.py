@@ -8,7 +8,7 @@ from collections.abc import Callable
 from urllib.parse import unquote
 
 from turnspan._formats.server_sent_events import FRAMING
-from turnspan._formats.usage import add_units, details_of, openai_usage
+from turnspan._formats.usage import add_units, details_of, openai_usage, with_google_details
 from turnspan._formats.wire import Body, count, dicts, error_of, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Reply, Request, Server, Usage, text_message
@@ -48,12 +48,20 @@ def _google_usage(reply: Body) -> Usage:
     counts = [count(each.get("token_count")) for each in statistics]
     if counts and None not in counts:
         return _input_only(sum(filter(None, counts)))
-    return _input_only(mapping(reply.get("usageMetadata")).get("promptTokenCount"))
+    reported = mapping(reply.get("usageMetadata"))
+    kinds = reported.get("promptTokenDetails") or reported.get("promptTokensDetails")
+    usage = _input_only(reported.get("promptTokenCount"))
+    return with_google_details(usage, {"usageMetadata": {"promptTokensDetails": kinds}})
 
 
 def _cohere_usage(reply: Body) -> Usage:
     billed = mapping(mapping(reply.get("meta")).get("billed_units"))
-    return _input_only(billed.get("input_tokens")) if billed else _openai_embedding_usage(reply)
+    if not billed:
+        return _openai_embedding_usage(reply)
+    usage = _input_only(billed.get("input_tokens"))
+    if any(billed.get(unit) for unit in ("images", "image_tokens", "search_units")):
+        details_of(usage).has_unknown_charge = True  # the table has only the rate for text
+    return usage
 
 
 def _ollama_usage(reply: Body) -> Usage:

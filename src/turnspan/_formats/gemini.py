@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from turnspan._formats import fields, gemini_content, server_sent_events, wire
 from turnspan._formats.gemini_content import camel
+from turnspan._formats.usage import with_google_details
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
@@ -109,7 +110,7 @@ def _read_reply(body: Body) -> Reply:
         string(reply.get("responseId")),
         string(reply.get("modelVersion")),
         reasons,
-        _usage(reply.get("usageMetadata")),
+        with_google_details(_usage(reply.get("usageMetadata")), reply),
         error=error and (status or error[0], error[1]),
         wire=body,
     )

@@ -23,7 +23,7 @@ _SELLERS = {
 _CLOSED_MAKERS = ("anthropic", "google", "openai", "perplexity", "voyageai", "x-ai")
 _OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|\.gguf$|distill|\d+b\b", re.IGNORECASE)
 _HOSTED_NAME = re.compile(r"[a-z-]+-(latest|\d{4})|deepseek-(chat|reasoner)")
-_TIERS_WITH_OWN_PRICE = ("batch", "fast", "flex", "priority", "reserved", "scale", "ultrafast")
+_ORDINARY_TIERS = ("auto", "default", "on_demand", "standard", "unspecified")
 
 
 class Route(NamedTuple):
@@ -69,7 +69,11 @@ def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None
     """The entry of the first of these models that the table has for this route."""
     if route.provider == "ollama":
         return None
-    for model in filter(None, models):
+    named = list(filter(None, models))
+    if route.provider != "aws.bedrock":  # where a profile's name need not resemble its model's
+        # A router or a local server may answer with another model than was asked for.
+        named = [model for model in named if _are_one_model(model, named[0])]
+    for model in named:
         name = model.rpartition("/")[2] if model.startswith(("arn:", "models/")) else model
         for lookup, is_guess in _lookups(route):
             found = _look_up(name, lookup, None)
@@ -86,19 +90,27 @@ def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None
     return None
 
 
+def _are_one_model(one: str, other: str) -> bool:
+    """Whether two names differ only as an alias does from a dated or a prefixed name."""
+    stems = (re.sub(r".*/|-latest$|[:@].*", "", name.lower()) for name in (one, other))
+    shorter, longer = sorted(stems, key=len)
+    return shorter in longer
+
+
 def _lookups(route: Route) -> Iterator[tuple[dict[str, str], bool]]:
     """Ways to name the seller, best first, each with whether it is a guess from the model's name."""
     if route.url:
         yield {"provider_api_url": route.url}, False
     if (seller := _SELLERS.get(route.provider or "")) is not None:
-        yield {"provider_id": seller}, False
+        # Google's own hosts are known by their URL. Any other only speaks its format.
+        yield {"provider_id": seller}, seller == "google" and route.url is not None
     if seller != "aws":  # whose regional prices are above the makers' own
         yield {}, route.url is not None
         yield {"provider_id": "openai"}, True  # the table does not know its embedding models by name alone
 
 
 def _terms(route: Route) -> Iterator[tuple[str, str]]:
-    if route.tier in _TIERS_WITH_OWN_PRICE:
+    if route.tier and route.tier not in _ORDINARY_TIERS:
         yield "processing" if route.tier == "batch" else "service_tier", route.tier
     if route.speed is not None:
         yield "speed", route.speed

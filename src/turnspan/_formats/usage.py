@@ -1,7 +1,9 @@
-"""Token counts and reported costs, in the two shapes that many servers share."""
+"""Token counts, reported costs, and whatever else in a reply bears on its price."""
 
+import re
 from typing import Any
 
+from turnspan._formats.gemini_content import camel
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._model.records import BillDetails, Usage
 
@@ -17,6 +19,14 @@ _HOSTED_TOOLS = {
     "x_search_call": None,
 }
 _FREE_SERVER_TOOLS = ("web_fetch_requests", "tool_search_requests")
+_UNLISTED_FEES = ("num_search_queries", "num_sources_used", "server_tool_use_details")
+_GOOGLE_KINDS = {"AUDIO": "audio", "DOCUMENT": "image", "IMAGE": "image", "VIDEO": "video"}
+_GOOGLE_UNITS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
 _PREMIUM_BY_GEO = {"global": 1.0, "not_available": 1.0, "us": 1.1}
 
 
@@ -67,7 +77,7 @@ def _reported_cost(usage: Body) -> float | None:
             return cost
         # With the customer's own key, that is only the router's fee.
         upstream = _dollars(mapping(usage.get("cost_details")).get("upstream_inference_cost"))
-        return None if upstream is None else cost + upstream
+        return None if upstream is None else round(cost + upstream, 12)
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks / _TICKS_PER_USD
     stated = (
@@ -101,14 +111,8 @@ def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
         if kinds.get("audio_tokens") or kinds.get("image_tokens"):
             add_units(found, f"{side}_audio_tokens", kinds.get("audio_tokens"))
             add_units(found, f"{side}_image_tokens", kinds.get("image_tokens"))
-    if (
-        usage.get("num_search_queries")
-        or usage.get("num_sources_used")
-        or usage.get("server_tool_use_details")
-    ):
-        details_of(
-            found
-        ).has_unknown_charge = True  # these servers' fees are known only from their own figure
+    if any(map(usage.get, _UNLISTED_FEES)):  # these are known only from the server's own figure
+        details_of(found).has_unknown_charge = True
     total = count(usage.get("total_tokens"))
     if total is not None and found.input is not None and found.output is not None:
         # Gemini and xAI count thinking in the total, and leave it out of the output.
@@ -184,3 +188,23 @@ def _anthropic_counts(usage: Body) -> Usage:
         count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
         count(mapping(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
     )
+
+
+def with_google_details(usage: Usage, reply: Body) -> Usage:
+    """The usage of a reply from Gemini, with its kinds of token, its tier and its searches."""
+    reported = camel(reply.get("usageMetadata"))
+    for key, unit in _GOOGLE_UNITS.items():
+        for share in map(camel, dicts(reported.get(key))):
+            if kind := _GOOGLE_KINDS.get(string(share.get("modality")) or ""):
+                add_units(usage, unit.format(kind), share.get("tokenCount"))
+    tier = string(reported.get("trafficType")) or string(reported.get("serviceTier")) or "standard"
+    tier = re.sub("^(on_demand|traffic_type|service_tier)_", "", tier.lower())
+    if tier not in ("on_demand", "standard"):
+        details_of(usage).tier = tier
+    for candidate in map(camel, dicts(reply.get("candidates"))):
+        queries = camel(candidate.get("groundingMetadata")).get("webSearchQueries")
+        searches = len({each for each in queries if string(each)}) if type(queries) is list else 0
+        # Before Gemini 3, the fee was for the prompt, however many searches it took.
+        is_by_prompt = re.search(r"gemini-[12]\.", string(reply.get("modelVersion")) or "")
+        add_units(usage, "web_searches", min(searches, 1) if is_by_prompt else searches)
+    return usage

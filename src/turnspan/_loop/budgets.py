@@ -85,9 +85,10 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, kno
                 spending.unmeasured.add(rule)
                 remedy = "set prices" if has_usage else "for a stream, set stream_usage"
                 lacking = "price" if has_usage else "token counts"
-                warn_once(
-                    rule, f"the Guard's {rule} cannot count a model call that has no {lacking}: {remedy}."
-                )
+                missed = f"a model call that has no {lacking}: {remedy}"
+                if known and rule == "max_cost_usd":
+                    missed = "all of a model call: only the part that has a price is counted"
+                warn_once(rule, f"the Guard's {rule} cannot count {missed}.")
 
 
 def note_unwrapped_tool(guards: Sequence[GuardInForce], name: str) -> None:

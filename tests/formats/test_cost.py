@@ -294,9 +294,9 @@ def test_geminis_searches(traced, model, fee):
 
 @pytest.mark.parametrize("terms", [{"trafficType": "ON_DEMAND_FLEX"}, {"serviceTier": "flex"}])
 def test_geminis_tier(traced, terms):
-    generate("gemini-3.8-flash", **terms)
+    generate("gemini-4-argon", **terms)
 
-    assert cost_of(traced) == pytest.approx(listed("gemini-3.8-flash", "google") / 2)
+    assert cost_of(traced) == pytest.approx(listed("gemini-4-argon", "google") / 2)
 
 
 @pytest.mark.parametrize(

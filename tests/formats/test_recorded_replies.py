@@ -13,6 +13,16 @@ from support import corpora
 
 import turnspan
 
+# Where a row's stated values are not what its reply means.
+CORRECTED = {
+    20: (5296, 387, None),  # the whole call's usage; the row has that of the last model in it
+    234: (1148, 59, "final_result"),  # the row names a tool that the server ran
+    235: (1002, 59, "final_result"),
+    348: (15, 2, None),  # thinking is output
+    459: None,  # a background request has no reply yet, and is not traced
+    490: (234, 36, "tool_search"),  # a search that the client runs is an action
+}
+
 
 def send(row):
     content = base64.b64decode(row["body_base64"]) if "body_base64" in row else row["body"].encode()
@@ -22,7 +32,11 @@ def send(row):
 
 
 def first_tool(chat):
-    parts = [part for message in json.loads(chat["gen_ai.output.messages"])[:1] for part in message["parts"]]
+    parts = [
+        part
+        for message in json.loads(chat.get("gen_ai.output.messages") or "[]")[:1]
+        for part in message["parts"]
+    ]
     return next((part["name"] for part in parts if part["type"] == "tool_call"), None)
 
 
@@ -44,8 +58,8 @@ def test_tokens_and_tools(traced):
     stated = {
         at: (row["input_tokens"], row["output_tokens"], row["first_tool"]) for at, row in enumerate(rows)
     }
-    misses = {at: (read.get(at), stated[at]) for at in stated if read.get(at) != stated[at]}
-    assert len(misses) <= len(rows) / 100, misses
+    misses = {at: read.get(at) for at in stated if read.get(at) != stated[at]}
+    assert misses == CORRECTED
 
 
 def price_by_genai_prices(row):

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 from support.loops import lookup, native_loop
-from support.model import Model
-from support.wire import call
+from support.model import Model, Raw
+from support.wire import Say, call, responses
 
 import turnspan
 from turnspan._formats import cost
@@ -59,3 +59,14 @@ def test_it_is_not_loaded_for_a_model_with_a_price_of_the_users(traced, disk):
 
     assert traced.spans().runs[0]["react.run.cost_usd"] == 0.00011
     assert not price_table.is_loaded
+
+
+def test_a_fee_on_top_of_the_users_price_waits_for_it_in_the_background(traced, disk):
+    turnspan.instrument(prices={"gpt-*": {"input": 1, "output": 1}})
+    body = responses(Say("Cold."), {"model": "gpt-5"}, 1)
+    client = Model(Raw({**body, "output": [{"type": "web_search_call"}, *body["output"]]})).client()
+    client.responses.create(model="gpt-5", input="How cold is Oslo?")
+    assert not turnspan.flush(0.05)
+    disk.set()
+
+    assert traced.spans().runs[0]["react.run.cost_usd"] == pytest.approx(0.01011)

@@ -58,6 +58,18 @@ def own_rates(models: tuple[str | None, ...], own_prices: Mapping[str, Rates]) -
     return next(exact, None) or next(matched, None)
 
 
+def needs_table(usage: Usage, models: tuple[str | None, ...], own_prices: Mapping[str, Rates]) -> bool:
+    """Whether the call has a part that neither the provider nor the user has put a price on."""
+    if usage.cost is not None or usage.input is None:
+        return False
+    if own_rates(models, own_prices) is None:
+        return True
+    details = usage.details or _NO_DETAILS
+    return any(unit in _FEE_UNITS for unit in details.units) or any(
+        model and own_rates((model,), own_prices) is None for model, _ in details.passes
+    )
+
+
 class KnownCost(NamedTuple):
     """What the parts of a call that have a price come to, and whether that is the whole of its cost."""
 

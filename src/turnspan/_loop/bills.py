@@ -1,7 +1,7 @@
 """`Bill`: the tokens and the cost of one model call."""
 
 from turnspan._faults import contained
-from turnspan._formats.cost import call_cost, known_cost, own_rates
+from turnspan._formats.cost import call_cost, known_cost, needs_table
 from turnspan._loop import budgets
 from turnspan._loop.machine.inputs import Spent
 from turnspan._loop.machine.turn import Turn
@@ -18,10 +18,9 @@ class Bill:
     ) -> None:
         prices = run.settings.prices
         self._run, self._question = run, (usage, models, prices, server.url, tier, server.provider)
-        needs_table = usage.cost is None and usage.input is not None and own_rates(models, prices) is None
         self._is_late = (
-            needs_table
-            and not price_table.prepare(next(filter(None, models), None), server, prices)
+            needs_table(usage, models, prices)
+            and not price_table.prepare(next(filter(None, models), None), server, {})
             and not any(guard.max_cost_usd for guard, _ in run.principal.guards)
             and price_table.hold_writing()
         )

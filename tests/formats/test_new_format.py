@@ -142,11 +142,11 @@ def test_its_reply_is_known_by_its_shape_from_an_llm_function(traced, function):
 @pytest.mark.parametrize(
     ("url", "body", "api"),
     [
-        ("/v1/messages?beta=true", {"messages": []}, "messages"),
-        ("https://host.test/v1/chat/completions/", {"messages": []}, "chat_completions"),
+        ("/v1/messages?beta=true", {"model": "m", "messages": []}, "messages"),
+        ("https://host.test/v1/chat/completions/", {"model": "m", "messages": []}, "chat_completions"),
         ("/responses", {"prompt": {"id": "p"}}, "responses"),
         ("/threads/t1/messages", {"role": "user", "content": "Hello"}, None),
-        ("/v1/messages/count_tokens", {"messages": []}, None),
+        ("/v1/messages/count_tokens", {"model": "m", "messages": []}, None),
         ("/autocompletions", {"prompt": "ord"}, None),
     ],
 )

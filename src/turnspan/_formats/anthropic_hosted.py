@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from urllib.parse import unquote
 
-from turnspan._formats import anthropic_messages, aws_frames, bedrock_converse, openai_chat, wire
+from turnspan._formats import anthropic_messages, aws_frames, bedrock_converse, fields, openai_chat, wire
 from turnspan._formats.wire import Body
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model import names
@@ -70,24 +70,21 @@ def _on_bedrock(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -
     )
 
 
-def _has_messages(body: Body) -> bool:
-    return "role" in wire.mapping(next(iter(wire.sequence(body.get("messages"))), None))
-
-
 def _is_anthropic(body: Body) -> bool:
     return "anthropic_version" in body and "messages" in body
 
 
 def _is_nova(body: Body) -> bool:
     """Nova's own format is that of Converse, whose blocks have no `type`."""
-    blocks = wire.dicts(wire.sequence(body["messages"])[0].get("content")) if _has_messages(body) else []
-    return bool(blocks) and "type" not in blocks[0]
+    first = wire.mapping(next(iter(wire.sequence(body.get("messages"))), None))
+    blocks = wire.dicts(first.get("content"))
+    return "role" in first and bool(blocks) and "type" not in blocks[0]
 
 
 FORMATS = [
     _on_bedrock(anthropic_messages.FORMAT, "bedrock_messages", _is_anthropic),
     _on_bedrock(bedrock_converse.FORMAT, "bedrock_nova", _is_nova),
-    _on_bedrock(openai_chat.FORMAT, "bedrock_chat", _has_messages),
+    _on_bedrock(openai_chat.FORMAT, "bedrock_chat", fields.has_messages),
     _on_vertex(anthropic_messages.FORMAT, "vertex_messages", _is_anthropic),
-    _on_vertex(openai_chat.FORMAT, "vertex_chat", _has_messages),
+    _on_vertex(openai_chat.FORMAT, "vertex_chat", fields.has_messages),
 ]

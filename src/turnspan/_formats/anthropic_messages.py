@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import server_sent_events, wire
+from turnspan._formats import fields, server_sent_events, wire
 from turnspan._formats.usage import anthropic_usage
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
@@ -91,6 +91,12 @@ def _read_message(item: Any) -> Message:
 def _read_tool(tool: Body) -> Body:
     kind = tool.get("type")
     return wire.definition("function" if kind in (None, "custom") else kind, tool, "input_schema")
+
+
+def _is_request(body: Body) -> bool:
+    # Stores of chat history take messages with roles at this path too.
+    is_for_a_model = fields.names_model(body) or "max_tokens" in body or "anthropic_version" in body
+    return is_for_a_model and fields.has_messages(body)
 
 
 def _read_request(url: str, body: Body, server: Server) -> Request:
@@ -223,8 +229,8 @@ def _as_streamed(item: Body) -> Body:
     return block
 
 
-def _given(fields: Body) -> Body:
-    return {key: value for key, value in fields.items() if value is not None}
+def _given(body: Body) -> Body:
+    return {key: value for key, value in body.items() if value is not None}
 
 
 def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
@@ -281,7 +287,7 @@ FORMAT = WireFormat(
     provider="anthropic",
     key_variable="ANTHROPIC_API_KEY",
     path=re.compile(r"(?:^|/)messages$"),
-    is_request=lambda body: "messages" in body,
+    is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: "stop_reason" in body and type(body.get("content")) is list,
     read_reply=read_reply,

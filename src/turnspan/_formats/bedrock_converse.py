@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from turnspan._formats import aws_frames, fields, wire
+from turnspan._formats.usage import details_of
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Message, Part, Reply, Request, Server, Usage, text_of
@@ -31,7 +32,7 @@ _ENDING = ("stopReason", "additionalModelResponseFields")
 
 
 def model_and_streaming(url: str) -> tuple[str | None, bool]:
-    """The model in a Bedrock URL, and whether its reply is streamed. An ARN that ends in a model gives that."""
+    """The model in a Bedrock URL, and whether it streams. An ARN that ends in a model gives that model."""
     model, _, action = url.partition("?")[0].rstrip("/").partition("/model/")[2].rpartition("/")
     return _MODEL_ARN.sub("", unquote(model)) or None, action.endswith("-stream")
 
@@ -50,7 +51,8 @@ def _block_parts(block: Body) -> list[Part]:
         return fields.texts(mapping(inner.get("reasoningText")).get("text"), "reasoning")
     if kind == "toolUse":
         if inner.get("type") == "server_tool_use":
-            return [fields.server_call(string(inner.get("name")) or "tool", inner.get("input"))]
+            name, given = string(inner.get("name")) or "tool", {"input": inner.get("input")}
+            return [wire.server_call(inner.get("toolUseId"), name, name, given)]
         return [wire.tool_call(inner.get("toolUseId"), inner.get("name"), inner.get("input", {}))]
     if kind == "toolResult":
         blocks = [each for each in dicts(inner.get("content")) if "toolResult" not in each]
@@ -78,10 +80,15 @@ def _media(kind: str, media: Body) -> list[Part]:
 
 def _reply_parts(content: Any) -> list[Part]:
     """A result in the model's own message comes from a tool that the server ran."""
-    return [
-        fields.server_result("tool", part["response"]) if part["type"] == "tool_call_response" else part
+    parts = [
+        wire.server_result(part.get("id"), "tool", wire.without(part, "type", "id"))
+        if part["type"] == "tool_call_response"
+        else part
         for part in _parts(content)
     ]
+    return (
+        wire.with_texts_joined(parts) if any("citationsContent" in each for each in dicts(content)) else parts
+    )
 
 
 def _read_message(item: Any) -> Message:
@@ -105,6 +112,7 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         # The loop knows a forced call by the name and shape that most formats give it.
         parameters["tool_choice"] = choice.get("tool") or ("required" if "any" in choice else "auto")
     settings = {**mapping(body.get("additionalModelRequestFields")), **mapping(body.get("inferenceConfig"))}
+    wants_json = "textFormat" in mapping(body.get("outputConfig"))
     return Request(
         "converse",
         model,
@@ -114,7 +122,7 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         instructions=text_of({"parts": _parts(body.get("system"))}) or None,
         tools=[tool for tool in dicts(tools.get("tools")) if "cachePoint" not in tool],
         convert_tool=_read_tool,
-        sampling=fields.sampling(settings, _SAMPLING, is_streamed=is_streamed),
+        sampling=fields.sampling(settings, _SAMPLING, is_streamed=is_streamed, wants_json=wants_json),
         parameters=parameters,
     )
 
@@ -142,11 +150,15 @@ def _content(reply: Body) -> list[Body]:
 def _read_reply(body: Body) -> Reply:
     reason = string(body.get("stopReason"))
     routed_to = string(mapping(mapping(body.get("trace")).get("promptRouter")).get("invokedModelId"))
+    parts, usage = _reply_parts(_content(body)), _usage(mapping(body.get("usage")))
+    is_hurried = mapping(body.get("performanceConfig")).get("latency") == "optimized"
+    if is_hurried or any(part["type"] == "server_tool_call" for part in parts):
+        details_of(usage).has_unknown_charge = True
     return Reply(
-        [fields.output(_reply_parts(_content(body)), reason, _FINISH_REASONS)],
+        [fields.output(parts, reason, _FINISH_REASONS)],
         model=routed_to and _MODEL_ARN.sub("", routed_to),
         finish_reasons=[reason] if reason else [],
-        usage=_usage(mapping(body.get("usage"))),
+        usage=usage,
         service_tier=string(mapping(body.get("serviceTier")).get("type")),
         error=wire.error_of(body),
         wire=body,
@@ -203,6 +215,10 @@ def _joined(pieces: list[Body]) -> Iterator[Body]:
         yield {"text": _text(pieces, "text")}
     if call := dicts(given.get("toolUse")):
         yield {"toolUse": {**call[0], "input": wire.tool_call(None, None, _text(call, "input"))["arguments"]}}
+    if image := dicts(given.get("image")):
+        sources = [mapping(each.get("source")) for each in image]
+        source = {"bytes": data} if (data := _text(sources, "bytes")) else sources[-1]
+        yield {"image": {**image[0], "source": source}}
     if result := given.get("toolResult"):
         content = [block for delta in result for block in dicts(delta)]
         yield {"toolResult": {**mapping(result[0]), "content": content}}
@@ -237,6 +253,8 @@ def _block_pieces(block: Body) -> tuple[Body, list[Body]]:
         return {"toolUse": wire.without(call, "input")}, [{"toolUse": {"input": text}}]
     if result := mapping(block.get("toolResult")):
         return {"toolResult": wire.without(result, "content")}, [{"toolResult": dicts(result.get("content"))}]
+    if image := mapping(block.get("image")):
+        return {"image": wire.without(image, "source")}, [{"image": {"source": image.get("source")}}]
     if thought := mapping(block.get("reasoningContent")):
         pieces = mapping(thought.get("reasoningText")) or thought
         return {}, [{"reasoningContent": {key: value}} for key, value in pieces.items()]
@@ -251,7 +269,7 @@ FORMAT = WireFormat(
     provider="aws.bedrock",
     key_variable="AWS_BEARER_TOKEN_BEDROCK",
     path=re.compile(r"/model/.+/converse(?:-stream)?$"),
-    is_request=lambda body: "messages" in body or "promptVariables" in body,
+    is_request=lambda body: type(body.get("messages")) is list or "promptVariables" in body,
     read_request=_read_request,
     is_reply=lambda body: "content" in mapping(mapping(body.get("output")).get("message")),
     read_reply=_read_reply,

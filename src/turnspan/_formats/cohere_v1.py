@@ -18,14 +18,21 @@ _TYPES = {
     "list": "array",
     "dict": "object",
 }
-_OWN_KEYS = frozenset({"stream", "chat_history", "preamble", "tools", "tool_results", "documents"})
+_OWN_KEYS = frozenset({"preamble", "tool_results", "prompt_truncation", "force_single_step"})
+_OWN_MODEL = re.compile(r"command|c4ai|aya-|-ft$")
 _EVENTS = ("stream-start", "text-generation", "tool-calls-generation", "stream-end")
 
 
 def _is_request(body: Body) -> bool:
-    has_input = type(body.get("message")) is str or "tool_results" in body
-    is_cohere = not _OWN_KEYS.isdisjoint(body) or (string(body.get("model")) or "").startswith("command")
-    return bool(has_input and is_cohere and string(body.get("model")))
+    """Whether a body is Cohere's. Any app with a chat may take a `message` at this path."""
+    if type(body.get("message")) is not str and type(body.get("tool_results")) is not list:
+        return False
+    return (
+        not _OWN_KEYS.isdisjoint(body)
+        or _OWN_MODEL.search(string(body.get("model")) or "") is not None
+        or any(each.get("role") == "CHATBOT" for each in dicts(body.get("chat_history")))
+        or any("parameter_definitions" in tool for tool in dicts(body.get("tools")))
+    )
 
 
 def _parts(text: Any, calls: Any) -> list[Part]:

@@ -1,4 +1,4 @@
-"""Readers shared by the formats that have names of their own for the usual fields."""
+"""Telling a chat by its shape, and readers for the formats that have their own names for the usual fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,13 @@ from turnspan._model.entries import Attributes
 from turnspan._model.records import Message, Part, text_part
 
 
-def sampling(settings: Body, usual_names: Mapping[str, str], *, is_streamed: bool) -> Attributes:
+def sampling(
+    settings: Body, usual_names: Mapping[str, str], *, is_streamed: bool, wants_json: bool = False
+) -> Attributes:
     """The sampling attributes, given the name in Chat Completions of each setting that has another."""
     renamed = {usual_names.get(key, key): value for key, value in settings.items()}
+    if wants_json:
+        renamed["response_format"] = {"type": "json_object"}
     return wire.sampling({**renamed, "stream": is_streamed})
 
 
@@ -21,14 +25,36 @@ def total(*values: Any) -> int | None:
     return count(sum(counts)) if counts else None
 
 
+def has_messages(body: Body) -> bool:
+    """Whether a body has messages with roles, as a batch of texts or mails has not.
+
+    A client's own objects count as such. With no message to go by, it must name a model.
+    """
+    given = body.get("messages")
+    if given is None or type(given) in (str, dict, int, float, bool):
+        return False
+    if not (messages := wire.sequence(given)):
+        return names_model(body)
+    return any(map(_could_be_message, (messages[0], messages[-1])))
+
+
+def _could_be_message(item: Any) -> bool:
+    if type(item) is dict:
+        return bool(string(item.get("role")))
+    return item is not None and type(item) not in (str, list, int, float, bool)
+
+
+def names_model(body: Body) -> bool:
+    return bool(string(body.get("model")))
+
+
 def is_chat(body: Body) -> bool:
     """Whether a body names a model and has messages with roles. Web apps use these formats' paths too."""
     messages = wire.sequence(body.get("messages"))
-    if not (messages and string(body.get("model"))):
-        return False
     # A browser's chat library sends `parts` where a model's server expects `content`.
-    ends = (mapping(messages[0]), mapping(messages[-1]))
-    return all(string(message.get("role")) and "parts" not in message for message in ends)
+    return (
+        bool(messages) and names_model(body) and has_messages(body) and "parts" not in mapping(messages[-1])
+    )
 
 
 def texts(text: Any, kind: str = "text") -> list[Part]:
@@ -40,14 +66,6 @@ def result(call_id: Any, name: Any, value: Any) -> Part:
     """A tool's result. Where calls have no ids, the tool's name says which one it answers."""
     part = wire.tool_result(call_id, [text_part(wire.as_text(value))])
     return {**part, "name": name} if name and type(name) is str else part
-
-
-def server_call(name: str, given: Any) -> Part:
-    return {"type": "server_tool_call", "name": name, "server_tool_call": {"type": name, "input": given}}
-
-
-def server_result(name: str, value: Any) -> Part:
-    return {"type": "server_tool_call_response", "server_tool_call_response": {"type": name, "output": value}}
 
 
 def message(role: str, parts: list[Part]) -> Message:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import unquote
 
 from turnspan._formats import fields, gemini_content, server_sent_events, wire
-from turnspan._formats.gemini_content import camel
-from turnspan._formats.usage import with_google_details
+from turnspan._formats.gemini_content import camel, enum_name
+from turnspan._formats.usage import details_of, with_google_details
 from turnspan._formats.wire import Body, count, dicts, mapping, string
 from turnspan._formats.wire_format import WireFormat
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
@@ -21,7 +20,11 @@ _SAMPLING = {
     "stopSequences": "stop",
     "frequencyPenalty": "frequency_penalty",
     "presencePenalty": "presence_penalty",
+    "thinkingLevel": "reasoning_effort",
 }
+_MODES = ("MODE_UNSPECIFIED", "AUTO", "ANY", "NONE")
+# Past these, the Gemini API and Vertex AI number their reasons differently. None is an answer.
+_NUMBERED_REASONS = ("FINISH_REASON_UNSPECIFIED", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION")
 _FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 _FAILED = (
     "OTHER",
@@ -47,10 +50,12 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     calling = camel(camel(given.get("toolConfig")).get("functionCallingConfig"))
     allowed = wire.sequence(calling.get("allowedFunctionNames"))
     # The loop knows a barred or a forced call by the name that most formats give it.
-    if calling.get("mode") == "NONE":
+    mode = (enum_name(calling.get("mode"), _MODES) or "").upper()
+    if mode == "NONE":
         parameters["tool_choice"] = "none"
-    elif calling.get("mode") == "ANY" and len(allowed) == 1:
-        parameters["tool_choice"] = {"name": allowed[0]}
+    elif mode == "ANY":
+        parameters["tool_choice"] = {"name": allowed[0]} if len(allowed) == 1 else "required"
+    settings = camel(given.get("generationConfig"))
     return Request(
         "gemini",
         model or None,
@@ -61,7 +66,10 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         tools=gemini_content.tools(given.get("tools")),
         convert_tool=gemini_content.read_tool,
         sampling=fields.sampling(
-            camel(given.get("generationConfig")), _SAMPLING, is_streamed=method == "streamGenerateContent"
+            {**settings, **camel(settings.get("thinkingConfig"))},
+            _SAMPLING,
+            is_streamed=method == "streamGenerateContent",
+            wants_json=settings.get("responseMimeType") == "application/json",
         ),
         parameters=parameters,
     )
@@ -78,26 +86,36 @@ def _is_reply(body: Body) -> bool:
 
 
 def _block_reason(reply: Body) -> str | None:
-    return string(camel(reply.get("promptFeedback")).get("blockReason"))
+    return enum_name(camel(reply.get("promptFeedback")).get("blockReason"), ("", "SAFETY"))
 
 
-def _usage(reported: Any) -> Usage:
-    usage = camel(reported)
+def _finish_reason(candidate: Body) -> str | None:
+    reason = enum_name(candidate.get("finishReason"), _NUMBERED_REASONS)
+    return None if reason == _NUMBERED_REASONS[0] else reason
+
+
+def _usage(reply: Body) -> Usage:
+    usage = camel(reply.get("usageMetadata"))
     prompt = fields.total(usage.get("promptTokenCount"), usage.get("toolUsePromptTokenCount"))
     output = fields.total(usage.get("candidatesTokenCount"), usage.get("thoughtsTokenCount"))
-    return Usage(
+    found = Usage(
         prompt,
         0 if output is None and prompt is not None else output,  # Google leaves out a count of zero
         count(usage.get("cachedContentTokenCount")),
         reasoning=count(usage.get("thoughtsTokenCount")),
     )
+    for candidate in map(camel, dicts(reply.get("candidates"))):
+        sources = dicts(camel(candidate.get("groundingMetadata")).get("groundingChunks"))
+        if any(source.get("maps") for source in sources):  # which has a fee that the table does not list
+            details_of(found).has_unknown_charge = True
+    return with_google_details(found, reply)
 
 
 def _read_reply(body: Body) -> Reply:
     reply = camel(body)
     outputs, reasons = [], []
     for candidate in map(camel, dicts(reply.get("candidates"))):
-        reason = string(candidate.get("finishReason"))
+        reason = _finish_reason(candidate)
         outputs.append(
             fields.output(gemini_content.reply_parts(candidate.get("content")), reason, _FINISH_REASONS)
         )
@@ -110,7 +128,7 @@ def _read_reply(body: Body) -> Reply:
         string(reply.get("responseId")),
         string(reply.get("modelVersion")),
         reasons,
-        with_google_details(_usage(reply.get("usageMetadata")), reply),
+        _usage(reply),
         error=error and (status or error[0], error[1]),
         wire=body,
     )
@@ -123,19 +141,26 @@ class _Accumulator:
         self.complete = False
         self._reply: Body = {}
         self._candidates: dict[int, tuple[Body, list[Body]]] = {}
+        self._ended: set[int] = set()
 
     def add(self, event: Body) -> bool:
         chunk = camel(event)
         for given in map(camel, dicts(chunk.pop("candidates", None))):
-            candidate, parts = self._candidates.setdefault(count(given.get("index")) or 0, ({}, []))
-            candidate.update(given)
-            parts += map(camel, dicts(mapping(given.get("content")).get("parts")))
+            index = count(given.get("index")) or 0
+            candidate, parts = self._candidates.setdefault(index, ({}, []))
+            # Vertex AI sends some fields empty in every chunk but the one that has them.
+            candidate.update({key: value for key, value in given.items() if value or key not in candidate})
+            parts += map(camel, dicts(gemini_content.listed(mapping(given.get("content")).get("parts"))))
+            if _finish_reason(given):
+                self._ended.add(index)
         usage = camel(chunk.pop("usageMetadata", None))
         self._reply.update(chunk)
         if usage:
-            self._reply["usageMetadata"] = {**self._reply.get("usageMetadata", {}), **usage}
-        ended = [bool(candidate.get("finishReason")) for candidate, _ in self._candidates.values()]
-        self.complete = all(ended) if ended else _block_reason(self._reply) is not None
+            self._reply.setdefault("usageMetadata", {}).update(usage)
+        if self._candidates:
+            self.complete = len(self._ended) == len(self._candidates)
+        else:
+            self.complete |= _block_reason(chunk) is not None
         # The SDK calls a function as soon as it has the chunk, before it looks for the stream's end.
         return bool(chunk.get("error")) or (self.complete and "totalTokenCount" in usage)
 

@@ -3,11 +3,12 @@
 from itertools import groupby
 from typing import Any
 
-from turnspan._formats import fields, wire
+from turnspan._formats import fields, gemini_calls, wire
 from turnspan._formats.wire import Body, dicts, mapping, string
 from turnspan._model.records import Message, Part
 
 _DEEPEST_SCHEMA = 32
+_TYPES = ("TYPE_UNSPECIFIED", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "OBJECT", "NULL")
 _MODALITIES = ("image", "audio", "video")
 
 
@@ -23,6 +24,13 @@ def camel(value: Any) -> Body:
 def _camel_key(key: str) -> str:
     first, *others = key.split("_")
     return first + "".join(map(str.capitalize, others))
+
+
+def enum_name(value: Any, names: tuple[str, ...]) -> str | None:
+    """An enum's name. Google's older clients have it sent as a number, which `names` gives from 0."""
+    if type(value) is not int:
+        return string(value)
+    return None if value <= 0 else names[value] if value < len(names) else "OTHER"
 
 
 def listed(value: Any) -> list[Any]:
@@ -44,6 +52,28 @@ def joined_texts(parts: list[Body]) -> list[Body]:
         else:
             runs.append([part])
     return [run[0] if len(run) == 1 else {**run[-1], "text": "".join(p["text"] for p in run)} for run in runs]
+
+
+def _joined_calls(parts: list[Body]) -> list[Body]:
+    """Parts with the pieces of each streamed function call made one."""
+    joined: list[Body] = []
+    streamed: list[tuple[Body, list[Body]]] = []
+    is_open = False
+    for part in parts:
+        call = camel(part.get("functionCall"))
+        if "functionCall" not in part or not (is_open or call.get("willContinue") or "partialArgs" in call):
+            joined.append(part)
+            continue
+        if not is_open:
+            streamed.append(({}, []))
+            joined.append({"functionCall": streamed[-1][0]})
+        whole, pieces = streamed[-1]
+        whole.update({key: call[key] for key in ("id", "name", "args") if call.get(key)})
+        pieces += map(camel, dicts(call.get("partialArgs")))
+        is_open = bool(call.get("willContinue"))
+    for whole, pieces in streamed:
+        whole.setdefault("args", gemini_calls.arguments(pieces))
+    return joined
 
 
 def history(contents: Any) -> list[Any]:
@@ -70,7 +100,7 @@ def read_message(item: Any) -> Message:
 def reply_parts(content: Any) -> list[Part]:
     given = map(camel, dicts(listed(mapping(content).get("parts"))))
     unsigned = [wire.without(part, "thoughtSignature") for part in given]
-    return [part for each in joined_texts(unsigned) for part in _parts(each)]
+    return [part for each in joined_texts(_joined_calls(unsigned)) for part in _parts(each)]
 
 
 def _parts(part: Body) -> list[Part]:
@@ -88,12 +118,17 @@ def _parts(part: Body) -> list[Part]:
         data = camel(part["fileData"])
         return [wire.linked(_modality(data), data.get("fileUri"))]
     if "executableCode" in part:
-        return [fields.server_call("code_execution", camel(part["executableCode"]))]
+        code = camel(part["executableCode"])
+        return [wire.server_call(code.pop("id", None), "code_execution", "code_execution", {"input": code})]
     if "codeExecutionResult" in part:
-        return [fields.server_result("code_execution", camel(part["codeExecutionResult"]))]
-    if "toolCall" in part:
-        call = camel(part["toolCall"])
-        return [fields.server_call((string(call.get("toolType")) or "tool").lower(), call.get("args"))]
+        result = camel(part["codeExecutionResult"])
+        return [wire.server_result(result.pop("id", None), "code_execution", result)]
+    if "toolCall" in part or "toolResponse" in part:
+        used = camel(part.get("toolCall") or part.get("toolResponse"))
+        name = (string(used.get("toolType")) or "tool").lower()
+        if "toolCall" in part:
+            return [wire.server_call(used.get("id"), name, name, {"input": used.get("args")})]
+        return [wire.server_result(used.get("id"), name, {"output": used.get("response")})]
     return [wire.other(kind) for kind in wire.without(part, "thought", "thoughtSignature")][:1]
 
 
@@ -144,9 +179,9 @@ def _json_schema(given: Any, depth: int = 0) -> Any:
             schema[key] = [_json_schema(each, depth + 1) for each in dicts(value)]
         elif key == "ref" and type(value) is str:
             schema["$ref"] = value.replace("#/defs/", "#/$defs/")
-        elif key == "type" and type(value) is str:
-            if value != "TYPE_UNSPECIFIED":
-                schema[key] = value.lower()
+        elif key == "type" and type(value) in (str, int):
+            if (name := enum_name(value, _TYPES)) and name not in ("TYPE_UNSPECIFIED", "OTHER"):
+                schema[key] = name.lower()
         elif key.startswith(("min", "max")) and type(value) is str and value.isdecimal():
             schema[key] = int(value[:18])  # Google writes 64-bit integers as strings
         elif key != "propertyOrdering":

@@ -16,7 +16,7 @@ _OWN_KEYS = frozenset({"stream", "options", "keep_alive", "think", "raw", "templ
 
 
 def _is_prompt(body: Body) -> bool:
-    """Whether a body asks for text. With no prompt it only loads a model, and other apps use this path too."""
+    """Whether a body asks for text. With no prompt it only loads a model. Other apps use this path too."""
     is_ollama = body.keys() <= _PLAIN_PROMPT_KEYS or not _OWN_KEYS.isdisjoint(body)
     return bool(is_ollama and string(body.get("model")) and string(body.get("prompt")))
 
@@ -45,7 +45,7 @@ def _read_message(item: Any) -> Message:
 def _read_request(url: str, body: Body, server: Server) -> Request:
     is_chat = "messages" in body
     prompt = {"role": "user", "content": body.get("prompt"), "images": body.get("images")}
-    options = mapping(body.get("options"))
+    options = {**mapping(body.get("options")), "reasoning_effort": body.get("think")}
     # A negative limit means none.
     limit = {"num_predict": "max_tokens"} if count(options.get("num_predict")) is not None else {}
     return Request(
@@ -57,7 +57,9 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         instructions=string(body.get("system")) or None,
         tools=dicts(body.get("tools")),
         convert_tool=lambda tool: wire.definition("function", mapping(tool.get("function"))),
-        sampling=fields.sampling(options, limit, is_streamed=body.get("stream") is not False),
+        sampling=fields.sampling(
+            options, limit, is_streamed=body.get("stream") is not False, wants_json=bool(body.get("format"))
+        ),
         parameters=wire.without(body, "model", "messages", "prompt", "images", "system", "tools"),
     )
 

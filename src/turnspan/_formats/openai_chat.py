@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import server_sent_events, wire
+from turnspan._formats import fields, server_sent_events, wire
 from turnspan._formats.openai_chunks import ChunkAccumulator
 from turnspan._formats.usage import openai_usage
 from turnspan._formats.wire import Body, dicts, mapping, string
@@ -13,6 +13,8 @@ from turnspan._model import names
 from turnspan._model.records import Message, Part, Reply, Request, Server, text_part
 
 _NOT_PARAMETERS = frozenset({"messages", "prompt", "model", "tools", "functions"})
+_PROMPT_SETTINGS = frozenset({"max_tokens", "n_predict", "temperature", "top_p", "logprobs", "logit_bias"})
+_PLAIN_PROMPT_KEYS = frozenset({"prompt", "suffix", "stream", "stream_options", "stop", "n", "seed", "echo"})
 
 
 def content_parts(content: Any) -> list[Part]:
@@ -98,6 +100,14 @@ def read_message(item: Any) -> Message:
 def read_tool(tool: Body) -> Body:
     kind = string(tool.get("type")) or "function"
     return wire.definition(kind, mapping(tool.get(kind)) or tool)
+
+
+def _is_request(body: Body) -> bool:
+    if "messages" in body:
+        return fields.has_messages(body)
+    # Azure names the model in the URL, and a local server may have only one.
+    is_for_a_model = body.keys() <= _PLAIN_PROMPT_KEYS or not _PROMPT_SETTINGS.isdisjoint(body)
+    return "prompt" in body and (is_for_a_model or fields.names_model(body))
 
 
 def _read_request(url: str, body: Body, server: Server) -> Request:
@@ -204,7 +214,7 @@ FORMAT = WireFormat(
     provider="openai",
     key_variable="OPENAI_API_KEY",
     path=re.compile(r"(?:^|/)completions$"),
-    is_request=lambda body: "messages" in body or "prompt" in body,
+    is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: "choices" in body,
     read_reply=read_reply,

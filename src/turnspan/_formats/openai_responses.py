@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._formats import server_sent_events, wire
+from turnspan._formats import fields, server_sent_events, wire
 from turnspan._formats.openai_chat import is_refusal
 from turnspan._formats.openai_items import flat_tools, read_item, read_output, read_tool
 from turnspan._formats.usage import openai_usage
@@ -14,9 +14,11 @@ from turnspan._model import names
 from turnspan._model.records import Reply, Request, Server
 
 _NOT_PARAMETERS = frozenset({"input", "instructions", "model", "tools"})
-# No field is required, but a request has at least one of these.
-_REQUEST_FIELDS = frozenset(
-    {"input", "instructions", "model", "prompt", "previous_response_id", "conversation"}
+# Fields that a form's answers would not have.
+_OWN_FIELDS = frozenset({"max_output_tokens", "tool_choice", "parallel_tool_calls", "agent_reference"})
+_PLAIN_FIELDS = frozenset(
+    {"model", "input", "instructions", "prompt", "previous_response_id", "conversation", "tools", "stream"}
+    | {"store", "include", "reasoning", "temperature", "top_p", "truncation", "metadata", "background"}
 )
 _TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # The finish reason of a response that stopped short and does not say why.
@@ -27,7 +29,23 @@ _STREAMED_INPUTS = {"custom_tool_call": "input", "code_interpreter_call": "code"
 def _is_request(body: Body) -> bool:
     # Without a stream, a background request is only queued. Its reply is fetched later, by another request.
     is_queued = body.get("background") is True and body.get("stream") is not True
-    return not (is_queued or _REQUEST_FIELDS.isdisjoint(body))
+    if is_queued:
+        return False
+    # No field is required: a stored prompt, an earlier response or the URL may stand for the model.
+    given, prompt = body.get("input"), string(mapping(body.get("prompt")).get("id")) or ""
+    previous = string(body.get("previous_response_id")) or ""
+    has_input = given is not None and type(given) not in (dict, int, float, bool)
+    if not (has_input or prompt or previous or body.get("instructions") or body.get("conversation")):
+        return fields.names_model(body) and body.keys() <= _PLAIN_FIELDS
+    items = dicts(given[:1]) if type(given) is list else []
+    return (
+        fields.names_model(body)
+        or prompt.startswith("pmpt_")
+        or previous.startswith("resp_")
+        or any("role" in item or "call_id" in item for item in items)
+        or not _OWN_FIELDS.isdisjoint(body)
+        or all(key in _PLAIN_FIELDS or (key in ("text", "agent") and mapping(body[key])) for key in body)
+    )
 
 
 def _read_request(url: str, body: Body, server: Server) -> Request:
@@ -153,7 +171,7 @@ _CALL_INPUTS = {"function_call": "arguments", "custom_tool_call": "input", "mcp_
 
 
 def _item_events(item: Body, index: int) -> Iterator[Body]:
-    kind, place = item.get("type", ""), {"output_index": index, "item_id": item.get("id", "")}
+    kind, place = string(item.get("type")) or "", {"output_index": index, "item_id": item.get("id", "")}
     lists = [key for key in _PART_LISTS if type(item.get(key)) is list]
     empty: dict[str, Any] = {key: [] for key in lists}
     if (input_key := _CALL_INPUTS.get(kind)) is not None:

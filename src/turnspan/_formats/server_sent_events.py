@@ -16,7 +16,7 @@ def frame(event: Body) -> bytes:
 
 def named_frame(event: Body) -> bytes:
     """A frame that repeats the event's type on an `event:` line."""
-    return f"event: {event['type']}\n".encode() + frame(event)
+    return f"event: {event['type']}\n".encode(errors="replace") + frame(event)
 
 
 def _frame_ends(buffer: bytearray, old_bytes: int) -> list[int]:

@@ -297,3 +297,14 @@ def test_ollama_reads_a_prompt():
 def test_cohere_calls_a_tool_that_takes_nothing():
     message = {"tool_calls": [{"id": "c", "function": {"name": "now", "arguments": "null"}}]}
     assert said(reply_of(COHERE, {**COHERE.reply, "message": message})) == [("tool_call", {})]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        converse(performanceConfig={"latency": "optimized"}, usage={}),
+        converse({"toolUse": {"name": "nova_grounding", "type": "server_tool_use", "input": {}}}),
+    ],
+)
+def test_converse_knows_of_charges_that_are_not_listed(body):
+    assert reply_of(CONVERSE, body).usage.details.has_unknown_charge

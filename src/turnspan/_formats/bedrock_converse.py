@@ -152,7 +152,7 @@ def _read_reply(body: Body) -> Reply:
     routed_to = string(mapping(mapping(body.get("trace")).get("promptRouter")).get("invokedModelId"))
     parts, usage = _reply_parts(_content(body)), _usage(mapping(body.get("usage")))
     is_hurried = mapping(body.get("performanceConfig")).get("latency") == "optimized"
-    if is_hurried or any(part["type"] == "server_tool_call" for part in parts):
+    if is_hurried or any(part.get("name") == "nova_grounding" for part in parts):  # each costs extra
         details_of(usage).has_unknown_charge = True
     return Reply(
         [fields.output(parts, reason, _FINISH_REASONS)],

@@ -246,7 +246,7 @@ def counting(arguments='{"folder": "a"}', name="count"):
     ("call", "expected"),
     [
         (counting(), []),
-        (counting("{}"), ["bad_arguments"]),
+        (counting("{}"), ["invalid_arguments"]),
         (counting(name="other"), ["tool_error", "unknown_tool"]),
     ],
 )
@@ -336,7 +336,7 @@ def test_a_server_tools_result_is_recorded_without_its_bulk(traced):
     call, result, _ = output_parts(traced.spans().chats[0])
     content = result["server_tool_call_response"]["content"]
     assert (call["id"], result["id"], list(content)) == ("s1", "s1", ["title", "source"])
-    assert set(content["source"]) == {"size", "sha256"}
+    assert set(content["source"]) == {"type", "size", "sha256"}
 
 
 def test_a_server_tools_result_is_redacted_and_obeys_the_content_setting(traced):

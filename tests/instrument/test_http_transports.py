@@ -12,7 +12,7 @@ import httpx2
 import pytest
 import requests
 import urllib3
-from support import corpora, provider
+from support import provider
 from support.provider import ANSWER, EVENTS, JSON, RESULT, Provider
 
 import turnspan

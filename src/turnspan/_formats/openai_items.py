@@ -5,7 +5,7 @@ from typing import Any
 from turnspan._formats import wire
 from turnspan._formats.openai_chat import content_parts
 from turnspan._formats.wire import Body, dicts, mapping, string
-from turnspan._model.records import Message, Part, text_part
+from turnspan._model.records import APPROVED, Message, Part, text_part
 
 # Built-in calls that the program runs, each with the keys that may hold its input.
 _LOCAL_CALLS = {
@@ -95,7 +95,7 @@ def _approval(item: Body) -> Part:
     said = ("approved" if is_approved else "denied") + (f": {reason}" if reason else "")
     return {
         **wire.tool_result(item.get("approval_request_id"), [text_part(said)]),
-        wire.APPROVED: is_approved,
+        APPROVED: is_approved,
     }
 
 

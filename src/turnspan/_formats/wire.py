@@ -7,15 +7,11 @@ from typing import Any
 
 from turnspan._model import names
 from turnspan._model.entries import Attributes
-from turnspan._model.records import RAW_ARGUMENTS, Part, text_part
+from turnspan._model.records import ADDED_TOOLS, RAW_ARGUMENTS, Part, text_part
 from turnspan._model.values import Snapshot, describe_base64
 from turnspan._text.sanitizer import readable_json
 
 Body = dict[str, Any]
-
-# Keys of a part that only the state machine reads. Like all that start with "_", they are never exported.
-ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
-APPROVED = "_approved"  # on a result that only says whether the server may run the call
 
 _NOTHING: Body = {}
 _INT64 = 2**63

@@ -1,7 +1,7 @@
 """Tracing a request that a transport has intercepted: finding its format, then beginning and ending its call.
 
-A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls `finish`,
-`finish_with_content` or `stream`.
+A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls
+`finish`, `finish_with_content` or `stream`.
 """
 
 import dataclasses
@@ -170,7 +170,7 @@ class TracedRequest:
 
     def fail(self, error: BaseException, read_body: Callable[[], Body] | None = None) -> None:
         """End the call with the error that sending raised, and with the reply if one had come."""
-        read = read_body and (lambda: self.format.read_reply(read_body()))
+        read = None if read_body is None else lambda: self.format.read_reply(read_body())
         # The garbage collector may be what closed a pending coroutine, while a run's lock is held.
         self._runtime.runs.reaper.run_outside_gc(functools.partial(self._end, read, error))
 

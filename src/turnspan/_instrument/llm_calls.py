@@ -15,6 +15,7 @@ from turnspan._formats import format_of_events, format_of_reply, openai_chat, wi
 from turnspan._formats.usage import openai_usage
 from turnspan._instrument import returned_streams, silence
 from turnspan._instrument.call_hooks import CallHooks
+from turnspan._instrument.llm_arguments import request_of
 from turnspan._loop import dispatch, scope
 from turnspan._loop.model_call import ModelCall
 from turnspan._loop.scope import Activation, Scope
@@ -25,9 +26,6 @@ from turnspan._model.values import Snapshot, model_fields, result_snapshot
 from turnspan._runtime import Runtime
 from turnspan._text.sanitizer import Sanitizer
 
-_PROMPT_NAMES = ("messages", "prompt", "history", "conversation", "input", "text", "query", "user", "message")
-_SYSTEM_NAMES = ("system", "system_prompt", "instructions")
-
 
 def open_function_call(
     runtime: Runtime, model: str | None, arguments: dict[str, Any], history: CallHistory
@@ -35,32 +33,9 @@ def open_function_call(
     """Begin tracing a call of an `llm` function, unless it is made inside another."""
     here = scope.live()
     silence.explain()
-    return None if here.llm is not None else FunctionCall(runtime, here, _request(model, arguments), history)
-
-
-def _request(model: str | None, arguments: dict[str, Any]) -> Request:
-    """Make a request out of the function's arguments, going by their names."""
-    system_name = next((name for name in _SYSTEM_NAMES if type(arguments.get(name)) is str), None)
-    others = [name for name in arguments if name not in ("model", "stop", "tools", system_name)]
-    candidates = (arguments.get(name) for name in (*_PROMPT_NAMES, *others))
-    given = next((value for value in candidates if isinstance(value, str | list | tuple) and value), "")
-    return Request(
-        evidence.FUNCTION_API,
-        wire.string(arguments.get("model")) or model,
-        # A function that goes on to append to its caller's list must not change what was sent.
-        [{"role": "user", "content": given}] if isinstance(given, str) else list(given),
-        _read_message,
-        instructions=None if system_name is None else arguments[system_name],
-        tools=wire.dicts(arguments.get("tools")),
-        convert_tool=openai_chat.read_tool,
-        sampling=wire.sampling(arguments),
+    return (
+        None if here.llm is not None else FunctionCall(runtime, here, request_of(model, arguments), history)
     )
-
-
-def _read_message(item: Any) -> Any:
-    if type(item) is list and len(item) == 2 and type(item[0]) is str:
-        item = {"role": item[0], "content": item[1]}
-    return openai_chat.read_message(item)
 
 
 def _reply(result: Any) -> Reply:
@@ -204,9 +179,8 @@ class FunctionCall(CallHooks):
             self._conclude(call, result, None)
         elif returned_streams.can_follow(result):
             self._exact = False  # a replay could not make such an object
-            returned_streams.Follower(
-                self.runtime, result, call, self.take, functools.partial(self._conclude, call, None)
-            )
+            conclude = functools.partial(self._conclude_stream, call)
+            returned_streams.Follower(self.runtime, result, call, self.take, conclude, self.activation)
         else:
             kind = type(result).__name__
             warn_once(kind, f"the {kind} that an @llm function returns cannot be read: use `yield from`.")
@@ -225,6 +199,10 @@ class FunctionCall(CallHooks):
             return self._call
         with Activation(self._here, self._context):
             return self._begin_call(self._start)
+
+    def _conclude_stream(self, call: ModelCall, error: BaseException | None) -> None:
+        if not self._served:  # a stream that sent its request when first read has handed the call over
+            self._conclude(call, None, error)
 
     def _conclude(self, call: ModelCall, result: Any, error: BaseException | None) -> None:
         if call.ended:

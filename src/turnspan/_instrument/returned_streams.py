@@ -4,13 +4,16 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from turnspan._faults import contained
 from turnspan._loop.model_call import ModelCall
+from turnspan._loop.scope import Activation
 from turnspan._runtime import Runtime
 
 _followers: dict[int, "Follower"] = {}
+_NO_SCOPE = nullcontext()
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -37,7 +40,10 @@ class Follower:
         call: ModelCall,
         take: Callable[[Any], None],
         conclude: Callable[[BaseException | None], None],
+        activation: Activation,
     ) -> None:
+        """`activation` is the function's scope. The first step may send the request, so it runs in that."""
+        self.step_scope: AbstractContextManager[None] = activation
         self._key, self._call, self._take, self._conclude = id(iterator), call, take, conclude
         self.read_at, self.is_waiting = time.monotonic(), False
         kind = type(iterator)
@@ -51,7 +57,7 @@ class Follower:
         call.keep_open(self)
 
     def saw(self, item: Any) -> None:
-        self.read_at = time.monotonic()
+        self.read_at, self.step_scope = time.monotonic(), _NO_SCOPE
         with contained("reading a stream"):
             self._take(item)
 
@@ -78,7 +84,8 @@ def _watched(original: Any) -> Any:
         if (follower := _followers.get(id(self))) is None:
             return original(self)
         try:
-            item = original(self)
+            with follower.step_scope:
+                item = original(self)
         except BaseException as error:
             follower.stopped(error)
             raise
@@ -91,7 +98,8 @@ def _watched(original: Any) -> Any:
 def _watched_async(original: Any) -> Any:
     async def following(follower: Follower, step: Any) -> Any:
         try:
-            item = await step
+            with follower.step_scope:
+                item = await step
         except BaseException as error:
             follower.stopped(error)
             raise

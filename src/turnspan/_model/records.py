@@ -13,6 +13,8 @@ Part = dict[str, Any]
 
 # On a tool call part: its arguments as the model wrote them. It is never exported.
 RAW_ARGUMENTS = "_raw"
+ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
+APPROVED = "_approved"  # on a result that only says whether the server may run the call
 
 # Calls that are paid for and are no step of a loop. Each is both a `Request.api` and an operation's name.
 BILLED_ONLY = frozenset({"embeddings", "rerank", "compaction", "image_generation", "speech_generation"})

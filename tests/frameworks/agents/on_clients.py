@@ -1,4 +1,4 @@
-"""The usual tool loop on each provider's own client. The arguments are a client, and `whole` or `streamed`."""
+"""The usual tool loop on each provider's own client. Its arguments: a client, and `whole` or `streamed`."""
 
 import asyncio
 import json

@@ -126,7 +126,7 @@ class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 async def _made_up(aiohttp: ModuleType, replayed: ReplayedResponse) -> Any:
-    """A real response, fetched from a server of our own on loopback: aiohttp has no public way to make one."""
+    """A real response, from a server of our own on loopback: aiohttp has no public way to make one."""
     import asyncio
 
     body = b"".join(replayed.chunks)

@@ -15,7 +15,7 @@ from typing import Any
 import wrapt
 
 from turnspan._faults import contained, warn_once
-from turnspan._formats import anthropic_hosted
+from turnspan._formats import format_named
 from turnspan._formats.servers import server_at
 from turnspan._formats.wire import Body, json_body, mapping
 from turnspan._instrument import exchanges, httpx_responses, other_tracers
@@ -30,7 +30,12 @@ _LIBRARIES = {
     "anthropic": ("anthropic.resources.messages", "Messages"),
     "groq": ("groq.resources.chat.completions", "Completions"),
 }
-_PROVIDER_BY_CLASS = {"AzureOpenAI": "azure.ai.openai", "Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}
+_PROVIDER_BY_CLASS = {
+    "AzureOpenAI": "azure.ai.openai",
+    "Bedrock": "aws.bedrock",
+    "Vertex": "gcp.vertex_ai",
+    "Groq": "groq",
+}
 _LEFT_OUT = ("Omit", "NotGiven")  # the classes of the values that stand for no field
 PATCH_POINTS = tuple(
     f"{library}._base_client:{kind}APIClient.request" for library in _LIBRARIES for kind in ("Sync", "Async")
@@ -231,7 +236,7 @@ class _ClientRequest:
             raise self._replayed_error(recorded, http, request)
         if stream:
             is_in_aws_frames = type(client._make_sse_decoder()).__name__ == "AWSEventStreamDecoder"
-            written_as = anthropic_hosted.ON_BEDROCK if is_in_aws_frames else None
+            written_as = format_named("bedrock_messages") if is_in_aws_frames else None
             content_type, chunks = traced.recorded_stream(recorded, written_as)
         else:
             content_type, chunks = "application/json", iter([json.dumps(recorded.value).encode()])

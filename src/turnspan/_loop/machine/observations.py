@@ -5,12 +5,11 @@ import re
 from typing import Any
 
 from turnspan import _grammar as grammar
-from turnspan._formats.wire import APPROVED
 from turnspan._loop.failures import TOOL_ERROR, looks_failed
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.history import Delta, reply_group
 from turnspan._loop.machine.prompts import SYSTEM_ROLES
-from turnspan._model.records import Message, Part, text_of
+from turnspan._model.records import APPROVED, Message, Part, text_of
 from turnspan._text.sanitizer import readable_json
 
 _SIGN = 48

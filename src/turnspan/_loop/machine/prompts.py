@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from turnspan._formats.wire import ADDED_TOOLS
 from turnspan._loop.machine.history import Delta
-from turnspan._model.records import Message, Request, frozen, text_of
+from turnspan._model.records import ADDED_TOOLS, Message, Request, frozen, text_of
 
 SYSTEM_ROLES = ("system", "developer")
 _REMEMBERED_TOOL_LISTS = 32

@@ -426,7 +426,7 @@ def test_the_anthropic_clients_own_spans_and_header_are_left_out(traced, caplog)
 
     forecast()
     assert len([span for span in traced.spans() if "gen_ai.usage.input_tokens" in span]) == 1
-    assert "x-api-key" in headers
+    assert "anthropic-version" in headers
     assert "traceparent" not in headers
     assert "ANTHROPIC_OPEN_TELEMETRY" not in caplog.text
 

@@ -64,7 +64,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients")
 
     @functools.cache
-    def run(*command):
+    def run_once(*command):
         receiver, before = Receiver(), len(provider.requests)
         env = {**OFFLINE, **NO_LOOKUPS, "MODEL_URL": provider.url, "DSPY_CACHEDIR": str(folder / "cache")}
         if command:
@@ -72,8 +72,12 @@ def run(tmp_path_factory):
         launch = programs.turnspan if command else programs.python
         done = launch(*command, PROGRAM, *CASES, env=env, cwd=folder)
         receiver.close()
-        assert done.returncode == 0, done.stderr
         return Outcome(done, provider.requests[before:], receiver.spans())
+
+    def run(*command):
+        outcome = run_once(*command)
+        assert outcome.done.returncode == 0, outcome.done.stderr
+        return outcome
 
     with Provider() as provider:
         yield run

@@ -111,6 +111,15 @@ def cohere(acts, streams):
     return EVENTS, sse([start, *middle, {"type": "message-end", "delta": end}], named=True)
 
 
+def mistral_call():
+    """Mistral streams a call in one piece, and its client takes no other way."""
+    call = {"id": "lookup001", "index": 0, "function": {"name": "lookup", "arguments": json.dumps(ARGUMENTS)}}
+    choice = {"index": 0, "delta": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+    event = {"id": "1", "model": "mistral-large-latest", "choices": [choice], "usage": usage}
+    return EVENTS, [*sse([event]), b"data: [DONE]\n\n"]
+
+
 def answer(path, request):
     """The content type, and a body or a list of chunks."""
     acts, streams = RESULT not in json.dumps(request), request.get("stream") is True
@@ -124,6 +133,8 @@ def answer(path, request):
         return ollama(acts, request.get("stream", True))
     if path.endswith("/v2/chat"):
         return cohere(acts, streams)
+    if acts and streams and request.get("model", "").startswith("mistral"):
+        return mistral_call()
     if end.startswith("invoke") or end.endswith("awPredict"):
         request = {**request, "model": "claude-sonnet-4-5"}
         if end == "invoke-with-response-stream":

@@ -230,26 +230,29 @@ def dspy(stream, is_async=False):
 
     lm = dspy.LM("openai/gpt-4o", api_base=f"{URL}/v1", api_key="unused", cache=False, model_type="chat")
 
+    tools = (dspy.lm15.FunctionTool(name="lookup", description="Finds it.", parameters=ORDER),)
+
     class Ask(dspy.Module):
-        def forward(self, messages):
-            return dspy.Prediction(replies=lm(messages=messages, tools=TOOLS))
+        def forward(self, request):
+            return dspy.Prediction(reply=lm(request))
 
-        async def aforward(self, messages):
-            return dspy.Prediction(replies=await lm.acall(messages=messages, tools=TOOLS))
+        async def aforward(self, request):
+            return dspy.Prediction(reply=await lm.acall(request))
 
-    async def streamed(messages):
-        return [item async for item in dspy.streamify(Ask(), is_async_program=is_async)(messages)][-1]
+    async def streamed(request):
+        return [item async for item in dspy.streamify(Ask(), is_async_program=is_async)(request)][-1]
 
-    def ask(messages):
+    messages = [dspy.lm15.Message.user(QUESTION)]
+    while True:
+        request = dspy.lm15.Request(model=lm.model, messages=tuple(messages), tools=tools)
         if stream or is_async:
-            (reply,) = asyncio.run(streamed(messages) if stream else Ask().acall(messages)).replies
+            reply = asyncio.run(streamed(request) if stream else Ask().acall(request)).reply
         else:
-            (reply,) = Ask()(messages).replies
-        if isinstance(reply, str):
-            return reply, []
-        return reply["text"], [(call["id"], call["function"]["arguments"]) for call in reply["tool_calls"]]
-
-    return chat_loop(ask)
+            reply = Ask()(request).reply
+        if not reply.tool_calls:
+            return reply.text
+        results = {call.id: lookup(**call.input) for call in reply.tool_calls}
+        messages += [reply.message, dspy.lm15.Message.tool(results)]
 
 
 def dspy_async(stream):

@@ -1,6 +1,7 @@
 """Unedited tool loops on the providers' own clients, with no option."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +11,9 @@ from support.otlp import Receiver
 from support.provider import ANSWER, RESULT, Provider
 
 PROGRAM = str(AGENTS / "on_clients.py")
+RANDOM_ID = re.compile(
+    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|call_[0-9a-f]{20,}"
+)  # LiteLLM makes them up
 NO_LOOKUPS = {
     "AWS_ACCESS_KEY_ID": "unused",
     "AWS_SECRET_ACCESS_KEY": "unused",
@@ -66,13 +70,20 @@ def run(tmp_path_factory):
     @functools.cache
     def run_once(*command):
         receiver, before = Receiver(), len(provider.requests)
-        env = {**OFFLINE, **NO_LOOKUPS, "MODEL_URL": provider.url, "DSPY_CACHEDIR": str(folder / "cache")}
+        env = {
+            **OFFLINE,
+            **NO_LOOKUPS,
+            "MODEL_URL": provider.url,
+            "OLLAMA_API_BASE": provider.url,
+            "DSPY_CACHEDIR": str(folder / "cache"),
+        }
         if command:
             env |= receiver.environment | ({"TURNSPAN_JOURNAL": "journal"} if "--tool" in command else {})
         launch = programs.turnspan if command else programs.python
         done = launch(*command, PROGRAM, *CASES, env=env, cwd=folder)
         receiver.close()
-        return Outcome(done, provider.requests[before:], receiver.spans())
+        sent = [RANDOM_ID.sub("", str(request)) for request in provider.requests[before:]]
+        return Outcome(done, sent, receiver.spans())
 
     def run(*command):
         outcome = run_once(*command)
@@ -105,7 +116,8 @@ def test_one_right_run(run, options, case):
     assert (span["react.run.input_tokens"], span["react.run.output_tokens"]) == (200, 20)
     assert [chat["gen_ai.provider.name"] for chat in chats] == [CLIENTS[case.partition(":")[0]]] * 2
     assert not any(turn.flags for turn in span.under("turn"))
-    assert "ollama" in case or span["react.run.cost_usd"] > 0
+    # Open weights have no price at an address that names no provider.
+    assert ("react.run.cost_usd" in span) == ("ollama" not in case and "litellm_groq" not in case)
 
 
 def test_a_guard_stops_each(run):

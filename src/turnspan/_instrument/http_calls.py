@@ -27,6 +27,7 @@ def exchange(
         return None
     with contained("reading a request"):
         url, body = url_and_body()
+        url = url.partition("#")[0]  # never sent, but Mistral's client leaves one on
         server = server_at(url.partition("?")[0])
         outer = exchanges.being_sent()
         if outer is not None and (outer.server.address, outer.server.port) == (server.address, server.port):

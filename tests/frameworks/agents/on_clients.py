@@ -222,7 +222,7 @@ litellm_gemini = through_litellm("gemini/gemini-2.5-flash", "/v1beta")
 litellm_gemini_async = through_litellm("gemini/gemini-2.5-flash", "/v1beta", is_async=True)
 litellm_bedrock = through_litellm("bedrock/amazon.nova-pro-v1:0")
 litellm_groq = through_litellm("groq/llama-3.3-70b-versatile")
-litellm_ollama = through_litellm("ollama_chat/llama3.2")
+litellm_ollama = through_litellm("ollama_chat/llama3.1")  # one that it knows, and so does not ask about
 
 
 def dspy(stream, is_async=False):
@@ -265,10 +265,7 @@ if __name__ == "__main__":
         try:
             print(case, globals()[name](way == "streamed"))
         except Exception as error:
-            while error.__cause__ or error.__context__:
-                error = error.__cause__ or error.__context__
-                if type(error).__name__ == "Blocked":
-                    break
-            print(case, type(error).__name__)
-            if type(error).__name__ != "Blocked":
+            # LiteLLM and DSPy raise an exception of their own, which quotes the guard's.
+            if "has reached turn 1, its limit" not in str(error):
                 raise
+            print(case, "Blocked")

@@ -55,7 +55,8 @@ QUIET = {"TURNSPAN_CONSOLE": "off", "TURNSPAN_JOURNAL": "off"}
 def same_as_python(*arguments, options=()):
     plain = programs.python(*arguments, input="typed")
     traced = programs.turnspan("run", *options, *arguments, input="typed", env=QUIET)
-    assert (traced.stdout, traced.stderr, traced.returncode) == (plain.stdout, plain.stderr, plain.returncode)
+    said = traced.stderr.partition("turnspan: the program ended, and no model call was seen.")[0]
+    assert (traced.stdout, said, traced.returncode) == (plain.stdout, plain.stderr, plain.returncode)
     return plain
 
 

@@ -73,7 +73,7 @@ def converse(acts, streams):
 def ollama(acts, streams):
     def line(content, end=None, **more):
         message = {"role": "assistant", "content": content, **more}
-        return {"model": "llama3.2", "message": message, "done": bool(end), **(end or {})}
+        return {"model": "llama3.1", "message": message, "done": bool(end), **(end or {})}
 
     end = {"done_reason": "stop", "prompt_eval_count": 100, "eval_count": 10}
     calls = {"tool_calls": [{"function": {"name": "lookup", "arguments": ARGUMENTS}}]} if acts else {}

@@ -387,3 +387,20 @@ def test_the_example_in_the_manual(dead):
     names = {"solve": solve}
     exec(example.replace("095a7afc", run_ids()[0]).replace("tests/journal", ".turnspan"), names)
     names["test_order_7_still_goes_the_same_way"]()
+
+
+def test_call_ids_that_the_client_makes_up_may_differ(tools, dead):
+    def solve(model, made_up, answered):
+        messages, client = opening(), model.client()
+        reply = client.chat.completions.create(model="m", messages=messages, tools=[LOOKUP])
+        asked = reply.choices[0].message.model_dump(exclude_none=True)
+        asked["tool_calls"][0]["id"] = made_up
+        messages += [asked, {"role": "tool", "tool_call_id": answered, "content": str(tools["lookup"]("7"))}]
+        return client.chat.completions.create(model="m", messages=messages, tools=[LOOKUP])
+
+    solve = turnspan.agent(solve)
+    with recording():
+        solve(Model(call("lookup", order="7"), "Shipped."), "first", "first")
+    with replay("last"):
+        assert solve(dead, "second", "second").choices[0].message.content == "Shipped."
+    assert "at turn 2" in failure(lambda: solve(dead, "second", "another"))

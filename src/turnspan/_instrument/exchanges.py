@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from opentelemetry import context as otel_context
@@ -30,6 +32,7 @@ from turnspan._runtime import Runtime
 
 # Set while a traced request is being sent, so that a transport further in leaves it alone.
 _SENDING = otel_context.create_key("turnspan.request")
+_is_own_request = ContextVar("turnspan.is_own_request", default=False)
 
 
 class Exchange(NamedTuple):
@@ -46,6 +49,16 @@ def being_sent() -> Exchange | None:
     """The traced request that a transport further out is sending."""
     traced = otel_context.get_value(_SENDING)
     return traced.exchange if isinstance(traced, TracedRequest) else None
+
+
+@contextmanager
+def own_requests() -> Iterator[None]:
+    """Mark the model calls inside as turnspan's own, which are neither traced nor guarded."""
+    token = _is_own_request.set(True)
+    try:
+        yield
+    finally:
+        _is_own_request.reset(token)
 
 
 def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
@@ -71,7 +84,7 @@ async def begin_async(runtime: Runtime, exchange: Exchange) -> "TracedRequest | 
 
 def _read(runtime: Runtime, exchange: Exchange) -> "_PendingRequest | None":
     with contained("reading a request"):
-        if runtime.stopped or exchange.method.upper() != "POST":
+        if runtime.stopped or exchange.method.upper() != "POST" or _is_own_request.get():
             return None
         if (wire_format := format_of_request(exchange.url, exchange.body)) is not None:
             return _PendingRequest(runtime, exchange, wire_format)

@@ -158,7 +158,7 @@ def ollama(stream):
 
     messages = [{"role": "user", "content": QUESTION}]
     while True:
-        reply = Client(host=URL).chat("llama3.2", messages, tools=[lookup], stream=stream)
+        reply = Client(host=URL).chat("llama3.1", messages, tools=[lookup], stream=stream)
         said = [part.message for part in (reply if stream else [reply])]
         if not (calls := [call for message in said for call in message.tool_calls or ()]):
             return "".join(message.content for message in said)
@@ -191,6 +191,7 @@ def through_litellm(model, base="", is_async=False):
         import litellm
 
         litellm.telemetry, litellm.disable_hf_tokenizer_download = False, True
+        litellm.suppress_debug_info = True
         request = {
             "model": model,
             "tools": TOOLS,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import sampling_of
-from turnspan._model.records import Message, Part, text_message, text_of
+from turnspan._model.records import Message, Part, parts_of, text_message, text_of
 from turnspan._review.diff.text import Difference, Ignoring, canonical
 
 
@@ -87,6 +87,23 @@ def _following(previous: SentRequest, chat: SpanData) -> SentRequest:
         previous.instructions if carried.get("instructions") else new.instructions,
         previous.tools if carried.get("tools") else new.tools,
     )
+
+
+def with_call_ids_of(recorded: SentRequest, request: SentRequest) -> SentRequest:
+    """Return the request with the recorded one's ids for its tool calls, which some clients make up."""
+    theirs, ours = (
+        [call.get("id") for message in sent.messages for call in parts_of(message, "tool_call")]
+        for sent in (recorded, request)
+    )
+    ids = {own: other for own, other in zip(ours, theirs, strict=False) if own and other and own != other}
+    if not ids:
+        return request
+
+    def renamed(part: Part) -> Part:
+        return {**part, "id": ids[part["id"]]} if part.get("id") in ids else part
+
+    messages = [{**message, "parts": [*map(renamed, message["parts"])]} for message in request.messages]
+    return request._replace(messages=messages)
 
 
 def settings_of(chat: SpanData, *, by_attributes: bool = False) -> dict[str, str]:

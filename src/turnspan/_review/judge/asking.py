@@ -1,6 +1,5 @@
 """Asking a second model whether each turn of a run follows from what came before."""
 
-import inspect
 import os
 import re
 from collections import Counter
@@ -13,6 +12,7 @@ import openai
 from turnspan._errors import UsageError
 from turnspan._formats.cost import Rates, call_cost
 from turnspan._formats.openai_chat import read_reply
+from turnspan._instrument.exchanges import own_requests
 from turnspan._model import names
 from turnspan._model.entries import Attributes
 from turnspan._model.recorded import Evaluation, RecordedRun
@@ -67,12 +67,9 @@ def _connect() -> openai.OpenAI:
     if not (key.isascii() and key.isprintable()):
         raise UsageError("OPENAI_API_KEY holds a character that no key has")
     # A local server takes any key, but the client insists on one.
-    client = openai.OpenAI(
+    return openai.OpenAI(
         base_url=url or "https://api.openai.com/v1", api_key=key or "unused", timeout=_TIMEOUT_SECONDS
     )
-    # This process may be instrumented, as under `opentelemetry-instrument`. The judge is no run.
-    client.request = inspect.unwrap(type(client).request).__get__(client)  # type: ignore[method-assign]
-    return client
 
 
 def _lacking(run: RecordedRun) -> list[str]:
@@ -138,7 +135,8 @@ class Judge:
             ]
             body = {"model": self.model, "messages": messages, **options}
             try:
-                answer: Any = self._client.post("/chat/completions", cast_to=object, body=body)
+                with own_requests():  # this process may be traced, as under `opentelemetry-instrument`
+                    answer: Any = self._client.post("/chat/completions", cast_to=object, body=body)
             except ValueError:
                 answer = None  # not JSON, whatever its header said
             except openai.APIStatusError as error:

@@ -127,7 +127,8 @@ class ModelCallMatcher:
             requests.sent_differences(requests.new_in(recorded), requests.new_in(live), ignoring)
         )
         if not is_same:
-            found += requests.sent_differences(recording.requests.whole(recorded), self._whole, ignoring)
+            sent = recording.requests.whole(recorded)
+            found += requests.sent_differences(sent, requests.with_call_ids_of(sent, self._whole), ignoring)
         return found[:_MOST_DIFFERENCES]
 
     def likeness(self, recording: Recording) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from turnspan._locks import RLock
 from turnspan._loop import match_keys
 from turnspan._loop.call_stack import running_functions
-from turnspan._loop.failures import looks_failed
+from turnspan._loop.failed_results import looks_failed
 from turnspan._loop.growing_prompts import GrowingPrompts
 from turnspan._loop.machine.actions import Action, input_key
 from turnspan._loop.machine.requests import has_history, prompt_text, task_of

@@ -14,7 +14,8 @@ from turnspan._checks.schema import result_problem, schema_problem
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
-from turnspan._loop.failures import TOOL_ERROR, looks_failed, outcome_of
+from turnspan._loop.failed_results import looks_failed
+from turnspan._loop.failures import TOOL_ERROR, outcome_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import ToolEnd, ToolStart
 from turnspan._loop.machine.turn import Turn

@@ -1,6 +1,7 @@
 """Closing a turn: settling its outcome and its actions, now that nothing more will be learnt."""
 
-from turnspan._loop.failures import TOOL_ERROR, looks_failed, says_no_such_tool
+from turnspan._loop.failed_results import looks_failed, says_no_such_tool
+from turnspan._loop.failures import TOOL_ERROR
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.prompts import PromptState
 from turnspan._loop.machine.states import ReadAs, Standing

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from turnspan import _grammar as grammar
-from turnspan._loop.failures import TOOL_ERROR, looks_failed
+from turnspan._loop.failed_results import looks_failed
+from turnspan._loop.failures import TOOL_ERROR
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.history import Delta, reply_group
 from turnspan._loop.machine.prompts import SYSTEM_ROLES

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import NamedTuple
 
 from turnspan import _grammar as grammar
-from turnspan._loop.failures import looks_failed, says_no_such_tool
+from turnspan._loop.failed_results import looks_failed, says_no_such_tool
 from turnspan._loop.replies import read_message
 from turnspan._loop.specs import IN_CODE, wrapped_tools
 from turnspan._model import evidence, mcp, names

@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from support import programs
 from support.loops import lookup, native_loop
 from support.model import Model, Raw
 from support.wire import Say, call, responses
@@ -70,3 +71,13 @@ def test_a_fee_on_top_of_the_users_price_waits_for_it_in_the_background(traced, 
     disk.set()
 
     assert traced.spans().runs[0]["react.run.cost_usd"] == pytest.approx(0.01011)
+
+
+def test_its_thread_is_not_the_first_to_import_what_a_client_looks_for():
+    """openai 2 is built on httpx, and reads httpx2 from `sys.modules`, whole or not, if it is there."""
+    programs.write("groq/__init__.py", "from groq import _base_client")
+    programs.write("groq/_base_client.py", "")
+    source = "import sys, turnspan; turnspan.instrument(); {}print('httpx2' in sys.modules)"
+
+    assert programs.python("-c", source.format("")).stdout == "False\n"
+    assert programs.python("-c", source.format("import groq; ")).stdout == "True\n"

@@ -6,6 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from turnspan._faults import contained
@@ -102,6 +103,15 @@ class PriceTable:
         with self._lock:
             self._is_holding = bool(self._held)
             return self._held.popleft() if self._held else None
+
+
+def import_what_clients_share() -> None:
+    """Import now the HTTP library that the price table would bring in on its own thread.
+
+    A client that looks for it in `sys.modules` meanwhile would find half a module, and fail.
+    """
+    with suppress(ImportError):
+        importlib.import_module("httpx2")
 
 
 def _wait_for(condition: Callable[[], bool], timeout: float, sleep: Callable[[float], object]) -> bool:

@@ -21,6 +21,7 @@ from turnspan._formats.wire import Body, json_body, mapping
 from turnspan._instrument import exchanges, httpx_responses, other_tracers
 from turnspan._instrument.exchanges import Exchange, TracedRequest
 from turnspan._instrument.http_calls import ReplayedResponse
+from turnspan._loop import pricing
 from turnspan._model.records import RecordedReply, Server, frozen
 from turnspan._runtime import Runtime
 
@@ -54,6 +55,7 @@ def install(runtime: Runtime) -> None:
 def _patch(runtime: Runtime, library: str, module: ModuleType) -> None:
     if runtime.stopped:
         return
+    pricing.import_what_clients_share()
     for class_name, method, wrap in _WRAPPERS[module.__name__.rpartition(".")[2]]:
         owner = getattr(module, class_name, None)
         if (original := getattr(owner, method, None)) is None:

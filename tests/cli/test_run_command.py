@@ -272,3 +272,37 @@ def test_a_server_that_restarts_itself_stays_guarded(name, restart):
 
     assert done.stdout == "[]\n"
     assert "Blocked: the run has reached turn 1" in done.stderr
+
+
+def write_program_that_extends_its_path():
+    Path("vendor/lib").mkdir(parents=True)
+    programs.write("vendor/lib/greeter.py", "def greet(): print('hello')")
+    programs.write("vendor/lib/front.py", "from greeter import greet")
+    programs.write(
+        "app.py",
+        """
+        import pathlib, sys
+        sys.path.insert(0, str(pathlib.Path(__file__).parent / "vendor" / "lib"))
+        import front
+        front.greet()
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments", [["front:greet", "app.py"], ["greeter:greet", "app.py"], ["greeter:greet", "-m", "app"]]
+)
+def test_a_target_in_a_folder_that_the_script_puts_on_the_path(receiver, arguments):
+    write_program_that_extends_its_path()
+    done = programs.turnspan("run", "--agent", *arguments, env=receiver.environment)
+
+    assert (done.returncode, done.stdout) == (0, "hello\n")
+    assert receiver.spans().shape() == ["invoke_agent greet"]
+
+
+def test_a_mistyped_package_stops_a_script_that_extends_its_path():
+    write_program_that_extends_its_path()
+    done = programs.turnspan("run", "--agent", "greter:greet", "app.py")
+
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Did you mean greeter" in done.stderr

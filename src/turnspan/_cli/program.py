@@ -38,6 +38,14 @@ class Program:
             sys.path.insert(0, os.path.abspath(self._name) if self._is_packed else first)
         sys.argv = list(words)
         targets.script_aliases.update({"__main__", self._name if is_module else Path(self._name).stem})
+        targets.script_file = self._source_file()
+
+    def _source_file(self) -> str:
+        """Where the program's source should be. Asking `runpy` would import a module's packages."""
+        path = self._name.replace(".", os.sep) if self._is_module else self._name
+        if os.path.isdir(path):
+            return os.path.join(path, "__main__.py")
+        return f"{path}.py" if self._is_module else path
 
     def run(self) -> None:
         main = ModuleType("__main__")

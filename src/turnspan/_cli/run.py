@@ -89,6 +89,7 @@ def _become(words: list[str], arguments: argparse.Namespace) -> NoReturn:
         if word.endswith(".py") and os.path.isfile(word):  # settings may name the modules beside it
             sys.path.insert(0, os.path.dirname(os.path.realpath(word)))
             targets.script_aliases.add(os.path.basename(word).removesuffix(".py"))
+            targets.script_file = word
             break
     targets.script_aliases.add("__main__")
     _instrument(arguments)

@@ -28,6 +28,8 @@ Targets = str | Iterable[str] | None
 
 # Set by `turnspan run`: the names under which the script could also be imported.
 script_aliases: set[str] = set()
+# Set by `turnspan run`: the script's source file, before it has become `__main__`.
+script_file = ""
 # These outlive a change of settings, and end at `uninstrument`.
 _targets: dict[tuple[str, str], "Target"] = {}
 _patches = Patches()
@@ -105,6 +107,10 @@ class Target:
         self.called = True
 
     def _write_entry(self, holder: Any, key: Any, wrapped: Any) -> None:
+        if isinstance(holder, type):
+            self._note_origin(wrapped)
+            _patches.replace(holder, key, wrapped)
+            return
         is_container = isinstance(holder, MutableMapping | MutableSequence)
 
         def read() -> Any:
@@ -159,18 +165,23 @@ def script_path() -> str:
     return path and os.path.realpath(path)
 
 
-def _no_module(target: Target, name: str) -> UsageError:
+def _no_module(target: Target, name: str, foreseen: Iterable[str] = ()) -> UsageError:
     import pkgutil
 
     package, _, last = name.rpartition(".")
     siblings = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []) if package else None)
-    return target.missing(last, [module.name for module in siblings])
+    return target.missing(last, {*foreseen, *(module.name for module in siblings)})
 
 
-def _require_module(target: Target) -> None:
+def _require_module(target: Target, script: str = "") -> None:
+    """Raise unless the target's package can be imported now, or by `script` once that is running."""
     package = target.module.partition(".")[0]
     if package not in sys.modules and importlib.util.find_spec(package) is None:
-        raise _no_module(target, package)
+        from turnspan._instrument.script_imports import foreseen_modules
+
+        foreseen = foreseen_modules(script) if script else set()
+        if package not in foreseen:
+            raise _no_module(target, package, foreseen)
 
 
 def apply_settings(runtime: "Runtime") -> None:
@@ -180,7 +191,7 @@ def apply_settings(runtime: "Runtime") -> None:
         for text in getattr(runtime.settings, role):
             if (role, text) in _targets:
                 continue
-            _require_module(target := Target(role, text))
+            _require_module(target := Target(role, text), script_file or script_path())
             if target.module != "__main__" and target.module in sys.modules:
                 target.apply(sys.modules[target.module])
             _targets[role, text] = target

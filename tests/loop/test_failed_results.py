@@ -20,6 +20,7 @@ WRAPPINGS = {
     "name": "[check] {}".format,
     "tag": '<tool_result name="check">\n{}\n</tool_result>'.format,
     "tags": "<results><result><name>check</name><output>{}</output></result></results>".format,
+    "tag and advice": "<observation>{}</observation>\nNow go on.".format,
     "two tags": "<result>fine</result>\n<result>{}</result>".format,
     "fence": "Output:\r\n```\r\n{}\r\n```".format,
     "streams": "STDOUT:\nstarted\nSTDERR:\n{}".format,

@@ -91,8 +91,9 @@ def _text_failed(text: str, layers: int) -> bool:
         return True
     if text.startswith(("{", "[", '"', "'")) and (read := read_value(text)) and read[1] == len(text):
         return _failed(read[0], layers)
-    if tags := _tags(text):
-        return _dict_failed(tags, layers)
+    tags, rest = _tags(text)
+    if tags:
+        return _dict_failed(tags, layers) or _failed(rest, layers)
     parts = _unwrapped(text)
     for stated_in in (text, *parts[:1]):
         if (status := failure_phrases.stated_exit_status(stated_in.strip())) is not None:
@@ -174,8 +175,8 @@ def _is_result_of_a_call(item: dict[Any, Any]) -> bool:
     return bool(keys & (_RESULT_KEYS | _CALL_KEYS)) and keys <= _ENVELOPE_KEYS | {"id", "input"}
 
 
-def _tags(text: str) -> dict[str, Any]:
-    """The elements of a text that is made of a loop's tags, by their names. Empty for any other text."""
+def _tags(text: str) -> tuple[dict[str, Any], str]:
+    """The elements of a text that opens with a loop's tags, by their names, and the text after them."""
     elements: list[tuple[str, str]] = []
     attributes: dict[str, str] = {}
     at = 0
@@ -185,16 +186,16 @@ def _tags(text: str) -> dict[str, Any]:
         elements.append((_plain(tag[1]), text[tag.end() : end].strip()))
         attributes.update(_ATTRIBUTE().findall(tag[2]))
         at = end + len(tag[1]) + len("</>")
-    if at < len(text) or not any(name in _ENVELOPE_KEYS for name, _ in elements):
-        return {}
+    if not any(name in _ENVELOPE_KEYS for name, _ in elements):
+        return {}, text
     if len(elements) > 1 and len({name for name, _ in elements}) == 1:
-        return {str(number): {name: body} for number, (name, body) in enumerate(elements)}
+        return {str(number): {name: body} for number, (name, body) in enumerate(elements)}, text[at:]
     fields = {_plain(name): value for name, value in [*attributes.items(), *elements]}
     return {
         "is_error" if name == "iserror" else name: _as_constant(value)
         for name, value in fields.items()
         if name in _ENVELOPE_KEYS
-    }
+    }, text[at:]
 
 
 def _closing_tag(text: str, name: str, start: int) -> int | None:

@@ -65,6 +65,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     from turnspan import _settings
     from turnspan._instrument import (
         children,
+        graph_pauses,
         greenlets,
         logs,
         mcp_clients,
@@ -98,6 +99,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             transports.install(runtime)
             logs.install(runtime.patches)
             mcp_clients.install(runtime.patches)
+            graph_pauses.install(runtime.patches)
             for carrier in (threads, greenlets, processes, responses):
                 carrier.install(runtime.patches)
             if chosen.sigterm:

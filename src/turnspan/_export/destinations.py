@@ -45,6 +45,7 @@ class Route(NamedTuple):
     metrics: Metrics | None
     has_journal: bool
     ceiling: int  # the longest value that the provider keeps whole
+    is_applications: bool = False  # the provider is, so it may be read or shut down at any time
 
 
 def override_sinks(sinks: Callable[[], Sequence[Sink]]) -> Callable[[], None]:
@@ -122,7 +123,7 @@ class Destinations:
         return known[1]
 
     def _build(self, tracer_provider: Any, meter_provider: Any) -> Route:
-        settings, metrics = self._settings, None
+        settings, metrics, is_applications = self._settings, None, tracer_provider is not None
         for provider in (tracer_provider, meter_provider):
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
@@ -148,7 +149,7 @@ class Destinations:
         tracer = (tracer_provider or trace.NoOpTracerProvider()).get_tracer(names.SCOPE, VERSION)
         limit = sdk_compat.attribute_length_limit(tracer_provider)
         ceiling = CONTENT_BYTES if limit is None else min(CONTENT_BYTES, limit)
-        return Route(tracer, sinks, metrics, has_journal, ceiling)
+        return Route(tracer, sinks, metrics, has_journal, ceiling, is_applications)
 
     def _resource(self) -> Attributes:
         """The resource that this process's spans carry, or would if they were exported."""

@@ -48,7 +48,7 @@ class OpenSpan:
 class Recorder:
     """Starts and ends one run's spans on a tracer, and hands their data to the sinks."""
 
-    __slots__ = ("_common", "_run_id", "_sinks", "_tracer", "budget", "chain_head")
+    __slots__ = ("_run_id", "_sinks", "_tracer", "budget", "chain_head", "common")
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Recorder:
         self._tracer = tracer
         self._sinks = sinks
         self._run_id = run_id
-        self._common = common
+        self.common = common  # on every span
         self.budget = budget
         self.chain_head: str | None = None
 
@@ -74,7 +74,7 @@ class Recorder:
         start: int,
     ) -> OpenSpan:
         """Start a span under one of ours, or under the span in a trace context. Times are in nanoseconds."""
-        attributes.update(self._common)
+        attributes.update(self.common)
         kind = SpanKind.CLIENT if role == "chat" else SpanKind.INTERNAL
         if isinstance(parent, OpenSpan):
             context, trace_id, parent_id = parent.context, parent.data.trace_id, parent.data.span_id
@@ -100,6 +100,7 @@ class Recorder:
         span, data = opened.span, opened.data
         data.end = end = max(end, data.start)
         attributes = data.attributes
+        attributes.update(self.common)
         try:
             if chained:
                 attributes[names.CHAIN_PREV] = self.chain_head or chain.genesis(self._run_id)

@@ -71,6 +71,14 @@ def read_observations(text: str) -> tuple[list[str], bool]:
     return [text], False
 
 
+def labelled_result(text: str) -> str | None:
+    """What follows the first label of a result in the text, such as `Output:`. None if it has none."""
+    lines = "\n" + text
+    labels = filter(None, [_LABEL_ON_A_LINE().search(lines), _LOOSE_LABEL_ON_A_LINE().search(lines)])
+    first = min((label.start() for label in labels), default=None)
+    return None if first is None else "\n".join(read_observations(lines[first:])[0])
+
+
 def read_growth(added: str, reply: str) -> str | None:
     """The observation in what a loop appended to its prompt after `reply`."""
     added = added.rstrip()

@@ -5,9 +5,11 @@ from typing import Any
 from turnspan._faults import contained
 from turnspan._instrument import lazy_results
 from turnspan._instrument.call_hooks import CallHooks
-from turnspan._loop import dispatch, scope
+from turnspan._instrument.llm_arguments import last_messages
+from turnspan._loop import dispatch, pauses, scope
 from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.enforcement import Check, admit_answer
+from turnspan._loop.machine.resuming import calls_in
 from turnspan._loop.scope import Activation, Scope
 from turnspan._loop.specs import AgentSpec
 from turnspan._runtime import Runtime
@@ -16,12 +18,15 @@ from turnspan._runtime import Runtime
 class AgentHooks(CallHooks):
     """Makes one call of an `@agent` function a run."""
 
-    def __init__(self, runtime: Runtime, spec: AgentSpec) -> None:
+    def __init__(self, runtime: Runtime, spec: AgentSpec, arguments: tuple[Any, ...]) -> None:
         self.runtime = runtime
         self.run, context = dispatch.begin_run(runtime.runs, scope.live(), spec)
         self.activation = Activation(Scope(self.run.principal, self.run), context)
         self.open_bodies: set[_BodyHooks] = set()
         self.answer_is_in_body = False
+        with contained("resuming a conversation"):
+            if waiting := calls_in(last_messages(arguments)):
+                pauses.resume(self.run, waiting)
 
     def follow(self, result: Any) -> Any:
         if result is None or type(result) is str:

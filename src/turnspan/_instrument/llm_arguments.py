@@ -1,13 +1,13 @@
 """Reading a request out of the arguments of a function wrapped with `llm`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 from turnspan._formats import format_named, openai_chat, wire
 from turnspan._formats.wire import Body
 from turnspan._model import evidence
-from turnspan._model.records import Message, Request, Server
+from turnspan._model.records import Message, Request, Server, frozen
 
 _HISTORY_NAMES = ("messages", "contents")
 _PROMPT_NAMES = (
@@ -45,6 +45,15 @@ def request_of(model: str | None, arguments: dict[str, Any]) -> Request:
         convert_tool=openai_chat.read_tool,
         sampling=wire.sampling(arguments),
     )
+
+
+def last_messages(arguments: Iterable[Any]) -> list[Message]:
+    """The last message of each argument that is a history, if the model wrote it."""
+    ends = [wire.mapping(frozen(given[-1])) for given in arguments if type(given) is list and given]
+    written = (
+        end for end in ends if end.get("role") in ("assistant", "model") or end.get("type") == "function_call"
+    )
+    return [_read_message(end) for end in written]
 
 
 def _is_body(value: Any) -> bool:

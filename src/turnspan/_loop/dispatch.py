@@ -6,12 +6,13 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from turnspan._export.spans import OpenSpan, new_id
-from turnspan._loop import match_keys, unwrapped_tools
+from turnspan._export.spans import OpenSpan
+from turnspan._loop import graph_threads, match_keys, pauses, unwrapped_tools
+from turnspan._loop.call_stack import call_path
 from turnspan._loop.claims import Claim
 from turnspan._loop.forwarding import ForwardingSpan, with_real_span
 from turnspan._loop.inferred_runs import Found
-from turnspan._loop.machine.follow_ups import is_follow_up
+from turnspan._loop.machine.follow_ups import carries_on, is_follow_up
 from turnspan._loop.machine.observations import sends_back
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request, task_of
 from turnspan._loop.machine.states import RunKind
@@ -37,10 +38,10 @@ def sender_in(scope: Scope) -> Sender:
 
 
 def hinted_run(scope: Scope) -> Run | None:
-    """The inferred run that this task or thread last served, if it is open and the same owner's."""
+    """The inferred run that this task or thread last served, if it is still at work for the same owner."""
     hint = last_inferred.get()
     run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
-    return None if run is None or run.ended else run
+    return None if run is None or run.ended or run.state.has_answered else run
 
 
 def outer_context(scope: Scope) -> Context:
@@ -70,6 +71,7 @@ def begin_call(
     The call releases `claim` when it ends.
     """
     try:
+        request.path = call_path()
         call = _RequestDispatch(tracker, request, start).begin(scope)
     except BaseException:
         if claim is not None:
@@ -156,13 +158,44 @@ class _RequestDispatch:
             hinted.end_streams(only_paused=not _extends_history(hinted, request))
         found = self._tracker.inferred.claim(request, position, sender_in(scope))
         if found is not None and found.certain and (run := found.match.run) is not None:
+            if run.state.is_side_call(request):
+                self._tracker.inferred.give_back(found)
+                return self._beside_loop(run) or self._in_new_run(
+                    scope, outer_context(scope), position, None, siblings
+                )
             if is_follow_up(run.state, request):
                 run.end("returned")
             elif (call := self._continue(scope, found.match, position)) is not None:
                 return call
         if found is None and siblings is None and (call := self._for_caller(scope)) is not None:
             return call
+        if (call := self._by_its_caller(scope, position, found)) is not None:
+            return call
         return self._in_new_run(scope, outer_context(scope), position, found, siblings)
+
+    def _beside_loop(self, run: Run) -> ModelCall | None:
+        return begin_loop_call(self._tracker, run, self._request, None, self._start)
+
+    def _by_its_caller(
+        self, scope: Scope, position: HistoryPosition, found: Found | None
+    ) -> ModelCall | None:
+        """Begin the call in the run that the same live call was serving, if the request is about that run."""
+        index, request, sender = self._tracker.inferred, self._request, sender_in(scope)
+        resumed = index.in_thread(scope.principal.owner, graph_threads.current_thread_id())
+        if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
+            return self._continue(scope, resumed, position)
+        match = sender.likely_run
+        if match is None or (run := match.run) is None or run.kind is not RunKind.INFERRED:
+            return None
+        state = run.state
+        if state.trail.shares_a_call(request) and state.turn is not None and state.is_side_call(request):
+            return self._beside_loop(run)
+        if found is None and carries_on(state, request):
+            index.take(match)
+            return self._continue(scope, match, position)
+        if state.has_answered and match.origin.worker == sender.origin.worker and not state.work_under_way:
+            run.end("returned")  # its thread has moved on
+        return None
 
     def _for_caller(self, scope: Scope) -> ModelCall | None:
         """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
@@ -199,7 +232,7 @@ class _RequestDispatch:
     ) -> ModelCall:
         """Begin the call as the first of a new inferred run. `earlier` is a run that the request follows."""
         request, spent = self._request, None
-        conversation = request.server_conversation
+        conversation = request.server_conversation or graph_threads.current_thread_id()
         if earlier is not None and earlier.certain:
             conversation = earlier.match.conversation_id
         # A loop that goes on in a new run must not get new budgets.
@@ -222,6 +255,7 @@ class _RequestDispatch:
         if (run := match.run) is None:
             return None
         self._tracker.inferred.take_request(match, self._request, position, sender_in(scope))
+        match.thread_id = graph_threads.current_thread_id()
         last_inferred.set(match)
         for nested in run.nested.still_open():
             if (turn := nested.state.turn) is not None and turn.may_have_ended_run:
@@ -252,7 +286,6 @@ def _start_inferred(
     conversation: str | None,
     start: int | None,
 ) -> Run:
-    conversation = conversation or f"{new_id(128):032x}"
     parent = scope.left.run if scope.left is not None and scope.is_still_inside else scope.run
     return tracker.start_run(
         kind,
@@ -301,16 +334,29 @@ def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arg
         run = _asker_inside_tool(tracker, scope, caller, name, arguments)
         if run is None:
             return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
-    elif (run := _asker(tracker, scope, name, arguments)) is None:
+    elif (run := _asker(tracker, scope, name, arguments) or _resumed_graph(tracker, scope)) is None:
         outer = outer_context(scope)
         host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
         return ToolCall(host, None, outer, spec, name, arguments, host.principal)
     run.end_streams(only_paused=True)
+    if not run.state.turn_count and (thread_id := graph_threads.current_thread_id()) is not None:
+        pauses.resume(run, [], thread_id)
     turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
     call = ToolCall(run, turn, None, spec, name, arguments, principal)
     if run.state.is_inferred:
         tracker.inferred.tool_taken(run)
     return call
+
+
+def _resumed_graph(tracker: RunTracker, scope: Scope) -> Run | None:
+    """The run of the LangGraph thread that is calling a tool. One that opens with a tool has been resumed."""
+    if (thread_id := graph_threads.current_thread_id()) is None:
+        return None
+    match = tracker.inferred.in_thread(scope.principal.owner, thread_id)
+    if match is None:
+        run = _start_inferred(tracker, RunKind.INFERRED, scope, outer_context(scope), thread_id, None)
+        tracker.inferred.expect_in_thread(match := tracker.inferred.add(run, began_mid_loop=True), thread_id)
+    return match.run
 
 
 def _asker_inside_tool(
@@ -333,6 +379,8 @@ def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run 
         hinted.end_streams(only_paused=True)
     asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
     is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
+    if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
+        is_usable = is_usable and match_keys.holds(turn.reply_text, name)  # a call in a form unknown to us
     return asker if is_usable else run
 
 

@@ -15,6 +15,7 @@ from turnspan._loop.failed_results import looks_failed
 from turnspan._loop.growing_prompts import GrowingPrompts
 from turnspan._loop.machine.actions import Action, input_key
 from turnspan._loop.machine.requests import has_history, prompt_text, task_of
+from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.match_keys import HistoryPosition, Key, LatestMessages
@@ -27,10 +28,11 @@ from turnspan._model.sizes import size_of
 MOST_OPEN = 4096
 MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
 GRACE_SECONDS = 30.0  # for a run that has probably ended: its last call failed, or held code
+HOLD_SECONDS = 2.0  # for a run that has answered, in case its loop goes straight on
 _MOST_COMPARED = 64
 _SHORTEST_TASK = 8
 _TOOL_KEYS = ("tool", "tool call", "task")
-_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "line", "prompt", "action")
+_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "line", "prompt", "action", "thread")
 
 
 class Found(NamedTuple):
@@ -38,6 +40,7 @@ class Found(NamedTuple):
 
     match: RunMatchState
     certain: bool = True
+    keys: list[Key] | None = None  # those that claiming it took away
 
 
 class InferredRunIndex:
@@ -69,8 +72,9 @@ class InferredRunIndex:
                 return
             self._growing.discard(match)
             match.spent = match.spending() if run.principal.guards else None
+            match.conversation_id = run.writer.identity.conversation_id
             match.run, match.text, match.line = None, "", ""
-            self._list(match, [("ended", *key) for key in match.keys if key[0] not in _ONLY_WHILE_OPEN])
+            self._list(match, _once_ended(match.keys))
             if match.keys:
                 self._ended[match] = None
                 if len(self._ended) > MOST_REMEMBERED:
@@ -97,7 +101,15 @@ class InferredRunIndex:
                 match = sender.choose(candidates, evidence)
             else:
                 return None
-            return Found(next(iter(candidates)), certain=False) if match is None else Found(self._take(match))
+            if match is None:
+                return Found(next(iter(candidates)), certain=False)
+            keys = match.keys
+            return Found(self._take(match), keys=keys)
+
+    def give_back(self, found: Found) -> None:
+        """Undo a claim, for a request that turned out to stand beside the run's loop."""
+        with self._lock:
+            self._list(found.match, found.keys or [])
 
     def _candidates(
         self, request: Request, position: HistoryPosition, sender: Sender, latest: LatestMessages
@@ -231,7 +243,28 @@ class InferredRunIndex:
                 self._growing.add(match)
             elif match not in self._growing:
                 match.text = ""
-            self._list(match, keys + _tool_keys(position.owner, pending))
+            if match.thread_id is not None:
+                keys.append(("thread", position.owner, match.thread_id))
+            keys += _tool_keys(position.owner, pending)
+            # A run that has answered is no likelier to be followed than one that has ended.
+            self._list(match, _once_ended(keys) if turn.answered else keys)
+
+    def take(self, match: RunMatchState) -> None:
+        """Claim a run for a request that none of its keys found."""
+        with self._lock:
+            self._take(match)
+
+    def expect_in_thread(self, match: RunMatchState, thread_id: str) -> None:
+        """List a run that has had no request under the LangGraph thread that it works for."""
+        with self._lock:
+            match.thread_id = thread_id
+            self._list(match, [("thread", match.position.owner, thread_id)])
+
+    def in_thread(self, owner: Owner, thread_id: str | None) -> RunMatchState | None:
+        """The one open run of a LangGraph thread, if there is just one."""
+        with self._lock:
+            found = list(islice(self._with(("thread", owner, thread_id)), 2))
+        return found[0] if len(found) == 1 else None
 
     def is_growing(self, run: Run) -> bool:
         """Whether the run's next prompt may be its last one grown."""
@@ -246,12 +279,7 @@ class InferredRunIndex:
         now, grace = time.monotonic(), 0.0 if impatient else min(GRACE_SECONDS, idle_timeout)
         with self._lock:
             idle = [run for run in self._open if not run.state.work_under_way]
-        return [
-            run
-            for run in idle
-            if now - run.active_at
-            >= (grace if (turn := run.state.turn) and turn.is_unsettled else idle_timeout)
-        ]
+        return [run for run in idle if now - run.active_at >= _patience(run.state, grace, idle_timeout)]
 
     def _take(self, match: RunMatchState) -> RunMatchState:
         """Remove a run from under all its keys, and count it as just used."""
@@ -272,6 +300,19 @@ class InferredRunIndex:
         match.keys = keys
         for key in keys:
             self._by_key.setdefault(key, {})[match] = None
+
+
+def _patience(state: RunState, grace: float, idle_timeout: float) -> float:
+    """How long a run may be idle. One that has probably ended has only its grace."""
+    turn = state.turn
+    if state.has_answered or (turn is None and state.trail.side_reply):
+        return min(HOLD_SECONDS, grace)
+    is_paused = state.is_paused or (turn is not None and any(action.is_paused for action in turn.actions))
+    return grace if is_paused or (turn is not None and turn.is_unsettled) else idle_timeout
+
+
+def _once_ended(keys: list[Key]) -> list[Key]:
+    return [key if key[0] == "ended" else ("ended", *key) for key in keys if key[0] not in _ONLY_WHILE_OPEN]
 
 
 def _prompt_key(match: RunMatchState) -> Key:
@@ -297,9 +338,9 @@ def _asked_with(match: RunMatchState, name: str, given: frozenset[str]) -> bool:
 def _are_strangers(first: RunMatchState, second: RunMatchState) -> bool:
     """Whether these are two open runs, and neither was started by the other."""
     one, other = first.run, second.run
-    return (
-        one is not None and other is not None and one not in (other, other.parent) and one.parent is not other
-    )
+    if one is None or other is None or other.state.has_answered:
+        return False
+    return one not in (other, other.parent) and one.parent is not other
 
 
 def _may_have_sent(match: RunMatchState, request: Request, task: str) -> bool:

@@ -42,6 +42,7 @@ class RunMatchState:
         "shares_worker",
         "spent",
         "text",
+        "thread_id",
     )
 
     def __init__(self, run: Run, *, began_mid_loop: bool) -> None:
@@ -54,6 +55,7 @@ class RunMatchState:
         self.position = HistoryPosition(run.principal.owner, 0, 0, 0)
         self.server_conversation: str | None = None
         self.spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
+        self.thread_id: str | None = None  # LangGraph's
         self.text = ""  # its last prompt, if a scratchpad may be growing in that
         # What a request will hold if it follows the last reply
         self.call_ids: frozenset[str] = frozenset()

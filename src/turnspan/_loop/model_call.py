@@ -8,7 +8,7 @@ from functools import partial
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
-from turnspan._loop import budgets, scope
+from turnspan._loop import budgets, holding, pauses, scope
 from turnspan._loop.bills import Bill
 from turnspan._loop.claims import Claim
 from turnspan._loop.enforcement import admit_answer, enforce
@@ -24,7 +24,7 @@ from turnspan._loop.run import OpenStream, Run
 from turnspan._loop.spans.chat import ChatResult, ChatSpan
 from turnspan._loop.spans.usage import count_usage
 from turnspan._loop.tracker import RunTracker
-from turnspan._model.records import Reply, Request, Server, Usage
+from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
 
 
@@ -43,6 +43,9 @@ def begin_loop_call(
             if not state.takes_requests:
                 return None
             start = start or time.time_ns()
+            if not state.trail.requests:
+                with contained("resuming a conversation"):
+                    pauses.take_first_request(run, request, start)
             placement = state.on_request(request, start, marked)
     except Blocked:
         tracker.inferred.expect_retry(run)
@@ -94,7 +97,7 @@ class ModelCall:
         self.refusal: Blocked | None = None  # of the answer in its reply
         self.claim: Claim | None = None  # its hold on the guards' budgets
         self._bill: Bill | None = None
-        self._index, self._memory = tracker.inferred, tracker.memory
+        self._index, self._memory, self._reaper = tracker.inferred, tracker.memory, tracker.reaper
         self._placement = placement
         self._stream: OpenStream | None = None
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
@@ -144,8 +147,11 @@ class ModelCall:
             if good_reply is not None and turn is not None and not turn.closed:
                 offered = None if turn.tools is None else turn.tools.schemas
                 end.reply = read_message(
-                    good_reply.message, self._placement.cue, offered, run.settings.parser
+                    good_reply.message, self._placement.cue, offered, run.settings.parser, run.state.prompts
                 )
+                pauses.take_reply(run, good_reply.message)
+            elif good_reply is not None:
+                end.side_reply = text_of(good_reply.message)
         if self.claim is not None:
             self.claim.release()
         afterwards = None
@@ -213,6 +219,9 @@ class ModelCall:
             self._index.expect_retry(run)
             return None
         self._index.expect_next(run, turn, reply)
+        if turn.answered and holding.should_hold(run):
+            holding.end_with_loop(run, self._reaper)
+            return partial(self._end_run_if_refused, turn)
         if turn.answered or (turn.is_cut_off and not turn.actions and state.options.must_end_promptly):
             state.on_ending()
             return partial(self._end_run, turn if _may_be_shown(turn) else None)

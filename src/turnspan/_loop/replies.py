@@ -6,12 +6,12 @@ from typing import Any
 from turnspan import _grammar as grammar
 from turnspan._faults import contained
 from turnspan._grammar import ParsedAction, Reading
-from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.actions import Action, native_action
 from turnspan._loop.machine.inputs import ReadReply
 from turnspan._loop.machine.observations import ends_itself
-from turnspan._loop.machine.prompts import tools_added_by
+from turnspan._loop.machine.prompts import PromptState, tools_added_by
 from turnspan._loop.machine.states import ReadAs
-from turnspan._model.records import RAW_ARGUMENTS, Message, Part, parts_of, text_of
+from turnspan._model.records import Message, Part, parts_of, text_of
 from turnspan._model.values import Snapshot
 
 _PARSER_KEYS = frozenset({"thought", "action", "input", "answer"})
@@ -24,12 +24,16 @@ def read_message(
     cue: str | None = None,
     offered: Mapping[str, Any] | None = None,
     parser: Callable[[str], Any] | None = None,
+    prompts: PromptState | None = None,
 ) -> ReadReply:
     """Read a reply by its native tool calls, else by the user's parser, else by the grammars.
 
     `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
     """
     reply = _read_parts(message, cue, offered or {}, parser)
+    if prompts is not None and not (offered or parser or reply.actions):
+        with contained("reading a reply"):
+            reply = _as_taught(reply, prompts) or reply
     reason, stopped_short = message.get("finish_reason"), None
     if reason in _PAUSES and not parts_of(message, "tool_call"):
         stopped_short = ReadAs.PAUSED
@@ -38,6 +42,21 @@ def read_message(
     ):
         stopped_short = ReadAs.CUT_OFF
     return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by(message))
+
+
+def _as_taught(reply: ReadReply, prompts: PromptState) -> ReadReply | None:
+    """Read a reply that no grammar takes for an action by the forms that its prompt teaches."""
+    reading, text = reply.reading, grammar.split_reasoning(reply.text)[1]
+    if (taught := grammar.read_taught(text, prompts.teaching)) is None:
+        return None
+    asked, before = taught
+    call = text.strip()[len(before) :].strip()
+    is_marked_answer = (reading.answer or "").strip() not in (text.strip(), call)
+    if reading.outcome == "final" and is_marked_answer:
+        return None
+    thought = reading.thought and reading.thought.partition(call)[0].strip()
+    guess = Reading("action", thought or before or None, [asked], reading.answer or text, tentative=True)
+    return ReadReply(reply.text, guess, [Action(asked.name, asked.input, asked_name=asked.name)])
 
 
 def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) -> bool:
@@ -82,14 +101,7 @@ def _read_parts(
 def _read_calls(calls: list[Part], text: str, reasoning: str, offered: Mapping[str, Any]) -> ReadReply:
     thought = reasoning or (grammar.bare_thought(text) if text else None)
     actions = [
-        Action(
-            call["name"],
-            call.get("arguments"),
-            call_id=call.get("id"),
-            native=True,
-            written=call.get(RAW_ARGUMENTS),
-            asked_name=call["name"],
-        )
+        native_action(call)
         for call in calls
         if not grammar.is_finish(call["name"]) or _is_incomplete(call, offered)
     ]

@@ -5,25 +5,29 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from opentelemetry.context import Context
 
+from turnspan._checks.permissions import Permissions
 from turnspan._faults import contained
 from turnspan._locks import RLock
 from turnspan._loop.budgets import Spending, note_unwrapped_tool
-from turnspan._loop.failures import outcome_of
+from turnspan._loop.failures import awaits_a_person, outcome_of, signal_of
 from turnspan._loop.machine import notes
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.inputs import Interruption
 from turnspan._loop.machine.run import Ending, RunState
 from turnspan._loop.machine.states import RunKind, RunPhase
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.outbox import Outbox
-from turnspan._loop.principal import Principal
+from turnspan._loop.principal import Owner, Principal
 from turnspan._loop.spans.run import write_run
 from turnspan._loop.spans.turn import write_turn
 from turnspan._loop.spans.writer import RunWriter
 from turnspan._loop.specs import AgentSpec
+from turnspan._model.entries import SpanData
 from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 
@@ -60,6 +64,15 @@ class RunListener(Protocol):
         """All of the run's spans have been handed on."""
 
 
+class OpeningCall(NamedTuple):
+    """A wrapped tool's call that belonged to no turn. The next request may show that it resumed one."""
+
+    action: Action
+    span: SpanData
+    permissions: Permissions
+    owner: Owner
+
+
 class NestedRuns:
     """The inferred runs that began inside a run or a tool call. Any thread may use it."""
 
@@ -70,7 +83,7 @@ class NestedRuns:
 
     def add(self, run: "Run") -> None:
         """Keep a run until it has ended."""
-        self._runs[run] = None
+        self._runs[run], run.is_nested = None, True
 
     def still_open(self) -> "list[Run]":
         """Those that have not ended, oldest first."""
@@ -103,7 +116,10 @@ class Run:
         self.outer = outer  # the OpenTelemetry context that it started in
         self.state, self.writer = state, writer
         self.id, self.settings, self.sanitizer = writer.run_id, writer.settings, writer.sanitizer
-        self.nested = NestedRuns()
+        self.nested, self.is_nested = NestedRuns(), parent is not None
+        self.loop_watch: object = None  # keeps alive the callback that ends a held run
+        self.opening_calls: list[OpeningCall] = []  # tools that ran before its first turn
+        self.conversation_key: str | None = None  # what another process would call its conversation
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
         self.llm_functions_called = 0  # such a call may be under way before its turn has opened
@@ -232,17 +248,31 @@ class Run:
             state.on_ending()
         was_streaming = any(stream.paused_at is None for stream in list(self.streams))
         self.end_streams()
-        interruption = self.interruption(error)
+        departure = Departure()
+        with contained("reading an agent's result"):
+            departure = self._departure(result, error)
+        interruption = None if departure.signals_success else self.interruption(error)
         with self.changing() as state:
             if self.ended:
                 return
-            now = time.time_ns()
-            ending = state.on_end(now, reason, result, error, interruption, was_streaming=was_streaming)
+            now, self.loop_watch, self.opening_calls = time.time_ns(), None, []
+            if awaits_a_person(result):
+                state.on_pause()
+            if self.conversation_key and (state.is_paused or (state.turn and state.turn.actions)):
+                self.writer.join_conversation(self.conversation_key)  # another run may take it up
+            ending = state.on_end(now, reason, departure, error, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
             self.write_later(partial(self._write_end, ending, now, result, error))
             self.write_later(partial(self._listener.run_written, self))
         self._listener.run_finished(self)
+
+    def _departure(self, result: Any, error: BaseException | None) -> Departure:
+        signal, turn = None if error is None else signal_of(error), self.state.turn
+        if type(result) is not str:  # it matters only if it may be what an action was given
+            is_compared = turn is not None and turn.actions and not awaits_a_person(result)
+            result = Snapshot(result).value if is_compared else None
+        return Departure(result, signals_success=signal is not None and signal.is_named_success)
 
     def _note_unchecked_answer(self, ending: Ending) -> None:
         checked, self._checked_turn = self._checked_turn, None

@@ -14,17 +14,20 @@ from turnspan._checks.schema import result_problem, schema_problem
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
+from turnspan._loop import scope
 from turnspan._loop.failed_results import looks_failed
-from turnspan._loop.failures import TOOL_ERROR, outcome_of
+from turnspan._loop.failures import TOOL_ERROR, outcome_of, signal_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import ToolEnd, ToolStart
+from turnspan._loop.machine.states import RunKind
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.principal import Principal
-from turnspan._loop.run import NestedRuns, Run
+from turnspan._loop.run import NestedRuns, OpeningCall, Run
 from turnspan._loop.spans.status import (
     exception_evidence,
     mark_failed,
     mark_raised,
+    unmark_raised,
     write_approval,
     write_refusal,
 )
@@ -34,6 +37,8 @@ from turnspan._model import evidence, mcp, names
 from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import readable_json
+
+_MOST_OPENING_CALLS = 8
 
 
 class ToolCall:
@@ -65,7 +70,7 @@ class ToolCall:
         self.admitted = False  # by its guards
         self.approved_by: list[Guard] = []
         self.nested = NestedRuns()
-        self.ended = False
+        self.ended, self._is_outermost = False, not isinstance(outer, OpenSpan)
         self._finishing = threading.Lock()  # taken once, by whoever ends the call, and never waited for
         with run.changing() as state:
             self.action = state.on_tool_start(turn, ToolStart(spec, asked, arguments, outer is None))
@@ -86,16 +91,19 @@ class ToolCall:
 
     def hands_over_to(self, spec: ToolSpec) -> bool:
         """Whether calling `spec` only carries this call on, as a dispatcher or an async twin does."""
-        return self.spec is not spec and not self.ended and self.name.casefold() == spec.name.casefold()
+        is_named = spec.name.casefold() in (self.name.casefold(), self.action.name.casefold())
+        return self.spec is not spec and not self.ended and is_named
 
     def adopt(self, spec: ToolSpec) -> None:
         """Take on what a tool declares. A dispatcher learns that only when it calls the tool."""
         earlier, self.spec = self.spec.requires, spec
+        self.aliases.add(spec.name)
         required = earlier if spec.requires is None else spec.requires.union(earlier or ())
         self.permissions = held = Permissions.of(required, permissions.granted(self.principal.grants))
         unneeded = sorted(excess for excess in held.excess if not wrapped_tools.any_requires(excess))
+        passes_it_on = spec.dispatcher or self.action.name.casefold() != spec.name.casefold()
         self._note(
-            notes.ToolDeclared(self.action, tuple(sorted(held.missing)), tuple(unneeded), spec.dispatcher)
+            notes.ToolDeclared(self.action, tuple(sorted(held.missing)), tuple(unneeded), passes_it_on)
         )
         if not self.guards:
             self.record_start()
@@ -195,8 +203,9 @@ class ToolCall:
                     "TimeoutError" if timed_out else sanitizer.name(error_type or type(error).__name__)
                 )
                 data.attributes[names.ERROR_TYPE] = end.error
-            elif outcome == "cancelled":
-                data.attributes[names.CALL_OUTCOME] = outcome
+                end.signal = signal_of(error) if outcome == "error" else None
+            elif outcome is not None:
+                data.attributes[names.CALL_OUTCOME], end.is_paused = outcome, outcome == "paused"
         self._end(end)
 
     def _end(self, end: ToolEnd) -> None:
@@ -215,7 +224,20 @@ class ToolCall:
             self._record_end(end)
         with self.run.changing() as state:
             state.on_tool_end(self.turn, self.action, end)
-            self.run.write_later(partial(self._write, end.at))
+            if end.signal is not None and self.turn is not None and not self.turn.closed:
+                # Only the turn's end shows whether the exception was a failure.
+                self.run.writer.spans_of(self.turn).undecided.append(partial(self._write, end.at))
+            else:
+                self.run.write_later(partial(self._write, end.at))
+        if self.turn is None and self._is_outermost:
+            self._keep_as_opening()
+
+    def _keep_as_opening(self) -> None:
+        call = OpeningCall(self.action, self.span.data, self.permissions, self.principal.owner)
+        if self.run.kind is RunKind.TOOL_ONLY:
+            scope.lone_calls.set((*scope.lone_calls.get()[1 - _MOST_OPENING_CALLS :], call))
+        elif not self.run.state.turn_count:
+            self.run.opening_calls = [*self.run.opening_calls[1 - _MOST_OPENING_CALLS :], call]
 
     def _describe(self) -> None:
         writer, data = self.run.writer, self.span.data
@@ -236,4 +258,6 @@ class ToolCall:
             publish_action(writer, self.turn, data, end.at, self.permissions)
 
     def _write(self, end: int) -> None:
+        if self.action.signal is not None and self.action.error is None:
+            unmark_raised(self.span.data)
         end_tool_span(self.run.writer, self.turn, self.action, self.span, end, self.permissions.verdict)

@@ -7,6 +7,7 @@ from functools import partial
 from opentelemetry.context import Context
 
 from turnspan._export.destinations import Destinations
+from turnspan._export.spans import new_id
 from turnspan._faults import contained
 from turnspan._loop.budgets import Spending, over_budget
 from turnspan._loop.inferred_runs import InferredRunIndex
@@ -87,14 +88,15 @@ class RunTracker:
         principal = principal.for_run(spec, general, spending, is_agent=kind is RunKind.WRAPPED)
         budget = partial(over_budget, principal.guards, spending, takes_over=takes_over)
         inherited = None if parent is None else parent.writer.identity.conversation_id
-        identity = RunIdentity(
-            kind, spec.name, principal.user_id, principal.conversation_id or inherited or conversation_id
-        )
+        known = principal.conversation_id or inherited or conversation_id
+        made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
+        identity = RunIdentity(kind, spec.name, principal.user_id, known or made_up, bool(known))
+        route = self._destinations.current()
         writer = RunWriter(
             settings,
             self.sanitizer.for_run(),
             self._hashes,
-            self._destinations.current(),
+            route,
             identity,
             None if parent is None else parent.writer,
             outer,
@@ -109,6 +111,7 @@ class RunTracker:
             settings.full_history,
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
+            may_wait=not route.is_applications,
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )

@@ -5,7 +5,7 @@ from turnspan._export.spans import OpenSpan
 from turnspan._loop.call_stack import running_functions
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.actions import Action, input_key
-from turnspan._loop.machine.prompts import system_text
+from turnspan._loop.machine.prompts import system_of
 from turnspan._loop.machine.requests import has_history, prompt_text, task_of
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
@@ -76,7 +76,7 @@ def _is_called_by(code: str, state: RunState, turn: Turn, request: Request, runn
         return False
     if any(name.casefold() in running for name in tools):
         return True
-    if system_text(request, request.messages()) == (prompts.current and prompts.current.raw):
+    if system_of(request) == (prompts.current and prompts.current.raw):
         return False  # the same agent, with its next task
     # A pipeline hands the answer itself to its next agent.
     answer = turn.facts.answer or ""

@@ -73,7 +73,9 @@ def tool_use_of(turn: SpanData, children: Sequence[SpanData]) -> ToolUse:
         for action, request in zip(actions[1:], requests[1:], strict=True):
             action.asked_input = _as_text(request.get("arguments"))
     calls = outermost_calls(children, turn)
-    waiting = [call for call in calls if call.span and call.span.parent_id == turn.span_id]
+    # A turn that resumes a conversation has no model call, and its tool may have begun before it was known.
+    resumes = not any(child.role == "chat" and child.parent_id == turn.span_id for child in children)
+    waiting = [call for call in calls if call.span and (resumes or call.span.parent_id == turn.span_id)]
     ids = dict(zip(actions, (request.get("id") for request in requests), strict=True))
     ids |= {call: call.span and call.span.attributes.get(names.TOOL_CALL_ID) for call in waiting}
     paired = _pair(actions, waiting, lambda each: ids[each] and (each.name, str(ids[each])))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from turnspan._model.call_paths import CallPath
 from turnspan._model.entries import Attributes
 from turnspan._model.values import model_fields
 
@@ -113,6 +114,7 @@ class Request:
     previous_response_id: str | None = None
     server_conversation: str | None = None
     keeps_tools: bool = False  # the server remembers the tools of the request that this one continues
+    path: CallPath = field(default_factory=CallPath)  # where in the program it was made
     _read: dict[int, tuple[Any, Message]] = field(default_factory=dict)
 
     def read(self, position: int) -> tuple[Any, Message]:

@@ -2,13 +2,17 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from turnspan._loop.call_stack import running_functions
+from turnspan._loop.failures import Signal
 from turnspan._loop.specs import ToolSpec, wrapped_tools
 from turnspan._model.facts import ActionFacts
+from turnspan._model.records import RAW_ARGUMENTS, Part
 from turnspan._text.sanitizer import WITHHELD
 
+_LONGEST_SEARCHED = 4096
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
@@ -26,6 +30,8 @@ class Action(ActionFacts):
     shown: str | None = None  # what the model was sent, if the observation is known another way
     answered: bool = False  # the loop ran it, though its result may not be told from the others'
     approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
+    is_paused: bool = False  # its tool stopped to wait for a person, and may be called again
+    signal: Signal | None = None  # its tool raised an exception that may only end the loop
     inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it
     inferred_end: int = 0
 
@@ -46,15 +52,31 @@ class Action(ActionFacts):
             self.shown = text
 
 
+def native_action(call: Part) -> Action:
+    """The action that one of the API's own tool calls asks for."""
+    name, written = call["name"], call.get(RAW_ARGUMENTS)
+    return Action(
+        name, call.get("arguments"), call_id=call.get("id"), native=True, written=written, asked_name=name
+    )
+
+
 def input_key(value: Any) -> frozenset[str]:
     """A key that is equal for `search[x]`, `{"query": "x"}` and `search("x")`."""
     values = value.values() if type(value) is dict else value if type(value) is list else [value]
     return frozenset([item if type(item) is str else repr(item) for item in values if item is not None])
 
 
+def is_named_in(action: Action, arguments: Any) -> bool:
+    """Whether a call's arguments name the action, as those of a function that runs every tool do."""
+    if action.asked_name is None:
+        return False
+    said = re.compile(rf"""(?:^|["']){re.escape(action.asked_name)}(?:$|["'(\[: ])""", re.IGNORECASE)
+    return any(said.search(value, 0, _LONGEST_SEARCHED) for value in input_key(arguments))
+
+
 def action_for(actions: list[Action], name: str, arguments: Any) -> Action | None:
     """Find the action that a call of a wrapped tool answers: by name and arguments, then by name."""
-    waiting = [action for action in actions if not action.ran]
+    waiting = [action for action in actions if not action.ran or action.is_paused]
     folded = name.casefold()
     named = [action for action in waiting if action.name.casefold() == folded]
     if len(named) == 1:
@@ -70,4 +92,7 @@ def action_for(actions: list[Action], name: str, arguments: Any) -> Action | Non
         running = running_functions()
         others = [action for action in others if action.name.casefold() not in running]
     alike = (action for action in others if input_key(action.input) == key)
-    return next(alike, None) or next((action for action in others if not action.native), None)
+    passed_on = (action for action in others if is_named_in(action, arguments))
+    added_to = (action for action in others if frozenset() < input_key(action.input) < key)
+    written = (action for action in others if not action.native)
+    return next(chain(alike, passed_on, added_to, written), None)

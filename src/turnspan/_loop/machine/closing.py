@@ -1,11 +1,15 @@
 """Closing a turn: settling its outcome and its actions, now that nothing more will be learnt."""
 
+from turnspan import _grammar as grammar
 from turnspan._loop.failed_results import looks_failed, says_no_such_tool
 from turnspan._loop.failures import TOOL_ERROR
 from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.endings import Departure, closing_action
 from turnspan._loop.machine.prompts import PromptState
+from turnspan._loop.machine.quotations import LONGEST_QUOTED
 from turnspan._loop.machine.states import ReadAs, Standing
 from turnspan._loop.machine.style import LoopStyle
+from turnspan._loop.machine.trail import Trail
 from turnspan._loop.machine.transitions import take_as_answer
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.specs import wrapped_tools
@@ -14,18 +18,22 @@ from turnspan._text.messages import TURN_KINDS
 _MOST_TOOLS_SOUGHT = 64
 
 
-def settle_outcome(turn: Turn, style: LoopStyle, *, is_last: bool, returned: str | None) -> None:
-    """Decide what the turn was. `returned` is the text that the agent returned after it, if any."""
-    facts = turn.facts
-    was_returned = returned is not None and returned.strip() == (facts.answer or "").strip()
+def settle_outcome(
+    turn: Turn, style: LoopStyle, prompts: PromptState, trail: Trail, departure: Departure | None
+) -> None:
+    """Decide what the turn was. There is a `departure` only if it is the run's last."""
+    facts, is_last = turn.facts, departure is not None
+    returned = None if departure is None else departure.text
+    was_returned = returned is not None and returned == (facts.answer or "").strip()
     if turn.is_cut_off:
         _settle_cut_off(turn)
     else:
-        _settle_unconfirmed(turn, style, was_returned=was_returned)
+        _settle_unconfirmed(turn, style, trail, was_returned=was_returned)
     if turn.paused_thoughts:
         facts.thought = "\n".join(filter(None, [*turn.paused_thoughts, facts.thought]))
     has_run_a_tool = any(action.ran for action in turn.actions)
-    if has_run_a_tool and facts.outcome == "final" and is_last and (was_returned or not turn.is_prose):
+    is_answer = was_returned or not turn.is_prose or (departure is not None and departure.is_unseen)
+    if has_run_a_tool and facts.outcome == "final" and is_last and is_answer:
         turn.actions.clear()  # the tool stored or sent the answer
     elif has_run_a_tool:
         style.runs_wrapped_tools = True
@@ -33,12 +41,39 @@ def settle_outcome(turn: Turn, style: LoopStyle, *, is_last: bool, returned: str
     if turn.read_as is ReadAs.SELF_ENDING_CODE and is_last and turn.actions and turn.interruption is None:
         turn.standing = Standing.GOES_ON if any(a.error for a in turn.actions) else Standing.ANSWERED
     _prefer_what_was_stated(turn, has_run_a_tool=has_run_a_tool)
+    if departure is not None and facts.outcome == "action" and not (turn.interruption or turn.refusal):
+        _settle_last_action(turn, style, prompts, trail, departure)
     if not turn.answered:
+        turn.is_uncertain |= any(map(_is_only_read, turn.actions)) and not any(
+            a.answered for a in turn.actions
+        )
         turn.standing, facts.answer = Standing.GOES_ON, None
     if turn.refusal is not None:
         facts.outcome = "blocked"
     elif turn.interruption is not None:
         facts.outcome = turn.interruption.outcome
+    elif any(action.is_paused for action in turn.actions):
+        facts.outcome = "paused"
+
+
+def _is_only_read(action: Action) -> bool:
+    """Whether the action was read out of text, and the loop has shown no sign of running it."""
+    is_confirmed = action.ran or action.inferred_start or action.observation is not None
+    return not (action.native or is_confirmed) and action.asked_name is not None
+
+
+def _settle_last_action(
+    turn: Turn, style: LoopStyle, prompts: PromptState, trail: Trail, departure: Departure
+) -> None:
+    """A loop that stopped after an action had finished, if that action is how it ends."""
+    if turn.answered:
+        return
+    if (action := closing_action(turn, prompts, trail, style, departure)) is not None:
+        turn.standing, turn.facts.answer = Standing.ANSWERED, grammar.closing_answer(action.input)
+        if action.signal is not None:
+            action.error = None
+    elif trail.side_reply and trail.side_reply.strip() == (departure.text or "")[:LONGEST_QUOTED]:
+        turn.standing, turn.facts.answer = Standing.ANSWERED, None  # another prompt worded the answer
 
 
 def _settle_cut_off(turn: Turn) -> None:
@@ -56,12 +91,20 @@ def _settle_cut_off(turn: Turn) -> None:
         turn.facts.outcome = "action"
 
 
-def _settle_unconfirmed(turn: Turn, style: LoopStyle, *, was_returned: bool) -> None:
+def _settle_unconfirmed(turn: Turn, style: LoopStyle, trail: Trail, *, was_returned: bool) -> None:
     """A reply that may have been the answer was one, if the loop did nothing more with it."""
     facts, is_prose = turn.facts, turn.read_as is ReadAs.MAYBE_ANSWER
     # A loop that rejects prose did not accept this one either, but ran out of turns.
     is_open = turn.unconfirmed and not (is_prose and style.rejects_prose)
+    # Nor is code the answer of a loop that has run the like before.
+    is_habit = (
+        turn.read_as is ReadAs.MAYBE_ACTION and turn.actions[0].name in trail.answered_tools
+        if turn.actions
+        else False
+    )
+    is_open = is_open and (was_returned or not is_habit or turn.actions[0].name == "submit")
     if is_open and facts.answer is not None and not any(a.inferred_start for a in turn.actions):
+        turn.is_uncertain = not (was_returned or turn.read_as is ReadAs.SELF_ENDING_CODE)
         thought = facts.thought if is_prose or facts.answer != turn.reply_text.strip() else None
         take_as_answer(turn)
         facts.thought = thought
@@ -116,7 +159,7 @@ def _is_invented(turn: Turn, action: Action, style: LoopStyle, prompts: PromptSt
     """Whether no such tool exists. With none on offer, only the loop or the wrapped tools can tell."""
     if action.observation is not None and says_no_such_tool(action.observation):
         return True
-    if action.ran or turn.stated_actions:
+    if action.ran or turn.stated_actions or turn.answered:
         return False
     return style.runs_wrapped_tools or any(map(prompts.mentions, wrapped_tools.names()[:_MOST_TOOLS_SOUGHT]))
 

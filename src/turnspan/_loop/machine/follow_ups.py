@@ -1,22 +1,37 @@
-"""Telling a person's next question from the loop's next step."""
+"""Telling the loop's next request from a person's next question, and from other work."""
 
 from turnspan import _grammar as grammar
+from turnspan._loop.machine import side_calls
+from turnspan._loop.machine.actions import input_key
 from turnspan._loop.machine.history import insertion
 from turnspan._loop.machine.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
-from turnspan._loop.machine.requests import has_history
+from turnspan._loop.machine.prompts import system_of
+from turnspan._loop.machine.quotations import share_quoted
+from turnspan._loop.machine.requests import has_history, prompt_text, task_of
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
+from turnspan._loop.machine.trail import asked_in
+from turnspan._loop.machine.turn import Turn
+from turnspan._loop.machine.verdicts import is_next_stage
 from turnspan._model.records import Request, text_of
+
+_MOST_READ = 16  # messages at the start of a request, where a loop that compacts keeps its task
 
 
 def is_follow_up(state: RunState, request: Request) -> bool:
     """Whether the run's last reply may have been an answer, and it is a person who follows it."""
     turn, messages = state.turn, state.history.messages
-    if turn is None or not (request.items and turn.may_have_ended_run) or turn.read_as is ReadAs.FRAGMENT:
+    if turn is None or not request.items or state.verdict_on(request) is not None:
+        return False
+    if state.has_answered:
+        return True
+    if not turn.may_have_ended_run or turn.read_as is ReadAs.FRAGMENT:
         return False
     last = request.message(len(request.items) - 1)
     if last["role"] != "user":
         return False
+    if state.trail.side_role == "user" and state.trail.side_reply.strip() == text_of(last).strip():
+        return True
     if turn.read_as is ReadAs.CUT_OFF and asks_for_the_rest(text_of(last)):
         return False
     if not has_history(request):
@@ -30,3 +45,51 @@ def is_follow_up(state: RunState, request: Request) -> bool:
 def _grew_by_a_question(before: str, after: str, reply: str) -> bool:
     added = insertion(before, after)[1].replace(reply.strip(), "", 1).strip()
     return bool(added) and not (grammar.has_labels(added) or sends_back(added))
+
+
+def carries_on(state: RunState, request: Request) -> bool:
+    """Whether a request that extends no run's history is this run's next all the same.
+
+    It must come from the live call that made the run's other requests, and hold something of the run.
+    """
+    turn, trail = state.turn, state.trail
+    if state.work_under_way or not trail.shares_a_call(request):
+        return False
+    if turn is None:
+        is_reply_used = bool(trail.side_reply) and trail.side_reply.strip() in prompt_text(request)
+        return not state.turn_count and (is_reply_used or side_calls.opens_as_simulated_user(request))
+    if not turn.replied or turn.explicit:
+        return False
+    if state.verdict_on(request) is not None:
+        return True
+    if trail.is_staged:
+        return not (state.has_answered and has_history(request)) and is_next_stage(
+            turn.reply_text, request, state.history, state.prompts, trail
+        )
+    return not state.has_answered and _is_rebuilt(state, turn, request)
+
+
+def _is_rebuilt(state: RunState, turn: Turn, request: Request) -> bool:
+    """Whether the loop has replaced its history in mid-task, as with a summary."""
+    trail, asked = state.trail, asked_in(request)
+    if not request.path.has_site_of(trail.path) or asked == trail.opening:
+        return False  # the same opening again is another try, or another person's
+    start = [text_of(request.message(at)) for at in range(min(len(request.items), _MOST_READ))]
+    text = "\n".join([system_of(request), *start, task_of(request)])
+    if share_quoted(trail.side_reply, text):
+        return True
+    if turn.may_have_ended_run and not (turn.actions and state.style.runs_code):
+        return False
+    before = "\n".join([state.prompts.system, *map(text_of, state.history.messages[-4:])])
+    if turn.actions:
+        said = [turn.actions[0].name, *input_key(turn.actions[0].input)]
+        if len(said) > 1 and all(text.count(piece) > before.count(piece) for piece in said):
+            return True
+    keeps_task = bool(trail.opening) and all(_has_whole(text, opening) for opening in trail.opening)
+    return trail.requests > 1 and keeps_task
+
+
+def _has_whole(text: str, task: str) -> bool:
+    """Whether the text has the task, and not just a longer one: `order 12` does not have `order 1`."""
+    after = text.partition(task)[2] if task in text else None
+    return after is not None and not (task[-1].isalnum() and after[:1].isalnum())

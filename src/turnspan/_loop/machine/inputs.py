@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._grammar import Reading
+from turnspan._loop.failures import Signal
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.specs import ToolSpec
@@ -22,7 +23,7 @@ class Failure(NamedTuple):
 class Interruption(NamedTuple):
     """An exception that left a turn or a run, and was not mere control flow."""
 
-    outcome: str  # error, cancelled or blocked
+    outcome: str  # error, cancelled, blocked or paused
     error: BaseException
     message: str | None = None
 
@@ -50,6 +51,7 @@ class CallEnd:
 
     at: int
     reply: ReadReply | None = None  # None if it failed, or was a side call
+    side_reply: str = ""  # what a side call said
     is_partial: bool = False  # the program left the stream before its end
     outcome: str | None = None  # error, cancelled or blocked
     failure: Failure | None = None
@@ -76,4 +78,6 @@ class ToolEnd:
     error: str | None = None
     bad_arguments: str | None = None
     bad_result: str | None = None
+    is_paused: bool = False
+    signal: Signal | None = None
     permissions: Permissions = field(default=UNKNOWN)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from turnspan._checks.permissions import Permissions
 from turnspan._errors import Blocked
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.inputs import Spent
@@ -75,6 +76,12 @@ class ToolDeclared(NamedTuple):
     is_dispatcher: bool
 
 
+class EarlierTool(NamedTuple):
+    """A tool ran for the turn before the turn was known."""
+
+    permissions: Permissions
+
+
 class WorkInside(NamedTuple):
     """A model call or a run was made by this action's unwrapped tool."""
 
@@ -92,5 +99,6 @@ Note = (
     | UnseenCall
     | ToolRefused
     | ToolDeclared
+    | EarlierTool
     | WorkInside
 )

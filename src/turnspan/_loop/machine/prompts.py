@@ -1,9 +1,10 @@
 """The prompt and the tools that a run's requests carry."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from turnspan import _grammar as grammar
 from turnspan._loop.machine.history import Delta
 from turnspan._model.records import ADDED_TOOLS, Message, Request, frozen, text_of
 
@@ -39,12 +40,17 @@ class Prompt(NamedTuple):
 class ToolDefinitions:
     """The tools on offer in a request."""
 
-    __slots__ = ("__weakref__", "definitions", "schemas", "wire")
+    __slots__ = ("__weakref__", "closing", "definitions", "schemas", "wire")
 
     def __init__(self, request: Request) -> None:
         self.wire: list[Any] = frozen(list(request.tools))
         self.definitions = [request.convert_tool(tool) for tool in self.wire if type(tool) is dict]
         self.schemas: dict[str, Any] = {tool["name"]: tool.get("parameters") for tool in self.definitions}
+        self.closing = frozenset(  # those by which the model ends the loop
+            tool["name"]
+            for tool in self.definitions
+            if grammar.is_closing_tool(str(tool["name"]), str(tool.get("description") or ""))
+        )
 
 
 class ToolLists:
@@ -66,7 +72,7 @@ class ToolLists:
         return tools
 
 
-def system_text(request: Request, messages: Sequence[Message]) -> str:
+def system_text(request: Request, messages: Iterable[Message]) -> str:
     """The request's instructions and its leading system messages, as one text."""
     texts = [request.instructions] if request.instructions else []
     for message in messages:
@@ -74,6 +80,11 @@ def system_text(request: Request, messages: Sequence[Message]) -> str:
             break
         texts.append(text_of(message))
     return "\n".join(texts)
+
+
+def system_of(request: Request) -> str:
+    """As `system_text`, for a request of which nothing more may have to be read."""
+    return system_text(request, map(request.message, range(len(request.items))))
 
 
 def tools_added_by(message: Message) -> dict[str, Any]:
@@ -95,6 +106,11 @@ class PromptState:
         self._tool_lists = tool_lists
         self._opening = ""
         self._mentions: dict[str, bool] = {}
+
+    @property
+    def teaching(self) -> str:
+        """The texts that may show the model how to act: the system's, and the opening message."""
+        return f"{self.system}\n{self._opening}"
 
     def tools_in(self, request: Request) -> ToolDefinitions | None:
         """The tools that a request offers."""

@@ -2,26 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from turnspan import _grammar as grammar
 from turnspan._checks.flags import Checker
 from turnspan._errors import Blocked
 from turnspan._faults import contained
-from turnspan._loop.machine import closing, notes, transitions
+from turnspan._loop.machine import closing, notes, side_calls, transitions
 from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.history import Delta, History
 from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
 from turnspan._loop.machine.options import RunOptions
-from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions, system_text
+from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions, system_of
+from turnspan._loop.machine.quotations import LONGEST_QUOTED
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request
 from turnspan._loop.machine.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
 from turnspan._loop.machine.style import LoopStyle, tool_choice_of
 from turnspan._loop.machine.totals import Totals
+from turnspan._loop.machine.trail import Trail
 from turnspan._loop.machine.turn import Turn
+from turnspan._loop.machine.verdicts import Verdict, verdict_on
 from turnspan._model.records import Request, text_of
-
-_MOST_SIDE_REQUESTS = 4
 
 
 @dataclass(slots=True, frozen=True)
@@ -63,6 +65,8 @@ class RunState:
         self.history = History()
         self.prompts = PromptState(options.template, options.tool_lists)
         self.style = LoopStyle()
+        self.trail = Trail()
+        self.is_paused = False  # the program has stopped to wait for a person
         self.totals = Totals()
         self._checker = Checker(options.flags)
         self._agent_state: str | None = None
@@ -81,6 +85,23 @@ class RunState:
         """Whether the loop's next request can still join the run."""
         return self.phase in (RunPhase.OPEN, RunPhase.RETURNED)
 
+    @property
+    def has_answered(self) -> bool:
+        """Whether this is an inferred run that is over, unless its loop goes straight on."""
+        turn = self.turn
+        return self.options.kind is RunKind.INFERRED and turn is not None and turn.answered
+
+    def verdict_on(self, request: Request) -> Verdict | None:
+        """What the request shows the open turn's reply to have been, if not the answer it looked like."""
+        turn = self.turn
+        return None if turn is None else verdict_on(turn, request, self.history, self.prompts, self.trail)
+
+    def is_side_call(self, request: Request) -> bool:
+        """Whether the request stands beside the loop, as a simulated user's or a critic's does."""
+        if (turn := self.turn) is None:
+            return not self.turn_count and side_calls.opens_as_simulated_user(request)
+        return side_calls.is_side_call(turn, request, self.history, self.prompts, self.trail)
+
     def turn_for(self, marked: Turn | None) -> Turn | None:
         """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
         return marked if marked is not None and not marked.closed else self.turn
@@ -98,11 +119,10 @@ class RunState:
             self._extra_calls += 1
             return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
         is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
-        if turn is not None and is_fresh:
-            turn.side_requests += 1
-            awaits_results = turn.actions and not turn.explicit and turn.side_requests <= _MOST_SIDE_REQUESTS
-            if awaits_results and not looks_like_agent_request(request):
-                return self.on_side_request(request, turn)  # such as to summarise a result
+        awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
+        if (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request):
+            if turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN:
+                return self._beside_loop(request, turn)
         return self._placed(self._advance(request, turn, now, is_fresh=is_fresh), request)
 
     def on_side_request(self, request: Request, turn: Turn | None) -> Placement:
@@ -110,6 +130,23 @@ class RunState:
         if (refusal := self._refusal(0)) is not None:
             raise refusal
         return self._placed(self._whole(CallRole.SIDE, turn, request), request)
+
+    def _beside_loop(self, request: Request, turn: Turn | None) -> Placement:
+        placement = self.on_side_request(request, turn)
+        self.trail.side_role = side_calls.role_of(request)
+        if turn is not None:
+            turn.side_requests += 1
+        return placement
+
+    def on_resume(self, actions: list[Action], at: int) -> Turn:
+        """The run opens by carrying out actions that the model asked an earlier run for."""
+        turn = self._open_turn(at, explicit=False)
+        transitions.on_resume(turn, actions)
+        return turn
+
+    def on_pause(self) -> None:
+        """The program stops to wait for a person."""
+        self.is_paused = True
 
     def on_reply(self, placement: Placement, end: CallEnd) -> None:
         """A model call has ended, with a reply or without."""
@@ -120,6 +157,7 @@ class RunState:
             if turn is not None:
                 turn.totals.on_call(end.spent)
         if turn is None or placement.role is CallRole.SIDE:
+            self.trail.side_reply = end.side_reply[:LONGEST_QUOTED] or self.trail.side_reply
             return
         turn.calls_in_flight -= 1
         if end.reply is not None and not turn.closed:
@@ -138,6 +176,7 @@ class RunState:
     def on_tool_start(self, turn: Turn | None, tool: ToolStart) -> Action:
         """A wrapped tool is called. Returns the action that it carries out."""
         action = transitions.on_tool(turn, tool)
+        self.is_paused = False
         self.work_under_way += 1
         return action
 
@@ -147,6 +186,7 @@ class RunState:
         if end.observation is not None:
             action.observation = end.observation
         action.result, action.seconds, action.error = end.result, end.seconds, end.error or action.error
+        action.is_paused, action.signal = end.is_paused, end.signal
         action.bad_arguments, action.bad_result = action.bad_arguments or end.bad_arguments, end.bad_result
         if turn is not None:
             turn.permissions = turn.permissions.joined(end.permissions)
@@ -193,7 +233,7 @@ class RunState:
         self._close_sealed(now)
         self._seal(turn, now)
         if not turn.replied or turn.answered or self.phase is RunPhase.ENDED:
-            self._close_sealed(now, is_last=turn.answered)
+            self._close_sealed(now, Departure() if turn.answered else None)
 
     def on_return_of_stream(self) -> None:
         """The agent has returned, and has handed its caller a stream that keeps the run open."""
@@ -211,6 +251,7 @@ class RunState:
         If its prompt `is_growing`, the text that it may grow from is kept.
         """
         self.history.shrink(keeps_latest=is_growing)
+        self.trail.opening = []
         shortened = {prompt: prompt.shortened(digest) for prompt, digest in prompt_hashes.items()}
         self.prompts.shrink(shortened)
         if self.turn is not None and self.turn.prompt in shortened:
@@ -224,7 +265,7 @@ class RunState:
         self,
         now: int,
         reason: str = "returned",
-        result: Any = None,
+        departure: Departure | None = None,
         error: BaseException | None = None,
         interruption: Interruption | None = None,
         *,
@@ -233,25 +274,31 @@ class RunState:
         """The run ends, and its turns close. An `error` with no `interruption` was only control flow."""
         self.phase = RunPhase.ENDED
         turn, last = self.turn, self.last_turn
-        self._close_sealed(now, is_last=turn is None)
+        departure = (departure or Departure())._replace(is_unseen=self.is_inferred)
+        self._close_sealed(now, departure if turn is None else None)
         if turn is not None:
+            for action in turn.pending() if self.is_paused else ():
+                action.is_paused = True
             if interruption is not None and (interruption.outcome == "blocked" or not turn.answered):
                 self._interrupt(turn, interruption)
             turn.state_after = turn.state_after or self._agent_state
-            self._close(turn, now, is_last=True, returned=result if type(result) is str else None)
+            self._close(turn, now, departure)
         self.history, self.turn, self.last_turn = History(), None, None
         # A caller that has its answer may read no further.
         stopped_reading = isinstance(error, GeneratorExit) and last is not None and last.answered
         if interruption is not None and not stopped_reading:
             outcome = interruption.outcome
         else:
-            outcome = _outcome(last, returned=reason == "returned" and not self.is_inferred and error is None)
+            returned = reason == "returned" and not self.is_inferred
+            returned = returned and (error is None or departure.signals_success)
+            outcome = _outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
+            outcome = "paused" if self.is_paused and outcome in ("final", "unfinished") else outcome
         if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
             outcome = "unfinished"  # its caller never had the whole answer
         if not self.is_inferred:
             return Ending(now, outcome, reason, last)
         # Any wait was only to be sure that the run was over.
-        reason = "returned" if outcome in ("final", "incomplete") else reason
+        reason = "returned" if outcome in ("final", "incomplete", "paused") else reason
         return Ending(self._last_turn_end or now, outcome, reason, last)
 
     def _is_another_conversation(self, request: Request) -> bool:
@@ -259,18 +306,26 @@ class RunState:
         system = self.prompts.system
         if not system or has_history(request) or self.history.resembles(request):
             return False
-        return not system_text(request, request.messages()).startswith(system[: len(system) // 2])
+        return not system_of(request).startswith(system[: len(system) // 2])
 
     def _advance(self, request: Request, turn: Turn | None, now: int, *, is_fresh: bool) -> Placement:
         """Take the loop's next request: it ends the turn before it, unless it only continues that."""
         history, prompts, style = self.history, self.prompts, self.style
+        verdict = None
+        with contained("reading a request"):
+            verdict = self.verdict_on(request)
+        if turn is not None and verdict is Verdict.QUOTED:
+            self.trail.on_stage(turn.reply_text)
+        self.trail.on_request(request)
+        self.is_paused = False
         delta = history.advance(request)
         is_text_loop = history.messages and not (turn and any(action.native for action in turn.actions))
         style.cue = grammar.read_cue(text_of(history.messages[-1])) if is_text_loop else None
         earlier = self._sealed[-1] if self._sealed else turn
         follows_action = earlier is not None and earlier.replied and not earlier.answered
-        turn = self._observe_then_open(turn, delta, now, is_fresh=is_fresh)
+        turn = self._observe_then_open(turn, delta, now, verdict, is_fresh=is_fresh)
         is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
+        is_next_task = is_next_task or verdict is Verdict.QUOTED
         turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
         known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
         prompts.on_request(request, history.messages, delta, self.turn_count)
@@ -301,14 +356,16 @@ class RunState:
             turn.model = request.model or turn.model
         return placement
 
-    def _observe_then_open(self, turn: Turn | None, delta: Delta, now: int, *, is_fresh: bool) -> Turn:
+    def _observe_then_open(
+        self, turn: Turn | None, delta: Delta, now: int, verdict: Verdict | None, *, is_fresh: bool
+    ) -> Turn:
         continues = False
         was_paused = turn is not None and turn.read_as is ReadAs.PAUSED
         with contained("reading observations"):
             if self._sealed:
                 transitions.on_next_request(self._sealed[-1], delta, self.style, is_fresh=False)
             elif turn is not None and (turn.replied or turn.actions):
-                continues = transitions.on_next_request(turn, delta, self.style, is_fresh=is_fresh)
+                continues = transitions.on_next_request(turn, delta, self.style, verdict, is_fresh=is_fresh)
         self._close_sealed(now)
         self._extra_calls += continues and was_paused
         if turn is not None and (turn.explicit or continues or not (turn.replied or turn.actions)):
@@ -336,7 +393,7 @@ class RunState:
             if explicit and previous.replied:
                 self._seal(previous, now)
             else:
-                self._close(previous, now, is_last=False)
+                self._close(previous, now, None)
         self.turn_count += 1
         self.turn = self.last_turn = turn = Turn(self.turn_count, now, self.prompts, explicit=explicit)
         turn.state_before = self._agent_state
@@ -354,21 +411,24 @@ class RunState:
         turn.phase, turn.end = TurnPhase.SEALED, now
         self._sealed.append(turn)
 
-    def _close_sealed(self, now: int, *, is_last: bool = False) -> None:
+    def _close_sealed(self, now: int, departure: Departure | None = None) -> None:
         while self._sealed:
-            self._close(self._sealed.pop(0), now, is_last=is_last)
+            self._close(self._sealed.pop(0), now, departure)
 
-    def _close(self, turn: Turn, now: int, *, is_last: bool, returned: str | None = None) -> None:
+    def _close(self, turn: Turn, now: int, departure: Departure | None) -> None:
+        """Close a turn. There is a `departure` only if it is the run's last."""
         if turn.closed:
             return
         turn.phase, end = TurnPhase.CLOSED, turn.end or now
         turn.prompt = turn.prompt or self.prompts.current
         with contained("ending a turn"):
-            closing.settle_outcome(turn, self.style, is_last=is_last, returned=returned)
+            closing.settle_outcome(turn, self.style, self.prompts, self.trail, departure)
             closing.settle_actions(turn, end, self.style, self.prompts, self.options.content)
-            if not turn.explicit and (turn.answered or (is_last and self.is_inferred)):
+            if not turn.explicit and (turn.answered or (departure is not None and self.is_inferred)):
                 # Waiting for the user's next question, or for a timeout, is no part of the turn.
                 end = max(turn.replied_at, turn.last_child_end)
+            for action in turn.actions:
+                self.trail.on_answered(action.name)
             turn.flags = self._checker.check(turn.facts)
         self._last_turn_end = turn.end = max(end, turn.start)
         self._closed.append(turn)
@@ -378,7 +438,7 @@ def _outcome(last: Turn | None, *, returned: bool) -> str:
     """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
     if last is None or last.facts.outcome is None:
         return "final" if returned else "unfinished"
-    if last.facts.outcome in ("error", "cancelled", "incomplete"):
+    if last.facts.outcome in ("error", "cancelled", "incomplete", "paused"):
         return last.facts.outcome
     if last.facts.outcome == "blocked" and (not last.actions or not returned):
         return "blocked"

@@ -1,14 +1,20 @@
 """How an open turn changes: on a reply, a tool, the next request, or a note."""
 
+from typing import Any
+
 from turnspan import _grammar as grammar
 from turnspan._loop.machine import notes, observations
-from turnspan._loop.machine.actions import Action, action_for
+from turnspan._loop.machine.actions import Action, action_for, input_key, is_named_in
 from turnspan._loop.machine.history import Delta
 from turnspan._loop.machine.inputs import ReadReply, ToolStart
 from turnspan._loop.machine.options import RunOptions
+from turnspan._loop.machine.quotations import after_quotation
 from turnspan._loop.machine.states import ReadAs, Standing, TurnPhase
 from turnspan._loop.machine.style import LoopStyle
 from turnspan._loop.machine.turn import Turn
+from turnspan._loop.machine.verdicts import Verdict
+from turnspan._loop.specs import IN_CODE
+from turnspan._model.records import text_of
 
 
 def on_reply(
@@ -76,6 +82,12 @@ def _add_actions(turn: Turn, asked: list[Action]) -> None:
     turn.actions += asked
 
 
+def on_resume(turn: Turn, actions: list[Action]) -> None:
+    """Give a turn the actions of a reply that an earlier run had."""
+    turn.phase, turn.read_as, turn.facts.outcome = TurnPhase.REPLIED, ReadAs.ACTION, "action"
+    turn.actions += actions
+
+
 def _may_go_on_after_prose(turn: Turn, style: LoopStyle, options: RunOptions) -> bool:
     """Whether the loop wants its answers marked, or asked for a thought alone."""
     prompt, tools = turn.prompt, turn.tools
@@ -97,19 +109,36 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
             turn.actions.append(action := Action(name, arguments))
         _confirm(turn)
     action = action or Action(name, arguments)
-    action.ran, action.tool, action.name = True, call.tool, name
-    if not call.tool.dispatcher:
+    is_other_name = action.asked_name is not None and action.name.casefold() != name.casefold()
+    passes_it_on = is_other_name and is_named_in(action, arguments)
+    # A target is the operator's choice of what to wrap, and says nothing of what the action is called.
+    keeps_name = passes_it_on or (action.asked_name is not None and call.tool.origin != IN_CODE)
+    action.ran, action.is_paused, action.tool = True, False, call.tool
+    action.name = action.name if keeps_name else name
+    if passes_it_on or (keeps_name and is_other_name):
+        action.known = action.known if action.native else action.known or None
+    elif not call.tool.dispatcher:
         action.known = True
     elif turn is not None:
         action.known = turn.knows(name)
-    if action.input != arguments and not (action.native and arguments == {}):
-        is_sole_argument = type(arguments) is dict and list(arguments.values()) == [action.input]
+    if not (passes_it_on or _has_models_input(action, arguments)):
         # What really ran overrides what was parsed.
-        if not is_sole_argument and (action.input is not None or arguments):
-            if turn is not None and action.asked_name is not None:
-                action.bad_arguments = action.bad_arguments or turn.argument_problem(action)
-            action.input, action.written = arguments, None
+        if turn is not None and action.asked_name is not None:
+            action.bad_arguments = action.bad_arguments or turn.argument_problem(action)
+        action.input, action.written = arguments, None
     return action
+
+
+def _has_models_input(action: Action, arguments: Any) -> bool:
+    """Whether the tool got all that the model gave, whatever the loop has added."""
+    given = action.input
+    if given == arguments or (action.native and arguments == {}):
+        return True
+    if given is None or type(arguments) is not dict:
+        return given is None and not arguments
+    if type(given) is dict and given.keys() <= arguments.keys():
+        return all(arguments[key] == value for key, value in given.items())
+    return given in arguments.values() or (type(given) is dict and input_key(given) < input_key(arguments))
 
 
 def _confirm(turn: Turn) -> None:
@@ -118,7 +147,9 @@ def _confirm(turn: Turn) -> None:
         turn.standing = Standing.GOES_ON
 
 
-def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: bool) -> bool:
+def on_next_request(
+    turn: Turn, delta: Delta, style: LoopStyle, verdict: Verdict | None = None, *, is_fresh: bool
+) -> bool:
     """Read what the loop's next request says of the turn. True if it only asks for the rest of the reply.
 
     `is_fresh` says that the request begins another conversation.
@@ -136,6 +167,11 @@ def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: boo
         return False
     if turn.is_cut_off and any(action.native for action in actions):
         return False
+    # Prose where a thought was asked for may still be continued by the next call.
+    is_continued = verdict is Verdict.PASSED and turn.read_as is ReadAs.MAYBE_ANSWER
+    if verdict is not None and not is_continued and not any(a.ran or a.inferred_start for a in actions):
+        _overrule(turn, delta, style, verdict)
+        return False
     if is_fresh and not actions and (turn.answered or turn.read_as is ReadAs.MAYBE_ANSWER):
         return False  # a critic may quote the answer, but is not sending it back
     found, marked = observations.text_observations(delta, turn.reply_text, acted=bool(actions))
@@ -144,7 +180,9 @@ def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: boo
     if not actions:
         if was_unconfirmed:
             return _after_unclear_reply(turn, delta, style, found, marked=marked)
-        _after_clear_reply(turn, found, marked=marked)
+        if found and (turn.facts.outcome == "unparsed" or (marked and turn.answered and turn.is_prose)):
+            turn.facts.outcome, turn.facts.answer, turn.standing = "unparsed", None, Standing.GOES_ON
+            turn.complaint = "\n".join(found)
         return False
     if was_unconfirmed:
         if not (marked or style.runs_code) and (not found or observations.is_person_speaking(found[0])):
@@ -153,6 +191,29 @@ def on_next_request(turn: Turn, delta: Delta, style: LoopStyle, *, is_fresh: boo
         style.runs_code, turn.facts.answer = True, None
     observations.share([action for action in actions if action.shown is None], found)
     return False
+
+
+def _overrule(turn: Turn, delta: Delta, style: LoopStyle, verdict: Verdict) -> None:
+    """The loop has shown that the reply was not its answer."""
+    facts, is_prose = turn.facts, turn.is_prose
+    if verdict is Verdict.QUOTED and turn.actions:
+        quoting = "\n".join(map(text_of, delta.new))
+        if (result := grammar.labelled_result(after_quotation(turn.reply_text, quoting))) is not None:
+            observations.share(turn.actions, [result])  # the next stage is shown what the code did
+            turn.standing, facts.answer = Standing.GOES_ON, None
+            return
+    turn.actions.clear()
+    turn.standing, answer, facts.answer = Standing.GOES_ON, facts.answer, None
+    if verdict is Verdict.REJECTED:
+        facts.outcome, style.rejects_prose = "unparsed", True
+        turn.complaint = (
+            "\n".join(observations.text_observations(delta, turn.reply_text, acted=True)[0]) or None
+        )
+        return
+    facts.outcome = "thought"
+    is_part_of_it = facts.thought is None or facts.thought in (answer or "")
+    facts.thought = (answer or facts.thought) if is_part_of_it else f"{facts.thought}\n{answer or ''}".strip()
+    style.passes_prose |= is_prose and verdict is not Verdict.QUOTED
 
 
 def _resume(turn: Turn) -> bool:
@@ -180,14 +241,6 @@ def _after_unclear_reply(
         turn.complaint = "\n".join(found) or None
         style.rejects_prose |= is_prose
     return False
-
-
-def _after_clear_reply(turn: Turn, found: list[str], *, marked: bool) -> None:
-    """Notice that the loop could not read a reply with no action, and said so."""
-    is_rejected = turn.answered and turn.is_prose and (marked or any(map(observations.is_complaint, found)))
-    if found and (turn.facts.outcome == "unparsed" or is_rejected):
-        turn.facts.outcome, turn.facts.answer, turn.standing = "unparsed", None, Standing.GOES_ON
-        turn.complaint = "\n".join(found)
 
 
 def take_as_answer(turn: Turn) -> None:
@@ -227,6 +280,8 @@ def on_note(turn: Turn, note: notes.Note) -> None:
         case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
             action.missing, action.unneeded = missing, unneeded
             action.known = action.known if is_dispatcher else True
+        case notes.EarlierTool(permissions):
+            turn.permissions = turn.permissions.joined(permissions)
         case notes.WorkInside(action):
             action.inferred_start = action.inferred_start or turn.replied_at
 

@@ -34,6 +34,7 @@ class Turn:
         "failure",
         "flags",
         "interruption",
+        "is_uncertain",
         "last_child_end",
         "model",
         "paused_thoughts",
@@ -63,6 +64,7 @@ class Turn:
         self.phase = TurnPhase.AWAITING_REPLY
         self.read_as = ReadAs.NO_REPLY
         self.standing = Standing.GOES_ON
+        self.is_uncertain = False  # it closed with a reading that nothing confirmed
         self.calls_in_flight = 0
         self.side_requests = 0  # fresh conversations begun between its actions and their observations
         self.continuations = 0  # requests that only asked for the rest of its reply
@@ -119,6 +121,11 @@ class Turn:
         return self.standing is Standing.UNCONFIRMED
 
     @property
+    def awaits_results(self) -> bool:
+        """Whether it has asked for actions that the loop will run, and not just for what looks like one."""
+        return bool(self.actions) and (not self.unconfirmed or self._prompts.tools is not None)
+
+    @property
     def may_have_ended_run(self) -> bool:
         """Whether it ends its run, unless another request shows otherwise."""
         return self.unconfirmed or self.read_as is ReadAs.SELF_ENDING_CODE
@@ -127,7 +134,8 @@ class Turn:
     def is_unsettled(self) -> bool:
         """Whether the loop has probably stopped here, without a clear answer."""
         is_unclear = self.facts.outcome in ("cancelled", "unparsed", "incomplete")
-        return self.may_have_ended_run or not self.replied or is_unclear
+        is_closing = self.tools is not None and any(a.name in self.tools.closing for a in self.actions)
+        return self.may_have_ended_run or not self.replied or is_unclear or is_closing
 
     @property
     def is_cut_off(self) -> bool:

@@ -69,7 +69,7 @@ def _write_answer(writer: RunWriter, last: Turn | None, result: Any) -> None:
         is_another = (
             type(result) is str and last.is_prose and said.strip() not in result and result not in said
         )
-        if not (is_another and last.facts.index > 1):
+        if not (is_another and (last.facts.index > 1 or last.side_requests)):
             answer = shown_answer(writer, last, said)
     if answer is None and type(result) is str:
         answer = result if "thought" in writer.capture.kinds or not has_labels(result) else WITHHELD

@@ -39,6 +39,13 @@ def mark_raised(
     data.events.append(event)
 
 
+def unmark_raised(data: SpanData) -> None:
+    """Undo `mark_raised`, for an exception that turned out to be how the loop ends."""
+    data.error = None
+    data.attributes.pop(names.ERROR_TYPE, None)
+    data.events[:] = [event for event in data.events if event.name != names.EXCEPTION_EVENT]
+
+
 def write_refusal(writer: RunWriter, data: SpanData, refusal: Blocked) -> None:
     """Say which of a guard's rules refused, and why."""
     is_withheld = refusal.rule in _QUOTING_RULES and not writer.capture.shows_all_text

@@ -29,6 +29,8 @@ def write_turn(writer: RunWriter, turn: Turn, grants: Sequence[Grant]) -> None:
     spans, end = writer.spans_of(turn), turn.end or turn.start
     data = spans.span.data
     with contained("ending a turn"):
+        while spans.undecided:
+            spans.undecided.pop(0)()
         for action in turn.actions:
             if action.is_inferred:
                 write_inferred_tool(writer, turn, action)
@@ -75,6 +77,8 @@ def _write_setup(writer: RunWriter, turn: Turn, data: SpanData) -> None:
     attributes, capture = data.attributes, writer.capture
     if turn.facts.outcome is not None:
         attributes[names.TURN_OUTCOME] = turn.facts.outcome
+    if turn.is_uncertain:
+        attributes[names.UNCERTAIN] = True
     write_totals(attributes, turn.totals, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
     if turn.model is not None:
         attributes[names.REQUEST_MODEL] = writer.sanitizer.name(turn.model)

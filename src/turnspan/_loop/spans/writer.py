@@ -1,5 +1,6 @@
 """`RunWriter`: one run's open spans, where they go, and what text they may hold."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -32,6 +33,7 @@ class RunIdentity(NamedTuple):
     agent_name: str
     user_id: str | None
     conversation_id: str | None
+    is_conversation_known: bool = False  # or else the id is made up, if there is one
 
 
 class CapturePolicy(NamedTuple):
@@ -62,6 +64,7 @@ class TurnSpans:
     span: OpenSpan
     finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
     grants: tuple[Grant, ...] | None = None  # in an inferred run, those in force at its request
+    undecided: list[Callable[[], None]] = field(default_factory=list)  # each ends a tool's span
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
 
 
@@ -127,6 +130,14 @@ class RunWriter:
         self.recorder.announce(span)
         return span
 
+    def join_conversation(self, conversation_id: str) -> None:
+        """Put the spans that have yet to end in this conversation, unless the run's is declared."""
+        if not self.identity.is_conversation_known:
+            self.identity = self.identity._replace(
+                conversation_id=conversation_id, is_conversation_known=True
+            )
+            self.recorder.common[names.CONVERSATION_ID] = self.sanitizer.identifier(conversation_id)
+
     def spans_of(self, turn: Turn) -> TurnSpans:
         """A turn's spans. Whoever asks first starts its own span."""
         spans = self._turns.get(turn)
@@ -155,6 +166,11 @@ class RunWriter:
             finished.append(data)
         elif self.capture.has_journal:
             self.unattached_spans.append(data)
+
+    def move_into(self, turn: Turn, data: SpanData) -> None:
+        """Put a finished tool span, which was thought to belong to no turn, in this turn's entry."""
+        self.unattached_spans[:] = [span for span in self.unattached_spans if span is not data]
+        self.keep(data, turn)
 
     def hashed_prompt(self, prompt: Prompt) -> HashedPrompt:
         """A prompt's sanitized text and its hash."""

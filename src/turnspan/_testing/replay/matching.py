@@ -145,13 +145,14 @@ class ToolCallMatcher:
     def __init__(self, call: ToolCall, ignoring: Ignoring) -> None:
         self.run, self._ignoring = call.run, ignoring
         self._name = self.run.sanitizer.name(call.name)
+        self._names = (self._name, call.span.data.attributes[names.TOOL_NAME])  # the model's may differ
         self._arguments = canonical_arguments(self.run.sanitizer.rendered(call.arguments))
 
     def match(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the open step with the same tool and arguments, or else how the closest differs."""
         steps, closest = recording.open_steps(), None
         for step in steps:
-            if step.is_chat or step.name != self._name or _awaits_a_reply(step, steps):
+            if step.is_chat or step.name not in self._names or _awaits_a_reply(step, steps):
                 continue
             if not is_wrapped(step.span):
                 return step  # its arguments are known only as the model wrote them

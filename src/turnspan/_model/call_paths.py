@@ -1,0 +1,27 @@
+"""Which running calls of the program's functions a request was made from."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+# Gives an object for as long as one call of one function lasts, and None after that.
+LiveCall = Callable[[], object]
+
+
+class CallPath(NamedTuple):
+    """The calls that led to a request, innermost first. It is empty where they cannot be seen."""
+
+    calls: tuple[LiveCall, ...] = ()
+    places: tuple[Hashable, ...] = ()  # where each of them stood in its code
+
+    def within(self, other: "CallPath") -> "CallPath":
+        """The outer part of this path, which `other` came through too."""
+        for depth, call in enumerate(self.calls):
+            if call in other.calls:
+                return CallPath(self.calls[depth:], self.places[depth:]) if depth else self
+        return CallPath()
+
+    def has_site_of(self, other: "CallPath") -> bool:
+        """Whether both come from one live call, and went from the same line of it through the same code."""
+        shared = len(self.within(other).calls)
+        depth = len(self.calls) - shared + 1
+        return shared > 0 and self.places[:depth] == other.places[:depth]

@@ -110,7 +110,7 @@ def test_a_critic_that_quotes_prose_is_not_sending_it_back(traced, system):
 
     solve(Model(PROSE, "Yes.").client())
     spans = traced.spans()
-    assert outcomes(spans) == [["final", "final"]]
+    assert outcomes(spans) == [["final"]]
     assert (spans.runs[0]["react.answer"], spans.runs[0].flags) == (PROSE, set())
 
 

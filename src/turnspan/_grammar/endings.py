@@ -17,7 +17,8 @@ _ENDING_OR_WORK = lazy(rf"{_ENDS}|{_OF_THE_WORK}")
 _THE_WORK = r"(?:the |this |your |all )?(?:current )?(?:task|work|job|run|loop|interaction|episode|session)s?"
 _DESCRIBED_ENDING = lazy(
     rf"\b(?:end|terminate|finish|stop|exit|complete|conclude)(?:e?s)? {_THE_WORK}\b"
-    rf"|\b(?:when|once|after|that|signals?|indicates?) (?:{_THE_WORK} (?:is|are|has been)|you(?:'re| are| have))"
+    rf"|\b(?:when|once|after|that|signals?|indicates?) "
+    rf"(?:{_THE_WORK} (?:is|are|has been)|you(?:'re| are| have))"
     r" (?:fully )?(?:done|finished|completed?)\b|\bfinal (?:answer|result|response)\b|结束任务|任务完成",
     re.IGNORECASE,
 )

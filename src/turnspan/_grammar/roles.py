@@ -8,19 +8,19 @@ from turnspan._grammar.lazy import lazy
 SideRole = Literal["user", "critic", "summariser"]
 
 _OPENING = 300  # a prompt states its role first
-_PERSON = (
-    r"(?:user|customer|shopper|client|human|caller|patient)(?![\w']|[ -](?:support|service|care|success))"
-)
+_PERSON = r"(?:user|customer|shopper|client|human|caller|patient)(?![\w']|[ -](?:support|service|care))"
 _ROLES = {
     "user": lazy(
         rf"\b(?:simulat\w++|pretend\w*+|play\w*+|role-?play\w*+)(?: \w++){{0,4}}? {_PERSON}"
-        rf"|\b(?:you are|act(?:ing)? as) (?:an?|the) {_PERSON} (?:who|interacting|talking|chatting|contacting)"
+        rf"|\b(?:you are|act(?:ing)? as) (?:an?|the) {_PERSON} "
+        r"(?:who|interacting|talking|chatting|contacting)"
         r"|\buser simulator\b|(?:模拟|扮演)(?:一[个位名])?(?:用户|顾客)",
         re.IGNORECASE,
     ),
     "critic": lazy(
         r"\b(?:critic|critique|reviewer|judge|grader|evaluator|verifier|validator)s?\b"
-        r"|\b(?:you|to|with) (?:review|evaluat|grad|verif|assess|judg)\w*+ (?:the|an?|each|whether|if)\b|评审|评估员",
+        r"|\b(?:you|to|with) (?:review|evaluat|grad|verif|assess|judg)\w*+ (?:the|an?|each|whether|if)\b"
+        r"|评审|评估员",
         re.IGNORECASE,
     ),
     "summariser": lazy(r"\b(?:summari[sz]|condens|compress)\w*+|\bsummary of\b|总结|摘要", re.IGNORECASE),

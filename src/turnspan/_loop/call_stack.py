@@ -6,7 +6,7 @@ from functools import lru_cache
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_NEWLOCALS
 from types import FrameType
 
-from turnspan._model.call_paths import CallPath
+from turnspan._model.call_paths import CallPath, LiveCall
 
 _CLIENTS = "openai anthropic groq google.genai botocore mistralai ollama cohere"
 _NOT_THE_PROGRAMS = tuple(
@@ -49,7 +49,8 @@ def call_path() -> CallPath:
     """The program's calls that are running here. None are seen under a debugger or coverage tool."""
     if sys.gettrace() is not None:
         return CallPath()
-    calls, places, is_in_task = [], [], False
+    calls: list[LiveCall] = []
+    places, is_in_task = [], False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(calls) < _DEEPEST:
         code, role = frame.f_code, _role_of(str(frame.f_globals.get("__name__")))

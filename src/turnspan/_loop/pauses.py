@@ -7,7 +7,8 @@ from turnspan._loop import graph_threads, scope
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.actions import Action, action_for
 from turnspan._loop.machine.resuming import calls_answered_by, conversation_key
-from turnspan._loop.run import OpeningCall, Run
+from turnspan._loop.opening_calls import OpeningCall, take_outside_runs
+from turnspan._loop.run import Run
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Message, Request, parts_of
 
@@ -15,7 +16,7 @@ from turnspan._model.records import Message, Request, parts_of
 def note_pause(tracker: RunTracker, here: scope.Scope) -> None:
     """Tell the run in scope, or the running graph's, that it waits for a person."""
     match = tracker.inferred.in_thread(here.principal.owner, graph_threads.current_thread_id())
-    if (run := here.run or (match and match.run)) is not None:
+    if (run := here.run or (None if match is None else match.run)) is not None:
         with run.changing() as state:
             state.on_pause()
 
@@ -30,9 +31,9 @@ def resume(run: Run, actions: list[Action], conversation_id: str | None = None) 
 
 
 def take_first_request(run: Run, request: Request, now: int) -> None:
-    """From inside `changing`, tie a run to its conversation, and give the tools that it opened with a turn."""
+    """From inside `changing`, tie a run to its conversation, and give its opening tools a turn."""
     thread_id, asked = graph_threads.current_thread_id(), calls_answered_by(request)
-    opening, run.opening_calls = run.opening_calls or _lone_calls(run), []
+    opening, run.opening_calls = run.opening_calls or take_outside_runs(run.principal.owner), ()
     ran = _carried_out(asked, opening)
     if asked and not run.state.turn_count and (ran or thread_id):
         _open_turn(run, asked, ran, min([now, *[call.span.start for call in ran]]))
@@ -49,14 +50,7 @@ def take_reply(run: Run, reply: Message) -> None:
             run.writer.join_conversation(run.conversation_key)
 
 
-def _lone_calls(run: Run) -> list[OpeningCall]:
-    calls = scope.lone_calls.get()
-    if calls:
-        scope.lone_calls.set(())
-    return [call for call in calls if call.owner == run.principal.owner]
-
-
-def _carried_out(asked: list[Action], opening: list[OpeningCall]) -> list[OpeningCall]:
+def _carried_out(asked: list[Action], opening: tuple[OpeningCall, ...]) -> list[OpeningCall]:
     """Put each call that ran in the place of the action that asked for it. Returns those calls."""
     ran = []
     for call in opening:

@@ -5,29 +5,27 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from opentelemetry.context import Context
 
-from turnspan._checks.permissions import Permissions
 from turnspan._faults import contained
 from turnspan._locks import RLock
 from turnspan._loop.budgets import Spending, note_unwrapped_tool
 from turnspan._loop.failures import awaits_a_person, outcome_of, signal_of
 from turnspan._loop.machine import notes
-from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.inputs import Interruption
 from turnspan._loop.machine.run import Ending, RunState
 from turnspan._loop.machine.states import RunKind, RunPhase
 from turnspan._loop.machine.turn import Turn
+from turnspan._loop.opening_calls import OpeningCall
 from turnspan._loop.outbox import Outbox
-from turnspan._loop.principal import Owner, Principal
+from turnspan._loop.principal import Principal
 from turnspan._loop.spans.run import write_run
 from turnspan._loop.spans.turn import write_turn
 from turnspan._loop.spans.writer import RunWriter
 from turnspan._loop.specs import AgentSpec
-from turnspan._model.entries import SpanData
 from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 
@@ -62,15 +60,6 @@ class RunListener(Protocol):
 
     def run_written(self, run: "Run") -> None:
         """All of the run's spans have been handed on."""
-
-
-class OpeningCall(NamedTuple):
-    """A wrapped tool's call that belonged to no turn. The next request may show that it resumed one."""
-
-    action: Action
-    span: SpanData
-    permissions: Permissions
-    owner: Owner
 
 
 class NestedRuns:
@@ -118,7 +107,7 @@ class Run:
         self.id, self.settings, self.sanitizer = writer.run_id, writer.settings, writer.sanitizer
         self.nested, self.is_nested = NestedRuns(), parent is not None
         self.loop_watch: object = None  # keeps alive the callback that ends a held run
-        self.opening_calls: list[OpeningCall] = []  # tools that ran before its first turn
+        self.opening_calls: tuple[OpeningCall, ...] = ()  # tools that ran before its first turn
         self.conversation_key: str | None = None  # what another process would call its conversation
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
@@ -255,7 +244,7 @@ class Run:
         with self.changing() as state:
             if self.ended:
                 return
-            now, self.loop_watch, self.opening_calls = time.time_ns(), None, []
+            now, self.loop_watch, self.opening_calls = time.time_ns(), None, ()
             if awaits_a_person(result):
                 state.on_pause()
             if self.conversation_key and (state.is_paused or (state.turn and state.turn.actions)):

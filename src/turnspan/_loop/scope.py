@@ -12,7 +12,7 @@ from turnspan._loop.principal import Principal
 if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._loop.machine.turn import Turn
     from turnspan._loop.match_state import RunMatchState
-    from turnspan._loop.run import OpeningCall, Run
+    from turnspan._loop.run import Run
     from turnspan._loop.tool_call import ToolCall
     from turnspan._model.records import Request, Usage
 
@@ -48,8 +48,6 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 # The inferred run that last called a model from here. It is only a hint, checked before each use,
 # so it may be left behind or lost without harm.
 last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
-# The latest wrapped tools that were called from here outside any run.
-lone_calls: "ContextVar[tuple[OpeningCall, ...]]" = ContextVar("turnspan.lone_calls", default=())
 
 
 def in_force() -> Scope:

@@ -14,15 +14,15 @@ from turnspan._checks.schema import result_problem, schema_problem
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
-from turnspan._loop import scope
 from turnspan._loop.failed_results import looks_failed
 from turnspan._loop.failures import TOOL_ERROR, outcome_of, signal_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import ToolEnd, ToolStart
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.machine.turn import Turn
+from turnspan._loop.opening_calls import OpeningCall, outside_runs, with_call
 from turnspan._loop.principal import Principal
-from turnspan._loop.run import NestedRuns, OpeningCall, Run
+from turnspan._loop.run import NestedRuns, Run
 from turnspan._loop.spans.status import (
     exception_evidence,
     mark_failed,
@@ -37,8 +37,6 @@ from turnspan._model import evidence, mcp, names
 from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import readable_json
-
-_MOST_OPENING_CALLS = 8
 
 
 class ToolCall:
@@ -235,9 +233,9 @@ class ToolCall:
     def _keep_as_opening(self) -> None:
         call = OpeningCall(self.action, self.span.data, self.permissions, self.principal.owner)
         if self.run.kind is RunKind.TOOL_ONLY:
-            scope.lone_calls.set((*scope.lone_calls.get()[1 - _MOST_OPENING_CALLS :], call))
+            outside_runs.set(with_call(outside_runs.get(), call))
         elif not self.run.state.turn_count:
-            self.run.opening_calls = [*self.run.opening_calls[1 - _MOST_OPENING_CALLS :], call]
+            self.run.opening_calls = with_call(self.run.opening_calls, call)
 
     def _describe(self) -> None:
         writer, data = self.run.writer, self.span.data

@@ -6,6 +6,7 @@ from typing import Any
 
 from turnspan import _grammar as grammar
 from turnspan._loop.failed_results import looks_failed
+from turnspan._loop.failure_phrases import opens_with_error_label
 from turnspan._loop.failures import TOOL_ERROR
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.history import Delta, reply_group
@@ -184,7 +185,7 @@ def is_complaint(text: str) -> bool:
     """Whether the loop is telling the model that it could not read the reply."""
     return (
         grammar.read_observations(text)[1]
-        or looks_failed(text)
+        or opens_with_error_label(text)
         or _COMPLAINT.search(text, 0, 300) is not None
     )
 

@@ -120,9 +120,9 @@ class RunState:
             return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
         is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
         awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
-        if (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request):
-            if turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN:
-                return self._beside_loop(request, turn)
+        is_beside = (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request)
+        if is_beside and (turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN):
+            return self._beside_loop(request, turn)
         return self._placed(self._advance(request, turn, now, is_fresh=is_fresh), request)
 
     def on_side_request(self, request: Request, turn: Turn | None) -> Placement:

@@ -57,7 +57,9 @@ def _is_other_conversation(request: Request, history: History, prompts: PromptSt
 def _has_our_opening(request: Request, history: History) -> bool:
     """Whether it carries the run's own history on under another prompt, as after a hand-off."""
     first = next((message for message in history.messages[:4] if message["role"] == "user"), None)
-    return has_history(request) and first in map(request.message, range(min(len(request.items), 4)))
+    return has_history(request) and any(
+        request.message(at) == first for at in range(min(len(request.items), 4))
+    )
 
 
 def _is_about(turn: Turn, request: Request, history: History, trail: Trail) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import pairwise
 
 from turnspan import _grammar as grammar
 from turnspan._loop.machine import observations
@@ -16,7 +17,8 @@ from turnspan._loop.machine.turn import Turn
 from turnspan._model.records import Message, Request, text_of
 
 _DEMANDS_A_CALL = re.compile(
-    r"\b(?:tool|function)[ _-]?(?:calls?|use)\b|\b(?:use|call|using|calling) (?:an?|any|one of the|the) (?:\S+ )?"
+    r"\b(?:tool|function)[ _-]?(?:calls?|use)\b"
+    r"|\b(?:use|call|using|calling) (?:an?|any|one of the|the) (?:\S+ )?"
     r"(?:tool|function)s?\b|\bno (?:tool|function|action|command|code)\b|\bexactly one\b",
     re.IGNORECASE,
 )
@@ -100,7 +102,7 @@ def _is_standing_message(text: str, messages: Sequence[Message]) -> bool:
     recent = messages[-TAIL:]
     return len(text) >= _SHORTEST_HABIT and any(
         message["role"] == "user" and before["role"] in ("tool", "user") and text_of(message) == text
-        for before, message in zip(recent, recent[1:], strict=False)
+        for before, message in pairwise(recent)
     )
 
 
@@ -116,7 +118,8 @@ def _in_new_prompt(
         if is_grown and not trail.is_staged and trail.side_role != "critic":
             return None  # a scratchpad, or a chat in one text
     has_ended_a_loop = acts(prompts, trail) or not (turn.is_prose or turn.read_as is ReadAs.MAYBE_ACTION)
-    if has_ended_a_loop and not trail.is_staged and (turn.answered or history.resembles(request)):
+    is_answer = turn.answered or turn.read_as is ReadAs.SELF_ENDING_CODE
+    if has_ended_a_loop and not trail.is_staged and (is_answer or history.resembles(request)):
         return None
     return Verdict.QUOTED if is_next_stage(reply, request, history, prompts, trail) else None
 

@@ -12,6 +12,10 @@ from turnspan._model.state_changes import Change, state_changes
 
 _REQUEST_PREFIX = "gen_ai.request."
 
+# Only `turnspan import` sets these two.
+IMPORT_SOURCE = "react.import.source"  # on run and turn spans: a file's name, or a backend's address
+IMPORT_CUT_TEXTS = "react.import.cut_texts"  # on any span: how many of its own texts were cut or dropped
+
 
 @dataclass(slots=True)
 class Process:
@@ -134,6 +138,18 @@ class RecordedRun:
         return self.span.end != 0
 
     @property
+    def imported_from(self) -> str | None:
+        """The file or backend that the run was imported from. None if it was recorded here."""
+        source = self.span.attributes.get(IMPORT_SOURCE)
+        return None if source is None else str(source)
+
+    @property
+    def cut_texts(self) -> int:
+        """How many of an imported run's texts are known to have been cut or dropped on the way."""
+        counts = (span.attributes.get(IMPORT_CUT_TEXTS) for span in self.spans())
+        return sum(count for count in counts if isinstance(count, int))
+
+    @property
     def prompts(self) -> dict[str, str]:
         """The text of each prompt that the run used and recorded, by its `react.prompt.hash`."""
         return {
@@ -237,7 +253,7 @@ def _pending(entries: list[Entry], run: SpanData, turns: list[RecordedTurn]) -> 
 def _placeholder_run_span(entries: list[Entry]) -> SpanData:
     """Make a span for a run whose own records are gone, from what its first turn or call repeats."""
     turn = min((entry.spans[0] for entry in entries), key=lambda span: (span.role != "turn", span.start))
-    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID)
+    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, IMPORT_SOURCE)
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData("run", name, turn.trace_id, turn.parent_id or 0, None, turn.start, attributes=attributes)

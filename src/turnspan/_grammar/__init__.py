@@ -13,7 +13,7 @@ from turnspan._grammar.reading import ParsedAction, Reading, finish_answer, is_f
 from turnspan._grammar.reply import bare_thought, read_reply
 from turnspan._grammar.roles import SideRole, side_role
 from turnspan._grammar.sections import has_labels, split_reasoning, teaches_a_loop, teaches_an_ending
-from turnspan._grammar.taught import read_taught
+from turnspan._grammar.taught import read_named_fence, read_taught
 
 __all__ = [
     "ParsedAction",
@@ -32,6 +32,7 @@ __all__ = [
     "labelled_result",
     "read_cue",
     "read_growth",
+    "read_named_fence",
     "read_observations",
     "read_reply",
     "read_taught",

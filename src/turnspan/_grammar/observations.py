@@ -15,6 +15,7 @@ from turnspan._grammar.sections import (
 )
 
 _CUE_WINDOW = 64
+_LABEL_WINDOW = 200
 _DECORATION = r"[ \t]*+(?:#{1,6}+ ?)?[*_\[]{0,3}+"
 _SOURCE = r"(?: (?:of|from) (?:the )?[^\s:]{1,64}+| ?[(\[][^\n:)\]]{1,64}+[)\]])?\]?"
 _CLEAR_LABEL = (
@@ -34,6 +35,7 @@ _PREAMBLE = r"(?:[^\n]{1,100}+\n\s*+)??"
 _OPENING_LABEL = lazy(rf"\s*+(?:{_PREAMBLE}{_CLEAR_LABEL}|{_LOOSE_LABEL}|{_CALL_ID})", re.IGNORECASE)
 _LABEL_ON_A_LINE = lazy(rf"\n(?:{_CLEAR_LABEL}|[ \t]*+(?=<(?:{OBSERVATION_TAGS})[ >]))", re.IGNORECASE)
 _LOOSE_LABEL_ON_A_LINE = lazy(rf"\n{_LOOSE_LABEL}", re.IGNORECASE)
+_NAMED_OUTPUT = lazy(r"\n\w{1,16}+ (?:output|result):", re.IGNORECASE)
 _TAG = rf"<({OBSERVATION_TAGS})(?: [^<>\n]{{0,200}}+)?>"
 _OPENING_TAG = lazy(rf"\s*+{_PREAMBLE}{_TAG}", re.IGNORECASE)
 _ENVELOPE = lazy(r"\s*+(?:```tool_outputs?\n(.*)```|tool_result\((.*)\))\s*+", re.DOTALL)
@@ -72,11 +74,11 @@ def read_observations(text: str) -> tuple[list[str], bool]:
 
 
 def labelled_result(text: str) -> str | None:
-    """What follows the first label of a result in the text, such as `Output:`. None if it has none."""
+    """What follows a label such as `Output:`, if one stands near the start of the text."""
     lines = "\n" + text
-    labels = filter(None, [_LABEL_ON_A_LINE().search(lines), _LOOSE_LABEL_ON_A_LINE().search(lines)])
-    first = min((label.start() for label in labels), default=None)
-    return None if first is None else "\n".join(read_observations(lines[first:])[0])
+    patterns = (_LABEL_ON_A_LINE, _LOOSE_LABEL_ON_A_LINE, _NAMED_OUTPUT)
+    labels = [label for pattern in patterns if (label := pattern().search(lines, 0, _LABEL_WINDOW))]
+    return lines[min(labels, key=re.Match.start).end() :].strip() if labels else None
 
 
 def read_growth(added: str, reply: str) -> str | None:

@@ -23,7 +23,12 @@ _ROLES = {
         r"|评审|评估员",
         re.IGNORECASE,
     ),
-    "summariser": lazy(r"\b(?:summari[sz]|condens|compress)\w*+|\bsummary of\b|总结|摘要", re.IGNORECASE),
+    "summariser": lazy(
+        r"\b(?:summari[sz]|condens|compress)\w*+|\bsummary of\b"
+        r"|\b(?:conversation|chat) titles?\b|\btitle for\b"
+        r"|总结|摘要",
+        re.IGNORECASE,
+    ),
 }
 
 

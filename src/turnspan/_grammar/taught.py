@@ -1,7 +1,7 @@
 """Reads an action that is written in no known grammar, but in a form that the prompt teaches."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ _SAYING = lazy(
 )
 _ANY_TOOL = lazy(r"(?:use|call|run|invoke)?[_-]?(?:tool|function|action)?[_-]?(?:call|use|name)?", re.I)
 _TAG = lazy(r"(?m)^[ \t]*+(<([A-Za-z][\w-]{1,31}+))(?: [^<>\n]{0,200}+)?>|(<([A-Za-z][\w-]{1,31}+))>")
-_FENCE = lazy(r"(?m)^[ \t]*+(```([A-Za-z][\w-]{1,31}+))[ \t]*+\r?\n")
+_FENCE = lazy(r"(?m)^[ \t]*+(```([A-Za-z][\w-]{1,31}+))(?=\s)")
 _OPENER = lazy(r"[ \t*#`]*+(([\[<{@/!$>]{0,3}+)([A-Za-z][\w-]{1,31}+)(?:\*\*)?([:：(\[{|]| ))")
 _NAME = lazy(r"""\s*+["'`]?([A-Za-z_][\w.-]{0,63}+)["'`]?[\s:|,]*+""")
 
@@ -40,9 +40,21 @@ class _Form(NamedTuple):
 def read_taught(reply: str, prompt: str) -> tuple[ParsedAction, str] | None:
     """The action in a reply, and the text before it, if the prompt shows its form as a way to act."""
     for form in islice(_forms(reply), _MOST_TRIED):
-        if not _SAYING().search(form.word) and _teaches(prompt, form.shown_as):
+        is_plain = form.shown_as[0] == "<" and "tool" in form.word and _ANY_TOOL().fullmatch(form.word)
+        if not _SAYING().search(form.word) and (is_plain or _teaches(prompt, form.shown_as)):
             return _action(form, prompt), reply[: form.start].strip()
     return None
+
+
+def read_named_fence(reply: str, tools: Collection[str]) -> ParsedAction | None:
+    """The call in a fence whose language is the name of a tool on offer, such as `patch`."""
+    fence = _FENCE().search(reply)
+    return None if fence is None or fence[2] not in tools else ParsedAction(fence[2], _fenced(reply, fence))
+
+
+def _fenced(reply: str, fence: re.Match[str]) -> str | None:
+    """A fence's body, after any arguments on its first line."""
+    return reply[fence.end() :].partition("```")[0].strip() or None
 
 
 def _forms(reply: str) -> Iterator[_Form]:
@@ -53,7 +65,7 @@ def _forms(reply: str) -> Iterator[_Form]:
         if tag[2] or not after.strip():  # in mid-sentence it is only being talked about
             yield _Form(f"<{word}", word, body.strip(), tag.start())
     if fence := _FENCE().search(reply):
-        yield _Form(fence[1], fence[2], reply[fence.end() :].partition("```")[0].strip(), fence.start())
+        yield _Form(fence[1], fence[2], _fenced(reply, fence), fence.start())
     start = reply.find("{", 0, 16)
     if start >= 0 and (found := read_value(reply[start:])) and type(value := found[0]) is dict:
         keys = [key for key in value if type(key) is str and value[key] and _ACTING().match(key)]
@@ -87,6 +99,9 @@ def _action(form: _Form, prompt: str) -> ParsedAction:
     if form.shown_as.startswith("```"):
         return ParsedAction("code", form.input)
     if type(form.input) is str and _ANY_TOOL().fullmatch(form.word):
+        if inner := _TAG().match(form.input):
+            body = form.input[inner.end() :].partition(f"</{inner[2]}>")[0]
+            return ParsedAction(inner[2], body.strip() or None)
         name = _NAME().match(form.input)
         if name is not None and name[1] in prompt:
             return ParsedAction(name[1], form.input[name.end() :].strip() or None)

@@ -127,6 +127,10 @@ class Target:
         self._note_origin(wrapped)
         write_entry(holder, key, wrapped)
         _patches.on_undo(restore)
+        if inspect.isfunction(original) and (home := sys.modules.get(original.__module__)) is not None:
+            # The program may compare an entry with the function's own name, as in `tool is refund`.
+            for name in [name for name, value in list(vars(home).items()) if value is original]:
+                _patches.replace(home, name, wrapped)
 
     def warn_if_unreached(self) -> None:
         if not self.found:

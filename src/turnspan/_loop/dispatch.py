@@ -339,7 +339,7 @@ def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arg
         host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
         return ToolCall(host, None, outer, spec, name, arguments, host.principal)
     run.end_streams(only_paused=True)
-    if not run.state.turn_count and (thread_id := graph_threads.current_thread_id()) is not None:
+    if not run.state.turn_count and (thread_id := graph_threads.thread_of_tool_node()) is not None:
         pauses.resume(run, [], thread_id)
     turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
     call = ToolCall(run, turn, None, spec, name, arguments, principal)
@@ -350,7 +350,7 @@ def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arg
 
 def _resumed_graph(tracker: RunTracker, scope: Scope) -> Run | None:
     """The run of the LangGraph thread that is calling a tool. One that opens with a tool has been resumed."""
-    if (thread_id := graph_threads.current_thread_id()) is None:
+    if (thread_id := graph_threads.thread_of_tool_node()) is None:
         return None
     match = tracker.inferred.in_thread(scope.principal.owner, thread_id)
     if match is None:

@@ -19,7 +19,7 @@ def should_hold(run: Run) -> bool:
         return False  # the loop's function has returned
     tools, turn = state.prompts.tools, state.turn
     ends_by_a_tool = tools is not None and bool(tools.closing) and turn is not None and turn.is_prose
-    if trail.is_staged or state.style.passes_prose or ends_by_a_tool:
+    if trail.is_staged or trail.has_refused_prose or ends_by_a_tool:
         return True
     return state.options.may_wait and (trail.requests <= 1 or (loop is not None and loop.is_function))
 

@@ -89,6 +89,10 @@ def _read_parts(
         with contained("reading a reply"):
             if text.strip():
                 reading = grammar.read_reply(text, cue, offered)
+    is_code_or_prose = reading.tentative or (reading.answer or "").strip() == text.strip()
+    if offered and is_code_or_prose and (fenced := grammar.read_named_fence(text, offered)) is not None:
+        thought = reading.thought or text.partition("```")[0].strip() or None
+        reading = Reading("action", thought, [fenced], text.strip(), tentative=True)
     if offered and reading.actions and not reading.tentative and reading.actions[0].name not in offered:
         # A model with tools calls them natively, so this is more likely an answer that looks like a call.
         reading.tentative, reading.answer = True, text.strip()

@@ -66,6 +66,18 @@ def input_key(value: Any) -> frozenset[str]:
     return frozenset([item if type(item) is str else repr(item) for item in values if item is not None])
 
 
+def _leaves(value: Any, depth: int = 3) -> frozenset[str]:
+    if not depth or type(value) not in (dict, list):
+        return input_key([value])
+    items = value.values() if type(value) is dict else value
+    return frozenset().union(*[_leaves(item, depth - 1) for item in items])
+
+
+def is_passed_whole(input: Any, arguments: Any) -> bool:
+    """Whether a call's arguments hold every value of an input that has some, however they nest them."""
+    return frozenset() < _leaves(input) <= _leaves(arguments, 5)
+
+
 def is_named_in(action: Action, arguments: Any) -> bool:
     """Whether a call's arguments name the action, as those of a function that runs every tool do."""
     if action.asked_name is None:
@@ -93,6 +105,6 @@ def action_for(actions: list[Action], name: str, arguments: Any) -> Action | Non
         others = [action for action in others if action.name.casefold() not in running]
     alike = (action for action in others if input_key(action.input) == key)
     passed_on = (action for action in others if is_named_in(action, arguments))
-    added_to = (action for action in others if frozenset() < input_key(action.input) < key)
+    added_to = (action for action in others if is_passed_whole(action.input, arguments))
     written = (action for action in others if not action.native)
     return next(chain(alike, passed_on, added_to, written), None)

@@ -31,6 +31,8 @@ def settle_outcome(
         _settle_unconfirmed(turn, style, trail, was_returned=was_returned)
     if turn.paused_thoughts:
         facts.thought = "\n".join(filter(None, [*turn.paused_thoughts, facts.thought]))
+    has_closing_tool = turn.tools is not None and bool(turn.tools.closing)
+    turn.is_uncertain |= is_last and has_closing_tool and turn.answered and turn.is_prose and not was_returned
     has_run_a_tool = any(action.ran for action in turn.actions)
     is_answer = was_returned or not turn.is_prose or (departure is not None and departure.is_unseen)
     if has_run_a_tool and facts.outcome == "final" and is_last and is_answer:
@@ -97,12 +99,9 @@ def _settle_unconfirmed(turn: Turn, style: LoopStyle, trail: Trail, *, was_retur
     # A loop that rejects prose did not accept this one either, but ran out of turns.
     is_open = turn.unconfirmed and not (is_prose and style.rejects_prose)
     # Nor is code the answer of a loop that has run the like before.
-    is_habit = (
-        turn.read_as is ReadAs.MAYBE_ACTION and turn.actions[0].name in trail.answered_tools
-        if turn.actions
-        else False
-    )
-    is_open = is_open and (was_returned or not is_habit or turn.actions[0].name == "submit")
+    name = turn.actions[0].name if turn.actions and turn.read_as is ReadAs.MAYBE_ACTION else None
+    is_run = name in trail.answered_tools or (name is not None and grammar.is_closing_tool(name))
+    is_open = is_open and (was_returned or not is_run or name == "submit")
     if is_open and facts.answer is not None and not any(a.inferred_start for a in turn.actions):
         turn.is_uncertain = not (was_returned or turn.read_as is ReadAs.SELF_ENDING_CODE)
         thought = facts.thought if is_prose or facts.answer != turn.reply_text.strip() else None

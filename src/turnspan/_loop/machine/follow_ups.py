@@ -72,13 +72,14 @@ def carries_on(state: RunState, request: Request) -> bool:
 def _is_rebuilt(state: RunState, turn: Turn, request: Request) -> bool:
     """Whether the loop has replaced its history in mid-task, as with a summary."""
     trail, asked = state.trail, asked_in(request)
-    if not request.path.has_site_of(trail.path) or asked == trail.opening:
+    if asked == trail.opening:
         return False  # the same opening again is another try, or another person's
     start = [text_of(request.message(at)) for at in range(min(len(request.items), _MOST_READ))]
     text = "\n".join([system_of(request), *start, task_of(request)])
     if share_quoted(trail.side_reply, text):
         return True
-    if turn.may_have_ended_run and not (turn.actions and state.style.runs_code):
+    may_have_ended = turn.may_have_ended_run and not (turn.actions and state.style.runs_code)
+    if may_have_ended or not request.path.has_site_of(trail.path):
         return False
     before = "\n".join([state.prompts.system, *map(text_of, state.history.messages[-4:])])
     if turn.actions:

@@ -18,6 +18,7 @@ _SIGN = 48
 _COMPLAINT = re.compile(
     r"invalid (?:json|format|response|output)|not (?:a )?valid json"
     r"|(?:could not|couldn't|failed to) (?:be )?pars"
+    r"|format error|no (?:tool|function) calls? (?:was |were )?(?:detected|found)"
     r"|(?:required|correct|expected) format|格式(?:错误|不正确)",
     re.IGNORECASE,
 )
@@ -187,6 +188,15 @@ def is_complaint(text: str) -> bool:
         grammar.read_observations(text)[1]
         or opens_with_error_label(text)
         or _COMPLAINT.search(text, 0, 300) is not None
+    )
+
+
+def complains_of_form(text: str) -> bool:
+    """Whether the message opens by saying that the reply was not written as it must be."""
+    return (
+        _COMPLAINT.search(text, 0, 80) is not None
+        and not grammar.read_observations(text)[1]
+        and not reports_failure(text)
     )
 
 

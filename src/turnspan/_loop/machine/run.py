@@ -22,7 +22,7 @@ from turnspan._loop.machine.style import LoopStyle, tool_choice_of
 from turnspan._loop.machine.totals import Totals
 from turnspan._loop.machine.trail import Trail
 from turnspan._loop.machine.turn import Turn
-from turnspan._loop.machine.verdicts import Verdict, verdict_on
+from turnspan._loop.machine.verdicts import Verdict, result_beside_quotation, verdict_on
 from turnspan._model.records import Request, text_of
 
 
@@ -100,7 +100,9 @@ class RunState:
         """Whether the request stands beside the loop, as a simulated user's or a critic's does."""
         if (turn := self.turn) is None:
             return not self.turn_count and side_calls.opens_as_simulated_user(request)
-        return side_calls.is_side_call(turn, request, self.history, self.prompts, self.trail)
+        return side_calls.is_side_call(
+            turn, request, self.history, self.prompts, self.trail, not self.is_inferred
+        )
 
     def turn_for(self, marked: Turn | None) -> Turn | None:
         """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
@@ -133,7 +135,7 @@ class RunState:
 
     def _beside_loop(self, request: Request, turn: Turn | None) -> Placement:
         placement = self.on_side_request(request, turn)
-        self.trail.side_role = side_calls.role_of(request)
+        self.trail.on_side_request(request, side_calls.role_of(request))
         if turn is not None:
             turn.side_requests += 1
         return placement
@@ -313,9 +315,7 @@ class RunState:
         history, prompts, style = self.history, self.prompts, self.style
         verdict = None
         with contained("reading a request"):
-            verdict = self.verdict_on(request)
-        if turn is not None and verdict is Verdict.QUOTED:
-            self.trail.on_stage(turn.reply_text)
+            verdict = self._take_verdict(request)
         self.trail.on_request(request)
         self.is_paused = False
         delta = history.advance(request)
@@ -342,6 +342,18 @@ class RunState:
             follows_action,
             self.turn_count <= 1,
         )
+
+    def _take_verdict(self, request: Request) -> Verdict | None:
+        turn, verdict = self.turn, self.verdict_on(request)
+        if turn is None or verdict is None:
+            return None
+        if verdict is Verdict.RAN:
+            transitions.on_result_in_prompt(turn, result_beside_quotation(turn, request) or "", self.style)
+        elif verdict is Verdict.QUOTED:
+            self.trail.on_stage(turn.reply_text)
+        else:
+            self.trail.has_refused_prose |= turn.is_prose and self.trail.side_role is None
+        return verdict
 
     def _whole(self, role: CallRole, turn: Turn | None, request: Request) -> Placement:
         """Place a call that leaves the history to the main call."""

@@ -27,8 +27,13 @@ def opens_as_simulated_user(request: Request) -> bool:
     return not (request.tools or has_history(request)) and role_of(request) == "user"
 
 
-def is_side_call(turn: Turn, request: Request, history: History, prompts: PromptState, trail: Trail) -> bool:
-    """Whether a request after the turn's reply is of another conversation, about this one."""
+def is_side_call(
+    turn: Turn, request: Request, history: History, prompts: PromptState, trail: Trail, is_inside: bool
+) -> bool:
+    """Whether a request after the turn's reply is of another conversation, about this one.
+
+    `is_inside` says that a wrapper shows it to be the run's.
+    """
     if request.tools or request.chained or turn.explicit or turn.side_requests >= MOST_IN_A_TURN:
         return False
     if not (turn.replied and _is_other_conversation(request, history, prompts)):
@@ -38,9 +43,9 @@ def is_side_call(turn: Turn, request: Request, history: History, prompts: Prompt
         return False
     if awaits_results:
         # After one reply, it is as likely the second half of a pipeline, which words the answer.
-        return (role is not None and trail.requests > 1) or (
-            (role is not None or trail.requests > 1) and _is_about(turn, request, history, trail)
-        )
+        is_beside = role is not None or trail.requests > 1
+        is_ours = is_inside or (role is not None and trail.requests > 1)
+        return is_beside and (is_ours or _is_about(turn, request, history, trail))
     is_conversation = acts(prompts, trail) and not trail.is_staged
     if role == "summariser":
         is_conversation = is_conversation or any(m["role"] == "assistant" for m in history.messages[-4:])

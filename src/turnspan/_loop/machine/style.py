@@ -15,7 +15,6 @@ class LoopStyle:
     runs_code: bool = False
     runs_wrapped_tools: bool = False
     rejects_prose: bool = False
-    passes_prose: bool = False  # it has gone on after prose without complaint
 
 
 def tool_choice_of(request: Request) -> Literal["free", "forced", "barred"]:

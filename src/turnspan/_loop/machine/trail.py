@@ -25,6 +25,7 @@ class Trail:
     stage_replies: deque[str] | None = None  # the latest ones, if the loop works in stages
     side_reply: str = ""  # of the latest side call since the loop's last request
     side_role: SideRole | None = None
+    has_refused_prose: bool = False  # as its answer, in the same conversation
     answered_tools: set[str] = field(default_factory=set)  # those whose results the loop has sent back
 
     @property
@@ -38,6 +39,10 @@ class Trail:
         self.opening = self.opening if self.requests else asked_in(request)
         self.requests += 1
         self.path, self.side_reply, self.side_role = request.path, "", None
+
+    def on_side_request(self, request: Request, role: SideRole | None) -> None:
+        """Take a request that stands beside the loop. One that opens the run shows where that is."""
+        self.side_role, self.loop = role, self.loop if self.requests else request.path
 
     def on_stage(self, reply: str) -> None:
         """The loop has begun another stage after this reply."""

@@ -4,17 +4,15 @@ from typing import Any
 
 from turnspan import _grammar as grammar
 from turnspan._loop.machine import notes, observations
-from turnspan._loop.machine.actions import Action, action_for, input_key, is_named_in
+from turnspan._loop.machine.actions import Action, action_for, is_named_in, is_passed_whole
 from turnspan._loop.machine.history import Delta
 from turnspan._loop.machine.inputs import ReadReply, ToolStart
 from turnspan._loop.machine.options import RunOptions
-from turnspan._loop.machine.quotations import after_quotation
 from turnspan._loop.machine.states import ReadAs, Standing, TurnPhase
 from turnspan._loop.machine.style import LoopStyle
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.machine.verdicts import Verdict
 from turnspan._loop.specs import IN_CODE
-from turnspan._model.records import text_of
 
 
 def on_reply(
@@ -103,7 +101,7 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     """Give a call of a wrapped tool the action that asked for it, or a new one."""
     name, arguments = call.name, call.arguments
     action = None
-    if turn is not None and call.is_action and not grammar.is_finish(name):
+    if turn is not None and call.is_action and not (grammar.is_finish(name) or _delivers_answer(turn, call)):
         action = action_for(turn.actions, name, arguments)
         if action is None:
             turn.actions.append(action := Action(name, arguments))
@@ -129,6 +127,17 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     return action
 
 
+def _delivers_answer(turn: Turn, call: ToolStart) -> bool:
+    """Whether a target that every reply passes through is only being handed the answer."""
+    is_target = call.tool.origin != IN_CODE
+    return (
+        is_target
+        and turn.answered
+        and not turn.actions
+        and is_passed_whole(turn.facts.answer, call.arguments)
+    )
+
+
 def _has_models_input(action: Action, arguments: Any) -> bool:
     """Whether the tool got all that the model gave, whatever the loop has added."""
     given = action.input
@@ -138,7 +147,7 @@ def _has_models_input(action: Action, arguments: Any) -> bool:
         return given is None and not arguments
     if type(given) is dict and given.keys() <= arguments.keys():
         return all(arguments[key] == value for key, value in given.items())
-    return given in arguments.values() or (type(given) is dict and input_key(given) < input_key(arguments))
+    return is_passed_whole(given, arguments)
 
 
 def _confirm(turn: Turn) -> None:
@@ -155,6 +164,8 @@ def on_next_request(
     `is_fresh` says that the request begins another conversation.
     """
     actions = turn.actions
+    if verdict is Verdict.RAN:
+        return False  # `on_result_in_prompt` has taken it
     if turn.read_as is ReadAs.PAUSED:
         return not is_fresh and _resume(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE:
@@ -193,15 +204,15 @@ def on_next_request(
     return False
 
 
+def on_result_in_prompt(turn: Turn, result: str, style: LoopStyle) -> None:
+    """The loop has shown the model its doubtful action again, with what came of it."""
+    observations.share([action for action in turn.actions if action.shown is None], [result])
+    turn.standing, turn.facts.answer, style.runs_code = Standing.GOES_ON, None, True
+
+
 def _overrule(turn: Turn, delta: Delta, style: LoopStyle, verdict: Verdict) -> None:
     """The loop has shown that the reply was not its answer."""
-    facts, is_prose = turn.facts, turn.is_prose
-    if verdict is Verdict.QUOTED and turn.actions:
-        quoting = "\n".join(map(text_of, delta.new))
-        if (result := grammar.labelled_result(after_quotation(turn.reply_text, quoting))) is not None:
-            observations.share(turn.actions, [result])  # the next stage is shown what the code did
-            turn.standing, facts.answer = Standing.GOES_ON, None
-            return
+    facts = turn.facts
     turn.actions.clear()
     turn.standing, answer, facts.answer = Standing.GOES_ON, facts.answer, None
     if verdict is Verdict.REJECTED:
@@ -213,7 +224,6 @@ def _overrule(turn: Turn, delta: Delta, style: LoopStyle, verdict: Verdict) -> N
     facts.outcome = "thought"
     is_part_of_it = facts.thought is None or facts.thought in (answer or "")
     facts.thought = (answer or facts.thought) if is_part_of_it else f"{facts.thought}\n{answer or ''}".strip()
-    style.passes_prose |= is_prose and verdict is not Verdict.QUOTED
 
 
 def _resume(turn: Turn) -> bool:

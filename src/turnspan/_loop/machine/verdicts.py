@@ -12,7 +12,7 @@ from turnspan._loop.machine.prompts import SYSTEM_ROLES, PromptState, system_of
 from turnspan._loop.machine.quotations import after_quotation, share_quoted
 from turnspan._loop.machine.requests import has_history, last_reply, prompt_text
 from turnspan._loop.machine.states import ReadAs
-from turnspan._loop.machine.trail import Trail
+from turnspan._loop.machine.trail import Trail, asked_in
 from turnspan._loop.machine.turn import Turn
 from turnspan._model.records import Message, Request, text_of
 
@@ -33,6 +33,7 @@ class Verdict(Enum):
     PASSED = auto()  # the loop asks again and says nothing
     URGED_ON = auto()  # it answers with a standing message of its own, or with a critic's
     REJECTED = auto()  # it complains, or drops the reply
+    RAN = auto()  # it quotes the action, in a prompt that it has rebuilt, with the result
     QUOTED = auto()  # it builds the next stage's prompt round the reply
 
 
@@ -48,13 +49,26 @@ def verdict_on(
     may_be_answer = turn.answered or (turn.unconfirmed and not turn.is_cut_off)
     if not (may_be_answer and request.items and history.messages) or turn.explicit or turn.stated_answer:
         return None
+    if result_beside_quotation(turn, request) is not None:
+        return Verdict.RAN
     if request.chained or (history.is_outgrown_by(request) and not _starts_afresh(request, history)):
         return _in_same_conversation(turn, request, history, prompts, trail)
-    if has_history(request) and len(request.items) == len(history.messages) and not history.changes(request):
+    if len(request.items) == len(history.messages) and not history.changes(request):
         return Verdict.REJECTED if turn.is_prose and trail.answered_tools else None
     if has_history(request) and _echoes(request, turn):
         return _in_same_conversation(turn, request, history, prompts, trail)  # its history is trimmed
     return _in_new_prompt(turn, request, history, prompts, trail)
+
+
+def result_beside_quotation(turn: Turn, request: Request) -> str | None:
+    """The labelled result that follows the loop's own copy of a doubtful action, such as a block of code."""
+    given = turn.actions[0].input if turn.actions else None
+    if type(given) is not str or not given.strip() or _echoes(request, turn):
+        return None
+    for text in reversed(asked_in(request)):
+        if given.strip() in text:
+            return grammar.labelled_result(after_quotation(given, text))
+    return None
 
 
 def _starts_afresh(request: Request, history: History) -> bool:
@@ -74,7 +88,11 @@ def _in_same_conversation(
     text = text_of(last)
     if trail.side_role == "critic" and share_quoted(trail.side_reply, text):
         return Verdict.URGED_ON
-    if not turn.is_prose or turn.actions or (trail.side_role == "user" and trail.side_reply.strip() in text):
+    if trail.side_role == "user" and trail.side_reply.strip() in text:
+        return None
+    if turn.actions:
+        return Verdict.REJECTED if observations.complains_of_form(text) else None
+    if not turn.is_prose:
         return None
     if last["role"] == "assistant":
         return Verdict.PASSED
@@ -92,9 +110,13 @@ def _in_same_conversation(
     is_dropped = is_dropped and bool(trail.answered_tools) and not _echoes(request, turn)
     if is_dropped or _DEMANDS_A_CALL.search(text, 0, 400):
         return Verdict.REJECTED
-    closing = prompts.tools.closing if prompts.tools else ()
-    is_urged = bool(closing) and (observations.asks_for_the_rest(text) or any(c in text for c in closing))
-    return Verdict.URGED_ON if is_urged else None
+    if share_quoted(turn.reply_text, text) >= 0.5:
+        return Verdict.URGED_ON  # a person does not say it all back
+    if observations.is_person_speaking(text) and not observations.asks_for_the_rest(text):
+        return None
+    if prompts.tools and prompts.tools.closing:
+        return Verdict.REJECTED  # the loop has its own way to end
+    return Verdict.URGED_ON if trail.has_refused_prose else None
 
 
 def _is_standing_message(text: str, messages: Sequence[Message]) -> bool:

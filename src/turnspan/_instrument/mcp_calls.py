@@ -9,7 +9,7 @@ from turnspan._faults import contained
 from turnspan._instrument import mcp_connections
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.tool_calls import DispatchedToolHooks, ToolHooks
-from turnspan._loop import dispatch, scope
+from turnspan._loop import dispatch, scope, tool_dispatch
 from turnspan._loop.failures import TOOL_ERROR
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.run import Run
@@ -43,7 +43,7 @@ def open_mcp_call(
         hooks = _CallInsideToolHooks(runtime, outer, arguments, here)
     else:
         asked = _name_asked_for(runtime, here, name, recorded)
-        call = dispatch.begin_tool(runtime.runs, here, spec, asked, recorded)
+        call = tool_dispatch.begin_tool(runtime.runs, here, spec, asked, recorded)
         hooks = _CallHooks(runtime, call, arguments, here)
     with contained("describing an MCP server"):
         clean = hooks.tool_call.run.sanitizer.identifier

@@ -12,7 +12,7 @@ from opentelemetry import trace
 from turnspan._errors import Blocked
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.signatures import Parameters
-from turnspan._loop import dispatch, scope
+from turnspan._loop import scope, tool_dispatch
 from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.enforcement import admit_tool, enforce, enforce_async
 from turnspan._loop.machine.states import RunKind
@@ -32,7 +32,7 @@ def open_tool(
     here = scope.live()
     arguments, argument_error = parameters.bind(function, args, kwargs)
     name, given = spec.name, arguments
-    if spec.dispatcher and dispatch.knows_tool(runtime.runs, here, name, arguments):
+    if spec.dispatcher and tool_dispatch.knows_tool(runtime.runs, here, name, arguments):
         spec = wrapped_tools.make_ordinary(spec)
     elif spec.dispatcher:
         name, given, argument_error = *_dispatched(spec.name, arguments), None
@@ -41,7 +41,7 @@ def open_tool(
         outer.adopt(spec)
         outer.argument_error = argument_error
         return DispatchedToolHooks(runtime, outer, arguments, here)
-    tool_call = dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
+    tool_call = tool_dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
     tool_call.argument_error = argument_error
     return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
 

@@ -1,13 +1,11 @@
-"""Finding the run, turn or tool that a model call, a tool call or a nested agent belongs to."""
-
-from typing import Any
+"""Finding the run, turn or tool that a model call or a nested agent belongs to."""
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._export.spans import OpenSpan
-from turnspan._loop import graph_threads, match_keys, pauses, unwrapped_tools
+from turnspan._loop import graph_threads, match_keys, unwrapped_tools
 from turnspan._loop.call_stack import call_path
 from turnspan._loop.claims import Claim
 from turnspan._loop.forwarding import ForwardingSpan, with_real_span
@@ -22,11 +20,9 @@ from turnspan._loop.match_state import Origin, RunMatchState, Sender
 from turnspan._loop.model_call import ModelCall, begin_loop_call, begin_side_call
 from turnspan._loop.run import NestedRuns, Run
 from turnspan._loop.scope import Scope, last_inferred
-from turnspan._loop.specs import AgentSpec, ToolSpec
-from turnspan._loop.tool_call import ToolCall
+from turnspan._loop.specs import AgentSpec
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Request
-from turnspan._model.values import Snapshot
 from turnspan._workers import current_worker
 
 
@@ -239,7 +235,7 @@ class _RequestDispatch:
         if earlier is not None and (sends_back(task_of(request)) or _is_mid_loop(earlier, request)):
             spent = earlier.match.spending()
         while True:  # once, unless another thread ends the new run before it has its call
-            run = _start_inferred(self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start)
+            run = start_inferred(self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start)
             match = self._tracker.inferred.add(
                 run, began_mid_loop=earlier is not None or has_history(request)
             )
@@ -278,7 +274,7 @@ def _extends_history(run: Run, request: Request) -> bool:
     return history.is_outgrown_by(request) and not history.changes(request)
 
 
-def _start_inferred(
+def start_inferred(
     tracker: RunTracker,
     kind: RunKind,
     scope: Scope,
@@ -304,7 +300,7 @@ def run_for_marked_turn(tracker: RunTracker, scope: Scope) -> Run:
         return scope.run
     if (run := hinted_run(scope)) is None or run.kind is not RunKind.MARKED_TURNS:
         outer = outer_context(scope)
-        run = _start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
+        run = start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
         last_inferred.set(tracker.inferred.add(run))
     return run
 
@@ -325,71 +321,3 @@ def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, 
         parent = scope.tool.run
     run = tracker.start_run(RunKind.WRAPPED, spec, scope.principal, parent, outer)
     return run, trace.set_span_in_context(ForwardingSpan(run), outer)
-
-
-def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arguments: Any) -> ToolCall:
-    """Begin a wrapped tool's call in the run that asked for it, under the tool that called it, or alone."""
-    principal, caller = scope.principal, scope.tool
-    if caller is not None and not caller.ended:
-        run = _asker_inside_tool(tracker, scope, caller, name, arguments)
-        if run is None:
-            return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
-    elif (run := _asker(tracker, scope, name, arguments) or _resumed_graph(tracker, scope)) is None:
-        outer = outer_context(scope)
-        host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
-        return ToolCall(host, None, outer, spec, name, arguments, host.principal)
-    run.end_streams(only_paused=True)
-    if not run.state.turn_count and (thread_id := graph_threads.thread_of_tool_node()) is not None:
-        pauses.resume(run, [], thread_id)
-    turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
-    call = ToolCall(run, turn, None, spec, name, arguments, principal)
-    if run.state.is_inferred:
-        tracker.inferred.tool_taken(run)
-    return call
-
-
-def _resumed_graph(tracker: RunTracker, scope: Scope) -> Run | None:
-    """The run of the LangGraph thread that is calling a tool. One that opens with a tool has been resumed."""
-    if (thread_id := graph_threads.thread_of_tool_node()) is None:
-        return None
-    match = tracker.inferred.in_thread(scope.principal.owner, thread_id)
-    if match is None:
-        run = _start_inferred(tracker, RunKind.INFERRED, scope, outer_context(scope), thread_id, None)
-        tracker.inferred.expect_in_thread(match := tracker.inferred.add(run, began_mid_loop=True), thread_id)
-    return match.run
-
-
-def _asker_inside_tool(
-    tracker: RunTracker, scope: Scope, caller: ToolCall, name: str, arguments: Any
-) -> Run | None:
-    """The run that asked for a tool, if it is one that began inside the tool that is calling."""
-    nested, asker = caller.nested.still_open(), hinted_run(scope)
-    if nested and asker not in nested:
-        asker = tracker.inferred.for_tool(
-            name, arguments, scope.principal.owner, sender_in(scope)._replace(hint=None)
-        )
-    return asker if asker in nested else None
-
-
-def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run | None:
-    """The run that asked for a tool: an inferred one that did, or else the run in scope."""
-    if (run := scope.run) is not None and not run.nested.still_open():
-        return run
-    if (hinted := hinted_run(scope)) is not None:
-        hinted.end_streams(only_paused=True)
-    asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
-    is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
-    if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
-        is_usable = is_usable and match_keys.holds(turn.reply_text, name)  # a call in a form unknown to us
-    return asker if is_usable else run
-
-
-def knows_tool(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> bool:
-    """Whether the model was offered a tool of this name, or has asked for one."""
-    owner = scope.principal.owner
-    run = scope.run or tracker.inferred.for_tool(name, Snapshot(arguments).value, owner, sender_in(scope))
-    turn = scope.turn or (run and run.state.turn)
-    if not turn:
-        return False
-    is_offered = turn.tools is not None and name in turn.tools.schemas
-    return is_offered or any(action.asked_name == name for action in turn.actions)

@@ -15,7 +15,8 @@ from turnspan._loop.enforcement import admit_answer, enforce
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import CallEnd, Failure
-from turnspan._loop.machine.run import Placement, RunState
+from turnspan._loop.machine.outputs import Placement
+from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import CallRole, RunPhase
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.pricing import price_table

@@ -16,7 +16,8 @@ from turnspan._loop.failures import awaits_a_person, outcome_of, signal_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.inputs import Interruption
-from turnspan._loop.machine.run import Ending, RunState
+from turnspan._loop.machine.outputs import Ending
+from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import RunKind, RunPhase
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.opening_calls import OpeningCall

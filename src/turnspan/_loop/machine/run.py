@@ -1,8 +1,6 @@
 """`RunState`: the state machine of one run, and its transitions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from turnspan import _grammar as grammar
 from turnspan._checks.flags import Checker
@@ -14,7 +12,8 @@ from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.history import Delta, History
 from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
 from turnspan._loop.machine.options import RunOptions
-from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions, system_of
+from turnspan._loop.machine.outputs import Ending, Placement, run_outcome
+from turnspan._loop.machine.prompts import Prompt, PromptState, system_of
 from turnspan._loop.machine.quotations import LONGEST_QUOTED
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request
 from turnspan._loop.machine.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
@@ -24,29 +23,6 @@ from turnspan._loop.machine.trail import Trail
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.machine.verdicts import Verdict, result_beside_quotation, verdict_on
 from turnspan._model.records import Request, text_of
-
-
-@dataclass(slots=True, frozen=True)
-class Placement:
-    """Where a model call was put, and what its request has that the run had not seen."""
-
-    role: CallRole
-    turn: Turn | None
-    delta: Delta | None = None  # for a main call; any other is recorded whole
-    instructions: str | None = None
-    tools: ToolDefinitions | None = None
-    cue: str | None = None
-    follows_action: bool = False  # its new messages may hold observations
-    is_first_turn: bool = True
-
-
-class Ending(NamedTuple):
-    """How a run ended."""
-
-    at: int
-    outcome: str
-    reason: str
-    last_turn: Turn | None
 
 
 class RunState:
@@ -293,7 +269,7 @@ class RunState:
         else:
             returned = reason == "returned" and not self.is_inferred
             returned = returned and (error is None or departure.signals_success)
-            outcome = _outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
+            outcome = run_outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
             outcome = "paused" if self.is_paused and outcome in ("final", "unfinished") else outcome
         if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
             outcome = "unfinished"  # its caller never had the whole answer
@@ -444,14 +420,3 @@ class RunState:
             turn.flags = self._checker.check(turn.facts)
         self._last_turn_end = turn.end = max(end, turn.start)
         self._closed.append(turn)
-
-
-def _outcome(last: Turn | None, *, returned: bool) -> str:
-    """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
-    if last is None or last.facts.outcome is None:
-        return "final" if returned else "unfinished"
-    if last.facts.outcome in ("error", "cancelled", "incomplete", "paused"):
-        return last.facts.outcome
-    if last.facts.outcome == "blocked" and (not last.actions or not returned):
-        return "blocked"
-    return "final" if last.answered else "unfinished"

@@ -10,7 +10,7 @@ from turnspan._loop.machine import observations
 from turnspan._loop.machine.history import TAIL, History, insertion
 from turnspan._loop.machine.prompts import SYSTEM_ROLES, PromptState, system_of
 from turnspan._loop.machine.quotations import after_quotation, share_quoted
-from turnspan._loop.machine.requests import has_history, last_reply, prompt_text
+from turnspan._loop.machine.requests import has_history, last_reply, prompt_text, task_of
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.trail import Trail, asked_in
 from turnspan._loop.machine.turn import Turn
@@ -46,6 +46,8 @@ def verdict_on(
     turn: Turn, request: Request, history: History, prompts: PromptState, trail: Trail
 ) -> Verdict | None:
     """None if the request takes the reply for what it looked like. The history must not have it yet."""
+    if _is_sent_back_unread(turn, request, history):
+        return Verdict.REJECTED
     may_be_answer = turn.answered or (turn.unconfirmed and not turn.is_cut_off)
     if not (may_be_answer and request.items and history.messages) or turn.explicit or turn.stated_answer:
         return None
@@ -58,6 +60,14 @@ def verdict_on(
     if has_history(request) and _echoes(request, turn):
         return _in_same_conversation(turn, request, history, prompts, trail)  # its history is trimmed
     return _in_new_prompt(turn, request, history, prompts, trail)
+
+
+def _is_sent_back_unread(turn: Turn, request: Request, history: History) -> bool:
+    """Whether the loop has dropped a reply that we read as an action, and says that it could not read it."""
+    if not turn.actions or turn.explicit or any(action.native or action.ran for action in turn.actions):
+        return False
+    is_dropped = len(request.items) == len(history.messages) + 1 and not request.chained
+    return is_dropped and observations.complains_of_form(task_of(request))
 
 
 def result_beside_quotation(turn: Turn, request: Request) -> str | None:

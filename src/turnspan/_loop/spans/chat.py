@@ -6,8 +6,8 @@ from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
 from turnspan._loop.machine.history import Delta
 from turnspan._loop.machine.inputs import CallEnd
+from turnspan._loop.machine.outputs import Placement
 from turnspan._loop.machine.prompts import Prompt, ToolDefinitions
-from turnspan._loop.machine.run import Placement
 from turnspan._loop.machine.states import CallRole
 from turnspan._loop.spans.status import exception_evidence, mark_failed, mark_raised
 from turnspan._loop.spans.usage import call_labels, count_usage

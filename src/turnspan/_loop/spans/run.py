@@ -5,7 +5,8 @@ from typing import Any
 from turnspan._errors import Blocked
 from turnspan._faults import contained
 from turnspan._grammar import has_labels
-from turnspan._loop.machine.run import Ending, RunState
+from turnspan._loop.machine.outputs import Ending
+from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.spans.status import mark_failed, mark_raised, mark_refused
 from turnspan._loop.spans.turn import shown_answer

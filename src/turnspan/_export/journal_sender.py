@@ -11,12 +11,14 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from turnspan._errors import UsageError
+from turnspan._export.score_spans import RunSpan, score_span
 from turnspan._journal import layout
 from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
 from turnspan._model.recorded import Evaluation, Process, place_of_pending
+from turnspan._model.scores import LateScore
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
 
@@ -83,6 +85,17 @@ def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
     verdict = {name: value for name, value in attributes.items() if name.startswith("gen_ai.evaluation.")}
     span.attributes = {names.RUN_ID: evaluation.run_id, **verdict}
     return span
+
+
+def late_score_span(score: LateScore, journal: Journal | None, scorer: Process | None) -> ReadableSpan:
+    """Make a score's span. If the journal holds the run, it goes under the run's span, in its service."""
+    for segment, offset in journal.places(score.run_id, only_entries=True) if journal else ():
+        assert journal is not None
+        entry = journal.read(segment, offset, TextCache(journal))
+        if isinstance(entry, Entry) and (run := entry.spans[0]).role == "run":
+            data = score_span(score, RunSpan(run.trace_id, run.span_id))
+            return _Origin(journal.process(segment)).span(data, Budget())
+    return _Origin(scorer).span(score_span(score, None), Budget())
 
 
 def _start_marker(call: SpanData) -> SpanData:
@@ -190,6 +203,8 @@ class JournalSender:
                 self._result.damaged += 1
             elif isinstance(item, Evaluation):
                 spans.append(self._verdict(item))
+            elif isinstance(item, LateScore):
+                spans.append(late_score_span(item, self._journal, self._journal.process(segment)))
             elif item.kind != "action" or (segment, offset) in self._pending:
                 budget = self._budgets.setdefault(item.run_id, Budget(self._content_budget))
                 if item.kind == "action":

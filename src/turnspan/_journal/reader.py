@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from turnspan._errors import UsageError
-from turnspan._journal import codec, layout
+from turnspan._journal import codec, late_scores, layout
 from turnspan._journal.appender import append_segment
 from turnspan._journal.index import Index
 from turnspan._journal.layout import Record
@@ -16,8 +16,10 @@ from turnspan._journal.progress import TrackProgress, no_progress
 from turnspan._journal.rows import text_key
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import SigningKey
+from turnspan._model import names
 from turnspan._model.entries import Entry
 from turnspan._model.recorded import Evaluation, Process, RecordedRun, assemble
+from turnspan._model.scores import LateScore
 
 _PAGE = 500
 _OPEN_FILES = 16
@@ -133,12 +135,12 @@ class Journal:
 
         With `from_the_start`, those in its process's earlier segments are included.
         """
-        segments = set(run.segments)
+        segments = {segment for segment, _ in self.places(run.id, only_entries=True)}
         if from_the_start and (own := layout.SEGMENT_NAME.fullmatch(max(segments))):
             segments |= {name for name in self.index.segments if own["writer"] in name and name < own[0]}
         select = """SELECT DISTINCT runs.start, run_id FROM runs JOIN records ON records.run = runs.id
             JOIN segments ON segments.id = records.segment
-            WHERE name = ? AND parent IS NULL AND runs.start NOT NULL"""
+            WHERE name = ? AND is_entry AND parent IS NULL AND runs.start NOT NULL"""
         found = {tuple(row) for name in segments for row in self.index.query(select, (name,))}
         runs = []
         for _, run_id in sorted(found):
@@ -186,12 +188,13 @@ class Journal:
             **{key: totals[key] for key in ("input_tokens", "output_tokens", "cost")},
         )
 
-    def places(self, run_id: str) -> list[tuple[str, int]]:
-        """Return the segment and offset of each of a run's records."""
+    def places(self, run_id: str, *, only_entries: bool = False) -> list[tuple[str, int]]:
+        """Return the segment and offset of each of a run's records, or of those that it wrote itself."""
         return self.index.query(
             """SELECT name, offset FROM runs JOIN records ON records.run = runs.id
-            JOIN segments ON segments.id = records.segment WHERE run_id = ? ORDER BY name, offset""",
-            (run_id,),
+            JOIN segments ON segments.id = records.segment
+            WHERE run_id = ? AND is_entry >= ? ORDER BY name, offset""",
+            (run_id, only_entries),
         )
 
     def segment_sizes(self) -> dict[str, int]:
@@ -221,6 +224,7 @@ class Journal:
         texts = TextCache(self)
         entries: list[Entry] = []
         evaluations: list[Evaluation] = []
+        scores: list[LateScore] = []
         process, whole = None, True
         for segment, offset in places:
             item = self.read(segment, offset, texts)
@@ -228,6 +232,8 @@ class Journal:
                 whole = False
             elif isinstance(item, Evaluation):
                 evaluations.append(item)
+            elif isinstance(item, LateScore):
+                scores.append(item)
             else:
                 entries.append(item)
                 process = process or self.process(segment)
@@ -237,6 +243,8 @@ class Journal:
         run.whole &= whole and not texts.missing
         run.process = process
         run.evaluations = sorted(evaluations, key=lambda evaluation: evaluation.event.time)
+        for score in sorted(scores, key=lambda score: score.time):
+            run.span.attributes[names.SCORE_PREFIX + score.name] = score.value
         run.segments = sorted({segment for segment, _ in places})
         return run
 
@@ -247,12 +255,14 @@ class Journal:
         except layout.MALFORMED:
             return None
 
-    def read(self, segment: str, offset: int, texts: "TextCache") -> Entry | Evaluation | None:
+    def read(self, segment: str, offset: int, texts: "TextCache") -> Entry | Evaluation | LateScore | None:
         """Decode the record at an offset, or return None if it is damaged."""
         record = self.record_at(segment, offset) or {}
         try:
             if record["type"] == "evaluation":
                 return codec.decode_evaluation(record)
+            if record["type"] == late_scores.RECORD_TYPE:
+                return late_scores.decode(record)
             return codec.decode_entry(record, lambda digest: texts.find(digest, segment))
         except layout.MALFORMED:
             return None

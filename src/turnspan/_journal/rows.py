@@ -3,19 +3,20 @@
 import sqlite3
 from typing import Any
 
-from turnspan._journal import layout
+from turnspan._journal import late_scores, layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
 from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.recorded import flags_of, scores_of
 
-VERSION = layout.FORMAT * 1000 + 3  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 4  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
     "texts": "key INT, segment INT, offset INT",
-    "records": "run INT, segment INT, offset INT",
+    # `is_entry` is false for what was added afterwards: a verdict or a score.
+    "records": "run INT, segment INT, offset INT, is_entry INT",
     "runs": """id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, trace_id TEXT, parent TEXT, agent TEXT,
         conversation TEXT, start INT, end INT, outcome TEXT, prompt TEXT,
         input_tokens INT, output_tokens INT, cost REAL""",
@@ -29,7 +30,8 @@ _TABLES = {
         PRIMARY KEY (run, span)""",
     # Tools and flags. Here and in `calls`, `turn` is 0 for what belongs to no turn.
     "labels": "run INT, turn INT, kind TEXT, value TEXT",
-    "scores": "run INT, name TEXT, value REAL, is_bool INT",
+    # The latest value of each. `time` is 0 for one that the run gave itself.
+    "scores": "run INT, name TEXT, value REAL, is_bool INT, time INT, PRIMARY KEY (run, name)",
     # What `search` looks through. It fills this, and `trigrams`, when it is first used.
     "bodies": "id INTEGER PRIMARY KEY, body TEXT",
 }
@@ -79,13 +81,16 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
         kind = record["type"]
         if kind == "text":
             db.execute("INSERT INTO texts VALUES (?, ?, ?)", (text_key(record["sha256"]), segment, offset))
-        elif kind in ENTRY_TYPES or kind == "evaluation":
+        elif kind in ENTRY_TYPES or kind in ("evaluation", late_scores.RECORD_TYPE):
             run = _run_number(db, record["run"])
-            db.execute("INSERT INTO records VALUES (?, ?, ?)", (run, segment, offset))
+            db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (run, segment, offset, kind in ENTRY_TYPES))
             if intact and kind == "turn":
                 _add_turn(db, run, segment, offset, record["spans"])
             elif intact and kind == "action":
                 _add_pending(db, run, segment, offset, record)
+            elif intact and kind == late_scores.RECORD_TYPE:
+                score = late_scores.decode(record)
+                _add_score(db, run, score.name, score.value, score.time)
             elif intact and kind != "evaluation":
                 _add_run_span(db, run, record["spans"])
             if intact and kind in ("turn", "end"):
@@ -185,5 +190,13 @@ def _add_run_span(db: sqlite3.Connection, run: int, spans: list[Record]) -> None
     )
     _add_labels(db, run, 0, spans)
     _add_calls(db, run, 0, spans)
-    scores = [(run, name, value, isinstance(value, bool)) for name, value in scores_of(attributes).items()]
-    db.executemany("INSERT INTO scores VALUES (?, ?, ?, ?)", scores)
+    for name, value in scores_of(attributes).items():
+        _add_score(db, run, name, value, 0)
+
+
+def _add_score(db: sqlite3.Connection, run: int, name: str, value: float, time: int) -> None:
+    db.execute(
+        """INSERT INTO scores VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (run, name)
+        DO UPDATE SET value = ?3, is_bool = ?4, time = ?5 WHERE time <= ?5""",
+        (run, name, value, isinstance(value, bool), time),
+    )

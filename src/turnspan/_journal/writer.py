@@ -8,11 +8,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from turnspan import _faults
+from turnspan._journal import late_scores
 from turnspan._journal.appender import Appender
 from turnspan._journal.process import describe_process
 from turnspan._journal.signing import SigningKey
 from turnspan._locks import Condition, Event
 from turnspan._model.entries import AttributeValue, Entry
+from turnspan._model.scores import LateScore
 from turnspan._threads import Thread, join_briefly, start_thread
 
 QUEUE_BYTES = 64 * 1024 * 1024
@@ -62,7 +64,7 @@ class JournalWriter:
         self._appender = None
         # Re-entrant, because a finalizer can end a run on a thread that is already in here.
         self._lock = self._changed = Condition()
-        self._queue: deque[tuple[Entry | _LostEntries, int]] = deque()
+        self._queue: deque[tuple[Entry | LateScore | _LostEntries, int]] = deque()
         self._queued_bytes = 0
         self._requests: list[_FlushRequest] = []
         self._thread: Thread | None = None
@@ -73,8 +75,8 @@ class JournalWriter:
         """Describe a forked child by its own resource. Call it before the child's first `write`."""
         self._resource = dict(resource)
 
-    def write(self, entry: Entry) -> None:
-        weight = _weigh(entry)
+    def write(self, entry: Entry | LateScore) -> None:
+        weight = _weigh(entry) if isinstance(entry, Entry) else _SPAN_BYTES
         with self._lock:
             accepted = self._queued_bytes < QUEUE_BYTES
             if accepted:
@@ -197,18 +199,21 @@ class JournalWriter:
         else:
             appender.store()
 
-    def _add(self, appender: Appender, item: Entry | _LostEntries) -> None:
+    def _add(self, appender: Appender, item: Entry | LateScore | _LostEntries) -> None:
         if isinstance(item, _LostEntries):
             appender.add("loss", {"time": time.time_ns(), "entries": item.entries})
             return
         with _faults.contained("encoding a journal entry"):
-            appender.add_entry(item)
+            if isinstance(item, LateScore):
+                appender.add(late_scores.RECORD_TYPE, late_scores.encode(item))
+            else:
+                appender.add_entry(item)
             return
         appender.add("loss", {"time": time.time_ns(), "entries": 1})
         self._lost_since_flush = True
 
 
-def _superseded(batch: list[Entry | _LostEntries]) -> set[int]:
+def _superseded(batch: list[Entry | LateScore | _LostEntries]) -> set[int]:
     """Return the positions of the action entries whose span a later entry of the batch holds too."""
     positions: dict[tuple[str, int], int] = {}
     superseded = set()

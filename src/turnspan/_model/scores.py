@@ -2,9 +2,20 @@
 
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 _NAME = re.compile(r"[\w.-]{1,64}")
+
+
+@dataclass(frozen=True, slots=True)
+class LateScore:
+    """A score given by a run's id. It replaces the run's own of that name, and any given earlier."""
+
+    run_id: str
+    name: str
+    value: bool | float
+    time: int  # nanoseconds since the epoch
 
 
 def checked_score(name: str, value: Any) -> bool | float:

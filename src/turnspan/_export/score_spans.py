@@ -1,0 +1,40 @@
+"""The span that carries a score to a backend, after the run's own span has gone."""
+
+from typing import NamedTuple
+
+from turnspan._model import names
+from turnspan._model.entries import Attributes, Event, SpanData
+from turnspan._model.hashing import sha256
+from turnspan._model.scores import LateScore
+
+_OPERATION = "score"
+
+
+class RunSpan(NamedTuple):
+    """The ids of a run's span."""
+
+    trace_id: int
+    span_id: int
+
+
+def score_span(score: LateScore, run: RunSpan | None) -> SpanData:
+    """Make an instant's span under `run`, or in a trace of its own. The same score gets the same ids."""
+    digest = sha256(f"{score.run_id} {score.name} {score.time}")
+    result: Attributes = {names.EVALUATION_NAME: score.name, names.EVALUATION_VALUE: float(score.value)}
+    if isinstance(score.value, bool):
+        result[names.EVALUATION_LABEL] = "pass" if score.value else "fail"
+    return SpanData(
+        role="turn",
+        name=f"{_OPERATION} {score.name}",
+        trace_id=run.trace_id if run else int(digest[:32], 16),
+        span_id=int(digest[32:48], 16),
+        parent_id=run.span_id if run else None,
+        start=score.time,
+        end=score.time,
+        attributes={
+            names.OPERATION: _OPERATION,
+            names.RUN_ID: score.run_id,
+            names.SCORE_PREFIX + score.name: score.value,
+        },
+        events=[Event(names.EVALUATION_EVENT, score.time, result)],
+    )

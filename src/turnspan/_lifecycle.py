@@ -75,7 +75,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         threads,
         transports,
     )
-    from turnspan._loop import reaper
+    from turnspan._loop import ambient, reaper
     from turnspan._runtime import Runtime
 
     with _lock:
@@ -96,6 +96,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         _active.runtime = runtime
         try:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
+            ambient.install(runtime.patches, chosen.baggage)
             transports.install(runtime)
             logs.install(runtime.patches)
             mcp_clients.install(runtime.patches)

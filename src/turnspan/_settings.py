@@ -16,6 +16,7 @@ from turnspan._checks.guard import Guard
 from turnspan._errors import UsageError
 from turnspan._faults import warn_once
 from turnspan._formats.cost import PRICE_KEYS, Rates
+from turnspan._model import tags
 from turnspan._text import budget, redact
 from turnspan._text.messages import KINDS
 
@@ -169,6 +170,16 @@ def _targets(value: Any) -> tuple[str, ...]:
     return targets
 
 
+def _tag_keys(most: int) -> Callable[[Any], tuple[str, ...]]:
+    def read_keys(value: Any) -> tuple[str, ...]:
+        keys = tuple(dict.fromkeys(_words(value)))
+        if len(keys) > most or not all(map(tags.is_tag_key, keys)):
+            raise ValueError
+        return keys
+
+    return read_keys
+
+
 def _setting(
     read: Callable[[Any], Any],
     accepts: str,
@@ -209,6 +220,10 @@ class Settings:
     signing_key: Path | None = _setting(_path, "the path of an Ed25519 private key in PEM form")
     tracer_provider: Any = _setting(_having("get_tracer"), "an OpenTelemetry TracerProvider")
     meter_provider: Any = _setting(_having("get_meter"), "an OpenTelemetry MeterProvider")
+    baggage: tuple[str, ...] = _setting(
+        _tag_keys(tags.MOST_TAGS), f"up to {tags.MOST_TAGS} keys, such as 'user.id,tenant'", ()
+    )
+    metric_tags: tuple[str, ...] = _setting(_tag_keys(4), "up to 4 keys of tags, such as 'tenant,plan'", ())
     stream_usage: bool = _setting(_switch, _SWITCH, False)
     prices: Mapping[str, Rates] = _setting(
         _prices,

@@ -48,6 +48,9 @@ class Route(NamedTuple):
     is_applications: bool = False  # the provider is, so it may be read or shut down at any time
 
 
+NOWHERE = Route(trace.NoOpTracer(), (), metrics=None, has_journal=False, ceiling=CONTENT_BYTES)
+
+
 def override_sinks(sinks: Callable[[], Sequence[Sink]]) -> Callable[[], None]:
     """Send new runs to `sinks()` and nowhere else, until the function that is returned is called.
 

@@ -21,6 +21,7 @@ Labels = tuple[tuple[str, str | None], ...]
 _LABEL_LIMITS = {names.PROMPT_HASH: 50, names.TOOL_NAME: 200, names.ERROR_TYPE: 50}
 _DEFAULT_LABEL_LIMIT = 100
 _SERIES_LIMIT = 2000
+_TAGGED_SERIES_LIMIT = 1500
 _REMEMBERED_LABEL_SETS = 4096
 
 
@@ -119,6 +120,10 @@ class Metrics:
         with self._lock:
             attributes = {key: self._admit(key, value) for key, value in labels if value is not None}
             key: Labels = tuple(attributes.items())
+            if key not in self._series and len(self._series) >= _TAGGED_SERIES_LIMIT:
+                # Tenants must not use up the room for agents, models and tools.
+                attributes |= {name: OTHER for name in attributes if name.startswith(names.TAG_PREFIX)}
+                key = tuple(attributes.items())
             if key not in self._series and len(self._series) >= _SERIES_LIMIT:
                 closed = (names.TOKEN_TYPE, names.RUN_OUTCOME, names.TURN_OUTCOME, names.PERMISSIONS_VERDICT)
                 attributes = {name: value if name in closed else OTHER for name, value in attributes.items()}

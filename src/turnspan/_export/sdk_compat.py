@@ -10,6 +10,7 @@ from turnspan._faults import warn_once
 from turnspan._patching import Patches
 
 _PROXY_FIELDS = ("_instrumenting_module_name", "_instrumenting_library_version", "_schema_url")
+_SUPPRESSION_KEY = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
 _LENGTH_VARIABLES = ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
 
 
@@ -63,13 +64,17 @@ def attribute_length_limit(provider: object) -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
+def is_instrumentation_suppressed() -> bool:
+    """Whether someone has set the key that `suppress_instrumentation` sets."""
+    return bool(context.get_value(_SUPPRESSION_KEY))
+
+
 def suppress_instrumentation() -> None:
     """Keep HTTP and gRPC instrumentation from tracing this thread, where each export would make a span.
 
     The API keeps the key private. Fallback: the plain key, which instrumentation also reads.
     """
-    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
-    context.attach(context.set_value(key, True))
+    context.attach(context.set_value(_SUPPRESSION_KEY, True))
 
 
 class IgnoresForks:

@@ -181,7 +181,12 @@ class _RequestDispatch:
         if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
             return self._continue(scope, resumed, position)
         match = sender.likely_run
-        if match is None or (run := match.run) is None or run.kind is not RunKind.INFERRED:
+        if (
+            match is None
+            or (run := match.run) is None
+            or run.kind is not RunKind.INFERRED
+            or not match.could_be_for(request)
+        ):
             return None
         state = run.state
         if state.trail.shares_a_call(request) and state.turn is not None and state.is_side_call(request):

@@ -87,12 +87,16 @@ class InferredRunIndex:
             if (
                 hint is not None
                 and hint.position.length == position.length
+                and hint.could_be_for(request)
                 and _reports_failure(hint, request)
             ):
                 return Found(self._take(hint))
             latest = LatestMessages(request)
-            candidates = next(filter(None, self._candidates(request, position, sender, latest)), ())
-            if retried := self._retried(position, sender):
+            groups = self._candidates(request, position, sender, latest)
+            if request.user_id is not None:
+                groups = ([match for match in group if match.could_be_for(request)] for group in groups)
+            candidates = next(filter(None, groups), ())
+            if retried := [match for match in self._retried(position, sender) if match.could_be_for(request)]:
                 # One user's second try is another's first, and its text cannot tell the two apart.
                 candidates = dict.fromkeys([*retried, *[match for match in candidates if match.run]])
                 match = sender.choose(candidates)
@@ -196,6 +200,7 @@ class InferredRunIndex:
         with self._lock:
             self._growing.discard(match)
             match.origin, match.position = sender.origin, position
+            match.user_id = match.user_id or request.user_id
             match.server_conversation = request.server_conversation
             match.text = "" if request.chained or request.tools else prompt_text(request)
             other = sender.hint
@@ -348,7 +353,7 @@ def _may_have_sent(match: RunMatchState, request: Request, task: str) -> bool:
 
     False if it offers the same tools, as another user's would, or repeats the run's own question.
     """
-    if (run := match.run) is None:
+    if (run := match.run) is None or not match.could_be_for(request):
         return False
     tools, messages = run.state.prompts.tools, run.state.history.messages
     if tools is not None and tools.wire == request.tools:

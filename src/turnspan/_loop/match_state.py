@@ -7,6 +7,7 @@ from turnspan._checks.permissions import Grant
 from turnspan._loop.budgets import Spending
 from turnspan._loop.match_keys import HistoryPosition, Key, LatestMessages
 from turnspan._loop.run import Run
+from turnspan._model.records import Request
 from turnspan._workers import Worker
 
 _RESULT_START = 48  # characters of a tool's result that are looked for in a request
@@ -43,6 +44,7 @@ class RunMatchState:
         "spent",
         "text",
         "thread_id",
+        "user_id",
     )
 
     def __init__(self, run: Run, *, began_mid_loop: bool) -> None:
@@ -56,6 +58,7 @@ class RunMatchState:
         self.server_conversation: str | None = None
         self.spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
         self.thread_id: str | None = None  # LangGraph's
+        self.user_id: str | None = None  # as its requests name it
         self.text = ""  # its last prompt, if a scratchpad may be growing in that
         # What a request will hold if it follows the last reply
         self.call_ids: frozenset[str] = frozenset()
@@ -66,6 +69,10 @@ class RunMatchState:
     def is_at_opening(self) -> bool:
         """Whether its last request was a conversation's first, which another person might send too."""
         return not self.began_mid_loop and self.run is not None and self.run.state.turn_count <= 1
+
+    def could_be_for(self, request: Request) -> bool:
+        """False if the request and the run's requests name different users."""
+        return self.user_id is None or request.user_id in (None, self.user_id)
 
     def spending(self) -> tuple[Spending, int] | None:
         """What the run has spent against its guards, and in how many turns."""

@@ -37,6 +37,8 @@ def begin_loop_call(
     `marked` is the turn of the `turn()` block that the call stands in.
     """
     run.read_agent_state()
+    if (user_id := request.user_id) is not None:
+        run.writer.name_user(user_id)
     if run.streams and run.state.history.is_outgrown_by(request):
         run.end_streams(run.state.turn_for(marked))  # the program has moved on from that reply
     try:

@@ -6,6 +6,7 @@ from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Grant
 from turnspan._loop.budgets import GuardInForce, Spending
 from turnspan._loop.specs import AgentSpec
+from turnspan._model.tags import Tags, joined
 from turnspan._workers import Worker, current_worker
 
 Item = TypeVar("Item")
@@ -17,11 +18,12 @@ class Owner(NamedTuple):
     user_id: str | None
     conversation_id: str | None
     agent: object  # stands for the call of an `@agent` that the work was begun in, if any
+    is_traced: bool = True
 
     @property
     def is_declared(self) -> bool:
         """Whether the program has said whose work it is."""
-        return self != (None, None, None)
+        return self[:3] != (None, None, None)
 
 
 class Principal(NamedTuple):
@@ -40,6 +42,8 @@ class Principal(NamedTuple):
         Grant, ...
     ] = ()  # another user's, who started this worker: they narrow, and grant nothing
     guards: tuple[GuardInForce, ...] = ()
+    tags: Tags = ()
+    is_traced: bool = True  # or else nothing is recorded, though the guards apply
     is_checking: bool = False  # inside a guard's check of an answer, which must not guard itself
     user_named_in: Worker | None = None
     outer: "Principal | None" = None  # what held outside the innermost `context` block
@@ -47,7 +51,7 @@ class Principal(NamedTuple):
     @property
     def owner(self) -> Owner:
         """Whose work this is."""
-        return Owner(self.user_id, self.conversation_id, self.agent)
+        return Owner(self.user_id, self.conversation_id, self.agent, self.is_traced)
 
     @property
     def grants(self) -> tuple[Grant, ...]:
@@ -56,9 +60,10 @@ class Principal(NamedTuple):
         return own and _union(own, self.ceilings)
 
     def differs_from(self, other: "Principal") -> bool:
-        """Whether the two declare different users, or different conversations."""
+        """Whether the two declare different users or conversations, or only one is recorded."""
         pairs = ((self.user_id, other.user_id), (self.conversation_id, other.conversation_id))
-        return any(ours and theirs and ours != theirs for ours, theirs in pairs)
+        is_anothers = any(ours and theirs and ours != theirs for ours, theirs in pairs)
+        return is_anothers or self.is_traced != other.is_traced
 
     def is_left_by_another(self, user_id: str | None) -> bool:
         """Whether this came along from the thread or task of a user other than `user_id`.
@@ -72,7 +77,13 @@ class Principal(NamedTuple):
         )
 
     def in_context(
-        self, user_id: str | None, conversation_id: str | None, grant: Grant | None
+        self,
+        user_id: str | None,
+        conversation_id: str | None,
+        grant: Grant | None,
+        tags: Tags = (),
+        *,
+        is_traced: bool = True,
     ) -> "Principal":
         """The principal inside a `context` block."""
         base = self._before_its_user() if self.is_left_by_another(user_id) else self
@@ -80,6 +91,8 @@ class Principal(NamedTuple):
             user_id=user_id or base.user_id,
             conversation_id=conversation_id or base.conversation_id,
             context_grants=base.context_grants if grant is None else _union(base.context_grants, (grant,)),
+            tags=joined(base.tags, tags) if tags else base.tags,
+            is_traced=is_traced and base.is_traced,
             user_named_in=current_worker() if user_id else base.user_named_in,
             outer=self,
         )

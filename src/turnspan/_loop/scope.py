@@ -1,6 +1,7 @@
 """Where the running code stands: for whom, and in which run, turn and tool."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -49,6 +50,9 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 # so it may be left behind or lost without harm.
 last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
 
+# While turnspan is on, adds what OpenTelemetry's context says. See `ambient.py`.
+with_ambient: Callable[[Principal], Principal] | None = None
+
 
 def in_force() -> Scope:
     """The current scope. A bare greenlet starts with no context, so it has that of the one that made it."""
@@ -66,6 +70,8 @@ def live() -> Scope:
     That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
     """
     scope = in_force()
+    if with_ambient is not None and (principal := with_ambient(scope.principal)) is not scope.principal:
+        scope = scope._replace(principal=principal)
     run = scope.run or (scope.tool and scope.tool.run)
     if run is None:
         return scope

@@ -6,7 +6,7 @@ from functools import partial
 
 from opentelemetry.context import Context
 
-from turnspan._export.destinations import Destinations
+from turnspan._export.destinations import NOWHERE, Destinations
 from turnspan._export.spans import new_id
 from turnspan._faults import contained
 from turnspan._loop.budgets import Spending, over_budget
@@ -90,8 +90,10 @@ class RunTracker:
         inherited = None if parent is None else parent.writer.identity.conversation_id
         known = principal.conversation_id or inherited or conversation_id
         made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
-        identity = RunIdentity(kind, spec.name, principal.user_id, known or made_up, bool(known))
-        route = self._destinations.current()
+        identity = RunIdentity(
+            kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags
+        )
+        route = self._destinations.current() if principal.is_traced else NOWHERE
         writer = RunWriter(
             settings,
             self.sanitizer.for_run(),

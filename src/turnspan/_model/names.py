@@ -7,6 +7,7 @@ OPERATION = "gen_ai.operation.name"
 AGENT_NAME = "gen_ai.agent.name"
 CONVERSATION_ID = "gen_ai.conversation.id"
 RUN_ID = "react.run.id"
+TAG_PREFIX = "react.tag."
 ERROR_TYPE = "error.type"
 CONTENT_DROPPED = "react.content.dropped"
 

@@ -141,6 +141,14 @@ class Request:
         return "generate_content" if api.startswith("gemini") else "chat"
 
     @property
+    def user_id(self) -> str | None:
+        """Whom the request says that it is for, in OpenAI's fields or in Anthropic's."""
+        given, metadata = self.parameters, self.parameters.get("metadata")
+        found = given.get("user") or given.get("safety_identifier")
+        found = found or (metadata.get("user_id") if type(metadata) is dict else None)
+        return str(found) if type(found) in (str, int) and found else None
+
+    @property
     def is_billed_only(self) -> bool:
         """Whether the call is paid for and is no step of a loop, as an embedding is."""
         return self.api in BILLED_ONLY

@@ -35,7 +35,7 @@ def write_run(
     data = writer.recorder.end(writer.span, ending.at)
     writer.recorder.publish("end", [data, *writer.unattached_spans])
     if (metrics := writer.metrics) is not None:
-        labels = (writer.agent_label, (names.RUN_OUTCOME, ending.outcome))
+        labels = (writer.agent_label, (names.RUN_OUTCOME, ending.outcome), *writer.tag_labels)
         metrics.count(names.METRIC_RUNS, labels)
         error_type = data.attributes.get(names.ERROR_TYPE)
         timed = labels if error_type is None else (*labels, (names.ERROR_TYPE, str(error_type)))

@@ -77,6 +77,8 @@ def _write_setup(writer: RunWriter, turn: Turn, data: SpanData) -> None:
     attributes, capture = data.attributes, writer.capture
     if turn.facts.outcome is not None:
         attributes[names.TURN_OUTCOME] = turn.facts.outcome
+    if writer.user_id is not None:
+        attributes[names.USER_ID] = writer.user_id
     if turn.is_uncertain:
         attributes[names.UNCERTAIN] = True
     write_totals(attributes, turn.totals, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)

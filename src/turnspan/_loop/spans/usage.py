@@ -45,7 +45,8 @@ def count_usage(
     # A first message is another text in every run, so its hash would only use up the label.
     prompt_hash = None if prompt is None else writer.hashed_prompt(prompt).hash if prompt.is_reused else OTHER
     labels: Labels = (writer.agent_label, (names.REQUEST_MODEL, model), (names.PROMPT_HASH, prompt_hash))
-    standard = call_labels(writer, provider, model, operation)
+    labels += writer.tag_labels
+    standard = call_labels(writer, provider, model, operation) + writer.tag_labels
     for kind, tokens in (("input", usage.input), ("output", usage.output)):
         if tokens is not None:
             metrics.record(names.METRIC_TOKEN_USAGE, (*standard, (names.TOKEN_TYPE, kind)), tokens, span)

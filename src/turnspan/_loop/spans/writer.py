@@ -9,7 +9,9 @@ from opentelemetry.context import Context
 
 from turnspan._checks.permissions import Grant
 from turnspan._export.destinations import Route
+from turnspan._export.metrics import Labels
 from turnspan._export.spans import OpenSpan, Recorder, new_id
+from turnspan._faults import warn_once
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.prompts import Prompt, ToolDefinitions
 from turnspan._loop.machine.states import RunKind
@@ -18,10 +20,12 @@ from turnspan._loop.spans.hashes import HashedPrompt, HashedTools, PromptHashes
 from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.sizes import size_of
+from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._settings import Settings
 from turnspan._text.budget import Budget
+from turnspan._text.fit import cut
 from turnspan._text.messages import TURN_KINDS
-from turnspan._text.sanitizer import Sanitizer
+from turnspan._text.sanitizer import NAME_BYTES, Sanitizer
 
 _MOST_SCORES = 32
 
@@ -34,6 +38,7 @@ class RunIdentity(NamedTuple):
     user_id: str | None
     conversation_id: str | None
     is_conversation_known: bool = False  # or else the id is made up, if there is one
+    tags: Tags = ()
 
 
 class CapturePolicy(NamedTuple):
@@ -68,6 +73,20 @@ class TurnSpans:
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
 
 
+def _tag_attributes(tags: Tags, sanitizer: Sanitizer) -> dict[str, str]:
+    if len(tags) > MOST_TAGS:
+        warn_once("many tags", f"a run has more than {MOST_TAGS} tags, so the innermost are left out.")
+    # As a dict, so that a key such as `api_key` marks its value as a secret.
+    clean = (
+        item for key, value in tags[:MOST_TAGS] for item in _as_dict(sanitizer.value({key: value})).items()
+    )
+    return {names.TAG_PREFIX + key: cut(str(value), NAME_BYTES) for key, value in clean}
+
+
+def _as_dict(clean: object) -> dict[str, object]:
+    return clean if isinstance(clean, dict) else {}  # a redactor that fails withholds the whole
+
+
 class RunWriter:
     """Starts a run's span, and holds what the writing of all its spans shares."""
 
@@ -100,6 +119,11 @@ class RunWriter:
         name = sanitizer.name(identity.agent_name)
         self.agent_label = (names.AGENT_NAME, name if has_span else None)
         common: Attributes = {names.AGENT_NAME: name, names.RUN_ID: self.run_id} if has_span else {}
+        tags = _tag_attributes(identity.tags, sanitizer)
+        common |= tags
+        wanted = [names.TAG_PREFIX + key for key in settings.metric_tags]
+        self.tag_labels: Labels = tuple((key, tags[key]) for key in wanted if key in tags)
+        self.user_id = None if identity.user_id is None else sanitizer.identifier(identity.user_id)
         if identity.conversation_id:
             common[names.CONVERSATION_ID] = sanitizer.identifier(identity.conversation_id)
         # A nested run shares its caller's trace, and so the limit on that trace's size.
@@ -122,13 +146,18 @@ class RunWriter:
             names.OPERATION: "invoke_agent",
             names.INFERRED: identity.kind is not RunKind.WRAPPED,
         }
-        if identity.user_id is not None:
-            attributes[names.USER_ID] = self.sanitizer.identifier(identity.user_id)
+        if self.user_id is not None:
+            attributes[names.USER_ID] = self.user_id
         if parent is not None:
             attributes[names.RUN_PARENT_ID] = parent.run_id
         span = self.recorder.start("run", f"invoke_agent {name}", outer, attributes, start)
         self.recorder.announce(span)
         return span
+
+    def name_user(self, user_id: str) -> None:
+        """Take the user that a request names, unless the run has one."""
+        if self.user_id is None:
+            self.user_id = self.span.data.attributes[names.USER_ID] = self.sanitizer.identifier(user_id)
 
     def join_conversation(self, conversation_id: str) -> None:
         """Put the spans that have yet to end in this conversation, unless the run's is declared."""

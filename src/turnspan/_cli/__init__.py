@@ -18,6 +18,7 @@ COMMANDS = {
     "show": "print one run, turn by turn",
     "search": "find turns by their text",
     "stats": "sum up errors, latency and cost",
+    "score": "give a run a score, such as a user's feedback",
     "verify": "check that the journal is intact",
     "export": "send the journal to the OTLP endpoint",
     "prune": "drop old journal segments, leaving the rest verifiable",

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -45,8 +46,8 @@ def _context(trace_id: int, span_id: int) -> SpanContext:
 class _Origin:
     """The resource and scope of the process that recorded some spans."""
 
-    def __init__(self, process: Process | None) -> None:
-        self._resource = Resource(process.resource if process else {})
+    def __init__(self, process: Process | None, otherwise: Resource | None = None) -> None:
+        self.resource = Resource(process.resource) if process else otherwise or Resource({})
         self._scope = InstrumentationScope(names.SCOPE, process.turnspan if process else None)
 
     def span(self, data: SpanData, budget: Budget) -> ReadableSpan:
@@ -55,7 +56,7 @@ class _Origin:
             name=data.name,
             context=_context(data.trace_id, data.span_id),
             parent=_context(data.trace_id, data.parent_id) if data.parent_id else None,
-            resource=self._resource,
+            resource=self.resource,
             attributes=data.attributes | budget.spend(data.content, exempt=data.role == "run"),
             events=[Event(event.name, event.attributes, event.time) for event in data.events],
             kind=SpanKind.CLIENT if data.role == "chat" else SpanKind.INTERNAL,
@@ -87,15 +88,26 @@ def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
     return span
 
 
-def late_score_span(score: LateScore, journal: Journal | None, scorer: Process | None) -> ReadableSpan:
-    """Make a score's span. If the journal holds the run, it goes under the run's span, in its service."""
-    for segment, offset in journal.places(score.run_id, only_entries=True) if journal else ():
-        assert journal is not None
+class RunOrigin(NamedTuple):
+    """A run's span, and the process that recorded it."""
+
+    span: RunSpan
+    process: Process | None
+
+
+def find_origin(journal: Journal, run_id: str) -> RunOrigin | None:
+    """Return None if the journal does not hold the run's own span."""
+    for segment, offset in journal.places(run_id, only_entries=True):
         entry = journal.read(segment, offset, TextCache(journal))
         if isinstance(entry, Entry) and (run := entry.spans[0]).role == "run":
-            data = score_span(score, RunSpan(run.trace_id, run.span_id))
-            return _Origin(journal.process(segment)).span(data, Budget())
-    return _Origin(scorer).span(score_span(score, None), Budget())
+            return RunOrigin(RunSpan(run.trace_id, run.span_id), journal.process(segment))
+    return None
+
+
+def late_score_span(score: LateScore, run: RunOrigin | None, scorer: Resource) -> ReadableSpan:
+    """Make a score's span: under the run's span and in its service if those are known, else the scorer's."""
+    origin = _Origin(run.process if run else None, scorer)
+    return origin.span(score_span(score, run.span if run else None), Budget())
 
 
 def _start_marker(call: SpanData) -> SpanData:
@@ -204,7 +216,7 @@ class JournalSender:
             elif isinstance(item, Evaluation):
                 spans.append(self._verdict(item))
             elif isinstance(item, LateScore):
-                spans.append(late_score_span(item, self._journal, self._journal.process(segment)))
+                spans.append(late_score_span(item, find_origin(self._journal, item.run_id), origin.resource))
             elif item.kind != "action" or (segment, offset) in self._pending:
                 budget = self._budgets.setdefault(item.run_id, Budget(self._content_budget))
                 if item.kind == "action":

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from opentelemetry.context import Context
+from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, Tracer, set_span_in_context
+
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Event, SpanData
 from turnspan._model.hashing import sha256
@@ -38,3 +41,20 @@ def score_span(score: LateScore, run: RunSpan | None) -> SpanData:
         },
         events=[Event(names.EVALUATION_EVENT, score.time, result)],
     )
+
+
+def emit_score(tracer: Tracer, score: LateScore, run: RunSpan | None) -> bool:
+    """Give a score's span to a provider, never under the current span. False if its sampler drops it."""
+    data, parent = score_span(score, run), Context()
+    if run is not None:
+        # Marked as sampled, so that the score is kept even if the run was not.
+        ids = SpanContext(
+            run.trace_id, run.span_id, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED)
+        )
+        parent = set_span_in_context(NonRecordingSpan(ids), parent)
+    span = tracer.start_span(data.name, parent, attributes=data.attributes, start_time=data.start)
+    is_kept = span.is_recording()
+    for event in data.events:
+        span.add_event(event.name, event.attributes, event.time)
+    span.end(data.end)
+    return is_kept

@@ -11,7 +11,7 @@ from opentelemetry import trace
 from turnspan import _active
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report, warn_once
-from turnspan._instrument import silence
+from turnspan._instrument import late_scores, silence
 from turnspan._loop import dispatch, scope
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.states import RunKind
@@ -22,7 +22,7 @@ from turnspan._loop.scope import Activation, Scope
 from turnspan._loop.spans.status import write_approval
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Usage
-from turnspan._model.scores import checked_score
+from turnspan._model.scores import checked_score, full_run_id
 from turnspan._model.values import Snapshot, printed, result_snapshot
 
 Arguments = ParamSpec("Arguments")
@@ -68,6 +68,15 @@ class TurnHandle:
     def index(self) -> int | None:
         """The turn's number, from 1 in each run. None outside a turn."""
         return None if self._turn is None else self._turn.facts.index
+
+    @property
+    def run_id(self) -> str | None:
+        """The run's id, by which `score` finds it later. None outside a run."""
+        if self._known_run is None or self._run.kind is RunKind.TOOL_ONLY:
+            return None
+        writer = self._run.writer
+        late_scores.remember_run(writer.run_id, writer.span.data)
+        return writer.run_id
 
     @_recording
     def thought(self, text: str) -> None:
@@ -201,9 +210,12 @@ class _Block:
             run.end("returned")
 
 
-def score(name: str, value: float) -> None:
-    """Record a measure of success on the run: True or False for pass or fail, or a number."""
-    if _active.runtime is None:
+def score(name: str, value: float, *, run: str | None = None) -> None:
+    """Record a measure of success on a run: True or False for pass or fail, or a number.
+
+    `run` is a `current_turn().run_id`. With it, any process can give the score, at any later time.
+    """
+    if _active.runtime is None and run is None:
         return
     with contained("recording a score"):
         try:
@@ -213,11 +225,19 @@ def score(name: str, value: float) -> None:
                 "score", "a score needs a finite value and a name of up to 64 letters, digits, _, . or -."
             )
             return
-        if (run := _current_run()) is not None:
-            run.writer.add_score(name, checked)
+        current, run_id = _current_run(), full_run_id(run)
+        if current is not None and (run is None or run_id == current.writer.run_id):
+            current.writer.add_score(name, checked)
+        elif run_id is not None:
+            late_scores.give_score(run_id, name, checked)
+        elif run is not None:
+            warn_once(
+                "score's run",
+                f"score({name!r}) was not recorded: run= takes the 32 hex digits of current_turn().run_id.",
+            )
         else:
             warn_once(
                 "score outside",
-                f"score({name!r}) was called outside a run. Call it inside an @agent, "
-                "or in a test use captured.run.score().",
+                f"score({name!r}) was called outside a run. Call it inside an @agent, give the run's id "
+                "as run=, or in a test use captured.run.score().",
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _NAME = re.compile(r"[\w.-]{1,64}")
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,12 @@ class LateScore:
     name: str
     value: bool | float
     time: int  # nanoseconds since the epoch
+
+
+def full_run_id(given: object) -> str | None:
+    """Return a whole run id as it is stored, or None if `given` is not one."""
+    found = _RUN_ID.fullmatch(given.strip().lower()) if isinstance(given, str) else None
+    return found[0] if found else None
 
 
 def checked_score(name: str, value: Any) -> bool | float:

@@ -1,0 +1,89 @@
+"""`turnspan score`"""
+
+import argparse
+import json
+import time
+
+from turnspan._cli import options
+from turnspan._errors import UsageError
+from turnspan._export import otlp, score_delivery
+from turnspan._model.scores import LateScore, checked_score
+from turnspan._render.printing import print_json
+from turnspan._render.progress import show_progress
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
+from turnspan._text.terminal import harmless
+
+_WORDS = {"true": True, "pass": True, "false": False, "fail": False}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", metavar="RUN", help=f"{options.RUN_HELP}; the whole id if no journal has the run"
+    )
+    parser.add_argument(
+        "scores",
+        nargs="+",
+        type=_name_and_value,
+        metavar="NAME=VALUE",
+        help="a value is true, false, pass, fail or a number",
+    )
+    options.add_journal(parser)
+    options.add_json(parser)
+
+
+def _name_and_value(word: str) -> tuple[str, bool | float]:
+    name, _, text = (part.strip() for part in word.partition("="))
+    try:
+        value = _WORDS[text.lower()] if text.lower() in _WORDS else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{word!r:.100} is not NAME=VALUE with a value of true, false, pass, fail or a number"
+        ) from None
+    try:
+        return name, checked_score(name, value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _sanitizer() -> Sanitizer:
+    kinds = options.setting("redact")
+    patterns, custom = options.setting("redact_patterns") or (), options.setting("redactor")
+    return Sanitizer(Redactor({"secrets"} if kinds is None else kinds, patterns, custom))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    directory, has_backend = options.journal_directory(arguments), otlp.endpoint() is not None
+    try:
+        run = score_delivery.find_run(directory, arguments.run, show_progress)
+    except UsageError:
+        if has_backend and not directory.is_dir():
+            raise UsageError(f"with no journal in {directory}, give all 32 digits of the run's id") from None
+        raise
+    if run.not_found and not has_backend:
+        raise UsageError(f"{run.not_found}. To score a run in a backend, set OTEL_EXPORTER_OTLP_ENDPOINT")
+    sanitizer, now = _sanitizer(), time.time_ns()
+    values = {sanitizer.name(name): value for name, value in arguments.scores}
+    scores = [LateScore(run.id, name, value, now) for name, value in values.items()]
+    places = []
+    if not run.not_found:
+        if (key := options.signing_key()) is None and run.is_signed:
+            options.warn(
+                "without TURNSPAN_SIGNING_KEY, the segment of scores will fail `verify --public-key`"
+            )
+        score_delivery.store(scores, directory, key)
+        places.append(f"stored in {directory}")
+    elif directory.is_dir():
+        options.warn(f"the journal in {directory} lacks this run, so only the backend gets the score")
+    why = score_delivery.send(scores, run, "turnspan") if has_backend else None
+    if is_sent := has_backend and why is None:
+        places.append("sent to the backend")
+    if arguments.json:
+        print_json({"run_id": run.id, "scores": values, "stored": not run.not_found, "sent": is_sent})
+    elif places:
+        given = ", ".join(f"{name}={json.dumps(value)}" for name, value in values.items())
+        print(harmless(f"Run {run.id}: {given}, {' and '.join(places)}."))
+    if why:
+        advice = "`turnspan doctor` tests it" if run.not_found else "`turnspan export` sends it later"
+        options.warn(f"the endpoint did not take the score ({why}); {advice}")
+    return 1 if why else 0

@@ -1,0 +1,56 @@
+"""Storing and sending scores at once, for a process that has no queues of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from turnspan._errors import UsageError
+from turnspan._export.client import OtlpClient, cause
+from turnspan._export.journal_sender import RunOrigin, find_origin, late_score_span
+from turnspan._export.resource import make_resource
+from turnspan._journal import late_scores
+from turnspan._journal.appender import append_segment
+from turnspan._journal.progress import TrackProgress, no_progress
+from turnspan._journal.reader import Journal
+from turnspan._journal.signing import SigningKey
+from turnspan._model.scores import LateScore, full_run_id
+
+
+@dataclass(slots=True)
+class ScoredRun:
+    """The run that a score is for, and what a journal knows of it."""
+
+    id: str
+    not_found: str | None = None  # why the journal does not have it
+    origin: RunOrigin | None = None
+    is_signed: bool = False
+
+
+def find_run(directory: Path, name: str, track: TrackProgress = no_progress) -> ScoredRun:
+    """Look a run up in a journal. Raises `UsageError` if it is not there and `name` is no whole id."""
+    try:
+        with Journal(directory, track) as journal:
+            run_id = journal.find(name)
+            return ScoredRun(run_id, None, find_origin(journal, run_id), journal.is_signed())
+    except UsageError as error:
+        if (whole := full_run_id(name)) is None:
+            raise
+        return ScoredRun(whole, str(error))
+
+
+def store(scores: Sequence[LateScore], directory: Path, signing_key: Path | None) -> None:
+    """Append scores to a journal, in a segment of their own. Raises `UsageError` if it cannot."""
+    key = SigningKey(signing_key) if signing_key else None
+    append_segment(directory, late_scores.RECORD_TYPE, map(late_scores.encode, scores), key)
+
+
+def send(scores: Sequence[LateScore], run: ScoredRun, program_name: str) -> str | None:
+    """Send scores to the OTLP endpoint. Returns why they did not arrive, or None if they did."""
+    resource = make_resource(program_name)
+    spans = [late_score_span(score, run.origin, resource) for score in scores]
+    backend = OtlpClient("traces", gives_up=True)
+    try:
+        refusals = (response for _, response in backend.send_spans(spans) if response.kind != "accepted")
+        return next((cause(response) or "no reason given" for response in refusals), None)
+    finally:
+        backend.close()

@@ -20,6 +20,7 @@ COMMANDS = {
     "stats": "sum up errors, latency and cost",
     "score": "give a run a score, such as a user's feedback",
     "verify": "check that the journal is intact",
+    "import": "bring runs from Tempo, Jaeger or a trace file into the journal",
     "export": "send the journal to the OTLP endpoint",
     "prune": "drop old journal segments, leaving the rest verifiable",
     "audit": "rank runs for review and name each one's first suspect turn",
@@ -27,6 +28,7 @@ COMMANDS = {
     "replay": "run a program again on a run's recorded replies",
     "report": "write runs as one self-contained HTML file",
 }
+_MODULES = {"import": "import_command"}  # a keyword cannot name a module
 _RUNS_A_PROGRAM = ("run", "replay")
 
 
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         # Only the chosen command is imported, so `run` brings nothing else into the program.
         if words[:1] == [name]:
-            command = importlib.import_module(f"{__name__}.{name}")
+            command = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
             command.add_arguments(subparser)
     arguments = parser.parse_args(words)
     if arguments.command not in _RUNS_A_PROGRAM and isinstance(sys.stdout, io.TextIOWrapper):

@@ -9,6 +9,7 @@ from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.findings import JournalFinding, Verification
+from turnspan._journal.importing.sources import TraceSource, parse_headers, source_of
 from turnspan._journal.prune import checkpoint
 from turnspan._journal.verify import verify
 from turnspan._render.printing import print_json
@@ -28,7 +29,8 @@ def add_checks(parser: argparse.ArgumentParser) -> None:
         )
 
     repeatable("--head", "HASH", _hash, "a head hash kept elsewhere, which the journal must still hold")
-    repeatable("--trace", "FILE", Path, "a trace saved from Jaeger or Tempo, which the journal must match")
+    repeatable("--trace", "SOURCE", _source, "a trace's file, or its URL in Tempo or Jaeger, to match")
+    repeatable("--header", "'NAME: VALUE'", str, "a header for the backend of --trace, such as a login")
     repeatable("--public-key", "FILE", Path, "an Ed25519 key in PEM form that must have signed every segment")
     parser.add_argument(
         "--allow-open", action="store_true", help="with --public-key, accept segments that have no seal yet"
@@ -44,6 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_journal(parser)
     options.add_json(parser)
+
+
+def _source(word: str) -> TraceSource:
+    try:
+        return source_of(word)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _hash(word: str) -> str:
@@ -63,6 +72,7 @@ def checked(arguments: argparse.Namespace) -> Verification:
         allow_open=arguments.allow_open,
         heads=arguments.head,
         traces=arguments.trace,
+        headers=parse_headers(arguments.header),
         track=show_progress,
     )
 
@@ -98,6 +108,8 @@ def _print(result: Verification, head: str | None, arguments: argparse.Namespace
         print(f"FAILED: {counted(len(result.problems), 'problem')}; {size}.")
         return
     print(f"Intact: {size}.")
+    if imported := sum(note.kind == "ignored" and note.run_id is not None for note in result.notes):
+        print(f"That leaves out {counted(imported, 'imported run')}: a copy from a trace is not evidence.")
     if result.key_checked:
         print(f"The key signed {result.signed:,} of {counted(result.segments, 'segment')}.")
     elif result.signed:

@@ -1,55 +1,26 @@
 """Checking the journal against traces that were saved from a backend."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.findings import JournalFinding
+from turnspan._journal.importing.sources import TraceSource
 from turnspan._journal.layout import Record
 from turnspan._journal.texts import TEXT
 from turnspan._model import names
 from turnspan._model.values import CUT_MARK
 from turnspan._text.terminal import counted
 
-_FORMS = "save it as JSON from Jaeger (Download JSON) or from Tempo (/api/traces/ID)"
 
-
-def _spans(document: Any) -> Iterator[Record]:
-    """Yield each span's attributes, from Jaeger's own JSON or from OTLP's under any of its wrappers."""
-    if isinstance(document, list):
-        for item in document:
-            yield from _spans(item)
-    elif isinstance(document, dict):
-        if "spanID" in document:
-            yield {tag["key"]: tag["value"] for tag in document.get("tags") or ()}
-        elif "spanId" in document:
-            yield {pair["key"]: _otlp_value(pair["value"]) for pair in document.get("attributes") or ()}
-        else:
-            yield from _spans(list(document.values()))
-
-
-def _otlp_value(value: Record) -> Any:
-    if "arrayValue" in value:
-        return [_otlp_value(item) for item in value["arrayValue"].get("values", ())]
-    return next(iter(value.values()), "")
-
-
-def _read(path: Path) -> list[Record]:
-    try:
-        spans = list(_spans(json.loads(path.read_bytes())))
-    except OSError as error:
-        raise UsageError(f"cannot read the trace {path}: {error.strerror}") from None
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not JSON ({error.msg}, line {error.lineno}); {_FORMS}") from None
-    except layout.MALFORMED:
-        raise UsageError(f"{path} is not a trace; {_FORMS}") from None
+def _read(source: TraceSource, headers: Mapping[str, str]) -> list[Record]:
+    spans = [span.attributes for span in source.spans(headers)]
     chained = [span for span in spans if names.CHAIN_HASH in span and names.RUN_ID in span]
     if not chained:
-        raise UsageError(f"{path} holds no span with {names.CHAIN_HASH}, so there is nothing to compare")
+        raise UsageError(f"{source} holds no span with {names.CHAIN_HASH}, so there is nothing to compare")
     return chained
 
 
@@ -78,27 +49,33 @@ def _same_text(ours: str, theirs: str) -> bool:
 class _Expected:
     """A turn or run span from a saved trace, which the journal must hold too."""
 
-    path: Path
+    source: TraceSource
     attributes: Record
     seen: bool = False
+
+
+def _absence(expected: _Expected, index: int, is_imported: bool) -> str:
+    if is_imported:
+        return f"the journal has only an imported copy of this run, so {expected.source} confirms nothing"
+    return f"{expected.source} has {'a turn' if index else 'the end of a run'} that the journal lacks"
 
 
 class SavedTraces:
     """What the traces say of each turn and run, ticked off as the journal's records go by."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, sources: Iterable[TraceSource], headers: Mapping[str, str]) -> None:
         self.confirmed = 0
         self._problems: list[JournalFinding] = []
         self._expected: dict[tuple[str, int], _Expected] = {}  # by run and turn; 0 is the run's own span
         self._texts: dict[str, str] = {}
         self._file = ""
-        for path in paths:
-            for span in _read(path):
+        for source in sources:
+            for span in _read(source, headers):
                 try:
                     key = (str(span[names.RUN_ID]), int(span.get(names.TURN_INDEX, 0)))
                 except layout.MALFORMED:
-                    raise UsageError(f"{path} has a {names.TURN_INDEX} that is not a number") from None
-                self._expected[key] = _Expected(path, span)
+                    raise UsageError(f"{source} has a {names.TURN_INDEX} that is not a number") from None
+                self._expected[key] = _Expected(source, span)
         self._untraced = dict.fromkeys((run_id for run_id, _ in self._expected), 0)
 
     def see(self, record: Record, file: str, line: int) -> None:
@@ -119,7 +96,7 @@ class SavedTraces:
                 return
             expected.seen = True
             if differing := self._differences(span, expected.attributes):
-                message = f"it differs from {expected.path} in {', '.join(differing)}"
+                message = f"it differs from {expected.source} in {', '.join(differing)}"
                 self._problems.append(
                     JournalFinding("trace", message, file, line, record["run"], index or None)
                 )
@@ -154,14 +131,11 @@ class SavedTraces:
             if count
         ]
 
-    def problems(self) -> list[JournalFinding]:
+    def problems(self, imported: Container[str]) -> list[JournalFinding]:
         """Return, for each run, the first turn that differs and the first that the journal lacks."""
         absent = [
             JournalFinding(
-                "trace",
-                f"{expected.path} has {'a turn' if index else 'the end of a run'} that the journal lacks",
-                run_id=run_id,
-                turn=index or None,
+                "trace", _absence(expected, index, run_id in imported), run_id=run_id, turn=index or None
             )
             for (run_id, index), expected in self._expected.items()
             if not expected.seen

@@ -1,17 +1,20 @@
 """Verifying a whole journal. It reads the segments alone, never the index."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from turnspan._journal import layout
+from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.findings import JournalFinding, Verification
+from turnspan._journal.importing.sources import TraceSource
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RootedLinks, RunLinks
 from turnspan._journal.progress import Advance, TrackProgress, no_progress
 from turnspan._journal.scan import SegmentScan
 from turnspan._journal.signing import PublicKey
 from turnspan._journal.traces import SavedTraces
+from turnspan._model.recorded import IMPORT_SOURCE
 from turnspan._text.terminal import counted
 
 
@@ -21,7 +24,8 @@ def verify(
     public_keys: Iterable[Path] = (),
     allow_open: bool = False,
     heads: Collection[str] = (),
-    traces: Iterable[Path] = (),
+    traces: Iterable[TraceSource] = (),
+    headers: Mapping[str, str] | None = None,
     track: TrackProgress = no_progress,
 ) -> Verification:
     """Check every segment's hash chain, and compare with any keys, heads and saved traces given.
@@ -30,7 +34,7 @@ def verify(
     """
     segments = layout.require_journal(directory)
     keys = [PublicKey(path) for path in public_keys]
-    result = _Verifier(keys, allow_open, heads, SavedTraces(traces), track).run(segments)
+    result = _Verifier(keys, allow_open, heads, SavedTraces(traces, headers or {}), track).run(segments)
     for path in sorted(directory.glob("*.jsonl")):
         if layout.segment_name(path.name) is None:
             result.notes.append(
@@ -71,6 +75,7 @@ class _Verifier:
         self._pruned_up_to: dict[str, int] = {}
         self._first_numbers: dict[str, int] = {}
         self._vouched: dict[tuple[str, str], str] = {}  # (segment, hash) -> the checkpoint's file
+        self._imported: dict[str, str] = {}  # run id -> where it came from
 
     def run(self, segments: list[Segment]) -> Verification:
         result = self._result
@@ -83,7 +88,11 @@ class _Verifier:
         for findings in (result.problems, result.notes):
             findings.sort(key=lambda finding: (finding.file is None, finding.file, finding.line or 0))
         self._check_heads()
-        result.problems += self._traces.problems()
+        result.problems += self._traces.problems(self._imported)
+        result.notes += [
+            JournalFinding("ignored", f"imported from {source}, so it is not verified", run_id=run_id)
+            for run_id, source in self._imported.items()
+        ]
         result.notes += self._traces.notes()
         result.traced_turns = self._traces.confirmed
         return result
@@ -164,11 +173,14 @@ class _Verifier:
 
     def _visit(self, scan: SegmentScan, record: Record) -> None:
         kind = record["type"]
-        if self._unseen_heads:
-            self._unseen_heads.discard(record["hash"])
-            if kind == "turn":
-                links = self._rooted.add(record["run"], record["spans"][0]["attributes"])
-                self._unseen_heads.difference_update(links)
+        self._unseen_heads.discard(record["hash"])
+        if kind in ENTRY_TYPES and IMPORT_SOURCE in (attributes := record["spans"][0]["attributes"]):
+            # Its hashes show only that it is as it was imported, not that it is what the agent did.
+            self._imported.setdefault(record["run"], str(attributes[IMPORT_SOURCE]))
+            self._result.turns -= kind == "turn"
+            return
+        if self._unseen_heads and kind == "turn":
+            self._unseen_heads.difference_update(self._rooted.add(record["run"], attributes))
         if kind == "prune":
             for head in record["heads"]:
                 self._claimed[_writer_and_number(head["segment"])] = str(head["hash"])

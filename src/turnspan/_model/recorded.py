@@ -13,7 +13,7 @@ from turnspan._model.state_changes import Change, state_changes
 _REQUEST_PREFIX = "gen_ai.request."
 
 # Only `turnspan import` sets these two.
-IMPORT_SOURCE = "react.import.source"  # on run and turn spans: a file's name, or a backend's address
+IMPORT_SOURCE = "react.import.source"  # on each record's first span: a file's name or a backend's address
 IMPORT_CUT_TEXTS = "react.import.cut_texts"  # on any span: how many of its own texts were cut or dropped
 
 
@@ -224,6 +224,8 @@ def assemble(entries: Iterable[Entry]) -> list[RecordedRun]:
 
 
 def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
+    # The original may have been gathered into the journal after a copy was imported.
+    entries = [entry for entry in entries if IMPORT_SOURCE not in entry.spans[0].attributes] or entries
     turns = [RecordedTurn(entry.spans[0], entry.spans[1:]) for entry in entries if entry.kind == "turn"]
     turns.sort(key=lambda turn: turn.index)
     starts = [entry for entry in entries if entry.kind == "start"]
@@ -231,6 +233,8 @@ def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
     span = (ends or starts)[-1].spans[0] if ends or starts else _placeholder_run_span(entries)
     loose = [child for entry in ends for child in entry.spans[1:]]
     whole = bool(starts) and _has_every_link(run_id, span, turns)
+    if IMPORT_SOURCE in span.attributes:  # its chain links only the turns that were imported
+        whole &= _has_every_index(span, turns)
     return RecordedRun(run_id, span, turns, loose, whole, _pending(entries, span, turns))
 
 
@@ -257,6 +261,11 @@ def _placeholder_run_span(entries: list[Entry]) -> SpanData:
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData("run", name, turn.trace_id, turn.parent_id or 0, None, turn.start, attributes=attributes)
+
+
+def _has_every_index(span: SpanData, turns: list[RecordedTurn]) -> bool:
+    is_unbroken = all(turn.index == index for index, turn in enumerate(turns, 1))
+    return is_unbroken and span.attributes.get(names.RUN_TURNS, len(turns)) == len(turns)
 
 
 def _has_every_link(run_id: str, span: SpanData, turns: list[RecordedTurn]) -> bool:

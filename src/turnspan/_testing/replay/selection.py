@@ -16,6 +16,11 @@ class Recordings:
     def __init__(self, journal: Journal, name: str, program_name: str | None) -> None:
         self._directory = Path(journal.directory).absolute()  # the program may change its own
         run = journal.run(name)
+        if run.imported_from is not None:
+            raise UsageError(
+                f"cannot replay {run.id[:8]}: it was imported from {run.imported_from}, and a trace lacks "
+                "the model's replies as they were sent. Record the run with the journal on."
+            )
         self.wanted = Recording(run).load_nested(journal)
         resource = {} if run.process is None else run.process.resource
         # The same script makes the same runs in the same order. Another probably makes just this one.

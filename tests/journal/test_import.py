@@ -180,7 +180,7 @@ def test_cut_text_is_marked_and_accuses_nobody(export, save, command, folder, tm
         assert run.cut_texts == 3 and "3 texts cut" in printed.out
         for text in (observation, result):
             assert text.endswith(CUT_MARK) and LONG.startswith(text.removesuffix(CUT_MARK))
-        assert "ungrounded" not in json.dumps(command("audit", "--json").json["runs"][0]["findings"])
+        assert "ungrounded" not in json.dumps(command("audit", "--json").json[0]["findings"])
     assert (
         command("show", "last", "--full").status == command("report", "-o", tmp_path / "r.html").status == 0
     )

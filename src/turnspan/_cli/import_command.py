@@ -51,8 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
     if not changed:
         print("Nothing new to import.")
         return 0
-    total = f"Imported {counted(sum(run.added_turns for run in changed), 'turn')} of "
-    total += counted(len(changed), "run")
+    total = f"Imported {counted(len(changed), 'run')}"
     if len(runs) > len(changed):
         total += f"; {counted(len(runs) - len(changed), 'other run')} added nothing"
     print(f"{total}. Next: turnspan show {changed[-1].id[:8]}")
@@ -63,6 +62,8 @@ def _described(run: RunImport) -> str:
     facts = [_RESULTS[run.result]]
     if run.result != "absent":
         facts.append(counted(run.turns, "turn"))
+    if run.added_scores:
+        facts.append(counted(run.added_scores, "new score"))
     if run.cut_texts:
         facts.append(f"{counted(run.cut_texts, 'text')} cut on the way")
     if run.left_out_calls:

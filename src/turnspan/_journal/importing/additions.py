@@ -7,7 +7,9 @@ from turnspan._journal.importing.runs import TracedRun
 from turnspan._model import chain, names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.recorded import IMPORT_CUT_TEXTS, IMPORT_SOURCE, Evaluation, RecordedRun, RecordedTurn
+from turnspan._model.scores import LateScore
 
+_FINEST_TIME = 1000  # nanoseconds: Jaeger keeps microseconds
 _REPEATED_ON_TURNS = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.USER_ID, "react.tag.")
 
 
@@ -17,13 +19,16 @@ class Additions:
 
     entries: list[Entry] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
+    scores: list[LateScore] = field(default_factory=list)
     left_out: int = 0  # calls that no record can hold
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.evaluations)
+        return bool(self.entries or self.evaluations or self.scores)
 
 
-def additions_of(run: TracedRun, known: RecordedRun | None, source: str) -> Additions:
+def additions_of(
+    run: TracedRun, known: RecordedRun | None, scored: list[LateScore], source: str
+) -> Additions:
     """Return what the journal lacks. A run that was recorded here gets no span from a trace."""
     additions = Additions()
     turns = list(known.turns) if known else []
@@ -35,6 +40,9 @@ def additions_of(run: TracedRun, known: RecordedRun | None, source: str) -> Addi
     judged = set(map(_identity, known.evaluations if known else ()))
     verdicts = run.evaluations({turn.span.span_id: turn.index for turn in turns})
     additions.evaluations = [verdict for verdict in verdicts if _identity(verdict) not in judged]
+    if known or run.spans():
+        given = set(map(_score_identity, scored))
+        additions.scores = [score for score in run.scores if _score_identity(score) not in given]
     return additions
 
 
@@ -94,5 +102,9 @@ def _held(known: RecordedRun | None) -> set[int]:
 
 
 def _identity(verdict: Evaluation) -> tuple[int, int, str]:
-    microseconds = verdict.event.time // 1000  # Jaeger keeps no finer time
-    return verdict.turn_index, microseconds, str(verdict.event.attributes.get(names.EVALUATION_NAME))
+    name = str(verdict.event.attributes.get(names.EVALUATION_NAME))
+    return verdict.turn_index, verdict.event.time // _FINEST_TIME, name
+
+
+def _score_identity(score: LateScore) -> tuple[str, float, int]:
+    return score.name, score.value, score.time // _FINEST_TIME

@@ -30,6 +30,8 @@ def fetch_trace(base: SplitResult, name: str, trace_id: int, headers: Mapping[st
                     is_page = response.ok and "html" in response.headers.get("Content-Type", "")
                     if response.status_code != HTTPStatus.NOT_FOUND and not is_page:
                         return _body(response, name)
+        except UsageError:
+            raise
         except (requests.RequestException, ValueError) as error:
             raise UsageError(f"cannot fetch from {name}: {_cause(error)}") from None
     if is_page:

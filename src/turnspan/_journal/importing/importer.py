@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from turnspan._errors import UsageError
-from turnspan._journal import codec, layout
+from turnspan._journal import codec, late_scores, layout
 from turnspan._journal.appender import Appender, prepare_directory
 from turnspan._journal.importing import content
 from turnspan._journal.importing.additions import Additions, additions_of
@@ -19,10 +19,11 @@ from turnspan._journal.importing.runs import TracedRun, runs_in
 from turnspan._journal.importing.sources import TraceSource
 from turnspan._journal.importing.values import BadValue, mended, typed_attributes
 from turnspan._journal.layout import Record
-from turnspan._journal.reader import Journal
+from turnspan._journal.reader import Journal, TextCache
 from turnspan._journal.signing import SigningKey
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
+from turnspan._model.scores import LateScore
 from turnspan._text.fit import to_json
 
 _UNKNOWN = "unknown"
@@ -38,6 +39,7 @@ class RunImport:
     agent: str | None = None
     turns: int = 0
     added_turns: int = 0
+    added_scores: int = 0
     partial: bool = False  # the run's end or one of its turns is missing
     cut_texts: int = 0
     left_out_calls: int = 0
@@ -54,10 +56,13 @@ def import_traces(
     try:
         prepare_directory(directory)
         with _one_import_at_a_time(directory):
-            known = _known_runs(directory, runs, can_sign=key is not None)
-            planned = [(run, additions_of(run, known.get(run.id), mended(source.name))) for run in runs]
+            known, scored = _known(directory, runs, can_sign=key is not None)
+            name = mended(source.name)
+            planned = [
+                (run, additions_of(run, known.get(run.id), scored.get(run.id, []), name)) for run in runs
+            ]
             _write(directory, planned, key)
-            now = _known_runs(directory, runs, can_sign=True)
+            now, _ = _known(directory, runs, can_sign=True)
     except OSError as error:
         raise UsageError(f"cannot write to the journal in {directory}: {error.strerror}") from None
     return [_result(run.id, added, run.id in known, now.get(run.id)) for run, added in planned]
@@ -77,16 +82,28 @@ def _one_import_at_a_time(directory: Path) -> Iterator[None]:
         yield
 
 
-def _known_runs(directory: Path, runs: list[TracedRun], *, can_sign: bool) -> dict[str, RecordedRun]:
+def _known(
+    directory: Path, runs: list[TracedRun], *, can_sign: bool
+) -> tuple[dict[str, RecordedRun], dict[str, list[LateScore]]]:
+    """Return those of the runs that the journal has, and the late scores that it has for each, by id."""
     try:
         layout.require_journal(directory)
     except UsageError:
-        return {}
+        return {}, {}
     with Journal(directory) as journal:
         if not can_sign and journal.is_signed():
             raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY, or name another --journal")
         held = {summary.id for summary in journal.summaries()}
-        return {run.id: journal.run(run.id) for run in runs if run.id in held}
+        known = {run.id: journal.run(run.id) for run in runs if run.id in held}
+        return known, {run.id: _late_scores(journal, run.id) for run in runs if run.scores}
+
+
+def _late_scores(journal: Journal, run_id: str) -> list[LateScore]:
+    added_later = set(map(tuple, journal.places(run_id))) - set(
+        map(tuple, journal.places(run_id, only_entries=True))
+    )
+    items = (journal.read(segment, offset, TextCache(journal)) for segment, offset in added_later)
+    return [item for item in items if isinstance(item, LateScore)]
 
 
 def _process_of(run: TracedRun) -> Record:
@@ -118,6 +135,8 @@ def _write(directory: Path, planned: list[tuple[TracedRun, Additions]], key: Sig
                     appender.add_entry(entry)
                 for evaluation in additions.evaluations:
                     appender.add("evaluation", codec.encode_evaluation(evaluation))
+                for score in additions.scores:
+                    appender.add(late_scores.RECORD_TYPE, late_scores.encode(score))
             appender.seal()
         _move_in([segment.path for segment in layout.list_segments(Path(staging))], directory)
 
@@ -147,6 +166,7 @@ def _result(run_id: str, added: Additions, was_known: bool, run: RecordedRun | N
         agent=None if agent is None else str(agent),
         turns=len(run.turns),
         added_turns=sum(entry.kind == "turn" for entry in added.entries),
+        added_scores=len(added.scores),
         partial=not (run.whole and run.finished),
         cut_texts=run.cut_texts,
         left_out_calls=added.left_out,

@@ -10,7 +10,8 @@ from turnspan._journal.importing.forms import Origin, SavedSpan
 from turnspan._journal.importing.values import BadValue, mended, typed_attributes
 from turnspan._model import evidence, names
 from turnspan._model.entries import Event, SpanData, SpanRole
-from turnspan._model.recorded import Evaluation, RecordedTurn
+from turnspan._model.recorded import Evaluation, RecordedTurn, scores_of
+from turnspan._model.scores import LateScore
 
 _ROLES: dict[str, SpanRole] = {"invoke_agent": "run", "react": "turn", "execute_tool": "tool"}
 _SCORE = "score"
@@ -28,7 +29,7 @@ class TracedRun:
     loose: list[SpanData] = field(default_factory=list)  # calls that belong to no turn
     strays: list[SpanData] = field(default_factory=list)  # calls whose turn is not in the trace
     verdicts: list[SpanData] = field(default_factory=list)
-    scores: list[SpanData] = field(default_factory=list)  # those given after the run
+    scores: list[LateScore] = field(default_factory=list)  # those given after the run
 
     def spans(self) -> list[SpanData]:
         """Return the spans that the run itself made."""
@@ -61,7 +62,9 @@ def runs_in(spans: Iterable[SavedSpan], source: str) -> list[TracedRun]:
         if operation is None:
             run.verdicts.append(span)
         elif operation == _SCORE:
-            run.scores.append(span)
+            run.scores += (
+                LateScore(run_id, *score, span.start) for score in scores_of(span.attributes).items()
+            )
         elif span.role == "run":
             run.span, run.origin = span, saved.origin
         elif span.role == "turn":

@@ -211,6 +211,22 @@ def test_an_imported_run_can_be_reviewed_but_is_no_evidence(export, save, comman
     assert refused.status == 2 and "imported from trace.json" in refused.err
 
 
+def test_a_late_score_in_its_own_trace_joins_its_run_once(export, save, command, folder, native):
+    groups = export()
+    run, said = last_run(native), {"react.score.refunded": {"boolValue": True}}
+    said |= {names.OPERATION: {"stringValue": "score"}, names.RUN_ID: {"stringValue": run.id}}
+    span = {"traceId": "ASNFZ4mrze8BI0VniavN7w==", "spanId": "ASNFZ4mrze8=", "name": "score refunded"}
+    span |= dict.fromkeys(["startTimeUnixNano", "endTimeUnixNano"], str(run.span.end + 10**12))
+    span["attributes"] = [{"key": key, "value": value} for key, value in said.items()]
+    late = [{"scopeSpans": [{"spans": [span]}]}]
+    assert "import the run first" in command("import", save(late)).out and not files_in(folder)
+    command("import", save(groups))
+    assert last_run(folder).span.attributes["react.score.refunded"] is False
+    assert "1 new score" in command("import", save(late)).out
+    assert last_run(folder).span.attributes["react.score.refunded"] is True
+    assert "Nothing new" in command("import", save(late, "jaeger, all text")).out
+
+
 def test_a_signed_journal_takes_only_signed_imports(
     export, save, command, folder, native, tmp_path, monkeypatch
 ):

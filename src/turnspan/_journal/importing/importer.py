@@ -99,10 +99,8 @@ def _known(
 
 
 def _late_scores(journal: Journal, run_id: str) -> list[LateScore]:
-    added_later = set(map(tuple, journal.places(run_id))) - set(
-        map(tuple, journal.places(run_id, only_entries=True))
-    )
-    items = (journal.read(segment, offset, TextCache(journal)) for segment, offset in added_later)
+    texts = TextCache(journal)
+    items = (journal.read(segment, offset, texts) for segment, offset in journal.places(run_id))
     return [item for item in items if isinstance(item, LateScore)]
 
 

@@ -2,12 +2,39 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import Dashboard
-from panels import bars, breakdown, distribution, menu, number, page, percentiles, ranking, spans, text_box
-from promql import AGENT, MODEL, PROMPT, SERVICE, STEP, TOOL, or_zero, percentile, total
+from panels import (
+    bars,
+    breakdown,
+    distribution,
+    menu,
+    number,
+    page,
+    percentiles,
+    ranking,
+    spans,
+    tag_menus,
+    text_box,
+)
+from promql import (
+    AGENT,
+    CHOSEN,
+    MODEL,
+    PROMPT,
+    SERVICE,
+    STEP,
+    TAG,
+    TAGGED,
+    TOOL,
+    named_tag,
+    or_zero,
+    percentile,
+    total,
+)
 
 from turnspan._checks.rules import live_rules
 
@@ -33,6 +60,8 @@ VERDICTS = ["missing", "excess", "ok", "unknown"]
 
 CHOSEN_SPANS = "resource.service.name =~ `${service:regex}` && span.gen_ai.agent.name =~ `${agent:regex}`"
 
+tagged = partial(total, scope=TAGGED)
+
 
 def overview() -> Dashboard:
     def counts(title: str, metric: str, labels: dict[str, str], column: str, where: str = ""):
@@ -42,7 +71,11 @@ def overview() -> Dashboard:
     calls = f"{CALL_DURATION}_count"
     panels = [
         number("Runs", or_zero(total(RUNS))),
-        number("Runs with no answer", or_zero(total(RUNS, where='react_run_outcome!="final"'))),
+        number(
+            "Runs with no answer",
+            or_zero(total(RUNS, where='react_run_outcome!~"final|paused"')),
+            note="A run that waits for a person is not counted.",
+        ),
         number("Mean turns in a run", f"{total('react_run_turns_sum')} / ({total(RUNS)} > 0)"),
         number("Failed tool calls", or_zero(total(TOOL_ERRORS))),
         number("Failed model calls", or_zero(total(calls, where=FAILED))),
@@ -69,14 +102,18 @@ def overview() -> Dashboard:
     return page("overview", "Agent overview", [], panels)
 
 
+def run_duration_by_tag(percent: int) -> str:
+    return named_tag(percentile(percent, RUN_DURATION, by=TAG, scope=TAGGED))
+
+
 def latency() -> Dashboard:
-    def slowest(title: str, histogram: str, label: str, column: str):
-        values = {f"p{percent}": (percentile(percent, histogram, by=label), "s") for percent in (50, 95, 99)}
-        return breakdown(title, {label: column}, values, width=8)
+    def slowest(title: str, histogram: str, label: str, column: str, scope: str = CHOSEN):
+        values = {f"p{p}": (percentile(p, histogram, by=label, scope=scope), "s") for p in (50, 95, 99)}
+        return breakdown(title, {label: column}, values)
 
     waiting = {"model": total(f"{CALL_DURATION}_sum", STEP), "tools": total(f"{TOOL_DURATION}_sum", STEP)}
     panels = [
-        percentiles("Run duration", RUN_DURATION),
+        percentiles("Run duration", RUN_DURATION, TAGGED),
         percentiles("Turn duration", TURN_DURATION),
         percentiles("Model call duration", CALL_DURATION),
         percentiles("Tool call duration", TOOL_DURATION),
@@ -84,37 +121,54 @@ def latency() -> Dashboard:
         bars("Model time against tool time", waiting, "s").description(
             "A model call made inside a tool counts under both."
         ),
-        slowest("Runs by agent", RUN_DURATION, AGENT, "Agent"),
+        slowest("Runs by agent", RUN_DURATION, AGENT, "Agent", TAGGED),
+        breakdown(
+            "Runs by tag",
+            {"tag": "Tag value"},
+            {f"p{p}": (run_duration_by_tag(p), "s") for p in (50, 95, 99)},
+        ),
         slowest("Calls by model", CALL_DURATION, MODEL, "Model"),
         slowest("Calls by tool", TOOL_DURATION, TOOL, "Tool"),
     ]
-    return page("latency", "Agent latency", [], panels)
+    return page(
+        "latency",
+        "Agent latency",
+        tag_menus("It filters the durations of runs, not of turns or calls."),
+        panels,
+    )
 
 
 def cost() -> Dashboard:
     def spend(title: str, label: str, column: str):
-        tokens_in = total(TOKENS, by=label, where=INPUT)
+        tokens_in = tagged(TOKENS, by=label, where=INPUT)
         values = {
-            "Cost": (f"{total(COST, by=label)} > 0", DOLLARS),
+            "Cost": (f"{tagged(COST, by=label)} > 0", DOLLARS),
             "Input tokens": (f"{tokens_in} > 0", "short"),
-            "Output tokens": (f"{total(TOKENS, by=label, where=OUTPUT)} > 0", "short"),
-            "Cache share": (f"{total(CACHED_TOKENS, by=label)} / ({tokens_in} > 0)", "percentunit"),
+            "Output tokens": (f"{tagged(TOKENS, by=label, where=OUTPUT)} > 0", "short"),
+            "Cache share": (f"{tagged(CACHED_TOKENS, by=label)} / ({tokens_in} > 0)", "percentunit"),
         }
         return breakdown(title, {label: column}, values)
 
+    cost_by_tag, runs_by_tag = tagged(COST, by=TAG), f"({tagged(RUNS, by=TAG)} > 0)"
+    by_tag = {
+        "Cost": (named_tag(f"{cost_by_tag} > 0"), DOLLARS),
+        "Runs": (named_tag(runs_by_tag), "short"),
+        "Mean cost of a run": (named_tag(f"{cost_by_tag} / {runs_by_tag} > 0"), DOLLARS),
+        "p95 of a run": (run_duration_by_tag(95), "s"),
+    }
     costliest = (
         f"{{ span.react.run.cost_usd > 0.0 && {CHOSEN_SPANS} }}\n"
         "| max_over_time(span.react.run.cost_usd) by (span.react.run.id) | topk(10)"
     )
-    tokens_in = total(TOKENS, where=INPUT)
+    tokens_in = tagged(TOKENS, where=INPUT)
     panels = [
-        number("Cost", total(COST), DOLLARS, note="Unpriced calls are not in it."),
-        number("Mean cost of a run", f"{total(COST)} / ({total(RUNS)} > 0)", DOLLARS),
+        number("Cost", tagged(COST), DOLLARS, note="Unpriced calls are not in it."),
+        number("Mean cost of a run", f"{tagged(COST)} / ({tagged(RUNS)} > 0)", DOLLARS),
         number("Input tokens", tokens_in),
-        number("Output tokens", total(TOKENS, where=OUTPUT)),
+        number("Output tokens", tagged(TOKENS, where=OUTPUT)),
         number(
             "Cache share",
-            f"{or_zero(total(CACHED_TOKENS))} / ({tokens_in} > 0)",
+            f"{or_zero(tagged(CACHED_TOKENS))} / ({tokens_in} > 0)",
             "percentunit",
             note="Input tokens that the provider read from its cache.",
         ),
@@ -123,11 +177,14 @@ def cost() -> Dashboard:
             or_zero(total(UNPRICED_CALLS)),
             note="Calls whose cost is unknown. The `prices` setting gives a model a price.",
         ),
-        bars("Cost over time", {f"{{{{{AGENT}}}}}": total(COST, STEP, by=AGENT)}, DOLLARS),
-        bars("Tokens over time", {"{{gen_ai_token_type}}": total(TOKENS, STEP, by="gen_ai_token_type")}),
+        bars("Cost over time", {f"{{{{{AGENT}}}}}": tagged(COST, STEP, by=AGENT)}, DOLLARS),
+        bars("Tokens over time", {"{{gen_ai_token_type}}": tagged(TOKENS, STEP, by="gen_ai_token_type")}),
         spend("By agent", AGENT, "Agent"),
         spend("By model", MODEL, "Model"),
-        spend("By prompt hash", PROMPT, "Prompt hash").span(24),
+        spend("By prompt hash", PROMPT, "Prompt hash"),
+        breakdown("By tag", {"tag": "Tag value"}, by_tag).description(
+            "The `metric_tags` setting names the tags. Runs without the chosen one are under (none)."
+        ),
         ranking(
             "Costliest runs",
             costliest,
@@ -141,7 +198,12 @@ def cost() -> Dashboard:
             {"Calls": (f"{total(UNPRICED_CALLS, by=MODEL)} > 0", "short")},
         ),
     ]
-    return page("cost", "Agent cost and tokens", [], panels)
+    return page(
+        "cost",
+        "Agent cost and tokens",
+        tag_menus("It filters all but the unpriced calls and the costliest runs."),
+        panels,
+    )
 
 
 def typed(variable: str, pattern: str, *attributes: str) -> str:
@@ -154,6 +216,13 @@ def typed(variable: str, pattern: str, *attributes: str) -> str:
     return f"(`{text}` = `` || {' || '.join(matches)})"
 
 
+def has_typed_tag() -> str:
+    """True if no key is typed, or the span has that tag, with the value if one is typed."""
+    key, value = "${tag:percentencode}", "${tag_value:regex}"
+    tag = f'span."react.tag.{key}"'
+    return f"(`{key}` = `` || {tag} =~ `{value}` || (`{value}` = `` && {tag} =~ `.*`))"
+
+
 def all_of(*conditions: str) -> str:
     return "{ " + "\n  && ".join(conditions) + " }"
 
@@ -161,6 +230,9 @@ def all_of(*conditions: str) -> str:
 def turns() -> Dashboard:
     variables = [
         text_box("conversation", "Conversation", "A conversation id."),
+        text_box("user", "User", "A user's id."),
+        text_box("tag", "Tag", "A tag's key, such as tenant."),
+        text_box("tag_value", "Tag value", "That tag's value. Empty for any."),
         text_box("run", "Run", "A run id, or the start of one."),
         text_box("tool", "Tool", "A tool's name."),
         text_box("text", "Text", "Words in the thought, action, observation or answer, in any case."),
@@ -170,24 +242,28 @@ def turns() -> Dashboard:
         menu("verdict", "Permissions", ["all", *VERDICTS], "The permission verdict."),
         text_box("prompt", "Prompt hash", "A prompt hash, or the start of one."),
     ]
+    verdict, flag = "${verdict:percentencode}", "${flag:percentencode}"
     shared = [
         CHOSEN_SPANS,
         typed("conversation", "{}", "gen_ai.conversation.id"),
         typed("run", "{}.*", "react.run.id"),
-        "(`$verdict` = `all` || span.react.permissions.verdict = `$verdict`)",
+        has_typed_tag(),
+        f"(`{verdict}` = `all` || span.react.permissions.verdict = `{verdict}`)",
     ]
     texts = ["react.thought", "react.action.input", "react.observation.text", "react.answer"]
     turn_search = all_of(
         'span.gen_ai.operation.name = "react"',
         *shared,
+        typed("user", "{}", "user.id"),
         typed("tool", "{}", "react.action.name"),
         typed("text", "(?is).*{}.*", *texts),
         typed("prompt", "{}.*", "react.prompt.hash"),
-        "(`$flag` = `all` || (`$flag` = `flagged` && span.react.flagged = true)"
-        ' || span."react.flag.$flag" = true)',
+        f"(`{flag}` = `all` || (`{flag}` = `flagged` && span.react.flagged = true)"
+        f' || span."react.flag.{flag}" = true)',
     )
     turn_columns = {
         "react.run.id": "Run",
+        "user.id": "User",
         "react.turn.index": "Turn",
         "react.thought": "Thought",
         "react.action.name": "Action",
@@ -218,7 +294,7 @@ def turns() -> Dashboard:
             call_search,
             call_columns,
             height=10,
-            note="Every call, parallel ones too. Text, Flag and Prompt hash do not apply here.",
+            note="Every call, parallel ones too. User, Text, Flag and Prompt hash do not apply here.",
         ),
     ]
     return page("turns", "Turn search and audit", variables, panels)

@@ -36,24 +36,46 @@ def page(name: str, title: str, variables: Sequence[Variable], panels: Sequence[
     return builder.build()
 
 
-def _service_and_agent() -> list[dashboard.QueryVariable]:
-    def chooser(name: str, query: str) -> dashboard.QueryVariable:
-        return (
-            dashboard.QueryVariable(name)
-            .label(name.capitalize())
-            .datasource(PROMETHEUS)
-            .query(query)
-            .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
-            .sort(model.VariableSort.ALPHABETICAL_ASC)
-            .multi(True)
-            .include_all(True)
-            .all_value(".*")
-            .current(model.VariableOption(text="All", value="$__all"))
-        )
+def _lookup(name: str, label: str, query: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
+        .label(label)
+        .datasource(PROMETHEUS)
+        .query(query)
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_ASC)
+    )
 
+
+def _chooser(name: str, label: str, query: str) -> dashboard.QueryVariable:
+    return (
+        _lookup(name, label, query)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+
+
+def _service_and_agent() -> list[dashboard.QueryVariable]:
     return [
-        chooser("service", "label_values(react_turns_total, job)").regex("/([^/]*)$/"),
-        chooser("agent", f"label_values(react_turns_total{{{promql.SERVICE}}}, {promql.AGENT})"),
+        _chooser("service", "Service", "label_values(react_turns_total, job)").regex("/([^/]*)$/"),
+        _chooser("agent", "Agent", f"label_values(react_turns_total{{{promql.SERVICE}}}, {promql.AGENT})"),
+    ]
+
+
+def tag_menus(reach: str) -> list[dashboard.QueryVariable]:
+    """A menu of the tags that label the metrics, and one of the chosen tag's values."""
+    return [
+        _lookup("metric_tag", "Tag", "label_names(react_runs_total)")
+        .regex("/^react_tag_(.+)$/")
+        .allow_custom_value(False)
+        .description("The tags that the `metric_tags` setting names."),
+        _chooser(
+            "metric_tag_value",
+            "Tag value",
+            f"label_values(react_runs_total{{{promql.SERVICE}}}, {promql.TAG})",
+        ).description(reach),
     ]
 
 
@@ -138,9 +160,9 @@ def bars(title: str, series: Mapping[str, str], unit: str = "short", *, width: i
     )
 
 
-def percentiles(title: str, histogram: str) -> timeseries.Panel:
+def percentiles(title: str, histogram: str, scope: str = promql.CHOSEN) -> timeseries.Panel:
     queries = [
-        _query(promql.percentile(percent, histogram, promql.STEP), f"p{percent}")
+        _query(promql.percentile(percent, histogram, promql.STEP, scope=scope), f"p{percent}")
         .legend_format(f"p{percent}")
         .exemplar(percent == 99)
         for percent in (50, 95, 99)

@@ -12,6 +12,11 @@ STEP = "$__interval"
 SERVICE = 'job=~"(.*/)?$service"'
 CHOSEN = f'{SERVICE}, {AGENT}=~"$agent"'
 
+# A label's name cannot be quoted. Percent-encoding leaves a real name as it is, and no syntax in any other.
+TAG = "react_tag_${metric_tag:percentencode}"
+# For the metrics that `metric_tags` labels. With no tag, the label is absent, which All matches.
+TAGGED = f"{CHOSEN}, {TAG}=~`${{metric_tag_value:regex}}`"
+
 
 def total(metric: str, window: str = RANGE, *, by: str = "", where: str = "", scope: str = CHOSEN) -> str:
     """What a counter gained in the window. Unlike increase(), this counts a series' first sample."""
@@ -22,10 +27,18 @@ def total(metric: str, window: str = RANGE, *, by: str = "", where: str = "", sc
     return f"{operator}(\n  {newest}\n    - {before} >= 0\n  or {newest}\n)"
 
 
-def percentile(percent: int, histogram: str, window: str = RANGE, *, by: str = "") -> str:
-    buckets = total(f"{histogram}_bucket", window, by=f"{by}, le" if by else "le")
+def percentile(
+    percent: int, histogram: str, window: str = RANGE, *, by: str = "", scope: str = CHOSEN
+) -> str:
+    buckets = total(f"{histogram}_bucket", window, by=f"{by}, le" if by else "le", scope=scope)
     # An idle process gives NaN, which the comparison leaves out.
     return f"histogram_quantile({percent / 100}, {buckets}) >= 0"
+
+
+def named_tag(query: str) -> str:
+    """Rename the label of a query that is grouped by TAG to `tag`, which a table can name."""
+    renamed = f'sum by (tag) (label_join({query}, "tag", "", "{TAG}"))'
+    return f'label_replace({renamed}, "tag", "(none)", "tag", "")'
 
 
 def or_zero(query: str) -> str:

@@ -24,6 +24,18 @@ processors:
     limit_percentage: 80
     spike_limit_percentage: 20
 
+  # A filter drops what matches. These two send scores round the sampler, which would drop a late one
+  # along with the healthy trace that it belongs to.
+  filter/without_scores:
+    error_mode: ignore
+    trace_conditions:
+      - span.attributes["gen_ai.operation.name"] == "score"
+
+  filter/only_scores:
+    error_mode: ignore
+    trace_conditions:
+      - span.attributes["gen_ai.operation.name"] != "score"
+
   tail_sampling:
     decision_wait: 5m
     decision_wait_after_root_received: 30s
@@ -44,7 +56,10 @@ processors:
         ottl_condition:
           error_mode: ignore
           span:
-            - span.attributes["react.run.outcome"] != nil and span.attributes["react.run.outcome"] != "final"
+            - >-
+              span.attributes["react.run.outcome"] != nil
+              and span.attributes["react.run.outcome"] != "final"
+              and span.attributes["react.run.outcome"] != "paused"
 
       - name: flagged
         type: boolean_attribute
@@ -116,5 +131,9 @@ service:
   pipelines:
     traces:
       receivers: [otlp]
-      processors: [memory_limiter, tail_sampling]
+      processors: [memory_limiter, filter/without_scores, tail_sampling]
+      exporters: [otlp_grpc/tempo, otlp_grpc/jaeger]
+    traces/scores:
+      receivers: [otlp]
+      processors: [memory_limiter, filter/only_scores]
       exporters: [otlp_grpc/tempo, otlp_grpc/jaeger]

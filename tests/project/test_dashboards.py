@@ -56,3 +56,10 @@ def test_every_metric_is_in_the_reference():
     reference = (GRAFANA.parent / "docs/metrics.md").read_text()
     metrics = {name for constant, name in vars(names).items() if constant.startswith("METRIC_")}
     assert set(re.findall(r"^\| `((?:gen_ai|react)\.[\w.]+)` \|", reference, re.MULTILINE)) == metrics
+
+
+def test_a_paused_run_is_not_one_without_an_answer():
+    panels = json.loads((GRAFANA / "dashboards/overview.json").read_text())["panels"]
+    [query] = [panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Runs with no answer"]
+    [left_out] = set(re.findall(r'react_run_outcome!~"(.*?)"', query))
+    assert set(left_out.split("|")) == {"final", "paused"}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from urllib.parse import quote
 
 from services.servers import ROOT
 
@@ -18,7 +19,8 @@ def panels(kind):
 
 def filled(query, **chosen):
     """The query as Grafana sends it: each variable has the chosen value, or the dashboards' default."""
-    variables = json.loads((ROOT / "grafana/dashboards/turns.json").read_text())["templating"]["list"]
+    pages = [json.loads(path.read_text()) for path in (ROOT / "grafana/dashboards").glob("*.json")]
+    variables = [variable for page in pages for variable in page["templating"]["list"]]
     defaults = {
         variable["name"]: variable.get("allValue") or variable.get("current", {}).get("value", "")
         for variable in variables
@@ -28,9 +30,11 @@ def filled(query, **chosen):
         name = match["bare"] or match["name"]
         if name not in chosen:
             return defaults[name]
+        if match["format"] == "percentencode":
+            return quote(chosen[name], safe="")
         return re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", chosen[name]) if match["name"] else chosen[name]
 
-    return re.sub(r"\$(?P<bare>\w+)|\$\{(?P<name>\w+):regex\}", value, query)
+    return re.sub(r"\$(?P<bare>\w+)|\$\{(?P<name>\w+):(?P<format>regex|percentencode)\}", value, query)
 
 
 def recipes(language):

@@ -7,6 +7,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as OtlpSpan
 from services.servers import run_workload, web_server
+from services.workload import USERS
 
 # Dashboards are asked about the last 30 minutes, which leaves out "status".
 WINDOW_MINUTES = 30
@@ -113,9 +114,9 @@ def _labelled(requests):
 
     def label(span):
         if span.operation == "invoke_agent":
-            return span.attributes["user.id"]
+            return next(story for story, user in USERS.items() if user == span.attributes["user.id"])
         own = span.attributes.get("react.turn.index") if span.operation == "react" else None
-        own = own or span.attributes.get("gen_ai.tool.name", "chat")
+        own = own or span.attributes.get("gen_ai.tool.name", span.operation)
         return f"{label(spans[span.otlp.parent_span_id.hex()])}/{own}"
 
     for span in spans.values():

@@ -13,6 +13,9 @@ API = "http://127.0.0.1:16686/api"
 RECIPES = recipes("jaeger")
 FINDS = {
     "One conversation's turns in order": ["follow-up/1", "follow-up/2", "status/1", "status/2"],
+    "One user's or one tenant's turns": ["refund/1", "refund/2", "refund/3"],
+    "One user's or one tenant's turns 2": ["admin/1", "admin/2", "refund/1", "refund/2", "refund/3"],
+    "Runs with a bad score": ["loop/score"],
     "The first bad turn": ["refund/2"],
     "The first bad turn 2": ["outage/2"],
     "Which actions spiked in a window": ["refund/2/refund"],
@@ -55,7 +58,7 @@ def test_recipe(recording, search, title):
 
 
 def test_a_run_is_one_tree(recording, search):
-    [trace] = search(**{"user.id": "refund"})
+    [trace] = search(**{"user.id": "u-42"})
     parents = {span["spanID"]: [parent["spanID"] for parent in span["references"]] for span in trace}
     tree = {recording.labels([span])[0]: recording.labels(above) for span, above in parents.items()}
     assert tree == {

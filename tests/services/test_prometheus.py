@@ -81,6 +81,8 @@ PERCENTILES = {
     "latency: Calls by model": ("chat", "gen_ai.request.model"),
     "latency: Calls by tool": ("execute_tool", "gen_ai.tool.name"),
 }
+BY_TAG = ("cost: By tag", "latency: Runs by tag")
+ODD_TENANT = workload.TENANTS["loop"]
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +136,13 @@ def spans_in_window(recording, operation):
 
 
 def test_every_panel_has_expected_values():
-    assert {*TOTALS, *PERCENTILES, "overview: Flags", "latency: Model time against tool time"} == set(PANELS)
+    assert {
+        *TOTALS,
+        *PERCENTILES,
+        "overview: Flags",
+        "latency: Model time against tool time",
+        *BY_TAG,
+    } == set(PANELS)
 
 
 @pytest.mark.parametrize("title", TOTALS)
@@ -200,6 +208,30 @@ def test_the_service_and_agent_menus_filter(recording, now):
     assert shown("overview: Runs", now) == [{"": 6}]
     assert shown("overview: Runs", now, service="lossy") == [{"": 1}]
     assert shown("overview: Runs", now, agent="(admin|research)") == [{"": 2}]
+
+
+def test_cost_and_latency_by_tag(recording, now):
+    chosen = {"service": recording.service, "metric_tag": "tenant"}
+    cost, runs, mean, p95 = shown("cost: By tag", now, **chosen)
+    assert cost == pytest.approx({"acme": 0.384, ODD_TENANT: 0.72, "(none)": 0.24})
+    assert runs == {"acme": 2, ODD_TENANT: 1, "(none)": 2}
+    assert mean == pytest.approx({"acme": 0.192, ODD_TENANT: 0.72, "(none)": 0.12})
+    [loop] = [span for span in spans_in_window(recording, "invoke_agent") if span.story == "loop"]
+    assert loop.seconds / 2.01 <= p95[ODD_TENANT] <= loop.seconds * 2.01
+    assert shown("latency: Runs by tag", now, **chosen)[1] == p95
+
+
+def test_with_no_tag_the_table_has_one_row(recording, now):
+    cost, runs, _, _ = shown("cost: By tag", now, service=recording.service)
+    assert (cost, runs) == ({"(none)": pytest.approx(1.344)}, {"(none)": 5})
+
+
+@pytest.mark.parametrize(("tenant", "cost", "tokens"), [("acme", 0.384, 5000), (ODD_TENANT, 0.72, 6000)])
+def test_the_tag_menus_filter(now, tenant, cost, tokens):
+    chosen = {"metric_tag": "tenant", "metric_tag_value": tenant}
+    assert shown("cost: Cost", now, **chosen) == [{"": pytest.approx(cost)}]
+    assert shown("cost: Input tokens", now, **chosen) == [{"": tokens}]
+    assert set(shown("latency: Runs by tag", now, **chosen)[0]) == {tenant}
 
 
 def test_spans_that_the_backend_refused_are_counted(now):

@@ -23,6 +23,9 @@ OLD, NEW = "49dfcc13", "2fbf6a02"  # how the two prompts' hashes start
 LOOKUPS = [f"loop/{turn}/lookup" for turn in range(1, 6)]
 FINDS = {
     "One conversation's turns in order": ["follow-up/1", "follow-up/2", "status/1", "status/2"],
+    "One user's or one tenant's turns": ["refund/1", "refund/2", "refund/3"],
+    "One user's or one tenant's turns 2": ["admin/1", "admin/2", "refund/1", "refund/2", "refund/3"],
+    "Runs with a bad score": ["loop/score"],
     "The first bad turn": ["refund/2"],
     "Turns that mention something": ["outage/1", "refund/2"],
     "Which actions spiked in a window 2": LOOKUPS,
@@ -33,6 +36,7 @@ FINDS = {
     "Runs that looped or cost too much": ["loop"],
 }
 COUNTS = {
+    "One user's or one tenant's turns 3": {"acme": 0.384, 'b "&" q ': 0.72},
     "Which actions spiked in a window": {"lookup": 9, "refund": 1, "search": 1},
     "Before and after a prompt change": {OLD: 2, NEW: 4.5},
     "Before and after a prompt change 2": {OLD: 0.24, NEW: 0.54},
@@ -40,6 +44,10 @@ COUNTS = {
 TURN_FILTERS = [
     ({"conversation": "c-42"}, ["refund/1", "refund/2", "refund/3"]),
     ({"conversation": "c-4"}, []),
+    ({"user": "u-42"}, ["refund/1", "refund/2", "refund/3"]),
+    ({"tag": "tenant", "tag_value": "acme", "tool": "lookup"}, ["admin/1", "refund/1"]),
+    ({"tag": "tenant", "agent": "admin"}, ["admin/1", "admin/2"]),
+    ({"tag": "tenant", "conversation": "c-41"}, []),
     ({"agent": "admin"}, ["admin/1", "admin/2"]),
     ({"tool": "refund"}, ["refund/2"]),
     ({"text": "LATE (3 days)"}, ["refund/2"]),

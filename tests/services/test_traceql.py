@@ -9,10 +9,10 @@ from services.servers import HERE
 
 from turnspan._model import names
 
-TYPED = dict.fromkeys(["conversation", "run", "tool", "text", "prompt"], 'a "b" (c)\\')
+TYPED = dict.fromkeys(["conversation", "run", "tool", "text", "prompt", "user", "tag_value"], 'a "b" (c)\\')
 PANELS = {title: panel["targets"][0]["query"] for title, panel in panels("tempo").items()}
 QUERIES = recipes("traceql") | {
-    title: filled(query, flag="tool_error", **TYPED) for title, query in PANELS.items()
+    title: filled(query, flag="tool_error", tag="tenant", **TYPED) for title, query in PANELS.items()
 }
 # The workload asks nobody for approval.
 NOT_IN_THE_WORKLOAD = {names.APPROVAL_DECISION, names.APPROVAL_BY}
@@ -36,6 +36,13 @@ def test_query(recording, title):
 @pytest.mark.parametrize("title", PANELS)
 def test_panel_parses_with_its_filters_empty(title):
     assert parse(filled(PANELS[title]))["errors"] == []
+
+
+@pytest.mark.parametrize("variable", ["tag", "flag", "verdict"])
+def test_a_typed_name_stays_a_name(variable):
+    query = PANELS["turns: Turns"]
+    plain, odd = (parse(filled(query, **{variable: text})) for text in ("a", 'a" = `b` || span."c'))
+    assert (odd["errors"], len(odd["attributes"])) == ([], len(plain["attributes"]))
 
 
 def test_the_parser_can_fail():

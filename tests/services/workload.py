@@ -57,6 +57,8 @@ STORIES = {
         "admin", "c-45", OLD_PROMPT, "small-1", [*READ, "orders:write"], [LOOK_UP, "All is well."]
     ),
 }
+USERS = {name: f"u-{number}" for number, name in enumerate(STORIES, 40)}
+TENANTS = {"refund": "acme", "admin": "acme", "loop": 'b "&" q (uk)'}
 
 
 @turnspan.tool(requires=["orders:read"])
@@ -124,7 +126,7 @@ def solve(story):
         else:
             message = response.choices[0].message
         if not message.tool_calls:
-            return message.content
+            return turnspan.current_turn().run_id, message.content
         messages.append(message.model_dump(exclude_none=True))
         [call] = message.tool_calls
         try:
@@ -137,15 +139,18 @@ def solve(story):
 def tell(name):
     story = STORIES[name]
     agent = turnspan.agent(name=story.agent, permissions=story.permissions)(solve)
-    with turnspan.context(conversation_id=story.conversation, user_id=name):
+    tags = {"tenant": TENANTS[name]} if name in TENANTS else {}
+    with turnspan.context(conversation_id=story.conversation, user_id=USERS[name], tags=tags):
         try:
-            agent(story)
+            run_id, _ = agent(story)
+            if name == "loop":
+                turnspan.score("helpful", False, run=run_id)
         except openai.InternalServerError:
             assert 500 in story.replies
 
 
 if __name__ == "__main__":
-    turnspan.instrument(prices=PRICES, journal="off")
+    turnspan.instrument(prices=PRICES, journal="off", metric_tags=["tenant"])
     for word in sys.argv[1:]:
         if word == "flush":
             turnspan.flush(30)

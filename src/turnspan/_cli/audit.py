@@ -95,7 +95,7 @@ def main(arguments: argparse.Namespace) -> int:
                     "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail `verify --public-key`"
                 )
             journal.add_evaluations(_verdicts(judge, journal, arguments), key)
-            journal = stack.enter_context(Journal(journal.directory, show_progress))
+            journal = stack.enter_context(Journal(journal.folders, show_progress))
         ranking, total = stack.enter_context(closing(Ranking(rules))), _total(journal, arguments)
         with show_progress("Auditing", total) as advance:
             for run in _runs(journal, arguments):

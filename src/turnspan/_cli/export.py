@@ -1,8 +1,10 @@
 """`turnspan export`"""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -11,9 +13,10 @@ from turnspan._errors import UsageError
 from turnspan._export import batches, otlp
 from turnspan._export.client import OtlpClient, cause
 from turnspan._export.journal_sender import JournalSender
+from turnspan._journal.extract import extract
 from turnspan._render.printing import print_json
 from turnspan._text import budget
-from turnspan._text.terminal import counted
+from turnspan._text.terminal import counted, harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +24,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runs", nargs="*", metavar="RUN", help=f"{options.RUN_HELP} (default: all that was not sent before)"
     )
     parser.add_argument("--again", action="store_true", help="also send what an earlier export sent")
+    parser.add_argument(
+        "--to",
+        metavar="DIR",
+        help="send nothing, and copy the named runs into a small journal in this folder",
+    )
     options.add_journal(parser)
     options.add_json(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
+    return _send(arguments) if arguments.to is None else _copy(arguments)
+
+
+def _copy(arguments: argparse.Namespace) -> int:
+    if not arguments.runs or not arguments.to:
+        raise UsageError("name the runs and the folder, as in `turnspan export last --to tests/bad_run`")
+    if arguments.again:
+        raise UsageError("--again is for sending to an endpoint, so it does not go with --to")
+    target = Path(os.path.expanduser(arguments.to))
+    with options.open_journal(arguments) as journal:
+        run_ids = journal.with_nested(map(journal.find, arguments.runs))
+        copied = extract(journal, run_ids, target)
+    there = [run_id for run_id in run_ids if run_id not in copied]
+    if arguments.json:
+        print_json({"to": str(target), "copied": copied, "already_there": there})
+    else:
+        already = f" It already had {counted(len(there), 'run')} of those asked for." if there else ""
+        print(harmless(f"Copied {counted(len(copied), 'run')} to {target}.{already}"))
+    return 0
+
+
+def _send(arguments: argparse.Namespace) -> int:
     endpoint = otlp.endpoint()
     if endpoint is None:
-        raise UsageError("there is nowhere to send to; set OTEL_EXPORTER_OTLP_ENDPOINT")
+        raise UsageError("there is nowhere to send to; set OTEL_EXPORTER_OTLP_ENDPOINT, or give --to DIR")
     content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
     with options.open_journal(arguments) as journal:
         run_ids = dict.fromkeys(map(journal.find, arguments.runs))

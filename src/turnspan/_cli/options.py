@@ -1,6 +1,8 @@
 """The options that the journal's commands share."""
 
 import argparse
+import contextlib
+import math
 import os
 import re
 import sys
@@ -11,6 +13,7 @@ from typing import Any
 
 from turnspan import _settings
 from turnspan._errors import UsageError
+from turnspan._journal.folders import as_list
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._model import names
@@ -27,8 +30,10 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 def add_journal(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--journal",
+        action="append",
         metavar="DIR",
-        help=f"the journal's folder (default: TURNSPAN_JOURNAL, else {_settings.DEFAULT_JOURNAL})",
+        help="the journal's folder, read with all below it; can be repeated to read several "
+        f"(default: TURNSPAN_JOURNAL, else {_settings.DEFAULT_JOURNAL})",
     )
 
 
@@ -50,6 +55,10 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
     group.add_argument("--conversation", type=text, metavar="ID", help="only this conversation")
     group.add_argument("--agent", type=text, metavar="NAME", help="only this agent")
+    group.add_argument("--user", type=text, metavar="ID", help="only this user's runs")
+    for flag, kind, metavar in (("tag", _tag, "KEY=VALUE"), ("score", _score, "NAME=VALUE")):
+        purpose = f"only runs with this {flag}; can be repeated"
+        group.add_argument(f"--{flag}", action="append", type=kind, metavar=metavar, help=purpose)
     group.add_argument("--tool", type=text, metavar="NAME", help="only where this tool was called")
     group.add_argument("--flag", type=text, metavar="NAME", help="only where this rule fired")
     group.add_argument("--since", type=moment, metavar="TIME", help=f"only from this time: {TIME_HELP}")
@@ -62,7 +71,40 @@ def selection(arguments: argparse.Namespace) -> Selection:
     if since is not None and until is not None and since >= until:
         raise UsageError("--since must be earlier than --until")
     flag = arguments.flag and arguments.flag.removeprefix(names.FLAG_PREFIX)
-    return Selection(arguments.conversation, arguments.agent, arguments.tool, flag, since, until)
+    return Selection(
+        conversation=arguments.conversation,
+        agent=arguments.agent,
+        tool=arguments.tool,
+        flag=flag,
+        since=since,
+        until=until,
+        user=arguments.user,
+        tags=tuple(arguments.tag or ()),
+        scores=tuple(arguments.score or ()),
+    )
+
+
+def _pair(word: str, form: str) -> tuple[str, str]:
+    key, equals, value = text(word).partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{word!r} is not {form}")
+    return key, value
+
+
+def _tag(word: str) -> tuple[str, str]:
+    key, value = _pair(word, "KEY=VALUE")
+    return key.removeprefix(names.TAG_PREFIX), value
+
+
+def _score(word: str) -> tuple[str, bool | float]:
+    name, value = _pair(word, "NAME=VALUE")
+    name, value = name.removeprefix(names.SCORE_PREFIX), value.strip().lower()
+    if value in ("true", "false"):
+        return name, value == "true"
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(value)):
+            return name, number
+    raise argparse.ArgumentTypeError(f"the value in {word!r} is not true, false or a number")
 
 
 def setting(name: str) -> Any:
@@ -72,9 +114,21 @@ def setting(name: str) -> Any:
     return _settings.read(name, value, variable) if value else None
 
 
-def journal_directory(arguments: argparse.Namespace) -> Path:
+def journal_folders(arguments: argparse.Namespace) -> list[Path]:
+    """Return the folders that a command reads."""
     # `off` stops recording. What was recorded before is still in the default place.
-    return Path(os.path.expanduser(arguments.journal or setting("journal") or _settings.DEFAULT_JOURNAL))
+    given = [
+        folder or setting("journal") or _settings.DEFAULT_JOURNAL for folder in arguments.journal or [""]
+    ]
+    return as_list([Path(os.path.expanduser(folder)) for folder in given])
+
+
+def journal_directory(arguments: argparse.Namespace) -> Path:
+    """Return the folder of a command that works on only one."""
+    first, *others = journal_folders(arguments)
+    if others:
+        raise UsageError("this works on one folder, so give --journal once")
+    return first
 
 
 def warn(warning: str) -> None:
@@ -84,7 +138,7 @@ def warn(warning: str) -> None:
 
 def open_journal(arguments: argparse.Namespace) -> Journal:
     """Open the command's journal, and warn on stderr of each file that is damaged or too new."""
-    journal = Journal(journal_directory(arguments), show_progress)
+    journal = Journal(journal_folders(arguments), show_progress)
     for warning in journal.warnings:
         warn(warning)
     return journal

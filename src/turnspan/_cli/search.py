@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=options.text,
         metavar="TEXT",
-        help="plain text that a turn's thought, action, observation or answer must hold, in any case",
+        help="plain text, in any case, from a question, thought, action, observation or answer",
     )
     options.add_journal(parser)
     options.add_limit(parser, "turns")

@@ -6,6 +6,7 @@ from typing import Any
 
 from turnspan._cli import options
 from turnspan._errors import UsageError
+from turnspan._journal.questions import question_of
 from turnspan._journal.reader import Journal
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Event, SpanData
@@ -112,6 +113,9 @@ def _run_json(run: RecordedRun, turns: list[RecordedTurn], pending: list[Pending
         "run_id": run.id,
         "trace_id": f"{run.span.trace_id:032x}",
         "whole": run.whole,
+        "question": question_of(run),
+        "imported_from": run.imported_from,
+        "cut_texts": run.cut_texts,
         **_span_json(run.span),
         "prompts": run.prompts,
         "process": process,

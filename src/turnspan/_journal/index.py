@@ -10,14 +10,12 @@ from typing import Any, BinaryIO
 
 from turnspan._errors import UsageError
 from turnspan._journal import layout, rows
+from turnspan._journal.folders import Folders, as_list
 from turnspan._journal.layout import Segment
 from turnspan._journal.progress import Advance, TrackProgress
+from turnspan._journal.rows import Stale
 
 _WAIT_SECONDS = 900  # another command may be indexing a large journal
-
-
-class _Stale(Exception):
-    """A segment that was indexed has changed or gone."""
 
 
 def delete_index(directory: Path) -> None:
@@ -29,15 +27,27 @@ def delete_index(directory: Path) -> None:
 class Index:
     """The SQLite index of a journal, brought up to date when it is opened and rebuilt if it is damaged."""
 
-    def __init__(self, directory: Path, track: TrackProgress) -> None:
-        self.directory = directory
+    def __init__(self, folders: Folders, track: TrackProgress) -> None:
+        self._folders = as_list(folders)
+        self.directory = self._folders[0]
         self._track = track
         self.segments: dict[str, Segment] = {}
         self.unreadable: list[str] = []
-        self._attempts = iter((self._on_disk, self._on_disk_afresh, self._temporary))
+        self._attempts = self._ways_to_connect()
         self._db: sqlite3.Connection | None = None
         self._stamp = rows.VERSION
         self._reopen(None)
+
+    def _ways_to_connect(self) -> Iterator[Callable[[], sqlite3.Connection]]:
+        # An index quotes what it covers, and one folder's text must not be left in another.
+        if len(self._folders) == 1:
+            yield from (self._on_disk, self._on_disk_afresh)
+        yield self._temporary
+
+    def update(self) -> None:
+        """Take in what has been written since the index was opened."""
+        self._attempts = self._ways_to_connect()
+        self.attempt(self._refresh)
 
     def close(self) -> None:
         if self._db is not None:
@@ -95,26 +105,27 @@ class Index:
     def _refresh(self, db: sqlite3.Connection) -> None:
         try:
             self._catch_up(db)
-        except _Stale:
+        except Stale:
             with writing(db):
                 rows.create_tables(db, self._stamp)
             try:
                 self._catch_up(db)
-            except _Stale:
+            except Stale:
                 raise UsageError(f"the journal in {self.directory} is being rewritten; try again") from None
 
     def _catch_up(self, db: sqlite3.Connection) -> None:
-        """Index what was added since last time. Raises `_Stale` if anything indexed has changed."""
+        """Index what was added since last time. Raises `Stale` if anything indexed has changed."""
         if not rows.has_tables(db, self._stamp):
             with writing(db):
                 if not rows.has_tables(db, self._stamp):
                     rows.create_tables(db, self._stamp)
         # Read before the folder is listed, so that what another command indexes meanwhile is not missed.
         known = {row["name"]: row for row in db.execute("SELECT * FROM segments")}
-        self.segments = {segment.name: segment for segment in layout.list_segments(self.directory)}
         self.unreadable = []
+        listed = layout.list_segments(self._folders, self.unreadable)
+        self.segments = {segment.name: segment for segment in listed}
         if not known.keys() <= self.segments.keys():
-            raise _Stale
+            raise Stale
         due = [segment for name, segment in self.segments.items() if _is_due(segment, known.get(name))]
         with self._track("Indexing the journal", sum(segment.size() for segment in due)) as advance:
             for segment in due:
@@ -158,7 +169,7 @@ def _index_segment(db: sqlite3.Connection, segment: Segment, file: BinaryIO, adv
     known = db.execute("SELECT * FROM segments WHERE name = ?", (segment.name,)).fetchone()
     offset, number, checksum, problem = known["bytes"], known["lines"], known["checksum"], known["problem"]
     if _checksum(file, offset) != checksum:
-        raise _Stale
+        raise Stale
     advance(offset)
     for line in file:
         if not line.endswith(b"\n"):

@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
 from turnspan._errors import UsageError
+from turnspan._journal.folders import Folders, as_list, walk
 
 FORMAT = 1
 NO_HASH = "0" * 64
@@ -18,6 +20,7 @@ INDEX_FILE = "index.sqlite"
 EXPORT_FILE = "exported.json"
 SHA256 = re.compile(r"[0-9a-f]{64}")
 SEGMENT_NAME = re.compile(r"\d{8}T\d{6}Z-(?P<writer>[0-9a-f]{16})-(?P<number>\d{6,})")
+CHAIN_MEMBERS = ("hash", "prev", "seq")  # they give a record its place, and differ in a copy
 
 # What a record of the wrong shape raises in the code that reads it.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
@@ -94,6 +97,7 @@ class Segment:
     directory: Path
     name: str  # the file's name less its suffix, which stays the same when the segment is closed
     closed: bool
+    rivals: tuple[Path, ...] = ()  # copies in other folders that disagree with this one
 
     @property
     def writer(self) -> str:
@@ -131,6 +135,23 @@ class Segment:
         record = parse_intact(lines[-1]) if lines else None
         return record if record and record.get("type") == "seal" else None
 
+    def is_start_of(self, other: "Segment") -> bool:
+        """True if the other file begins with all of this one, as a later copy of it does."""
+        try:
+            with self.open() as ours, other.open() as theirs:
+                chunks = iter(lambda: ours.read(1 << 20), b"")
+                return all(chunk == theirs.read(len(chunk)) for chunk in chunks)
+        except OSError:
+            return False
+
+    def intact_lines(self) -> int:
+        """Count the lines that match their hashes."""
+        try:
+            with self.open() as file:
+                return sum(map(matches_its_hash, file))
+        except OSError:
+            return 0
+
     def size(self) -> int:
         """Return the size in bytes, or 0 if the file cannot be read, which its reader will report."""
         try:
@@ -145,31 +166,62 @@ def segment_name(file_name: str) -> str | None:
     return name if name != file_name and SEGMENT_NAME.fullmatch(name) else None
 
 
-def list_segments(directory: Path) -> list[Segment]:
-    """Return the segments, oldest first. Of one that a folder has under both names, the closed counts."""
-    found: dict[str, Segment] = {}
-    # Twice, because a listing can miss a file that is renamed while it is made.
-    for file_name in {*os.listdir(directory), *os.listdir(directory)}:
-        name = segment_name(file_name)
-        closed = not file_name.endswith(OPEN_SUFFIX)
-        if name and (closed or name not in found):
-            found[name] = Segment(directory, name, closed)
-    return [found[name] for name in sorted(found)]
+def _every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
+    for folder, file_names in walk(folders, unreadable):
+        found: dict[str, Segment] = {}
+        for file_name in file_names:
+            name = segment_name(file_name)
+            closed = not file_name.endswith(OPEN_SUFFIX)
+            if name and (closed or name not in found):  # of both names in one folder, the closed counts
+                found[name] = Segment(folder, name, closed)
+        yield from found.values()
 
 
-def require_journal(directory: Path) -> list[Segment]:
-    """Return the folder's segments. Raises `UsageError` if it holds no journal."""
-    try:
-        segments = list_segments(directory)
-    except FileNotFoundError:
-        segments = []
-    except NotADirectoryError:
-        raise UsageError(f"{directory} is a file; a journal is the folder that holds the segments") from None
-    except OSError as error:
-        raise UsageError(f"cannot read the journal in {directory}: {error.strerror}") from None
-    if not segments:
+def _fullest(copies: list[Segment]) -> Segment:
+    """Choose which copy of a segment to read. Copies taken at different times differ only in length."""
+    if len(copies) == 1:
+        return copies[0]
+    chosen = max(copies, key=lambda copy: (copy.size(), copy.closed))
+    if all(copy is chosen or copy.is_start_of(chosen) for copy in copies):
+        return chosen
+    chosen = max(copies, key=lambda copy: (copy.intact_lines(), copy.closed))
+    rivals = (copy.path for copy in copies if copy is not chosen and not copy.is_start_of(chosen))
+    return replace(chosen, rivals=tuple(rivals))
+
+
+def list_segments(folders: Folders, unreadable: list[str] | None = None) -> list[Segment]:
+    """Return each segment in these folders and below once, oldest first. `unreadable` is as in `walk`."""
+    copies: dict[str, list[Segment]] = {}
+    for segment in _every_copy(folders, [] if unreadable is None else unreadable):
+        copies.setdefault(segment.name, []).append(segment)
+    return [_fullest(copies[name]) for name in sorted(copies)]
+
+
+def has_segments(folder: Path) -> bool:
+    return any(_every_copy(folder, []))
+
+
+def check_folders(folders: Folders) -> None:
+    """Raise `UsageError` unless each folder has a segment in it or below it."""
+    for folder in as_list(folders):
+        unreadable: list[str] = []
+        if any(_every_copy(folder, unreadable)):
+            continue
+        if os.path.isfile(folder):
+            raise UsageError(f"{folder} is a file; a journal is the folder that holds the segments")
+        if unreadable:
+            raise UsageError(unreadable[0])
         raise UsageError(
-            f"there is no journal in {directory}. Record a run with `turnspan run`, "
+            f"there is no journal in {folder}. Record a run with `turnspan run`, "
             "or name the folder with --journal or TURNSPAN_JOURNAL"
         )
+
+
+def require_journal(folders: Folders) -> list[Segment]:
+    """Return every segment. Raises `UsageError` if a folder has none, or one below it cannot be listed."""
+    check_folders(folders)
+    unreadable: list[str] = []
+    segments = list_segments(folders, unreadable)
+    if unreadable:
+        raise UsageError(unreadable[0])
     return segments

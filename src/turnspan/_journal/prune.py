@@ -1,6 +1,7 @@
 """Dropping old segments, and the checkpoints that pin a journal down, both as chained records."""
 
 import itertools
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,7 +55,12 @@ def _is_older(segment: Segment, before: int) -> bool:
 def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress) -> PrunePlan:
     """Find the segments that ended before `before` and can be dropped. Nothing is changed."""
     segments = sorted(layout.require_journal(directory), key=lambda found: (found.writer, found.number))
-    old = {segment.name for segment in segments if _is_older(segment, before)}
+    # A folder below may be another journal's only copy, and its record of a prune belongs in it.
+    here = set(map(layout.segment_name, os.listdir(directory)))
+    own = [segment for segment in segments if segment.name in here]
+    if not own:
+        raise UsageError(f"the segments are in folders below {directory}; prune each of those on its own")
+    old = {segment.name for segment in own if _is_older(segment, before)}
     # Only now, so that a segment which closes meanwhile is not dropped with an outdated head.
     plan = PrunePlan(verify(directory, track=track) if old else Verification())
     # Earlier prunes explain gaps that are still there, and what is too new to read may as well.

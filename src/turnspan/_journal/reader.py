@@ -4,15 +4,18 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from turnspan._errors import UsageError
 from turnspan._journal import codec, late_scores, layout
 from turnspan._journal.appender import append_segment
+from turnspan._journal.folders import Folders, as_list
 from turnspan._journal.index import Index
 from turnspan._journal.layout import Record
 from turnspan._journal.progress import TrackProgress, no_progress
+from turnspan._journal.questions import user_text
 from turnspan._journal.rows import text_key
 from turnspan._journal.selection import EVERYTHING, Selection
 from turnspan._journal.signing import SigningKey
@@ -43,24 +46,39 @@ class RunSummary:
     cost: float | None
     flags: list[str]
     pending_calls: int  # the tool calls that no record of a turn or of the run's end holds
+    user: str | None
+    tags: dict[str, str]
+    scores: dict[str, bool | float]  # the latest of each, late ones included
+    uncertain: bool  # nothing confirmed how one of its turns was read
+    imported_from: str | None
+    cut_texts: int
 
 
 class Journal:
-    """A reader of the journal in `directory`, as it stood when opened. Close it, or use `with`.
+    """A reader of the journal in some folders and below, as it stood when opened. Close it, or use `with`.
 
     It is a `RunSource`. `track` is told of the progress of indexing.
     """
 
-    def __init__(self, directory: Path, track: TrackProgress = no_progress) -> None:
-        layout.require_journal(directory)
-        self.directory = directory
+    def __init__(self, folders: Folders, track: TrackProgress = no_progress) -> None:
+        layout.check_folders(folders)
+        self.folders = as_list(folders)
+        self.directory = self.folders[0]  # where anything that is added goes
         self.track = track
-        self.index = Index(directory, track)
+        self.index = Index(self.folders, track)
+        self._place = " and ".join(map(str, self.folders))
         self._files: dict[str, BinaryIO] = {}
 
     def close(self) -> None:
         self._close_files()
         self.index.close()
+
+    def update(self) -> bool:
+        """Take in what has been written since the journal was opened. True if there was anything."""
+        before = self.segment_sizes()
+        self._close_files()
+        self.index.update()
+        return self.segment_sizes() != before
 
     def __enter__(self) -> "Journal":
         return self
@@ -73,8 +91,14 @@ class Journal:
         """A sentence for each file that could not be read whole."""
         damaged = self.index.query("SELECT name, problem FROM segments WHERE problem NOT NULL ORDER BY name")
         segments = self.index.segments
-        return self.index.unreadable + [
-            f"{segments[name].path.name} {problem}" for name, problem in damaged if name in segments
+        return [
+            *self.index.unreadable,
+            *(f"{segments[name].path.name} {problem}" for name, problem in damaged if name in segments),
+            *(
+                f"{rival} differs from the copy in {segment.directory}, which was read"
+                for segment in segments.values()
+                for rival in segment.rivals
+            ),
         ]
 
     def find(self, name: str) -> str:
@@ -85,7 +109,7 @@ class Journal:
         if prefix == "last":
             found = self.index.query(f"{select} ORDER BY parent NOT NULL, start DESC, id DESC LIMIT 1")
             if not found:
-                raise UsageError(f"the journal in {self.directory} holds no run")
+                raise UsageError(f"the journal in {self._place} holds no run")
             return str(found[0][0])
         found = []
         if prefix and prefix.isascii():
@@ -95,7 +119,7 @@ class Journal:
                 f"{select} AND trace_id BETWEEN ? AND ? AND parent IS NULL LIMIT 4", bounds
             )
         if not found:
-            raise UsageError(f"no run in {self.directory} starts with {name!r}; `turnspan runs` lists them")
+            raise UsageError(f"no run in {self._place} starts with {name!r}; `turnspan runs` lists them")
         if len(found) > 1:
             some = ", ".join(row[0] for row in found[:3]) + (" and more" if len(found) > 3 else "")
             raise UsageError(f"{name!r} fits several runs: {some}")
@@ -169,6 +193,27 @@ class Journal:
             yield from map(self._summarise, page)
             position = (page[-1]["start"], page[-1]["run_id"])
 
+    def summary(self, run_id: str) -> RunSummary | None:
+        """Return what the index knows of one run, or None if it is gone."""
+        found = self.index.query("SELECT * FROM runs WHERE run_id = ? AND start NOT NULL", (run_id,))
+        return self._summarise(found[0]) if found else None
+
+    def ended(self, selection: Selection = EVERYTHING) -> list[str]:
+        """Return the ids of the selected runs that have ended, in the order they did."""
+        where, parameters = selection.of_runs()
+        select = f"SELECT run_id FROM runs WHERE {where} AND end NOT NULL ORDER BY end"
+        return [run_id for (run_id,) in self.index.query(select, parameters)]
+
+    def question(self, run_id: str) -> str | None:
+        """Return what the user asked, reading only the run's first turn."""
+        select = """SELECT name, offset FROM runs JOIN turns ON turns.run = runs.id
+            JOIN segments ON segments.id = turns.segment WHERE run_id = ? AND number = 1 LIMIT 1"""
+        for segment, offset in self.index.query(select, (run_id,)):
+            with suppress(*layout.MALFORMED):
+                spans = (self.record_at(segment, offset) or {})["spans"]
+                return user_text(spans, partial(self.text, segment=segment)).get("question")
+        return None
+
     def _summarise(self, run: Record) -> RunSummary:
         (so_far,) = self.index.query(
             """SELECT count(*) AS turns, sum(input_tokens) AS input_tokens,
@@ -179,7 +224,13 @@ class Journal:
         flags = self.index.query(
             "SELECT DISTINCT value FROM labels WHERE run = ? AND +kind = 'flag' ORDER BY value", (run["id"],)
         )
+        tags = self.index.query("SELECT key, value FROM tags WHERE run = ? ORDER BY key", (run["id"],))
+        scores = self.index.query("SELECT name, value, is_bool FROM scores WHERE run = ?", (run["id"],))
         return RunSummary(
+            tags=dict(tags),
+            scores={name: bool(value) if is_bool else value for name, value, is_bool in scores},
+            uncertain=bool(run["uncertain"]),
+            **{key: run[key] for key in ("user", "imported_from", "cut_texts")},
             id=run["run_id"],
             turns=so_far["turns"],
             flags=[flag for (flag,) in flags],
@@ -196,6 +247,11 @@ class Journal:
             WHERE run_id = ? AND is_entry >= ? ORDER BY name, offset""",
             (run_id, only_entries),
         )
+
+    def record_keys(self, run_id: str) -> set[int]:
+        """Return a number for each of a run's records, which is the same in any journal that has it."""
+        select = "SELECT key FROM runs JOIN records ON records.run = runs.id WHERE run_id = ?"
+        return {key for (key,) in self.index.query(select, (run_id,))}
 
     def segment_sizes(self) -> dict[str, int]:
         """Return how many bytes of each segment are indexed, oldest segment first."""

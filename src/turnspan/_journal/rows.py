@@ -1,25 +1,29 @@
 """The index's tables, and the rows that a record adds to them."""
 
+import hashlib
 import sqlite3
 from typing import Any
 
 from turnspan._journal import late_scores, layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
+from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.actions import action_names
-from turnspan._model.recorded import flags_of, scores_of
+from turnspan._model.recorded import IMPORT_CUT_TEXTS, IMPORT_SOURCE, flags_of, scores_of
 
-VERSION = layout.FORMAT * 1000 + 4  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 5  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
     "texts": "key INT, segment INT, offset INT",
-    # `is_entry` is false for what was added afterwards: a verdict or a score.
-    "records": "run INT, segment INT, offset INT, is_entry INT",
+    # `is_entry` is false for what was added afterwards: a verdict or a score. Copies share a `key`.
+    "records": "run INT, segment INT, offset INT, is_entry INT, key INT",
     "runs": """id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, trace_id TEXT, parent TEXT, agent TEXT,
         conversation TEXT, start INT, end INT, outcome TEXT, prompt TEXT,
-        input_tokens INT, output_tokens INT, cost REAL""",
+        input_tokens INT, output_tokens INT, cost REAL,
+        user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0""",
+    "tags": "run INT, key TEXT, value TEXT, PRIMARY KEY (run, key)",
     "turns": """id INTEGER PRIMARY KEY, run INT, number INT, segment INT, offset INT, start INT,
         seconds REAL, action TEXT, outcome TEXT, prompt TEXT, failed INT,
         input_tokens INT, output_tokens INT, cost REAL""",
@@ -37,7 +41,7 @@ _TABLES = {
 }
 _INDEXES = (
     "texts (key, segment)",
-    "records (run)",
+    "records (run, key)",
     "records (segment, offset)",
     "runs (start)",
     "turns (run)",
@@ -45,6 +49,10 @@ _INDEXES = (
     "labels (kind, value)",
     "labels (run)",
 )
+
+
+class Stale(Exception):
+    """What was indexed no longer holds, so the index must be built again."""
 
 
 def has_tables(db: sqlite3.Connection, stamp: int) -> bool:
@@ -83,7 +91,11 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
             db.execute("INSERT INTO texts VALUES (?, ?, ?)", (text_key(record["sha256"]), segment, offset))
         elif kind in ENTRY_TYPES or kind in ("evaluation", late_scores.RECORD_TYPE):
             run = _run_number(db, record["run"])
-            db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (run, segment, offset, kind in ENTRY_TYPES))
+            key = _record_key(record) if intact else None
+            if _is_copy(db, run, key, segment):
+                return True
+            row = (run, segment, offset, kind in ENTRY_TYPES, key)
+            db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", row)
             if intact and kind == "turn":
                 _add_turn(db, run, segment, offset, record["spans"])
             elif intact and kind == "action":
@@ -94,11 +106,37 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
             elif intact and kind != "evaluation":
                 _add_run_span(db, run, record["spans"])
             if intact and kind in ("turn", "end"):
+                _add_doubts(db, run, record["spans"])
                 held = [(run, span["span_id"]) for span in record["spans"] if span["role"] == "tool"]
                 db.executemany("DELETE FROM pending WHERE run = ? AND span = ?", held)
     except (*layout.MALFORMED, sqlite3.ProgrammingError):
         return False
     return intact
+
+
+def _record_key(record: Record) -> int | None:
+    """Return a number that a record shares with its copies, as `export --to` and `import` make them."""
+    try:
+        if record["type"] in ENTRY_TYPES:
+            span = record["spans"][0]
+            said: Any = (record["type"], span["span_id"], bool(span["end"]))
+        else:
+            said = {name: value for name, value in record.items() if name not in layout.CHAIN_MEMBERS}
+    except layout.MALFORMED:
+        return None
+    return text_key(hashlib.sha256(ascii(said).encode()).hexdigest())
+
+
+def _is_copy(db: sqlite3.Connection, run: int, key: int | None, segment: int) -> bool:
+    """True if an older segment has the same record. The oldest is the original, whenever it arrives."""
+    other = db.execute(
+        """SELECT name < (SELECT name FROM segments WHERE id = ?3) FROM records
+        JOIN segments ON segments.id = segment WHERE run = ?1 AND key = ?2 AND segment != ?3""",
+        (run, key, segment),
+    ).fetchone()
+    if other and not other[0]:
+        raise Stale
+    return other is not None
 
 
 def _run_number(db: sqlite3.Connection, run_id: str) -> Any:
@@ -120,12 +158,23 @@ def _numbers(attributes: Record, *wanted: str) -> list[float | None]:
 def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
     """Fill in a run's row from any of its spans, so that a run whose start is gone can be found."""
     attributes = span["attributes"]
-    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH)
+    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH, names.USER_ID, IMPORT_SOURCE)
     db.execute(
         """UPDATE runs SET start = min(coalesce(start, ?1), ?1), trace_id = ?2, agent = coalesce(?3, agent),
-        conversation = coalesce(?4, conversation), prompt = coalesce(?5, prompt) WHERE id = ?6""",
+        conversation = coalesce(?4, conversation), prompt = coalesce(?5, prompt), user = coalesce(?6, user),
+        imported_from = coalesce(?7, imported_from) WHERE id = ?8""",
         (int(span["start"]), str(span["trace_id"]), *(_text(attributes, name) for name in wanted), run),
     )
+    db.executemany("REPLACE INTO tags VALUES (?, ?, ?)", [(run, *tag) for tag in tags_of(attributes).items()])
+
+
+def _add_doubts(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:
+    """Note texts that an import found cut, and a turn whose reading nothing confirmed."""
+    cut = sum(count for span in spans if isinstance(count := span["attributes"].get(IMPORT_CUT_TEXTS), int))
+    uncertain = bool(spans[0]["attributes"].get(names.UNCERTAIN))
+    if cut or uncertain:
+        update = "UPDATE runs SET cut_texts = cut_texts + ?, uncertain = uncertain OR ? WHERE id = ?"
+        db.execute(update, (cut, uncertain, run))
 
 
 def _add_labels(db: sqlite3.Connection, run: int, turn: int, spans: list[Record]) -> None:

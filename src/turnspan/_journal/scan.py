@@ -1,6 +1,5 @@
 """One pass over one segment: its chain, its texts and its seal."""
 
-import re
 from collections.abc import Callable
 
 from turnspan._journal import layout
@@ -10,11 +9,10 @@ from turnspan._journal.findings import JournalFinding, NoteKind, ProblemKind
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RunLinks, link_of
 from turnspan._journal.progress import Advance
+from turnspan._journal.texts import REFERENCE
 from turnspan._model import names
 from turnspan._text.terminal import counted
 
-# Inside a JSON string every quote is escaped, so only a real reference matches.
-_REFERENCE = re.compile(rb'\{"\$(?:text|json)":"([0-9a-f]{64})"\}')
 _MOST_PROBLEMS = 20
 
 
@@ -57,6 +55,9 @@ class SegmentScan:
         except OSError as error:
             self.unbroken = False
             self.problem("unreadable", f"it cannot be read: {error.strerror}")
+        for rival in self.segment.rivals:
+            message = f"the copy in {rival.parent} differs from the one in {self.segment.directory}"
+            self.problems.append(JournalFinding("edited", message, self.file))
 
     def _read_lines(self, advance: Advance) -> None:
         torn = False
@@ -151,7 +152,7 @@ class SegmentScan:
                 self.problem("edited", f"the file was renamed from {record['segment']}")
 
     def _check_entry(self, line: bytes, record: Record) -> None:
-        for digest in _REFERENCE.findall(line):
+        for digest in REFERENCE.findall(line):
             if digest not in self._texts:
                 self._texts.add(digest)  # said once
                 if digest in self._changed_texts:

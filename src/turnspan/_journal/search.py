@@ -3,6 +3,7 @@
 A trigram index narrows the turns down, and a plain substring test decides.
 """
 
+import functools
 import heapq
 import itertools
 import json
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.index import writing
+from turnspan._journal.questions import user_text
 from turnspan._journal.reader import Journal, TextCache
 from turnspan._journal.selection import Selection
 from turnspan._journal.texts import unpack
@@ -74,15 +76,15 @@ def _padded(folded: str) -> str:
 
 def _fields(journal: Journal, segment: str, offset: int) -> dict[str, str]:
     try:
-        turn = (journal.record_at(segment, offset) or {})["spans"][0]
-        content, attributes = turn.get("content", {}), turn["attributes"]
+        spans = (journal.record_at(segment, offset) or {})["spans"]
+        content, attributes = spans[0].get("content", {}), spans[0]["attributes"]
+        find = functools.partial(journal.text, segment=segment)
         fields = {
-            field: str(unpack(content[name], lambda digest: journal.text(digest, segment)))
-            for field, name in _FIELDS.items()
-            if name in content
+            field: str(unpack(content[name], find)) for field, name in _FIELDS.items() if name in content
         }
         tools = action_names(attributes)
-        return fields | {"action": f"{' '.join(tools)} {fields.get('action', '')}"}
+        fields["action"] = f"{' '.join(tools)} {fields.get('action', '')}"
+        return fields | user_text(spans, find)
     except layout.MALFORMED:
         return {}
 

@@ -3,7 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from turnspan._model import names
+from turnspan._model.entries import Attributes
+
 Condition = tuple[str, list[Any]]  # SQL and its parameters
+
+
+def tags_of(attributes: Attributes) -> dict[str, str]:
+    """Return a span's tags by key, each value spelled as `--tag` takes it."""
+    return {
+        name.removeprefix(names.TAG_PREFIX): str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in attributes.items()
+        if name.startswith(names.TAG_PREFIX)
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +28,18 @@ class Selection:
     flag: str | None = None
     since: int | None = None  # nanoseconds since the epoch, like `until`
     until: int | None = None
+    user: str | None = None
+    tags: tuple[tuple[str, str], ...] = ()  # keys and values, all of which the run must have
+    scores: tuple[tuple[str, bool | float], ...] = ()  # names and values, likewise
+
+    def in_words(self) -> list[str]:
+        """Name each filter but the times, such as `agent support` or `tag plan=pro`."""
+        single = {name: getattr(self, name) for name in ("conversation", "agent", "user", "tool", "flag")}
+        return [
+            *(f"{name} {value}" for name, value in single.items() if value is not None),
+            *(f"tag {key}={value}" for key, value in self.tags),
+            *(f"score {name}={str(value).lower()}" for name, value in self.scores),
+        ]
 
     def of_runs(self) -> Condition:
         """Return the condition on the table `runs`. A tool or a flag may be on any turn."""
@@ -41,13 +65,21 @@ class Selection:
         tests = {
             "runs.conversation = ?": self.conversation,
             "runs.agent = ?": self.agent,
+            "runs.user = ?": self.user,
             labelled % "tool": self.tool,
             labelled % "flag": self.flag,
             f"{table}.start >= ?": self.since,
             f"{table}.start < ?": self.until,
         }
         given = {sql: value for sql, value in tests.items() if value is not None}
-        return " AND ".join(["runs.start IS NOT NULL", *given]), list(given.values())
+        conditions = [
+            "runs.start IS NOT NULL",
+            *given,
+            *["+runs.id IN (SELECT run FROM tags WHERE key = ? AND value = ?)"] * len(self.tags),
+            *["+runs.id IN (SELECT run FROM scores WHERE scores.name = ? AND value = ?)"] * len(self.scores),
+        ]
+        pairs = [part for pair in (*self.tags, *self.scores) for part in pair]
+        return " AND ".join(conditions), [*given.values(), *pairs]
 
 
 EVERYTHING = Selection()

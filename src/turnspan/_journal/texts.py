@@ -1,6 +1,7 @@
 """Long strings are stored once in a segment, and records refer to them by hash."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ TEXT = "$text"
 JSON = "$json"
 JOIN = "$join"
 LONG = 200  # characters: below this, a record of its own costs more than repeating the string
+# A reference in a line. Inside a JSON string every quote is escaped, so only a real one matches.
+REFERENCE = re.compile(rb'\{"\$(?:text|json)":"([0-9a-f]{64})"\}')
 
 _REMEMBERED_RUNS = 256
 _MOST_CANDIDATES = 16

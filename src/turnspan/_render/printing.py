@@ -59,15 +59,24 @@ def _width(text: str) -> int:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: range) -> None:
     """Print aligned columns. Those in `numeric` are set to the right, and the last is not cut."""
-    last = len(headings) - 1
-    cells = [
-        [one_line(cell, 1000 if column == last else _CELL_COLUMNS) for column, cell in enumerate(row)]
-        for row in (headings, *rows)
-    ]
+    cells = [_cells(row) for row in (headings, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = []
-        for column, cell in enumerate(row):
-            gap = " " * (widths[column] - _width(cell))
-            padded.append(gap + cell if column in numeric else cell + gap)
-        print("  ".join(padded).rstrip())
+        print(_aligned(row, widths, numeric))
+
+
+def print_row(row: Sequence[str], widths: Sequence[int], *, numeric: range) -> None:
+    """Print one row at once, for a table whose later rows are not known yet."""
+    print(_aligned(_cells(row), widths, numeric), flush=True)
+
+
+def _cells(row: Sequence[str]) -> list[str]:
+    return [*(one_line(cell, _CELL_COLUMNS) for cell in row[:-1]), one_line(row[-1], 1000)]
+
+
+def _aligned(row: list[str], widths: Sequence[int], numeric: range) -> str:
+    padded = []
+    for column, cell in enumerate(row):
+        gap = " " * (widths[column] - _width(cell))
+        padded.append(gap + cell if column in numeric else cell + gap)
+    return "  ".join(padded).rstrip()

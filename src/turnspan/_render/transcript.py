@@ -4,10 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from turnspan._journal.questions import question_of, user_messages_of
+from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import (
+    IMPORT_CUT_TEXTS,
     PendingCalls,
     RecordedRun,
     RecordedTurn,
@@ -21,6 +24,10 @@ from turnspan._text.terminal import counted, dollars, duration, harmless, one_li
 
 _LABEL_COLUMNS = 15
 _MOST_CHANGES = 8
+_OUTCOME_NOTES = {
+    "paused": "the loop stopped here to wait for a person",
+    "thought": "the reply had no action and no answer, and the loop went on",
+}
 
 Field = tuple[str, Any]  # a label and its text; None is not printed
 
@@ -101,11 +108,19 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     attributes = run.span.attributes
     if not run.whole:
         yield "incomplete", "part of this run was lost, pruned or damaged; see `turnspan verify`"
+    if run.imported_from is not None:
+        yield "imported", f"from {run.imported_from}; a backend's copy, not verified evidence"
+    if run.cut_texts:
+        yield "cut", f"{counted(run.cut_texts, 'text')} lost in whole or part before the import"
+    yield "question", question_of(run)
+    if run.finished and attributes.get(names.RUN_OUTCOME) == "paused":
+        yield "paused", "it stopped to wait for a person"
     yield "started", local_time(run.span.start)
     yield "trace", f"{run.span.trace_id:032x}"
     yield "inferred", "read from the conversation" if attributes.get(names.INFERRED) else None
     yield "conversation", attributes.get(names.CONVERSATION_ID)
     yield "user", attributes.get(names.USER_ID)
+    yield "tags", _listed(f"{key}={value}" for key, value in tags_of(attributes).items())
     yield "called by", attributes.get(names.RUN_PARENT_ID)
     chats = [chat for turn in run.turns for chat in turn.chats]
     yield "model", _listed(dict.fromkeys(filter(None, map(model_of, chats))))
@@ -135,6 +150,7 @@ def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
 
 def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[Field]:
     attributes, content = turn.span.attributes, turn.span.content
+    yield from (("user", message) for message in user_messages_of(turn))
     yield "thought", content.get(names.THOUGHT)
     yield from _action_fields(turn)
     yield "observation", content.get(names.OBSERVATION)
@@ -143,6 +159,11 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
     if attributes.get(names.TURN_OUTCOME) == "incomplete":
         for chat in turn.own_chats[-1:]:
             yield "stopped by", _listed(chat.attributes.get(names.FINISH_REASONS, ()))
+    yield "note", _OUTCOME_NOTES.get(str(attributes.get(names.TURN_OUTCOME)))
+    if attributes.get(names.UNCERTAIN):
+        yield "uncertain", "nothing that the loop did confirmed how this reply was read"
+    if cut := sum(_cut_texts(span) for span in (turn.span, *turn.children)):
+        yield "cut", f"{counted(cut, 'text')} of this turn and its calls"
     yield from _error(turn.span)
     for child in turn.children:
         if child.error != turn.span.error and not full:
@@ -157,6 +178,11 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
         yield "judge", f"(model-labelled) {parts}"
     for child in turn.children if full else ():
         yield from _call_fields(child)
+
+
+def _cut_texts(span: SpanData) -> int:
+    count = span.attributes.get(IMPORT_CUT_TEXTS)
+    return count if isinstance(count, int) else 0
 
 
 def _action_fields(turn: RecordedTurn) -> Iterator[Field]:

@@ -178,3 +178,11 @@ def test_a_score_that_the_sampler_drops_is_warned_of(backend, monkeypatch, caplo
     turnspan.score("stars", 1, run=UNKNOWN)
 
     assert "sampler dropped it" in caplog.text
+
+
+def test_an_untraced_block_has_no_run_id_and_records_no_score(traced):
+    with turnspan.context(trace=False):
+        assert support() is None
+        turnspan.score("stars", 1, run=UNKNOWN)
+
+    assert traced.spans() == []

@@ -12,6 +12,7 @@ from turnspan._errors import UsageError
 from turnspan._export import otlp, sdk_compat
 from turnspan._export.score_spans import RunSpan, emit_score
 from turnspan._faults import logger
+from turnspan._loop import scope
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.scores import LateScore
@@ -39,6 +40,8 @@ def remember_run(run_id: str, span: SpanData) -> None:
 def give_score(run_id: str, name: str, value: bool | float) -> None:
     """Put a score where this process's runs would go, and log a warning for each place that it misses."""
     if _active.replayer is not None:  # a replay changes nothing
+        return
+    if not scope.in_force().principal.is_traced or sdk_compat.is_instrumentation_suppressed():
         return
     if (runtime := _active.runtime) is not None:
         _queue(runtime, LateScore(run_id, runtime.runs.sanitizer.name(name), value, time.time_ns()))

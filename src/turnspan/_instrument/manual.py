@@ -71,8 +71,12 @@ class TurnHandle:
 
     @property
     def run_id(self) -> str | None:
-        """The run's id, by which `score` finds it later. None outside a run."""
-        if self._known_run is None or self._run.kind is RunKind.TOOL_ONLY:
+        """The run's id, by which `score` finds it later. None where no run is recorded."""
+        if (
+            self._known_run is None
+            or self._run.kind is RunKind.TOOL_ONLY
+            or not self._run.principal.is_traced
+        ):
             return None
         writer = self._run.writer
         late_scores.remember_run(writer.run_id, writer.span.data)

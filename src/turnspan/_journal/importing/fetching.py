@@ -9,8 +9,9 @@ import requests
 from turnspan._errors import UsageError
 from turnspan._journal.importing.documents import refuse_if_too_large
 
-# Both backends answer the first. The second is Jaeger's stable API.
-_TRACE_PATHS = ("/api/traces/", "/api/v3/traces/")
+# Where to ask, and the statuses that mean "not here". Both backends answer the first. The second is
+# Jaeger's stable API, where older versions answer 500 for a trace that they lack.
+_TRACE_PATHS = {"/api/traces/": (404,), "/api/v3/traces/": (404, 500)}
 _WAIT_SECONDS = 60
 _MOST_REDIRECTS = 5
 
@@ -23,12 +24,12 @@ def fetch_trace(base: SplitResult, name: str, trace_id: int, headers: Mapping[st
         if "Authorization" in session.headers:
             session.auth = lambda request: request  # or else a .netrc file would replace that header
         try:
-            for path in _TRACE_PATHS:
+            for path, absent in _TRACE_PATHS.items():
                 url = base._replace(path=f"{base.path}{path}{trace_id:032x}").geturl()
                 with _get(session, url, name) as response:
                     # Jaeger answers a path that it does not know with its web page.
                     is_page = response.ok and "html" in response.headers.get("Content-Type", "")
-                    if response.status_code != HTTPStatus.NOT_FOUND and not is_page:
+                    if response.status_code not in absent and not is_page:
                         return _body(response, name)
         except UsageError:
             raise

@@ -28,7 +28,6 @@ COMMANDS = {
     "replay": "run a program again on a run's recorded replies",
     "report": "write runs as one self-contained HTML file",
 }
-_MODULES = {"import": "import_command"}  # a keyword cannot name a module
 _RUNS_A_PROGRAM = ("run", "replay")
 
 
@@ -48,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         # Only the chosen command is imported, so `run` brings nothing else into the program.
         if words[:1] == [name]:
-            command = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
+            command = importlib.import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
     arguments = parser.parse_args(words)
     if arguments.command not in _RUNS_A_PROGRAM and isinstance(sys.stdout, io.TextIOWrapper):

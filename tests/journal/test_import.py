@@ -23,6 +23,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
+from turnspan import _cli
 from turnspan._journal.importing import documents
 from turnspan._journal.reader import Journal
 from turnspan._model import names
@@ -47,6 +48,15 @@ FORMS = {
 @pytest.fixture
 def native(tmp_path):
     return tmp_path / "native"
+
+
+@pytest.fixture
+def verify_native(native, capsys):
+    def run(*words):
+        assert _cli.main(["verify", "--journal", str(native), *map(str, words)]) == 0
+        return capsys.readouterr().out
+
+    return run
 
 
 @pytest.fixture
@@ -117,7 +127,9 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gives_the_run_that_was_recorded(export, save, command, folder, native, form):
+def test_each_form_gives_the_run_that_was_recorded(
+    export, save, command, verify_native, folder, native, form
+):
     path = save(export(), form)
     assert command("import", path).status == 0
     run = last_run(folder)
@@ -125,7 +137,7 @@ def test_each_form_gives_the_run_that_was_recorded(export, save, command, folder
     assert (run.imported_from, run.cut_texts, run.whole) == ("trace.json", 0, True)
     before = files_in(folder)
     assert "Nothing new" in command("import", path).out and files_in(folder) == before
-    assert "in 3 turns" in command("verify", "--journal", native, "--trace", path).out
+    assert "in 3 turns" in verify_native("--trace", path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
@@ -274,7 +286,7 @@ def test_a_failed_write_leaves_nothing(export, save, command, folder, monkeypatc
 
 
 @pytest.mark.parametrize(("route", "form"), [("/api/traces/", "tempo"), ("/api/v3/traces/", "jaeger v3")])
-def test_a_backend_is_asked_with_the_login(export, command, folder, native, route, form):
+def test_a_backend_is_asked_with_the_login(export, command, folder, verify_native, route, form):
     groups = export()
     trace = spans_of(in_hex(groups))[0]["traceId"]
     login = ("--header", f"Authorization: {SECRET}")
@@ -284,8 +296,8 @@ def test_a_backend_is_asked_with_the_login(export, command, folder, native, rout
         missing = command("import", f"{server.url}/t", trace, "abc", *login)
         assert "has no trace 00000000000000000000000000000abc" in missing.err and not folder.exists()
         assert command("import", f"{server.url}/t/?token=opensesame", trace.upper(), *login).status == 0
-        checked = command("verify", "--journal", native, "--trace", f"{server.url}/t/trace/{trace}", *login)
-    assert "in 3 turns" in checked.out and last_run(folder).imported_from == f"{server.url}/t"
+        checked = verify_native("--trace", f"{server.url}/t/trace/{trace}", *login)
+    assert "in 3 turns" in checked and last_run(folder).imported_from == f"{server.url}/t"
     assert {headers["Authorization"] for _, headers in server.asked} == {SECRET}
     assert not any(b"opensesame" in data for data in files_in(folder).values())
 

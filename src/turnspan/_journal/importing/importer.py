@@ -86,10 +86,9 @@ def _known(
     directory: Path, runs: list[TracedRun], *, can_sign: bool
 ) -> tuple[dict[str, RecordedRun], dict[str, list[LateScore]]]:
     """Return those of the runs that the journal has, and the late scores that it has for each, by id."""
-    try:
-        layout.require_journal(directory)
-    except UsageError:
+    if not layout.list_segments(directory):
         return {}, {}
+    layout.require_journal(directory)  # a folder that cannot be listed might hold these runs
     with Journal(directory) as journal:
         if not can_sign and journal.is_signed():
             raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY, or name another --journal")

@@ -15,14 +15,20 @@ from markupsafe import Markup
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._review import verdicts
+from turnspan._review.report import outcomes
 from turnspan._review.report.checks import JournalChecks
-from turnspan._review.report.runs import Overview, RunHeadline, RunView
+from turnspan._review.report.damage import Damage, mark_of
+from turnspan._review.report.overview import Overview, RunHeadline
+from turnspan._review.report.runs import RunView
 from turnspan._text.terminal import counted, dollars, duration, harmless
 from turnspan._version import VERSION
 
 MOST_CHARACTERS = 50_000  # of one text
 _PACKAGE = __name__.rpartition(".")[0]
 _CHUNK_CHARACTERS = 1 << 20
+# Each list is joined in this order, and a later file may use or override what an earlier one defines.
+_STYLES = ("document.css", "overview.css", "run.css", "controls.css", "narrow.css", "print.css")
+_SCRIPTS = ("page.js", "place.js", "folds.js", "sort.js", "filter.js", "steps.js", "start.js")
 
 
 def _visible(value: Any) -> Any:
@@ -36,7 +42,7 @@ def _utc(nanoseconds: int, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     return datetime.fromtimestamp(nanoseconds // 10**9, UTC).strftime(form)
 
 
-def _environment() -> jinja2.Environment:
+def _environment(damage: Damage) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(_PACKAGE),
         autoescape=True,
@@ -48,13 +54,17 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         counted=counted, dollars=dollars, duration=duration, utc=_utc, thousands="{:,}".format
     )
+    environment.filters.update(told=damage.told, mark=mark_of)
+    environment.globals.update(MEANINGS=outcomes.MEANINGS)
     environment.globals.update(names=names, MOST_CHARACTERS=MOST_CHARACTERS, JUDGE_MODEL=verdicts.MODEL)
     return environment
 
 
-def _asset(name: str) -> tuple[Markup, str]:
-    """Return a file's text, and the hash by which the Content-Security-Policy allows it."""
-    text = resources.files(_PACKAGE).joinpath(name).read_text(encoding="utf-8")
+def _asset(folder: str, files: Iterable[str]) -> tuple[Markup, str]:
+    """Return the files as one text, and the hash by which the Content-Security-Policy allows it."""
+    text = "\n".join(
+        (resources.files(_PACKAGE) / folder / name).read_text(encoding="utf-8") for name in files
+    )
     return Markup(text), "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
@@ -62,13 +72,14 @@ def render(
     runs: Iterable[RecordedRun], run_ids: Collection[str], checked: JournalChecks, scope: str
 ) -> Iterator[str]:
     """Yield the page in pieces. `run_ids` are those of `runs`, and `scope` says how they were chosen."""
-    environment, summaries = _environment(), []
-    (style, style_hash), (script, script_hash) = _asset("report.css"), _asset("report.js")
+    damage = Damage(checked.verification.problems)
+    environment, summaries = _environment(damage), []
+    (style, style_hash), (script, script_hash) = _asset("styles", _STYLES), _asset("scripts", _SCRIPTS)
     # The list of runs comes first and is made from the records, not the index, so their sections wait.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as sections:
         for run in runs:
-            summaries.append(summary := RunHeadline.of(run, checked))
-            view = RunView(run, summary, checked)
+            summaries.append(summary := RunHeadline.of(run, damage.of(run)))
+            view = RunView(run, summary)
             template = environment.get_template("run.html")
             sections.writelines(template.generate(run=view, run_ids=run_ids, checked=checked))
         sections.seek(0)

@@ -1,7 +1,6 @@
 """A turn, as the report tells it."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from turnspan._model import names
@@ -9,16 +8,13 @@ from turnspan._model.actions import RecordedAction, action_names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
 from turnspan._review.report.figures import number
+from turnspan._review.report.messages import UserMessage, as_json, text_of
 
 _PERMISSION_LISTS = {
     "required": names.PERMISSIONS_REQUIRED,
     "granted": names.PERMISSIONS_GRANTED,
     "missing": names.PERMISSIONS_MISSING,
 }
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def seconds(span: SpanData) -> float | None:
@@ -31,18 +27,6 @@ def error_of(span: SpanData) -> str | None:
         return None
     kind = str(span.attributes.get(names.ERROR_TYPE, ""))
     return ": ".join(filter(None, ("" if span.error.startswith(kind) else kind, span.error))) or "failed"
-
-
-def _text(messages: Iterable[Any]) -> str | None:
-    parts = (part for message in messages for part in message["parts"])
-    said = (part["content"] if part["type"] == "text" else as_json(part) for part in parts)
-    return "\n".join(map(str, said)) or None
-
-
-def request_of(turn: RecordedTurn) -> str | None:
-    """Return the last message with the user's role in what the turn first sent."""
-    sent = (message for chat in turn.own_chats[:1] for message in chat.content.get(names.INPUT_MESSAGES, ()))
-    return _text([message for message in sent if message["role"] == "user"][-1:])
 
 
 def _context_size(turn: RecordedTurn) -> float | None:
@@ -142,7 +126,9 @@ class ModelCallView(NamedTuple):
 class TurnView:
     """Everything that the report's section on one turn shows."""
 
-    def __init__(self, turn: RecordedTurn, verdicts: Sequence[Attributes], *, follows_a_person: bool) -> None:
+    def __init__(
+        self, turn: RecordedTurn, verdicts: Sequence[Attributes], messages: Sequence[UserMessage]
+    ) -> None:
         span, attributes, content = turn.span, turn.span.attributes, turn.span.content
         self.span, self.index, self.verdicts = span, turn.index, verdicts
         self.children = sorted(turn.children, key=lambda child: child.start)
@@ -153,9 +139,10 @@ class TurnView:
         self.shown = content.get(names.OBSERVATION_SHOWN)
         self.calls = [ModelCallView.of(child) for child in self.children if child.role == "chat"]
         self.context = _context_size(turn)
-        self.request = request_of(turn) if follows_a_person else None
+        self.messages = messages
+        self.is_uncertain = bool(attributes.get(names.UNCERTAIN))
         unread = turn.own_chats[-1:] if self.outcome in ("unparsed", "incomplete") else []
-        self.reply = _text(
+        self.reply = text_of(
             message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ())
         )
         self.actions = [ActionView.of(action) for action in turn.actions]

@@ -1,0 +1,23 @@
+// Long texts and folded sections.
+
+document.addEventListener("click", ({ target }) => {
+  if (!target.matches(".more")) return;
+  const wasOpen = target.getAttribute("aria-expanded") === "true";
+  target.setAttribute("aria-expanded", !wasOpen);
+  if (wasOpen) target.scrollIntoView({ block: "nearest" });
+});
+
+function unfold(element) {
+  element.closest(".long")?.nextElementSibling.setAttribute("aria-expanded", true);
+  element.closest("details")?.setAttribute("open", "");
+}
+
+// Paper cannot be unfolded.
+let foldedOnScreen = [];
+addEventListener("beforeprint", () => {
+  foldedOnScreen = all("details:not([open])");
+  for (const details of foldedOnScreen) details.open = true;
+});
+addEventListener("afterprint", () => {
+  for (const details of foldedOnScreen) details.open = false;
+});

@@ -20,18 +20,19 @@ def open_report(chromium, tmp_path):
     """Records a scene, writes its report and opens it. A request or a console error fails the test."""
     complaints, contexts = [], []
 
-    def open_(scene=scenes.support_desk, *, expect_errors=False, **options):
+    def open_(scene=scenes.support_desk, *, status=0, expect_errors=False, **options):
         report = tmp_path / "report.html"
         if not report.exists():
-            assert (
-                _cli.main(["report", "--journal", str(scene(tmp_path / "journal")), "-o", str(report)]) == 0
-            )
+            journal = str(scene(tmp_path / "journal"))
+            assert _cli.main(["report", "--journal", journal, "--limit", "0", "-o", str(report)]) == status
         contexts.append(chromium.new_context(**{"viewport": {"width": 1200, "height": 800}, **options}))
         page = contexts[-1].new_page()
         page.on("pageerror", complaints.append)
         if not expect_errors:
             page.on("console", lambda message: complaints.append(message.text))
-            page.on("request", lambda sent: sent.url == report.as_uri() or complaints.append(sent.url))
+            page.on(
+                "request", lambda sent: sent.url.startswith(report.as_uri()) or complaints.append(sent.url)
+            )
         page.goto(report.as_uri())
         return page
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from journal.handmade import Story, open_writer
 from support.loops import native_loop, offer, opening, text_loop
 from support.model import Model
 from support.wire import Say
@@ -13,6 +14,7 @@ from turnspan._model import names
 from turnspan._model.entries import Event
 from turnspan._model.recorded import Evaluation
 
+PLANS = ("free", "pro")
 PROMPT = (
     "You are a shop's support agent. Check an order before you refund it. Refunds over $50 need approval."
 )
@@ -216,4 +218,42 @@ def full_of_markup(folder, monkeypatch):
         verdict = dict(zip(keys, map(markup, ("judge", "label", "why")), strict=True))
         event = Event(names.EVALUATION_EVENT, time.time_ns(), verdict)
         journal.add_evaluations([Evaluation(run.id, 1, span.trace_id, span.span_id, event)])
+    return folder
+
+
+def busy_day(folder):
+    """25 runs of 4 turns in one file. Their heights differ, so that no guess at them is right."""
+    writer = open_writer(folder)
+    for number in range(25):
+        story = Story(run_id=f"{number:02}" * 16, conversation=f"ticket-{number}")
+        story.common |= {names.USER_ID: f"customer-{number}", f"{names.TAG_PREFIX}plan": PLANS[number % 2]}
+        for turn in range(1, 5):
+            lines = "\nNothing of note." * ((number * 7 + turn * 3) % 13)
+            parcel = " The parcel is lost." if turn == 3 and number % 10 == 2 else ""
+            story.turn(f"Result {turn} for customer {number}.{parcel}{lines}")
+        ending = {
+            f"{names.SCORE_PREFIX}resolved": number % 8 != 3,
+            f"{names.SCORE_PREFIX}stars": (number + 2) % 5 + 1,
+            names.RUN_OUTCOME: "paused" if number == 5 else "final",
+        }
+        cost = {names.RUN_COST: (number * 7 % 25 + 1) / 100} if number else {}
+        for entry in story.end(ending | cost).entries:
+            writer.write(entry)
+    writer.close(10)
+    return folder
+
+
+def interrupted(folder):
+    """A user who sends two messages in a row, and another after a tool's result."""
+    client = Model(act("Find it.", "lookup", 100, order="7"), "I left it alone.").client()
+    messages = [*opening("Cancel order 7."), {"role": "user", "content": "It is the blue kettle."}]
+    with recording(folder):
+        reply = client.chat.completions.create(model="gpt-4o", messages=messages, tools=offer("lookup"))
+        asked = reply.choices[0].message
+        messages += [
+            asked,
+            {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "Not shipped yet."},
+            {"role": "user", "content": "STOP do not cancel"},
+        ]
+        client.chat.completions.create(model="gpt-4o", messages=messages, tools=offer("lookup"))
     return folder

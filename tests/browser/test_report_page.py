@@ -122,14 +122,14 @@ def test_the_keyboard_reaches_everything(open_report):
     page.keyboard.type("ticket-8815")
     assert len(shown_turns(page)) == 5
     stops = []
-    for _ in range(6):
+    for _ in range(17):
         press("Tab")
         stops.append(focused(page).evaluate("(element) => element.localName"))
         assert focused(page).evaluate("(element) => getComputedStyle(element).outlineStyle") == "solid"
         if stops[-1] == "summary":
             press("Enter")
             expect(page.get_by_text(scenes.PROMPT).nth(1)).to_be_visible()
-    assert stops == ["select", "button", "a", "a", "summary", "a"]
+    assert stops == ["select"] * 2 + ["button"] * 11 + ["a", "a", "summary", "a"]
     for key in ("End", "ArrowUp", "Enter"):
         press(key)
     expect(focused(page).locator("h4")).to_have_text("Turn 4 refund")

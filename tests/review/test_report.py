@@ -1,41 +1,22 @@
 """What the report says. tests/browser/ checks how it behaves and looks."""
 
-import html
 import json
 import os
 import re
 import stat
-from pathlib import Path
 
 import pytest
 from browser import scenes
 from journal import forgery
 from journal.handmade import SECOND, Story, record
+from review.reporting import JOURNAL, REPORT, command, report
 from support.loops import native_loop
 from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan import _cli
 from turnspan._journal.verify import verify
 from turnspan._model import names
-
-JOURNAL = Path("journal")
-REPORT = Path("report.html")
-
-
-def words(markup):
-    visible = re.sub(r"<(style|script|svg)\b.*?</\1>", " ", markup, flags=re.DOTALL)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", visible)).split())
-
-
-def command(*arguments):
-    return _cli.main(["report", "--journal", str(JOURNAL), "-o", str(REPORT), *map(str, arguments)])
-
-
-def report(*arguments, status=0):
-    assert command(*arguments) == status
-    return words(REPORT.read_text(encoding="utf-8"))
 
 
 def run_ids():
@@ -50,7 +31,7 @@ def test_it_tells_each_turn_and_whether_it_was_allowed():
         "Conversation ticket-8815 User customer-274",
         "Score: resolved failed",
         scenes.PROMPT,
-        "Request My grinder (order A-1042) arrived broken.",
+        "User message My grinder (order A-1042) arrived broken.",
         "Flag tool_timeout track_parcel timed out",
         "Error TimeoutError: the carrier did not answer in 1.5 s",
         "Thought The driver's note supports the claim, so a full refund is due. "

@@ -56,7 +56,7 @@ class Damage:
         own = list(self._by_run.get(run.id, ()))
         named = {problem.turn for problem in own}
         own += (problem for problem in self._uses_of_edited_texts(run) if problem.turn not in named)
-        of_file = [problem for segment in run.segments for problem in self._unexplained(segment)]
+        of_file = [problem for segment in run.segments for problem in self._unexplained(segment, run)]
         return RunDamage(own, of_file, any(segment in self._by_segment for segment in run.segments))
 
     def told(self, text: str) -> str:
@@ -64,14 +64,13 @@ class Damage:
         edited = "[this text was edited after it was recorded, and is not shown]"
         return _ABSENT_TEXT.sub(lambda absent: edited if absent[1] in self._edited_texts else absent[0], text)
 
-    def _unexplained(self, segment: str) -> list[JournalFinding]:
-        """Return the problems of a segment that cannot be laid at any one run."""
+    def _unexplained(self, segment: str, run: RecordedRun) -> list[JournalFinding]:
+        """Return the problems of a segment that name no run, and may be about this one."""
         problems = self._by_segment.get(segment, [])
         nameless = [problem for problem in problems if not problem.run_id]
-        # An edited text is reported twice: at its own line, which names no run, and where it is used.
-        lines = {problem.line for problem in nameless if problem.kind in _EDITS}
-        texts = sum(problem.segment == segment for problem in self._edited_texts.values())
-        return [problem for problem in nameless if problem.kind not in _EDITS or len(lines) > texts]
+        # A text's own line names no run. The runs that use it are named apart, or are no longer whole.
+        is_anothers_edit = len(nameless) < len(problems) and run.whole and run.finished
+        return [problem for problem in nameless if not (is_anothers_edit and problem.kind in _EDITS)]
 
     def _uses_of_edited_texts(self, run: RecordedRun) -> Iterator[JournalFinding]:
         """A text is stored once and may be used by many turns, of which verifying names only the first."""

@@ -14,7 +14,6 @@ from turnspan._review.report.messages import user_messages
 from turnspan._review.report.turns import seconds
 from turnspan._text.terminal import one_line
 
-_TAG_PREFIX = "react.tag."
 _CHOICE_GROUPS = ("Score", "Outcome", "Record", "User", "Tag", "Conversation")
 
 
@@ -98,9 +97,9 @@ class RunHeadline:
             conversation=text(names.CONVERSATION_ID),
             user=text(names.USER_ID),
             tags={
-                name.removeprefix(_TAG_PREFIX): str(value)
+                name.removeprefix(names.TAG_PREFIX): str(value)
                 for name, value in attributes.items()
-                if name.startswith(_TAG_PREFIX)
+                if name.startswith(names.TAG_PREFIX)
             },
             scores=scores_of(attributes),
             turn_outcomes=frozenset(turn_outcomes),

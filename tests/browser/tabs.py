@@ -4,6 +4,7 @@ Playwright drives only its own build of Firefox, so the system's is driven throu
 """
 
 import contextlib
+import json
 import shutil
 import socket
 import time
@@ -33,6 +34,8 @@ class FirefoxTab(Tab):
         self._firefox = firefox
 
     def click(self, selector):
+        # Marionette does not scroll to what lies under the report's fixed bar.
+        self.evaluate(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'center'}})")
         self._firefox.find_element("css selector", selector).click()
 
     def press(self, key):
@@ -62,4 +65,5 @@ def start_firefox(folder):
         yield firefox
     finally:
         firefox.quit(in_app=False)
+        firefox.instance.profile.cleanup()
         firefox.cleanup()

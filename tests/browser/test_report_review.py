@@ -33,7 +33,7 @@ def test_every_message_of_the_user_is_found(open_report):
 def test_an_edit_leads_to_its_turn_and_marks_no_other_run(open_report):
     def scene(folder):
         (path,) = forgery.segments(scenes.busy_day(folder))
-        path.write_bytes(path.read_bytes().replace(b"Result 2 for customer 14.", b"Result 2 for nobody."))
+        path.write_bytes(path.read_bytes().replace(b"Result 2 for customer 14.", b"Result 2 for nobody.", 1))
         return folder
 
     page = open_report(scene, status=1)

@@ -140,6 +140,13 @@ def test_filters_and_the_limit_are_stated():
     assert run_ids() == [stories[19].id, stories[21].id]
 
 
+def test_filters_by_user_tag_and_score_are_stated():
+    scenes.busy_day(JOURNAL)
+    said = report("--user", "customer-3", "--tag", "plan=pro", "--score", "resolved=false")
+    assert "with user customer-3 and tag plan=pro and score resolved=false, out of 25" in said
+    assert run_ids() == ["03" * 16]
+
+
 def results(said):
     return re.findall(
         r"(?:chain|Signatures|elsewhere|trace) (passed|partly|failed|inconclusive|not checked)", said

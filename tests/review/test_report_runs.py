@@ -105,7 +105,7 @@ def test_a_pause_a_remark_and_a_guess_are_explained():
 
 def test_an_imported_run_is_never_shown_as_verified():
     story = Story()
-    story.common[recorded.IMPORT_SOURCE] = "trace.json"
+    story.root.attributes[recorded.IMPORT_SOURCE] = story.common[recorded.IMPORT_SOURCE] = "trace.json"
     record(JOURNAL, story.turn(attributes={recorded.IMPORT_CUT_TEXTS: 2}).end())
     said = report()
     assert "Imported from trace.json . This is a copy of a trace, and not verified evidence." in said

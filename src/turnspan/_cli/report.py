@@ -79,9 +79,8 @@ def _newest(journal: Journal, selection: Selection, limit: int) -> tuple[list[st
     if not run_ids:
         raise UsageError("no run passes these filters" if journal.count() else "the journal holds no run")
     matching, total = journal.count(selection), journal.count()
-    filters = {name: getattr(selection, name) for name in ("conversation", "agent", "tool", "flag")}
-    filters |= {"a start from": iso_time(selection.since), "a start before": iso_time(selection.until)}
-    told = " and ".join(f"{name} {value}" for name, value in filters.items() if value is not None)
+    times = {"a start from": iso_time(selection.since), "a start before": iso_time(selection.until)}
+    told = " and ".join([*selection.in_words(), *(f"{name} {time}" for name, time in times.items() if time)])
     which = "every run" if len(run_ids) == matching else f"the newest {len(run_ids):,} of {matching:,} runs"
     if told:
         return run_ids, f"It holds {which} with {told}, out of {total:,} in the journal."

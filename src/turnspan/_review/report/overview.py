@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun, flags_of, scores_of
 from turnspan._review.report import outcomes
@@ -96,11 +97,7 @@ class RunHeadline:
             cost=amount(names.RUN_CALLS_WITHOUT_PRICE, (names.RUN_COST,), (names.TURN_COST,)),
             conversation=text(names.CONVERSATION_ID),
             user=text(names.USER_ID),
-            tags={
-                name.removeprefix(names.TAG_PREFIX): str(value)
-                for name, value in attributes.items()
-                if name.startswith(names.TAG_PREFIX)
-            },
+            tags=tags_of(attributes),
             scores=scores_of(attributes),
             turn_outcomes=frozenset(turn_outcomes),
             imported_from=run.imported_from,

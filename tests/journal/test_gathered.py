@@ -176,3 +176,12 @@ def test_a_wrong_call_to_copy_says_why(folder, tmp_path, command):
     (tmp_path / "file").touch()
     assert "name the runs" in command("export", "--to", tmp_path / "copy").err
     assert "is a file" in command("export", "last", "--to", tmp_path / "file").err
+
+
+def test_verify_and_report_read_several_folders_and_name_their_filters(folder, tmp_path, command):
+    record(folder, a_run())
+    other = record(tmp_path / "other", Story().turn().end({names.USER_ID: "u-1", "react.score.ok": False}))
+    assert command("verify", "--journal", other).out.startswith("Intact: 3 turns")
+    filters = ("--user", "u-1", "--score", "ok=false")
+    printed = command("report", "--journal", other, *filters, "-o", tmp_path / "report.html")
+    assert "every run with user u-1 and score ok=false, out of 2" in printed.out

@@ -322,3 +322,18 @@ def test_a_login_is_never_printed_or_passed_on(command):
             printed = command("import", url, *words)
             assert printed.status == 2 and cause in printed.err and "opensesame" not in printed.err
     assert other.asked == []
+
+
+def test_it_is_not_sent_back_and_differs_in_nothing_from_its_original(
+    export, save, command, folder, native, receiver
+):
+    command("import", save(export()))
+    receiver.bodies.clear()
+    assert "Left out the imported runs" in command("export").err
+    assert receiver.spans() == []
+
+    imported = last_run(folder).id
+    export()
+    compared = command("diff", imported, "last", "--journal", native)
+    assert "package" not in compared.out and "API" not in compared.out
+    assert imported[:8] in compared.out

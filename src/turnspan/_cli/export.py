@@ -97,6 +97,8 @@ def _send(arguments: argparse.Namespace) -> int:
         print(f"Sent {counted(outcome.spans, 'span')}.")
     else:
         print("Nothing new to send.")
+    if outcome.has_imported_runs:
+        print("Left out the imported runs, which came from a backend.", file=sys.stderr)
     if outcome.damaged:
         print(
             f"Left out {counted(outcome.damaged, 'damaged record')}; see `turnspan verify`.", file=sys.stderr

@@ -67,7 +67,7 @@ def checked(arguments: argparse.Namespace) -> Verification:
     if arguments.allow_open and not arguments.public_key:
         raise UsageError("--allow-open goes with --public-key; without a key, open segments are accepted")
     return verify(
-        options.journal_directory(arguments),
+        options.journal_folders(arguments),
         public_keys=arguments.public_key,
         allow_open=arguments.allow_open,
         heads=arguments.head,

@@ -18,7 +18,7 @@ from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
-from turnspan._model.recorded import Evaluation, Process, place_of_pending
+from turnspan._model.recorded import IMPORT_SOURCE, Evaluation, Process, place_of_pending
 from turnspan._model.scores import LateScore
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
@@ -37,6 +37,7 @@ class SendResult:
     spans: int = 0
     damaged: int = 0  # records that were left out
     delivered: bool = True
+    has_imported_runs: bool = False  # which are left out, since they came from a backend
 
 
 def _context(trace_id: int, span_id: int) -> SpanContext:
@@ -217,6 +218,8 @@ class JournalSender:
                 spans.append(self._verdict(item))
             elif isinstance(item, LateScore):
                 spans.append(late_score_span(item, find_origin(self._journal, item.run_id), origin.resource))
+            elif IMPORT_SOURCE in item.spans[0].attributes:
+                self._result.has_imported_runs = True
             elif item.kind != "action" or (segment, offset) in self._pending:
                 budget = self._budgets.setdefault(item.run_id, Budget(self._content_budget))
                 if item.kind == "action":

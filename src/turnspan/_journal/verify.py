@@ -7,6 +7,7 @@ from pathlib import Path
 from turnspan._journal import layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.findings import JournalFinding, Verification
+from turnspan._journal.folders import Folders
 from turnspan._journal.importing.sources import TraceSource
 from turnspan._journal.layout import Record, Segment
 from turnspan._journal.links import RootedLinks, RunLinks
@@ -19,7 +20,7 @@ from turnspan._text.terminal import counted
 
 
 def verify(
-    directory: Path,
+    folders: Folders,
     *,
     public_keys: Iterable[Path] = (),
     allow_open: bool = False,
@@ -32,10 +33,12 @@ def verify(
 
     With `public_keys`, every segment must be signed by one, or else be open and `allow_open`.
     """
-    segments = layout.require_journal(directory)
+    segments = layout.require_journal(folders)
     keys = [PublicKey(path) for path in public_keys]
     result = _Verifier(keys, allow_open, heads, SavedTraces(traces, headers or {}), track).run(segments)
-    for path in sorted(directory.glob("*.jsonl")):
+    for path in sorted(
+        path for folder in {each.directory for each in segments} for path in folder.glob("*.jsonl")
+    ):
         if layout.segment_name(path.name) is None:
             result.notes.append(
                 JournalFinding("ignored", "it is not named like a segment, so it was not read", path.name)

@@ -197,8 +197,10 @@ class Comparison:
 
     def _settings(self, chat: SpanData) -> dict[str, str]:
         # With content off, only some parameters are kept, so both runs are read by their attributes.
-        settings = requests.settings_of(chat, by_attributes=not self._has_requests)
-        return {what: text for what, text in settings.items() if what not in _CHAINING}
+        is_imported = bool(self._a.run.imported_from or self._b.run.imported_from)
+        settings = requests.settings_of(chat, by_attributes=is_imported or not self._has_requests)
+        left_out = (*_CHAINING, "API") if is_imported else _CHAINING
+        return {what: text for what, text in settings.items() if what not in left_out}
 
 
 def _gist(turn: RecordedTurn | None) -> str | None:
@@ -225,7 +227,7 @@ def _tool_versions(run: RecordedRun) -> dict[str, str]:
 
 
 def _software(run: RecordedRun) -> dict[str, str]:
-    if run.process is None:
+    if run.process is None or run.imported_from:  # the process is then only the one that imported it
         return {}
     packages = {**run.process.dependencies, "turnspan": run.process.turnspan}
     return {"Python": run.process.python} | {f"package {name}": v for name, v in packages.items()}

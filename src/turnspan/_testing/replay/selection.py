@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 
 from turnspan._errors import UsageError
 from turnspan._journal.reader import Journal
@@ -14,7 +13,7 @@ class Recordings:
     """The run that was asked for, and the others that its process made, which a program may make again."""
 
     def __init__(self, journal: Journal, name: str, program_name: str | None) -> None:
-        self._directory = Path(journal.directory).absolute()  # the program may change its own
+        self._folders = [folder.absolute() for folder in journal.folders]  # the program may change its own
         run = journal.run(name)
         if run.imported_from is not None:
             raise UsageError(
@@ -38,7 +37,7 @@ class Recordings:
     def _others(self) -> list[Recording]:
         """The process's other runs. The journal is opened again, as an index belongs to one thread."""
         ours = {recording.run.id for recording in self.wanted.family()}
-        with Journal(self._directory) as journal:
+        with Journal(self._folders) as journal:
             runs = journal.recorded_with(self.wanted.run, from_the_start=self._in_order)
             outermost = [Recording(run).load_nested(journal) for run in runs]
         return [each for outer in outermost for each in outer.family() if each.run.id not in ours]

@@ -220,10 +220,12 @@ def test_a_thousand_turns_are_all_there_and_few_are_laid_out(open_report):
     for key in ("End", "ArrowUp", "Enter"):
         page.keyboard.press(key)
     expect(page.get_by_text("Page 999 of the ledger.")).to_be_in_viewport()
+    page.dispatch_event("body", "wheel")  # as a reader's scrolling begins
     page.locator(".turn").nth(499).evaluate("(turn) => turn.scrollIntoView()")
     expect(page.get_by_text("Page 500 of the ledger.")).to_be_in_viewport()
+    expect(page.locator("#where")).to_contain_text("turn 500")
     page.keyboard.press("j")
-    expect(focused(page).locator("h4")).to_have_text("Turn 500 read_page")
+    expect(focused(page).locator("h4")).to_have_text("Turn 501 read_page")
     page.get_by_role("searchbox").fill("page 777 of")
     assert shown_turns(page) == ["Turn 777 read_page"]
     expect(page.locator(".axis:visible")).to_have_count(1)

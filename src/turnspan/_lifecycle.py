@@ -40,6 +40,8 @@ class Keywords(TypedDict, total=False):
     signing_key: str | os.PathLike[str] | None
     tracer_provider: "TracerProvider | None"
     meter_provider: "MeterProvider | None"
+    baggage: str | Iterable[str] | None
+    metric_tags: str | Iterable[str] | None
     stream_usage: bool | None
     prices: Mapping[str, Mapping[str, float]] | str | os.PathLike[str] | None
     parser: Callable[[str], Mapping[str, Any] | None] | None

@@ -39,7 +39,11 @@ def is_side_call(
     if not (turn.replied and _is_other_conversation(request, history, prompts)):
         return False
     role, awaits_results = role_of(request), turn.awaits_results
-    if role is None and (_has_our_opening(request, history) or looks_like_agent_request(request)):
+    # With neither a system prompt nor tools to go missing, a loop may just rebuild its prompt at each step.
+    may_be_the_loops = not (prompts.system or prompts.tools or system_of(request))
+    if role is None and (
+        may_be_the_loops or _has_our_opening(request, history) or looks_like_agent_request(request)
+    ):
         return False
     if awaits_results:
         # After one reply, it is as likely the second half of a pipeline, which words the answer.

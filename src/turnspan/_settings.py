@@ -13,6 +13,7 @@ from typing import Any
 
 from turnspan._checks import flags as flag_rules
 from turnspan._checks.guard import Guard
+from turnspan._checks.policy import Policy
 from turnspan._errors import UsageError
 from turnspan._faults import warn_once
 from turnspan._formats.cost import PRICE_KEYS, Rates
@@ -153,6 +154,8 @@ def _guard(value: Any) -> Guard:
         for name, item in given.items():
             if name in ("approve", "check_answer"):
                 given[name] = _object(item)
+            elif name == "rules" and isinstance(item, str | list):
+                given[name] = [_object(rule) for rule in (item.split("+") if isinstance(item, str) else item)]
             elif name in ("allow", "risky") and isinstance(item, str):
                 given[name] = item.split("+")
             elif name == "rate_limit" and isinstance(item, str):
@@ -161,6 +164,12 @@ def _guard(value: Any) -> Guard:
     if not isinstance(guard := _object(value), Guard):
         raise ValueError
     return guard
+
+
+def _policy(value: Any) -> Policy:
+    from turnspan._checks.policy_file import read_policy
+
+    return read_policy(value)
 
 
 def _targets(value: Any) -> tuple[str, ...]:
@@ -248,11 +257,22 @@ class Settings:
     guard: Guard | None = _setting(
         _guard, "a Guard, its name as 'pkg.mod:name', or its arguments: 'max_turns=20,allow=search+read'"
     )
+    policy: Policy | None = _setting(_policy, "the path of a TOML file")
     subprocesses: bool = _setting(_switch, _SWITCH, False)
     agent: tuple[str, ...] = _setting(_targets, _TARGETS, ())
     tool: tuple[str, ...] = _setting(_targets, _TARGETS, ())
     tools: tuple[str, ...] = _setting(_targets, _TARGETS, ())
     llm: tuple[str, ...] = _setting(_targets, _TARGETS, ())
+
+    @property
+    def guards(self) -> tuple[Guard, ...]:
+        """Those that every run is under."""
+        return tuple(filter(None, (self.guard, None if self.policy is None else self.policy.guard)))
+
+    @property
+    def flagging_rules(self) -> Mapping[str, Callable[..., Any]]:
+        """The user's own rules, from the policy too."""
+        return self.rules if self.policy is None else {**self.policy.rules, **self.rules}
 
 
 _FIELDS = {setting.name: setting.metadata for setting in fields(Settings)}
@@ -272,6 +292,8 @@ def read(name: str, value: Any, label: str) -> Any:
     try:
         return _FIELDS[name]["read"](value.strip() if isinstance(value, str) else value)
     except (ValueError, TypeError, AttributeError, ImportError, OSError, re.error) as error:
+        if name == "policy" and isinstance(error, UsageError):
+            raise UsageError(str(error)) from None  # it names the file and the line
         explained = str(error) and not (isinstance(error, TypeError | AttributeError) and name != "guard")
         cause = f" ({str(error).rstrip('.')})" if explained else ""
         raise UsageError(

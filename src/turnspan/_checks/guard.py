@@ -21,6 +21,7 @@ RULES_FOR_ANY_TOOL = (
     "tool_timeout",
     "rate_limit",
     "max_failures",
+    "rules",
 )
 _RULES = (*_BUDGETS, "allow", *RULES_FOR_ANY_TOOL, "approve", "check_answer")
 _MOST_TOOLS_TRACKED = 4096
@@ -94,6 +95,7 @@ class Guard:
         max_failures, cooldown: after that many failures in a row, a tool rests for `cooldown` seconds.
         risky, approve: a tool named in `risky` runs only if `approve(name, arguments)` returns True, or
             `(True, who)`. It may be async.
+        rules: functions of a turn, as for the `rules` setting. One that fires refuses the call.
 
     check_answer: is given the run's answer, and returns True, or else False or a reason. It may be async.
     on_block: a refusal raises `Blocked`. With "return", a refused tool returns the reason instead, so
@@ -115,6 +117,7 @@ class Guard:
     risky: Collection[str] = ()
     approve: Callable[[str, dict[str, Any]], Any] | None = None
     check_answer: Callable[[Any], Any] | None = None
+    rules: Collection[Callable[[Any], Any]] = ()
     on_block: Literal["raise", "return"] = "raise"
     _ledger: Ledger = field(default_factory=Ledger, init=False, repr=False)
 
@@ -131,6 +134,9 @@ class Guard:
         paired = len(limit) == 2 and _is_positive(limit[0], (int,)) and _is_positive(limit[1], (int, float))
         self._require("rate_limit", paired, "a pair of calls and seconds, such as (10, 60)")
         self._require("on_block", self.on_block in ("raise", "return"), "'raise' or 'return'")
+        are_functions = isinstance(self.rules, list | tuple) and all(map(callable, self.rules))
+        self._require("rules", are_functions, "a list of functions")
+        object.__setattr__(self, "rules", tuple(self.rules or ()))
         if self.allow is not None:
             object.__setattr__(self, "allow", as_set(self.allow, "Guard's allow"))
         object.__setattr__(self, "risky", as_set(self.risky, "Guard's risky"))
@@ -139,8 +145,16 @@ class Guard:
 
     def _rules_in_use(self) -> list[str]:
         """The arguments that are set to limit something."""
-        return [name for name in _RULES if getattr(self, name) not in (None, False)]
+        return [name for name in _RULES if getattr(self, name) not in (None, False, ())]
+
+    def _guards_tools(self) -> bool:
+        """Whether it may refuse a tool's call before that runs."""
+        return not set(self._rules_in_use()) <= {*_BUDGETS, "tool_timeout", "check_answer"}
 
     def _require(self, name: str, sound: bool, accepts: str) -> None:
         if not sound and getattr(self, name) is not None:
             raise UsageError(f"Guard's {name} must be {accepts}, not {getattr(self, name)!r:.100}.")
+
+
+class PolicyGuard(Guard):
+    """A policy's `[guard]`. It also stops an unwrapped tool, by refusing the reply that asks for it."""

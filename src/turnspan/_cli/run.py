@@ -39,6 +39,7 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--guard", metavar="LIMITS", help="limits to enforce, such as max_turns=20,max_cost_usd=0.5"
     )
+    parser.add_argument("--policy", metavar="FILE", help="permissions, rules and limits, in a TOML file")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
@@ -51,6 +52,8 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
         chosen["guard"] = arguments.guard
     for name, value in chosen.items():
         _settings.read(name, value, f"--{name}")
+    if arguments.policy is not None:  # a child may start in another folder
+        chosen["policy"] = str(_settings.read("policy", arguments.policy, "--policy").path)
     return chosen  # as text, which any child process can be given
 
 

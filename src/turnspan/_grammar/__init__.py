@@ -13,7 +13,7 @@ from turnspan._grammar.reading import ParsedAction, Reading, finish_answer, is_f
 from turnspan._grammar.reply import bare_thought, read_reply
 from turnspan._grammar.roles import SideRole, side_role
 from turnspan._grammar.sections import has_labels, split_reasoning, teaches_a_loop, teaches_an_ending
-from turnspan._grammar.taught import read_named_fence, read_taught
+from turnspan._grammar.taught import read_named_fence, read_taught, teaches_acting
 
 __all__ = [
     "ParsedAction",
@@ -41,6 +41,7 @@ __all__ = [
     "string_literals",
     "submitted_answer",
     "teaches_a_loop",
+    "teaches_acting",
     "teaches_an_ending",
     "words_of",
 ]

@@ -46,6 +46,11 @@ def read_taught(reply: str, prompt: str) -> tuple[ParsedAction, str] | None:
     return None
 
 
+def teaches_acting(prompt: str) -> bool:
+    """Whether a prompt speaks of tools or commands at all."""
+    return _ACTING().search(prompt) is not None
+
+
 def read_named_fence(reply: str, tools: Collection[str]) -> ParsedAction | None:
     """The call in a fence whose language is the name of a tool on offer, such as `patch`."""
     fence = _FENCE().search(reply)

@@ -17,7 +17,7 @@ from turnspan._instrument.carrying import when_imported
 from turnspan._patching import Patches
 from turnspan._runtime import Runtime
 
-_GUARD_CALLABLES = ("approve", "check_answer")
+_GUARD_CALLABLES = ("approve", "check_answer", "rules")
 # Linux refuses to start a program with a variable above 128 KiB.
 _MOST_BYTES_IN_ENVIRONMENT = 32_000
 # gunicorn and Django's reloader set one of these for the copy of the program that they start.
@@ -120,7 +120,7 @@ class Parent:
             "guard": _callables(settings.guard) or (isinstance(named, str) and ":" in named),
             "control_flow": not all(isinstance(kind, str) for kind in settings.control_flow),
         }
-        for name in ("redactor", "parser", "rules", "tracer_provider", "meter_provider"):
+        for name in ("redactor", "parser", "rules", "policy", "tracer_provider", "meter_provider"):
             holds_code[name] = bool(getattr(settings, name))
         return any(
             holds and (name in sent or name not in self._keywords) for name, holds in holds_code.items()
@@ -172,11 +172,11 @@ class Parent:
 
 
 def _callables(guard: Guard | None) -> list[str]:
-    return [name for name in _GUARD_CALLABLES if getattr(guard, name, None) is not None]
+    return [name for name in _GUARD_CALLABLES if getattr(guard, name, None)]
 
 
 def _without_callables(guard: Guard) -> Guard:
-    return dataclasses.replace(guard, risky=(), approve=None, check_answer=None)
+    return dataclasses.replace(guard, risky=(), approve=None, check_answer=None, rules=())
 
 
 def _pickled(value: Any) -> bytes | None:

@@ -269,7 +269,7 @@ def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
         except Blocked:
             raise
         except Exception as error:
-            if guard or runtime.settings.guard or runtime.replayer or scope.live().principal.guards:
+            if guard or runtime.settings.guards or runtime.replayer or scope.live().principal.guards:
                 raise Blocked(f"the Guard failed with {type(error).__name__}", "guard") from error
             raise
 
@@ -302,6 +302,7 @@ def tool(
     version: str | int | None = None,
     returns: Any = None,
     failed: Callable[[Any], object] | None = None,
+    writes: bool = False,
 ) -> Function: ...
 @overload
 def tool(
@@ -313,6 +314,7 @@ def tool(
     version: str | int | None = None,
     returns: Any = None,
     failed: Callable[[Any], object] | None = None,
+    writes: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     function_or_name: Any = None,
@@ -323,17 +325,28 @@ def tool(
     version: str | int | None = None,
     returns: Any = None,
     failed: Callable[[Any], object] | None = None,
+    writes: bool = False,
 ) -> Any:
     """Record each call of a tool, or of one dispatcher such as `execute(name, arguments)`.
 
     `requires` lists the permissions that it needs. `returns` is a JSON Schema or a type for its
-    result. `failed` is given the result, and says whether that is a failure.
+    result. `failed` is given the result, and says whether that is a failure. `writes` says that it
+    changes something.
     """
     given, name = _function_and_name(function_or_name, "name", name)
     _check("failed", failed, callable(failed), "a callable")
+    _check("writes", writes, type(writes) is bool, "True or False")
     required = None if requires is None else as_set(requires, "requires")
     decoration = Decoration(
-        tool, {"name": name, "requires": required, "version": version, "returns": returns, "failed": failed}
+        tool,
+        {
+            "name": name,
+            "requires": required,
+            "version": version,
+            "returns": returns,
+            "failed": failed,
+            "writes": writes,
+        },
     )
 
     def decorate(function: Any) -> Any:
@@ -346,6 +359,7 @@ def tool(
             failed,
             dispatcher=name is None and parameters.suit_a_dispatcher(function),
             function=function,
+            writes=writes,
         )
         is_mcp = name is None and _calls_mcp_server(function)
         if not is_mcp:

@@ -59,9 +59,9 @@ def note_handover() -> None:
 
 def _note_handover_to_child() -> None:
     """The same, for a child of `multiprocessing`, in which the `guard` setting does hold."""
-    general = _active.runtime and _active.runtime.settings.guard
+    general = () if _active.runtime is None else _active.runtime.settings.guards
     for held in scope.live().principal.guards:
-        if held.guard is general:
+        if held.guard in general:
             held.spending.unmeasured.update(children.lost_rules)
         else:
             note_unenforced([held], None, _HANDED_OVER)

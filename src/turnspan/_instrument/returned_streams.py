@@ -58,6 +58,7 @@ class Follower:
 
     def saw(self, item: Any) -> None:
         self.read_at, self.step_scope = time.monotonic(), _NO_SCOPE
+        self._call.has_shown_actions = True
         with contained("reading a stream"):
             self._take(item)
 

@@ -56,9 +56,7 @@ def is_restricted(function: Any) -> bool:
 def _is_needed(wrapper: Any) -> bool:
     """Whether a wrapper may have something to enforce. A guard sees only the tools that are wrapped."""
     runtime = _active.runtime
-    return (
-        _has_guards or (runtime is not None and runtime.settings.guard is not None) or is_restricted(wrapper)
-    )
+    return _has_guards or (runtime is not None and bool(runtime.settings.guards)) or is_restricted(wrapper)
 
 
 def prepare(decoration: Decoration, plain: type, bound: type) -> None:

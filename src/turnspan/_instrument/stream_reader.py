@@ -1,5 +1,6 @@
 """Reading a response as the program reads it, whatever the HTTP library and the framing."""
 
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -9,6 +10,12 @@ from turnspan._asyncgen import first_step
 from turnspan._faults import contained
 from turnspan._instrument.response_body import ResponseBody
 from turnspan._loop.model_call import ModelCall
+
+# How each format opens a tool call. Bedrock's `bytes` wraps another format's event, which is not looked into.
+_TOOL_CALL = re.compile(
+    rb'"tool_calls"\s*:\s*\[\s*\{|"(?:function_call|functionCall|toolUse)"\s*:\s*\{|"bytes"\s*:'
+    rb'|"(?:type|event_type)"\s*:\s*"(?:tool_use|tool-calls?-[\w-]+|\w*_call)"'
+)
 
 
 class StreamReader:
@@ -27,6 +34,9 @@ class StreamReader:
         self.read_at = time.monotonic()
         # When the program left its loop over the stream. It may retry without reading an error at all.
         self.paused_at = self.read_at if body.is_error else None
+        # From the first sign of an action, what is read waits here until the guards have seen the reply.
+        self._held: list[bytes] = []
+        self._is_acting = call.guards_actions and (call.may_act_in_text or not body.is_framed)
         call.keep_open(self)
 
     def end_when_dropped(self, owner: object) -> None:
@@ -58,6 +68,11 @@ class StreamReader:
 
     def saw(self, chunk: bytes, *, is_last: bool = False, is_raw: bool = False) -> None:
         """Take bytes that the program is about to get. Raises `Blocked` if a guard refuses the reply."""
+        self._take(chunk, is_last=is_last, is_raw=is_raw)
+        if self._is_acting and self._call is not None and self._body.is_framed:
+            self._call.has_shown_actions = True
+
+    def _take(self, chunk: bytes, *, is_last: bool, is_raw: bool) -> None:
         call = self._call
         for frame in self._frames(chunk, is_raw=is_raw):
             self._record(frame)
@@ -108,9 +123,22 @@ class StreamReader:
                 await source.aclose()
 
     def _pass_on(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
+        """Yield what the program may have now. Raises `Blocked`, dropping what is held, at a refusal."""
+        for piece in self._pieces(chunk, by_frame=by_frame, is_raw=is_raw):
+            self._held.append(piece)
+            if self._call is None or not self._is_acting:
+                yield from self._release()
+        if self._call is None:
+            yield from self._release()
+
+    def _release(self) -> list[bytes]:
+        held, self._held = self._held, []
+        return held
+
+    def _pieces(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
         """Record and yield a chunk, or end at None. A frame is recorded only as the program reaches it."""
         if not (by_frame and self._body.is_framed):
-            self.saw(chunk or b"", is_last=chunk is None, is_raw=is_raw)
+            self._take(chunk or b"", is_last=chunk is None, is_raw=is_raw)
             if chunk is not None:
                 yield chunk
             return
@@ -138,6 +166,8 @@ class StreamReader:
                 is_shown = body.add(frame)
             if (call := self._call) is not None and body.has_events:
                 call.first_chunk_at = call.first_chunk_at or time.time_ns()
+            if call is not None and call.guards_actions and _TOOL_CALL.search(frame):
+                self._is_acting = True
             if body.is_over:
                 self.end(exhausted=True)
         return is_shown

@@ -8,6 +8,7 @@ from turnspan._checks.guard import RULES_FOR_ANY_TOOL, Guard
 from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._locks import Lock
+from turnspan._loop.machine.actions import Action
 from turnspan._model.records import Usage
 
 _adding = Lock()
@@ -91,12 +92,18 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, kno
                 warn_once(rule, f"the Guard's {rule} cannot count {missed}.")
 
 
-def note_unwrapped_tool(guards: Sequence[GuardInForce], name: str) -> None:
-    """Say which rules could not stand before a tool that the loop ran without a wrapper."""
+def note_unwrapped_action(guards: Sequence[GuardInForce], action: Action) -> None:
+    """Say which rules could not stand before an action that the loop ran without a wrapper."""
+    if action.error == Blocked.__name__ and not action.is_inferred:
+        return  # a policy stopped it
     for held in guards:
-        guard, rules = held.guard, list(RULES_FOR_ANY_TOOL)
+        guard, name, rules = held.guard, action.name, list(RULES_FOR_ANY_TOOL)
         rules += ["allow"] if guard.allow is not None and name not in guard.allow else []
         rules += ["approve"] if name in guard.risky else []
+        if guard in action.admitted_by:
+            rules = [rule for rule in rules if rule in ("tool_timeout", "allow")]
+            if action.is_inferred:
+                guard._ledger.settle(name, failed=action.error is not None)
         why = (
             "the loop runs a tool that is not wrapped. Wrap its tools with @turnspan.tool, --tool or --tools"
         )

@@ -1,18 +1,41 @@
 """Asking guards about a tool call or an answer. Whatever goes wrong in here refuses."""
 
 import inspect
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 from turnspan._checks.guard import Guard
+from turnspan._checks.history import RunHistory
+from turnspan._checks.permissions import Permissions
 from turnspan._errors import Blocked
 from turnspan._faults import logger, warn_once
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.turn import Turn
 from turnspan._loop.run import Run
 from turnspan._loop.tool_call import ToolCall
+from turnspan._model.facts import TurnFacts
 from turnspan._workers import block_on, current_worker
 
 # Yields each awaitable that it needs, and is sent the result: one body for sync and async callers.
 Check = Generator[Any, Any, None]
+
+
+class Proposal(Protocol):
+    """A call of a tool that has yet to run."""
+
+    run: Run
+    turn: Turn | None
+    action: Action
+    name: str
+    own_names: set[str] | None  # those that `allow` may list it by; None if that cannot be told
+    aliases: set[str]
+    permissions: Permissions
+    approved_by: list[Guard]
+
+    def argument_problem(self) -> str | None: ...
+
+    def record_approval(self, approved: bool, by: object) -> None: ...
 
 
 def _ask(rule: str, callback: Callable[..., Any], *arguments: Any) -> Generator[Any, Any, Any]:
@@ -26,10 +49,22 @@ def _ask(rule: str, callback: Callable[..., Any], *arguments: Any) -> Generator[
 
 def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = False) -> Check:
     """Raise `Blocked` unless every guard lets a tool run. A `counted` call has its slot already."""
+    yield from admit(call, call.guards, arguments, call.guards if counted else call.action.admitted_by)
+    call.admitted = True
+    call.record_start()
+
+
+def admit(
+    call: Proposal, guards: Sequence[Guard], arguments: dict[str, Any], counted_by: Sequence[Guard] = ()
+) -> Check:
+    """Raise `Blocked` unless these guards let the call run. A person is asked last."""
     name = call.name
-    guards = call.guards
     for guard in guards:
         _check_call(guard, call)
+        for rule in guard.rules:
+            if finding := (yield from _ask("rules", rule, _about_to_run(call))):
+                said = f": {finding}" if isinstance(finding, str) else ""
+                raise Blocked(f"{name} breaks the rule {getattr(rule, '__name__', 'given')}{said}", "rules")
     for guard in guards:
         if guard.approve is not None and not call.aliases.isdisjoint(guard.risky):
             if guard in call.approved_by:
@@ -44,15 +79,23 @@ def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = Fal
             if decision is not True:
                 raise Blocked(f"{name} was not approved", "approve")
             call.approved_by.append(guard)
-    for guard in () if counted else guards:
-        guard._ledger.admit(guard, name)
-    call.admitted = True
-    call.record_start()
+    for guard in guards:
+        if guard not in counted_by:
+            guard._ledger.admit(guard, name)
 
 
-def _check_call(guard: Guard, call: ToolCall) -> None:
+def _about_to_run(call: Proposal) -> TurnFacts:
+    """The turn as a rule sees it: the actions that have been let through, and then this one."""
+    if (turn := call.turn) is None:
+        return TurnFacts(1, "action", actions=[call.action], history=RunHistory())
+    others = [action for action in turn.actions if action is not call.action]
+    passed = [a for a in others if (a.ran or a.admitted_by) and a.error != Blocked.__name__]
+    return replace(turn.facts, outcome="action", answer=None, actions=[*passed, call.action])
+
+
+def _check_call(guard: Guard, call: Proposal) -> None:
     name, permissions = call.name, call.permissions
-    if guard.allow is not None and call.own_names.isdisjoint(guard.allow):
+    if guard.allow is not None and call.own_names is not None and call.own_names.isdisjoint(guard.allow):
         raise Blocked(f"{name} is not on the list of allowed tools", "allow")
     # What nobody declared was not granted.
     lacking = sorted((permissions.required or frozenset()).difference(permissions.granted or ()))

@@ -109,16 +109,20 @@ class Principal(NamedTuple):
         """The principal of work that is done here for a run: that run's guards apply as well."""
         return self if run.guards is self.guards else self._replace(guards=_union(run.guards, self.guards))
 
+    def with_grant(self, grant: Grant | None) -> "Principal":
+        """The principal that also has, and is also limited by, what a policy grants its agent."""
+        return self if grant is None else self._replace(agent_grants=_union(self.agent_grants, (grant,)))
+
     def for_run(
-        self, spec: AgentSpec, general: Guard | None, spending: Spending, *, is_agent: bool
+        self, spec: AgentSpec, general: tuple[Guard, ...], spending: Spending, *, is_agent: bool
     ) -> "Principal":
-        """The principal of a run that starts here. `general` is the `guard` setting, for a top-level run."""
-        general = None if self.is_checking else general
-        own = [GuardInForce(guard, spending) for guard in dict.fromkeys((general, spec.guard)) if guard]
+        """The principal of a run that starts here. `general` has the guards for every top-level run."""
+        general = () if self.is_checking else general
+        own = [GuardInForce(guard, spending) for guard in dict.fromkeys((*general, spec.guard)) if guard]
         return self._replace(
             agent=object() if is_agent else self.agent,
             agent_grants=self.agent_grants if spec.permissions is None else (spec.permissions,),
-            guards=(*[held for held in self.guards if held.guard is not general], *own),
+            guards=(*[held for held in self.guards if held.guard not in general], *own),
         )
 
     def for_answer_check(self) -> "Principal":

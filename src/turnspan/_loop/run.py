@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 
 from turnspan._faults import contained
 from turnspan._locks import RLock
-from turnspan._loop.budgets import Spending, note_unwrapped_tool
+from turnspan._loop.budgets import Spending, note_unenforced, note_unwrapped_action
 from turnspan._loop.failures import awaits_a_person, outcome_of, signal_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.endings import Departure
@@ -107,6 +107,7 @@ class Run:
         self.state, self.writer = state, writer
         self.id, self.settings, self.sanitizer = writer.run_id, writer.settings, writer.sanitizer
         self.nested, self.is_nested = NestedRuns(), parent is not None
+        self.policy_grant: frozenset[str] | None = None  # for a run of this agent's name
         self.loop_watch: object = None  # keeps alive the callback that ends a held run
         self.opening_calls: tuple[OpeningCall, ...] = ()  # tools that ran before its first turn
         self.conversation_key: str | None = None  # what another process would call its conversation
@@ -154,8 +155,10 @@ class Run:
 
     def _write_turn(self, turn: Turn) -> None:
         if guards := self.principal.guards:
-            for name in turn.unwrapped_tools():
-                note_unwrapped_tool(guards, name)
+            for action in turn.unwrapped_actions():
+                note_unwrapped_action(guards, action)
+            if self.state.for_rules is not None and not self.state.for_rules.is_whole:
+                note_unenforced(guards, ["rules"], "the run is longer than the history that is kept for them")
         write_turn(self.writer, turn, self.principal.grants)
 
     def _write_end(self, ending: Ending, now: int, result: Any, error: BaseException | None) -> None:
@@ -275,7 +278,7 @@ class Run:
     def held_bytes(self) -> int:
         """Roughly the memory that the run's text holds."""
         state, turn = self.state, self.state.turn
-        held = state.history.held_bytes
+        held = state.history.held_bytes + (0 if state.for_rules is None else state.for_rules.held_bytes)
         if (prompt := state.prompts.current) is not None and prompt.is_long:
             held += size_of(prompt.raw)
         if turn is not None:

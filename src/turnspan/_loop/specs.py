@@ -31,6 +31,7 @@ class ToolSpec:
     version: str | None = None
     returns: Any = None
     failed: Callable[[Any], object] | None = None
+    writes: bool = False
     dispatcher: bool = False  # its signature is like that of `execute(name, arguments)`
     function: Any = field(default=None, repr=False)  # the bare one, which a replay keeps from running
     origin: str = IN_CODE  # or the target that wrapped it

@@ -10,6 +10,7 @@ from opentelemetry.context import Context
 from turnspan._checks import permissions
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Permissions
+from turnspan._checks.policy import ToolPolicy
 from turnspan._checks.schema import result_problem, schema_problem
 from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
@@ -57,10 +58,12 @@ class ToolCall:
         For a tool on an MCP server, `name` is the model's name for it, and `spec.name` the server's.
         """
         asked, name = name, spec.name if spec.on_mcp_server else name
-        self.own_names = {asked, name}
+        self.own_names: set[str] | None = {asked, name}
         self.run, self.turn, self.spec, self.name, self.arguments = run, turn, spec, name, arguments
         # A `context` entered inside the run narrows the calls made in it.
         self.principal = principal.working_for(run.principal)
+        if run.kind is not RunKind.WRAPPED:
+            self.principal = self.principal.with_grant(run.policy_grant)
         self.guards = list(dict.fromkeys([guard for guard, _ in self.principal.guards]))
         self.permissions = permissions.UNKNOWN
         self.argument_error: str | None = None  # why the arguments do not fit the function's signature
@@ -76,6 +79,8 @@ class ToolCall:
                 # Only a name that the model gave can be an invented one.
                 self.action.name, given = name, self.action.asked_name
                 self.action.known = True if turn is None or given is None else turn.knows(given)
+        if self.action.input == arguments or self.action.written is not None:
+            self.approved_by += self.action.admitted_by  # the person has seen this very call
         self.aliases = {name, spec.name, self.action.asked_name or name}
         parent = run.writer.turn_span(turn) if outer is None else outer
         self.span = start_tool_span(run.writer, self.action, parent, time.time_ns(), inferred=False)
@@ -97,14 +102,27 @@ class ToolCall:
         earlier, self.spec = self.spec.requires, spec
         self.aliases.add(spec.name)
         required = earlier if spec.requires is None else spec.requires.union(earlier or ())
+        policy = self.run.settings.policy
+        said = ToolPolicy() if policy is None else policy.of_tool(*self.aliases)
+        required = required if said.requires is None else said.requires.union(required or ())
+        if spec.writes or said.writes:
+            self.span.data.attributes[names.TOOL_WRITES] = True
         self.permissions = held = Permissions.of(required, permissions.granted(self.principal.grants))
-        unneeded = sorted(excess for excess in held.excess if not wrapped_tools.any_requires(excess))
+        unneeded = sorted(excess for excess in held.excess if not self._is_needed(excess))
         passes_it_on = spec.dispatcher or self.action.name.casefold() != spec.name.casefold()
         self._note(
             notes.ToolDeclared(self.action, tuple(sorted(held.missing)), tuple(unneeded), passes_it_on)
         )
         if not self.guards:
             self.record_start()
+
+    def _is_needed(self, permission: str) -> bool:
+        """Whether any tool requires it, by its decorator or by the policy."""
+        policy = self.run.settings.policy
+        in_policy = policy is not None and any(
+            permission in (t.requires or ()) for t in policy.tools.values()
+        )
+        return in_policy or wrapped_tools.any_requires(permission)
 
     def record_start(self) -> None:
         """Tell the journal that the tool is about to run, in case the process dies inside it."""

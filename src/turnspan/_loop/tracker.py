@@ -6,6 +6,7 @@ from functools import partial
 
 from opentelemetry.context import Context
 
+from turnspan._checks.history import wants_history
 from turnspan._export.destinations import NOWHERE, Destinations
 from turnspan._export.spans import new_id
 from turnspan._faults import contained
@@ -83,9 +84,15 @@ class RunTracker:
         takes_over = parent is None or (
             kind is not RunKind.WRAPPED and principal.differs_from(parent.principal)
         )
-        general = settings.guard if parent is None else None
+        general = settings.guards if parent is None else ()
         principal = principal if parent is None else principal.working_for(parent.principal)
         principal = principal.for_run(spec, general, spending, is_agent=kind is RunKind.WRAPPED)
+        grant = None if settings.policy is None else settings.policy.grant(spec.name)
+        principal = principal.with_grant(grant)
+        rules = [
+            *settings.flagging_rules.values(),
+            *[r for guard, _ in principal.guards for r in guard.rules],
+        ]
         budget = partial(over_budget, principal.guards, spending, takes_over=takes_over)
         inherited = None if parent is None else parent.writer.identity.conversation_id
         known = principal.conversation_id or inherited or conversation_id
@@ -114,10 +121,12 @@ class RunTracker:
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
             may_wait=not route.is_applications,
+            keeps_history=any(map(wants_history, rules)),
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, self)
+        run.policy_grant = grant
         if kind is not RunKind.TOOL_ONLY:
             self._runs[run] = None
             self.reaper.start()

@@ -1,7 +1,7 @@
 """What is known of a turn, as rules see it. docs/flags.md names the fields that a user's rule may read."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 EMPTY_OBSERVATIONS = frozenset({"", "null", "None"})  # how a result of nothing is written
 
@@ -22,6 +22,14 @@ class ActionFacts:
     unneeded: tuple[str, ...] = ()  # granted, though no wrapped tool requires it
 
 
+class History(Protocol):
+    """What came before each turn of a run."""
+
+    def earlier(self, index: int) -> "list[TurnFacts]": ...
+
+    def user_messages(self, index: int) -> list[str]: ...
+
+
 @dataclass(slots=True, eq=False)
 class TurnFacts:
     """One turn, live or read back from a record."""
@@ -34,6 +42,22 @@ class TurnFacts:
     expects_thought: bool = False
     invented_observation: bool = False
     dropped_messages: int = 0
+    history: History | None = field(default=None, repr=False)  # only if a rule wants it
+
+    @property
+    def earlier(self) -> "list[TurnFacts]":
+        """The run's earlier turns, oldest first."""
+        return self._kept_history().earlier(self.index)
+
+    @property
+    def user_messages(self) -> list[str]:
+        """What the user has said so far, oldest first."""
+        return self._kept_history().user_messages(self.index)
+
+    def _kept_history(self) -> History:
+        if self.history is None:
+            raise LookupError("history is kept only for a rule whose code names earlier or user_messages")
+        return self.history
 
 
 def signals(turn: TurnFacts) -> dict[str, Any]:

@@ -106,6 +106,7 @@ TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"
 TOOL_VERSION = "react.tool.version"
+TOOL_WRITES = "react.tool.writes"
 
 # Tool on an MCP server, with SERVER_ADDRESS and SERVER_PORT
 MCP_METHOD = "mcp.method.name"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from turnspan._checks.guard import Guard
+from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._loop.call_stack import running_functions
 from turnspan._loop.failures import Signal
 from turnspan._loop.specs import ToolSpec, wrapped_tools
@@ -30,6 +32,9 @@ class Action(ActionFacts):
     shown: str | None = None  # what the model was sent, if the observation is known another way
     answered: bool = False  # the loop ran it, though its result may not be told from the others'
     approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
+    permissions: Permissions = UNKNOWN  # by the policy, until a wrapped tool says more
+    writes: bool = False
+    admitted_by: tuple[Guard, ...] = ()  # as it was asked for, before any wrapper saw it
     is_paused: bool = False  # its tool stopped to wait for a person, and may be called again
     signal: Signal | None = None  # its tool raised an exception that may only end the loop
     inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it

@@ -152,6 +152,8 @@ def settle_actions(
             _infer_tool_call(turn, action, end)
     for action in turn.actions:
         action.tool = None
+        if not action.ran:
+            turn.permissions = turn.permissions.joined(action.permissions)
 
 
 def _is_invented(turn: Turn, action: Action, style: LoopStyle, prompts: PromptState) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Permissions
 from turnspan._errors import Blocked
 from turnspan._loop.machine.actions import Action
@@ -65,6 +66,22 @@ class ToolRefused(NamedTuple):
     """A guard refused one of the turn's tools."""
 
     error: Blocked
+    unwrapped: Action | None = None  # the action, if it was refused as the model asked for it
+
+
+class PolicyApplied(NamedTuple):
+    """What a policy says of an action's tool, which may not be wrapped."""
+
+    action: Action
+    permissions: Permissions
+    writes: bool
+
+
+class ActionAdmitted(NamedTuple):
+    """These guards have let an action run, as the model asked for it."""
+
+    action: Action
+    guards: tuple[Guard, ...]
 
 
 class ToolDeclared(NamedTuple):
@@ -98,6 +115,8 @@ Note = (
     | ModelName
     | UnseenCall
     | ToolRefused
+    | PolicyApplied
+    | ActionAdmitted
     | ToolDeclared
     | EarlierTool
     | WorkInside

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from turnspan import _grammar as grammar
 from turnspan._checks.flags import Checker
+from turnspan._checks.history import RunHistory
 from turnspan._errors import Blocked
 from turnspan._faults import contained
 from turnspan._loop.machine import closing, notes, side_calls, transitions
@@ -42,6 +43,7 @@ class RunState:
         self.prompts = PromptState(options.template, options.tool_lists)
         self.style = LoopStyle()
         self.trail = Trail()
+        self.for_rules = RunHistory() if options.keeps_history else None
         self.is_paused = False  # the program has stopped to wait for a person
         self.totals = Totals()
         self._checker = Checker(options.flags)
@@ -300,6 +302,8 @@ class RunState:
         earlier = self._sealed[-1] if self._sealed else turn
         follows_action = earlier is not None and earlier.replied and not earlier.answered
         turn = self._observe_then_open(turn, delta, now, verdict, is_fresh=is_fresh)
+        if self.for_rules is not None:
+            self.for_rules.on_request(turn.facts.index, delta.new, is_first=delta.shape == "first")
         is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
         is_next_task = is_next_task or verdict is Verdict.QUOTED
         turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
@@ -384,7 +388,7 @@ class RunState:
                 self._close(previous, now, None)
         self.turn_count += 1
         self.turn = self.last_turn = turn = Turn(self.turn_count, now, self.prompts, explicit=explicit)
-        turn.state_before = self._agent_state
+        turn.state_before, turn.facts.history = self._agent_state, self.for_rules
         return turn
 
     @staticmethod
@@ -418,5 +422,7 @@ class RunState:
             for action in turn.actions:
                 self.trail.on_answered(action.name)
             turn.flags = self._checker.check(turn.facts)
+            if self.for_rules is not None:
+                self.for_rules.on_turn(turn.facts)
         self._last_turn_end = turn.end = max(end, turn.start)
         self._closed.append(turn)

@@ -285,8 +285,17 @@ def on_note(turn: Turn, note: notes.Note) -> None:
         case notes.UnseenCall(spent, model):
             turn.model = turn.model if model is None else model
             turn.totals.on_call(spent)
-        case notes.ToolRefused(error):
+        case notes.ToolRefused(error, unwrapped):
             turn.refusal = turn.refusal or error
+            if unwrapped is not None:
+                _confirm(turn)
+                for action in turn.pending():  # the program never gets the reply, so none of them runs
+                    action.error = type(error).__name__
+        case notes.PolicyApplied(action, permissions, writes):
+            action.permissions, action.writes = permissions, writes
+            action.missing = tuple(sorted(permissions.missing))
+        case notes.ActionAdmitted(action, guards):
+            action.admitted_by = guards
         case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
             action.missing, action.unneeded = missing, unneeded
             action.known = action.known if is_dispatcher else True

@@ -133,7 +133,7 @@ class Turn:
     @property
     def is_unsettled(self) -> bool:
         """Whether the loop has probably stopped here, without a clear answer."""
-        is_unclear = self.facts.outcome in ("cancelled", "unparsed", "incomplete")
+        is_unclear = self.facts.outcome in ("cancelled", "unparsed", "incomplete") or self.refusal is not None
         is_closing = self.tools is not None and any(a.name in self.tools.closing for a in self.actions)
         return self.may_have_ended_run or not self.replied or is_unclear or is_closing
 
@@ -153,11 +153,11 @@ class Turn:
         """The actions that are not yet known to have run."""
         return [action for action in self.actions if not action.ran and action.observation is None]
 
-    def unwrapped_tools(self) -> list[str]:
-        """The tools that the loop ran with no wrapper round them, or may have, if the run stopped there."""
+    def unwrapped_actions(self) -> list[Action]:
+        """The actions that the loop ran with no wrapper round them, or may have, if the run stopped there."""
         unseen = [action for action in self.actions if not action.ran and action.known is not False]
         has_wrappers = bool(wrapped_tools.dispatchers)
-        return [a.name for a in unseen if a.is_inferred or not (has_wrappers or a.name in wrapped_tools)]
+        return [a for a in unseen if a.is_inferred or not (has_wrappers or a.name in wrapped_tools)]
 
     def knows(self, name: str) -> bool | None:
         """Whether a tool of this name exists. None if nothing says which tools do."""

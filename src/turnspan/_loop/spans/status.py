@@ -16,7 +16,7 @@ from turnspan._text.sanitizer import Sanitizer
 STATUS_BYTES = 512
 _STACK_FRAMES = 12
 # The reasons of these rules may quote an answer, an argument's key or an invented name.
-_QUOTING_RULES = ("check_answer", "validate_arguments", "allow", "")
+_QUOTING_RULES = ("check_answer", "validate_arguments", "allow", "rules", "")
 
 
 def mark_failed(data: SpanData, error_type: str, message: str | None, sanitizer: Sanitizer) -> None:

@@ -90,7 +90,10 @@ def write_inferred_tool(writer: RunWriter, turn: Turn, action: Action) -> None:
     if action.error is not None:
         said = action.observation if "observation" in writer.capture.kinds else None
         mark_failed(span.data, action.error, said, writer.sanitizer)
-    end_tool_span(writer, turn, action, span, action.inferred_end)
+    action.permissions.write(span.data.attributes, writer.sanitizer.name)
+    if action.writes:
+        span.data.attributes[names.TOOL_WRITES] = True
+    end_tool_span(writer, turn, action, span, action.inferred_end, action.permissions.verdict)
 
 
 def write_unused_wrappers(writer: RunWriter, turn: Turn, data: SpanData) -> None:

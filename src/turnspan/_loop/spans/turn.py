@@ -57,7 +57,7 @@ def shown_answer(writer: RunWriter, turn: Turn, answer: str) -> str:
 
 def _write_flags(writer: RunWriter, turn: Turn, data: SpanData, end: int) -> None:
     fired = dict(turn.flags)
-    for name, rule in writer.settings.rules.items():
+    for name, rule in writer.settings.flagging_rules.items():
         with contained(f"the rule {name}"):
             if finding := rule(turn.facts):
                 reason = finding if isinstance(finding, str) else f"the rule {name} fired"

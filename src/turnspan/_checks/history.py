@@ -1,0 +1,151 @@
+"""The history that a user's rule may read: a run's earlier turns, and what its user has said."""
+
+import functools
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from turnspan import _grammar as grammar
+from turnspan._model.facts import ActionFacts, TurnFacts
+from turnspan._model.records import Message, parts_of, text_of
+from turnspan._model.sizes import size_of
+from turnspan._text.sanitizer import readable_json
+
+MOST_TURNS = 1000
+MOST_BYTES = 8 * 2**20
+_FIELDS = frozenset({"earlier", "user_messages"})
+_MOST_FUNCTIONS_READ = 500
+
+
+class RunHistory:
+    """Kept live and rebuilt by an audit in the same way. Past its bounds, the oldest is dropped."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[int, TurnFacts | str, int]] = deque()  # with its turn, and its size
+        self._turns = 0
+        self._last: TurnFacts | None = None
+        self.held_bytes = 0
+        self.is_whole = True
+
+    def on_request(self, index: int, new: Sequence[Message], *, is_first: bool) -> None:
+        """Take the messages that are new in the request of turn `index`."""
+        if is_first:
+            self._take_opening(index, new)
+            return
+        latest = new[max((at + 1 for at, m in enumerate(new) if m["role"] == "assistant"), default=0) :]
+        has_results = any(parts_of(message, "tool_call_response") for message in latest)
+        # After an action in text, or a reply that the loop refused, the "user" is the loop.
+        if has_results or self._last is None or self._last.outcome in ("final", "incomplete"):
+            for message in latest:
+                self._take_speech(index, message)
+
+    def on_turn(self, turn: TurnFacts) -> None:
+        """Take a turn that has closed."""
+        self._last, turn.history = turn, self
+        said = [turn.thought, turn.answer, *[[action.input, action.observation] for action in turn.actions]]
+        self._add(turn.index, turn, size_of(said))
+
+    def earlier(self, index: int) -> list[TurnFacts]:
+        """The turns before this one, oldest first."""
+        return [kept for at, kept, _ in list(self._entries) if at < index and not isinstance(kept, str)]
+
+    def user_messages(self, index: int) -> list[str]:
+        """What the user had said by this turn."""
+        return [kept for at, kept, _ in list(self._entries) if at <= index and isinstance(kept, str)]
+
+    def _take_opening(self, index: int, messages: Sequence[Message]) -> None:
+        """A run that follows others is sent their calls and answers. Those are its turns numbered 0."""
+        turns: list[TurnFacts] = []
+        waiting: dict[Any, ActionFacts] = {}
+        for message in messages:
+            if message["role"] == "assistant":
+                turns.append(turn := _turn_of(message))
+                waiting = dict(
+                    zip([c.get("id") for c in parts_of(message, "tool_call")], turn.actions, strict=True)
+                )
+            for result in parts_of(message, "tool_call_response"):
+                if (action := waiting.get(result.get("id"))) is not None:
+                    given = result["response"]
+                    action.observation = given if type(given) is str else readable_json(given)
+            self._take_speech(index, message)
+        resumed, self._last = self._last, None
+        kept = [entry for entry in self._entries if entry[1] is resumed]
+        for entry in kept:
+            self._entries.remove(entry)
+        for turn in turns[:-1] if index > 1 else turns:  # a resumed run has the last as its own first turn
+            self.on_turn(turn)
+        self._entries += kept
+        self._last = resumed
+
+    def _take_speech(self, index: int, message: Message) -> None:
+        text = text_of(message) if message["role"] == "user" else ""
+        if text.strip() and not grammar.read_observations(text)[1]:
+            self._add(index, text, size_of(text))
+
+    def _add(self, index: int, kept: TurnFacts | str, size: int) -> None:
+        self._entries.append((index, kept, size))
+        self._turns += not isinstance(kept, str)
+        self.held_bytes += size
+        while self._entries and (self._turns > MOST_TURNS or self.held_bytes > MOST_BYTES):
+            _, dropped, size = self._entries.popleft()
+            self._turns -= not isinstance(dropped, str)
+            self.held_bytes, self.is_whole = self.held_bytes - size, False
+
+
+def _turn_of(reply: Message) -> TurnFacts:
+    text = text_of(reply) or None
+    actions = [ActionFacts(call["name"], call.get("arguments")) for call in parts_of(reply, "tool_call")]
+    return TurnFacts(0, "action", text, actions=actions) if actions else TurnFacts(0, "final", answer=text)
+
+
+def wants_history(rule: Callable[..., Any]) -> bool:
+    """Whether a rule, or code that it refers to, names `earlier` or `user_messages`."""
+    return _names_history(rule) if isinstance(rule, FunctionType) else True
+
+
+@functools.lru_cache(maxsize=256)
+def _names_history(rule: FunctionType) -> bool:
+    waiting, seen = [rule], {rule}
+    while waiting:
+        function = waiting.pop()
+        names = set(_names_in(function.__code__))
+        if names & _FIELDS or len(seen) > _MOST_FUNCTIONS_READ:
+            return True
+        for referred in _referred_to(function, names):
+            for each in _functions_of(referred, names):
+                if each not in seen and each.__module__.partition(".")[0] not in sys.stdlib_module_names:
+                    seen.add(each)
+                    waiting.append(each)
+    return False
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
+def _referred_to(function: FunctionType, names: set[str]) -> list[Any]:
+    variables = inspect.getclosurevars(function).nonlocals
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    return [*found, *variables.values(), *(function.__defaults__ or ())]
+
+
+def _functions_of(value: Any, names: set[str]) -> list[FunctionType]:
+    """The functions that code with these names can reach through a value."""
+    if isinstance(value, list | tuple | dict):
+        members = list(value.values() if isinstance(value, dict) else value)[:_MOST_FUNCTIONS_READ]
+    elif isinstance(value, FunctionType):
+        members = [value]
+    else:
+        owner = value if isinstance(value, ModuleType | type) else type(value)
+        members = [inspect.getattr_static(owner, name, None) for name in (*names, "__call__", "__init__")]
+        members += [getattr(value, "func", None)] if isinstance(value, functools.partial) else []
+    members = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members]
+    return [each for each in members if isinstance(each, FunctionType) and each.__module__]

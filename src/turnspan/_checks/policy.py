@@ -1,0 +1,46 @@
+"""`Policy`: what decorators declare, for code that cannot be edited."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from turnspan._checks.guard import Guard
+
+
+class ToolPolicy(NamedTuple):
+    """What a policy says of one tool."""
+
+    requires: frozenset[str] | None = None
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A policy file, read and checked. Its tables are keyed by name or `*` pattern."""
+
+    path: Path
+    text: str
+    rules: Mapping[str, Callable[..., Any]] = field(compare=False)  # which only flag
+    tools: Mapping[str, ToolPolicy] = field(compare=False)
+    agents: Mapping[str, frozenset[str]] = field(compare=False)
+    guard: Guard | None = field(compare=False)
+
+    def of_tool(self, *names: str) -> ToolPolicy:
+        """All that is said of a tool under any of its names, in any letter case."""
+        found = [said for pattern, said in self.tools.items() if _matches(pattern, names)]
+        required = [said.requires for said in found if said.requires is not None]
+        return ToolPolicy(frozenset().union(*required) if required else None, any(s.writes for s in found))
+
+    def grant(self, agent: str) -> frozenset[str] | None:
+        """What an agent may do: what its own name is given, or else what its patterns agree on."""
+        if agent in self.agents:
+            return self.agents[agent]
+        found = [granted for pattern, granted in self.agents.items() if _matches(pattern, [agent])]
+        return frozenset.intersection(*found) if found else None
+
+
+def _matches(pattern: str, names: Iterable[str]) -> bool:
+    only_stars = pattern.casefold().replace("[", "[[]").replace("?", "[?]")
+    return any(fnmatchcase(name.casefold(), only_stars) for name in names)

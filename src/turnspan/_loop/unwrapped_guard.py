@@ -1,0 +1,84 @@
+"""Applying a policy to the actions that a reply asks for, before the program can run them unwrapped."""
+
+from typing import Any
+
+from turnspan import _grammar as grammar
+from turnspan._checks import permissions
+from turnspan._checks.guard import Guard, PolicyGuard
+from turnspan._checks.permissions import Permissions
+from turnspan._errors import Blocked
+from turnspan._loop.enforcement import Check, Proposal, admit
+from turnspan._loop.machine import notes
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.turn import Turn
+from turnspan._loop.principal import Principal
+from turnspan._loop.run import Run
+from turnspan._loop.specs import wrapped_tools
+
+
+def guards_of(run: Run) -> list[Guard]:
+    """The run's guards that stand before an unwrapped tool."""
+    held = dict.fromkeys(guard for guard, _ in run.principal.guards)
+    return [guard for guard in held if isinstance(guard, PolicyGuard) and guard._guards_tools()]
+
+
+def declare(run: Run, turn: Turn, principal: Principal) -> None:
+    """Give each action the permissions that the policy asks of its tool."""
+    if (policy := run.settings.policy) is None:
+        return
+    for action in turn.pending():
+        said = [policy.of_tool(name) for name in _tools_of(action)]
+        required = [each.requires for each in said if each.requires is not None]
+        if required or any(each.writes for each in said):
+            granted = permissions.granted(principal.with_grant(run.policy_grant).grants)
+            held = Permissions.of(frozenset().union(*required) if required else None, granted)
+            run.note(turn, notes.PolicyApplied(action, held, any(each.writes for each in said)))
+
+
+def admit_actions(run: Run, turn: Turn, guards: list[Guard]) -> Check:
+    """Raise `Blocked` unless the guards let every action run that no wrapper will stop."""
+    if wrapped_tools.dispatchers:  # it can answer a refusal with text, as this cannot
+        guards = [guard for guard in guards if guard.on_block == "raise"]
+    for action in turn.pending() if guards else ():
+        if action.name not in wrapped_tools:
+            try:
+                yield from admit(_Asked(run, turn, action), guards, _arguments(action))
+            except Blocked as refusal:
+                run.note(turn, notes.ToolRefused(refusal, action))
+                raise
+            run.note(turn, notes.ActionAdmitted(action, tuple(guards)))
+
+
+def _is_code(action: Action) -> bool:
+    return action.name == "code" and not action.native and type(action.input) is str
+
+
+def _tools_of(action: Action) -> set[str]:
+    """The action's name. Code may also call tools, by the names that show in it."""
+    return {action.name, *grammar.called_names(action.input)} if _is_code(action) else {action.name}
+
+
+def _arguments(action: Action) -> dict[str, Any]:
+    return (
+        action.input
+        if type(action.input) is dict
+        else {}
+        if action.input is None
+        else {"input": action.input}
+    )
+
+
+class _Asked(Proposal):
+    """An action as the model asked for it."""
+
+    def __init__(self, run: Run, turn: Turn, action: Action) -> None:
+        self.run, self.turn, self.action, self.name = run, turn, action, action.name
+        self.aliases, self.permissions, self.approved_by = _tools_of(action), action.permissions, []
+        # Code in a reply may be only an answer, and `allow` cannot tell its tools from other functions.
+        self.own_names = None if _is_code(action) else {action.name}
+
+    def argument_problem(self) -> str | None:
+        return None if self.turn is None else self.turn.argument_problem(self.action)
+
+    def record_approval(self, approved: bool, by: object) -> None:
+        self.run.note(self.turn, notes.Approval(approved, None if by is None else str(by)))

@@ -310,3 +310,17 @@ def test_the_rounds_of_a_call_that_needs_input_are_one_action(traced):
 
     (tool,) = traced.spans().tools
     assert (tool["gen_ai.tool.call.result"], states) == ("confirmed", [None, "again"])
+
+
+def test_a_policy_gives_a_servers_tools_their_permissions_and_stops_them(traced, url, ran):
+    policy = '[tools.refund]\nrequires = ["orders:write"]\n[agents."*"]\npermissions = []\n'
+    turnspan.instrument(policy=programs.write("records.toml", policy))
+    solve(url, call("refund", order="7"))
+    assert traced.spans().tools[0]["react.permissions.verdict"] == "missing"
+
+    ran.clear()
+    turnspan.instrument(policy=programs.write("stops.toml", policy + "[guard]\nenforce_permissions = true"))
+    with pytest.raises(BaseExceptionGroup) as raised:
+        solve(url, call("refund", order="7"))
+    assert raised.group_contains(turnspan.Blocked, match="orders:write")
+    assert ran == []

@@ -149,7 +149,7 @@ class _Reader:
         """tomllib keeps no positions, so each key is sought after the one that it is under."""
         text, at = re.sub(r"(?m)^[ \t]*#.*", "", self._text), 0
         for key in place:
-            found = re.compile(rf"""(?<![\w*-]){re.escape(key)}["']?[ \t]*[=.\]]""").search(text, at)
+            found = re.compile(rf"""(?<![\w*:-]){re.escape(key)}["']?[ \t]*[=.\]]""").search(text, at)
             if found is None:
                 return None
             at = found.end()

@@ -320,7 +320,4 @@ def test_a_policy_gives_a_servers_tools_their_permissions_and_stops_them(traced,
 
     ran.clear()
     turnspan.instrument(policy=programs.write("stops.toml", policy + "[guard]\nenforce_permissions = true"))
-    with pytest.raises(BaseExceptionGroup) as raised:
-        solve(url, call("refund", order="7"))
-    assert raised.group_contains(turnspan.Blocked, match="orders:write")
-    assert ran == []
+    assert (solve(url, call("refund", order="7")).rule, ran) == ("enforce_permissions", [])

@@ -51,6 +51,7 @@ class Keywords(TypedDict, total=False):
     flags: Mapping[str, bool | float] | str | bool | None
     rules: Iterable[Callable[[Any], object]] | Mapping[str, Callable[[Any], object]] | None
     guard: "Guard | str | None"
+    policy: str | os.PathLike[str] | None
     subprocesses: bool | None
     agent: str | Iterable[str] | None
     tool: str | Iterable[str] | None

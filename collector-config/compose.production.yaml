@@ -1,4 +1,4 @@
-# Turns the Collector into a load balancer in front of two tail samplers. See docs/sizing.md.
+# Turns the Collector into a load balancer in front of two tail samplers. See docs/size-a-backend.md.
 #   docker compose -f compose.yaml -f compose.production.yaml up -d
 
 x-sampler: &sampler

@@ -1,4 +1,4 @@
-# A Collector in front of Tempo, Jaeger and Prometheus, with Grafana on top. See docs/backends.md.
+# A Collector in front of Tempo, Jaeger and Prometheus, with Grafana on top. See docs/send-to-a-backend.md.
 # Nothing here asks for a password, so every port stays on loopback.
 name: turnspan
 

@@ -44,7 +44,7 @@ DEFINITIONS = [
 ]
 
 
-# It may only read, so its refund is flagged. A Guard would refuse it: see docs/guards.md.
+# It may only read, so its refund is flagged. A Guard would refuse it: see docs/limit-an-agent.md.
 @turnspan.agent(prompt=PROMPT, permissions=["orders:read"], state=lambda: ORDERS)
 def support(client, model, question):
     messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": question}]

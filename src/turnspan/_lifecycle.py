@@ -118,7 +118,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
 def uninstrument() -> None:
     """End the open runs, deliver what is queued, remove every patch and end our threads.
 
-    docs/production.md names the few hooks that cannot be removed, which then do nothing.
+    docs/run-in-production.md names the few hooks that cannot be removed, which then do nothing.
     """
     if _active.replayer is None:  # in a replay, the patches keep the model and the tools from running
         _stop()

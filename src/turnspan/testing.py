@@ -1,4 +1,4 @@
-"""Capture runs in a test, with no backend, and assert on them. docs/testing.md shows how."""
+"""Capture runs in a test, with no backend, and assert on them. docs/test-an-agent.md shows how."""
 
 from collections.abc import Iterator
 from contextlib import suppress

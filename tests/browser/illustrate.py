@@ -1,4 +1,6 @@
-"""Takes the screenshot and the figures of docs/report.md: `PYTHONPATH=tests python -m browser.illustrate`."""
+"""Takes the screenshot and the figures of docs/share-a-report.md: `PYTHONPATH=tests python -m
+browser.illustrate`.
+"""
 
 import shutil
 import statistics

@@ -18,7 +18,7 @@ from turnspan._model import names
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their examples need a recorded run or a test session, and are run beside their features' tests.
-RUN_ELSEWHERE = ("replay.md", "testing.md")
+RUN_ELSEWHERE = ("replay-a-run.md", "test-an-agent.md")
 
 
 def blocks(page, language):
@@ -112,7 +112,7 @@ def test_the_architecture_page_matches_the_tree():
 
 
 def test_every_public_name_is_in_the_guide_and_no_other_is_public():
-    guide = (ROOT / "docs/guide.md").read_text()
+    guide = (ROOT / "docs/trace-with-decorators.md").read_text()
 
     assert [name for name in turnspan.__all__ if not re.search(rf"`@?{name}\b", guide)] == []
     assert all(getattr(turnspan, name).__doc__ for name in turnspan.__all__)

@@ -40,7 +40,7 @@ def filled(query, **chosen):
 def recipes(language):
     """The cookbook's code blocks in one language, by "heading" and then "heading 2"."""
     found = {}
-    for section in (ROOT / "docs/cookbook.md").read_text().split("\n## ")[1:]:
+    for section in (ROOT / "docs/search-traces.md").read_text().split("\n## ")[1:]:
         heading = section.partition("\n")[0]
         for number, block in enumerate(re.findall(rf"```{language}\n(.*?)\n```", section, re.DOTALL), 1):
             found[heading if number == 1 else f"{heading} {number}"] = block

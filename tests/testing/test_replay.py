@@ -382,7 +382,7 @@ def test_the_example_in_the_manual(dead):
 
     with recording():
         solve("Where is order 7?", Model("It left on Monday."), "Tuesday")
-    page = (Path(__file__).parents[2] / "docs" / "replay.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "replay-a-run.md").read_text()
     example = page.partition("```python\n")[2].partition("```")[0]
     names = {"solve": solve}
     exec(example.replace("095a7afc", run_ids()[0]).replace("tests/journal", ".turnspan"), names)

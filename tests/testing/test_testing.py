@@ -325,7 +325,7 @@ def test_the_calendar_example_gives_a_pass_rate_for_each_prompt():
     shutil.copytree(ROOT / "examples/calendar_assistant", "example")
     # The manual's first example, made to fail, shows that a failure points at the test's own line.
     manual = re.search(
-        r"```python\n(from assistant.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL
+        r"```python\n(from assistant.*?)```", (ROOT / "docs/test-an-agent.md").read_text(), re.DOTALL
     )[1]
     Path("example/test_manual.py").write_text(manual)
     Path("example/test_failing.py").write_text(manual.replace('"careful"', '"brief"'))

@@ -6,7 +6,7 @@ from typing import Literal
 from turnspan._journal import layout
 from turnspan._model.recorded import RecordedRun
 
-# docs/journal.md explains each.
+# docs/review-runs.md explains each.
 ProblemKind = Literal[
     "edited",
     "removed",

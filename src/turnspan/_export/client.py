@@ -2,6 +2,9 @@
 
 The SDK's exporters are not used. They draw on `random` at each export, which changes the numbers of a
 program that seeds it, they log every retry, and they tell their caller nothing of the backend's answer.
+
+A request that is too large is halved until it fits. A single span that is too large is lost, as are those
+that a partial success rejects.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Inside an `@agent`, the current span is the turn's already. An inferred run's span is never left current,
 since the thread's next request would then nest under it. So it is made current only while `logging` works.
+
+A thread that serves several undeclared runs in turn gets no id. One that has abandoned a run keeps that
+run's id until its next model call, or until it leaves the run's `context`.
 """
 
 import functools

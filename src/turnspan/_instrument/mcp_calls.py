@@ -1,4 +1,8 @@
-"""One call of a tool on an MCP server, as the action that asked for it."""
+"""One call of a tool on an MCP server, as the action that asked for it.
+
+Under a wrapped tool of the same name, the two share one span. Under one of another name, the call is a
+child span and no action, though guards still check it.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace

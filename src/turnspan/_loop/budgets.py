@@ -1,4 +1,8 @@
-"""Counting what a run spends against its guards' budgets."""
+"""Counting what a run spends against its guards' budgets.
+
+A run that begins after its guarded parent has ended may have `max_turns` turns of its own. The first call
+of an `@llm` function counts as a turn only when it returns.
+"""
 
 import time
 from collections.abc import Collection, Sequence

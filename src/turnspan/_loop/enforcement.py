@@ -1,4 +1,8 @@
-"""Asking guards about a tool call or an answer. Whatever goes wrong in here refuses."""
+"""Asking guards about a tool call or an answer. Whatever goes wrong in here refuses.
+
+With no wrapped agent, a reply that may be the answer is checked at once, since the program could use it
+before its next request. That is not possible when the model acts in code.
+"""
 
 import inspect
 from collections.abc import Callable, Generator, Sequence

@@ -1,4 +1,8 @@
-"""What is kept of an inferred run to know its next request, and how runs that fit alike are told apart."""
+"""What is kept of an inferred run to know its next request, and how runs that fit alike are told apart.
+
+With no user declared, a retry of a first request from another thread or task starts a new run, since it
+could be another person's. A run that is started because several fit keeps their guard's budget.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""Which items of a dict or list are secrets, going by the keys, names and flags beside them."""
+"""Which items of a dict or list are secrets, going by the keys, names and flags beside them.
+
+A container under a secret-sounding key keeps its shape and its descriptive fields, so `{"auth": {"status":
+"approved"}}` stays whole.
+"""
 
 import re
 from functools import lru_cache

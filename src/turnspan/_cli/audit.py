@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from turnspan import _settings
+from turnspan._checks.policy_file import read_policy
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._journal.audit_store import Report
@@ -45,6 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RULES",
         help="switch rules on or off, or set thresholds: ungrounded=off,too_many_turns=40",
     )
+    parser.add_argument("--policy", metavar="FILE", help="also apply this policy, and order by priority")
+    parser.add_argument(
+        "--siblings",
+        type=_siblings,
+        metavar="KEY",
+        help="compare tries at the same task, and order by priority: conversation, question or tag:KEY",
+    )
     parser.add_argument(
         "--limit",
         type=options.whole_number,
@@ -54,6 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_journal(parser)
     options.add_json(parser)
     options.add_filters(parser)
+
+
+def _siblings(word: str) -> str:
+    if word not in ("conversation", "question") and not (word.startswith("tag:") and word[4:]):
+        raise argparse.ArgumentTypeError(f"{word!r} is none of conversation, question and tag:KEY")
+    return options.text(word)
 
 
 @dataclass
@@ -96,7 +110,8 @@ def main(arguments: argparse.Namespace) -> int:
                 )
             journal.add_evaluations(_verdicts(judge, journal, arguments), key)
             journal = stack.enter_context(Journal(journal.folders, show_progress))
-        ranking, total = stack.enter_context(closing(Ranking(rules))), _total(journal, arguments)
+        ranking = stack.enter_context(closing(Ranking(rules, arguments.siblings)))
+        total = _total(journal, arguments)
         with show_progress("Auditing", total) as advance:
             for run in _runs(journal, arguments):
                 audit = audit_run(run, rules)
@@ -104,23 +119,27 @@ def main(arguments: argparse.Namespace) -> int:
                     audit.not_checked["judge"] = gap
                 ranking.add(run, audit)
                 advance(1)
+        if arguments.runs and arguments.siblings:
+            _add_the_other_runs(ranking, journal, set(arguments.runs))
         reports = tally.count(ranking.reports())
         shown = (report for rank, report in enumerate(reports) if rank < limit or not limit)
         if arguments.json:
             printing.print_json_array(shown)
         else:
             for report in shown:
-                if report["findings"] or report["pending_calls"]:
-                    print(*_lines(report), "", sep="\n")
+                if ranking.is_by_priority or report["findings"] or report["pending_calls"]:
+                    print(*_lines(report, with_priority=ranking.is_by_priority), "", sep="\n")
         tally.unreadable = total - tally.runs
-    for line in _summary(tally, judge, tally.runs if arguments.json else tally.suspect, limit):
+    listable = tally.runs if arguments.json or ranking.is_by_priority else tally.suspect
+    for line in [*_summary(tally, judge, listable, limit), *_on_priority(ranking, tally, arguments.siblings)]:
         print(harmless(line), file=sys.stderr if arguments.json else sys.stdout)
     return 1 if tally.suspect or tally.unjudged else 0
 
 
 def _rules(arguments: argparse.Namespace) -> Rules:
+    policy = None if arguments.policy is None else read_policy(arguments.policy)
     try:
-        rules = Rules.tuned(_settings._pairs(arguments.tune.strip().strip("'\"")))
+        rules = Rules.tuned(_settings._pairs(arguments.tune.strip().strip("'\"")), policy)
     except ValueError as error:
         raise UsageError(f"--tune: {error}") from None
     if arguments.judge is not None and "judge" not in rules.in_force:
@@ -152,6 +171,14 @@ def _runs(journal: Journal, arguments: argparse.Namespace) -> Iterator[RecordedR
     return map(journal.run, arguments.runs) if arguments.runs else journal.runs(options.selection(arguments))
 
 
+def _add_the_other_runs(ranking: Ranking, journal: Journal, named: set[str]) -> None:
+    with show_progress("Finding siblings", journal.count()) as advance:
+        for run in journal.runs(EVERYTHING):
+            if run.id not in named:
+                ranking.add_for_comparison(run)
+            advance(1)
+
+
 def _verdicts(judge: "Judge", journal: Journal, arguments: argparse.Namespace) -> Iterator[Evaluation]:
     if arguments.runs:
         turns = sum(len(run.turns) for run in _runs(journal, arguments))
@@ -169,14 +196,19 @@ def _verdicts(judge: "Judge", journal: Journal, arguments: argparse.Namespace) -
             advance(left)
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: Report, *, with_priority: bool) -> Iterator[str]:
     columns, first = printing.terminal_columns(), report["first_suspect_turn"]
     facts = (
         one_line(report["agent"] or "", 40),
         counted(report["turns"], "turn"),
         report["outcome"] or "unfinished",
     )
-    yield f"{report['run_id'][:SHORT_ID]}  score {report['score']:g}  {', '.join(filter(None, facts))}"
+    rank = f"priority {report['priority']:.2f}  " * with_priority + f"score {report['score']:g}"
+    yield f"{report['run_id'][:SHORT_ID]}  {rank}  {', '.join(filter(None, facts))}"
+    if with_priority:
+        yield "  " + one_line(f"why: {report['priority_reason']}", 3 * columns)
+        if (turn := report["read_from_turn"]) is not None:
+            yield "  " + one_line(f"read from turn {turn}: {report['read_from_reason']}", 3 * columns)
     for call in report["pending_calls"]:
         began = "" if call["ended"] else " began, with no result"
         yield f"  {call['place']}: {one_line(call['name'], 60)}{began}"
@@ -197,6 +229,15 @@ def _lines(report: Report) -> Iterator[str]:
         more = f" and {len(turns) - _LATER_FINDINGS:,} more" if len(turns) > _LATER_FINDINGS else ""
         listed = ", ".join(map(str, turns[:_LATER_FINDINGS]))
         yield f"  then {harmless(rule)} at turn{'s' * (len(turns) > 1)} {listed}{more}"
+
+
+def _on_priority(ranking: Ranking, tally: _Tally, siblings: str | None) -> Iterator[str]:
+    if ranking.is_by_priority and tally.runs:
+        yield "Priority and the turn to read from are guesses, not findings."
+    if siblings and (alone := ranking.runs_without_siblings):
+        yield f"{counted(alone, 'run')} had no sibling by {siblings}."
+    if siblings and tally.runs > ranking.runs_without_siblings and not ranking.has_seen_writes:
+        yield "No call is known to write, so answers were compared. A policy can say which tools write."
 
 
 def _summary(tally: _Tally, judge: "Judge | None", listable: int, limit: int) -> Iterator[str]:

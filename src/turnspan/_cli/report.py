@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from turnspan._checks.policy_file import read_policy
 from turnspan._cli import options
 from turnspan._cli import verify as verify_command
 from turnspan._errors import UsageError
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{options.RUN_HELP} (default: the newest that pass the filters)",
     )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the HTML file to write")
+    parser.add_argument("--policy", metavar="FILE", help="also flag the turns that break this policy")
     options.add_limit(parser, "runs, if none is named")
     options.add_journal(parser)
     verify_command.add_checks(parser)
@@ -43,11 +45,14 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.runs and selection != EVERYTHING:
         raise UsageError("name runs or give filters, not both")
     _check_output(output)
+    policy = None if arguments.policy is None else read_policy(arguments.policy)
     with options.open_journal(arguments) as journal:
         if arguments.runs:
             run_ids, scope = _named(journal, arguments.runs)
         else:
             run_ids, scope = _newest(journal, selection, arguments.limit)
+        if policy is not None:
+            scope += f" The policy {policy.path.name} was applied to the record."
         # After the journal is opened, so that the checks cover every record that the report shows.
         checked = JournalChecks(
             verify_command.checked(arguments),
@@ -55,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
             heads=arguments.head,
             traces=[path.name for path in arguments.trace],
         )
-        _write(output, render(_load(journal, run_ids), set(run_ids), checked, scope))
+        _write(output, render(_load(journal, run_ids), set(run_ids), checked, scope, policy))
     print(harmless(f"Wrote {output}. {scope}"))
     if not checked.verification.intact:
         print(f"{checked.headline}. The report says so; see `turnspan verify`.", file=sys.stderr)

@@ -3,12 +3,13 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Report = dict[str, Any]  # what `audit --json` prints for a run
 
 _SCHEMA = """
-    CREATE TABLE reports (id INTEGER PRIMARY KEY, score, start, report);
+    CREATE TABLE reports (id INTEGER PRIMARY KEY, score, priority, start, report);
+    CREATE TABLE tries (task, run, summary);
     CREATE TABLE oddities (agent, tool, rule, mark, run, turn, time, UNIQUE (agent, tool, rule, mark, run));
     CREATE TABLE agents (agent PRIMARY KEY, runs);
     CREATE TABLE debuts (agent, tool, runs_before, time, PRIMARY KEY (agent, tool));
@@ -51,19 +52,28 @@ class AuditStore:
         return self._db.execute("INSERT INTO reports (start) VALUES (?)", (start,)).lastrowid or 0
 
     def save_report(self, run: int, report: Report) -> None:
-        update = "UPDATE reports SET score = ?, report = ? WHERE id = ?"
-        self._db.execute(update, (report["score"], json.dumps(report), run))
+        update = "UPDATE reports SET score = ?, priority = ?, report = ? WHERE id = ?"
+        self._db.execute(update, (report["score"], report.get("priority"), json.dumps(report), run))
 
     def report(self, run: int) -> Report:
         (stored,) = self._db.execute("SELECT report FROM reports WHERE id = ?", (run,)).fetchone()
         report: Report = json.loads(stored)
         return report
 
-    def ranked_reports(self) -> Iterator[Report]:
-        """Yield the highest score first, and of equal scores the newest."""
-        self._db.execute("CREATE INDEX IF NOT EXISTS by_rank ON reports (score, start)")
-        for (stored,) in self._db.execute("SELECT report FROM reports ORDER BY score DESC, start DESC"):
+    def ranked_reports(self, by: Literal["score", "priority"]) -> Iterator[Report]:
+        """Yield the highest first, and of equals the newest."""
+        self._db.execute(f"CREATE INDEX IF NOT EXISTS by_{by} ON reports ({by}, start)")
+        for (stored,) in self._db.execute(f"SELECT report FROM reports ORDER BY {by} DESC, start DESC"):
             yield json.loads(stored)
+
+    def add_try(self, task: str, run: int | None, summary: str) -> None:
+        """Store the summary of one try at a task. `run` is None if it has no report."""
+        self._db.execute("INSERT INTO tries VALUES (?, ?, ?)", (task, run, summary))
+
+    def tries(self) -> Iterator[tuple[str, int | None, str]]:
+        """Yield what `add_try` was given, each task's together."""
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_task ON tries (task)")
+        return self._db.execute("SELECT * FROM tries ORDER BY task")
 
     def count_run_of(self, agent: str) -> int:
         """Count one more run of the agent, and return how many came before it."""

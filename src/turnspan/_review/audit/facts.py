@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from turnspan._errors import Blocked
+from turnspan._grammar import called_names
 from turnspan._model import evidence, names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
@@ -55,6 +57,25 @@ def parts_in(chat: SpanData, attribute: str) -> Iterator[tuple[str, dict[str, An
     for message in chat.content.get(attribute, ()):
         for part in message["parts"]:
             yield message["role"], part
+
+
+def calls_in(turn: RecordedTurn) -> list[RecordedAction]:
+    """Return the turn's actions and other tool calls, each followed by the calls that it made."""
+    return [call for outer in (*turn.actions, *turn.other_calls) for call in (outer, *outer.inner_calls)]
+
+
+def tools_of(call: RecordedAction) -> set[str]:
+    """Return the call's name. A block of code may also call tools, by the names that show in it."""
+    is_code = call.name == "code" and not call.inner_calls
+    return {call.name, *(called_names(call.input or "") if is_code else ())}
+
+
+def error_of(call: RecordedAction, turn: RecordedTurn) -> str | None:
+    """Return the type of a call's error. One that a policy stopped has no span to say so."""
+    if call.span is None:
+        return Blocked.__name__ if names.GUARD_RULE in turn.span.attributes else None
+    error = call.span.attributes.get(names.ERROR_TYPE)
+    return None if error is None else str(error)
 
 
 def facts_of(turn: RecordedTurn, kinds: frozenset[str]) -> TurnFacts:

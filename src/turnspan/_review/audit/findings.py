@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnspan._checks import flags
+from turnspan._checks.policy import Policy
 from turnspan._checks.rule import DEFAULT_WEIGHT
 from turnspan._checks.rules import all_rules, audit_only
 from turnspan._model import names
@@ -16,6 +17,7 @@ from turnspan._model.recorded import RecordedRun, RecordedTurn, flags_of
 from turnspan._review.audit.claims import SuccessClaimChecker
 from turnspan._review.audit.facts import as_text, facts_of, facts_of_pending, input_of, kinds_of
 from turnspan._review.audit.grounding import Claim, GroundingChecker
+from turnspan._review.audit.policy import Breaches, breaches_of
 from turnspan._review.verdicts import failures
 from turnspan._text.fit import cut
 
@@ -49,11 +51,12 @@ class Rules:
 
     in_force: Mapping[str, float]
     changed: frozenset[str]  # what the caller tuned, which overrides the recorded flags
+    policy: Policy | None = None
 
     @classmethod
-    def tuned(cls, changes: Mapping[str, Any]) -> "Rules":
+    def tuned(cls, changes: Mapping[str, Any], policy: Policy | None = None) -> "Rules":
         changed = frozenset(name for name, change in changes.items() if change is not True)
-        return cls(flags.tuned(changes, all_rules()), changed)
+        return cls(flags.tuned(changes, all_rules()), changed, policy)
 
 
 def score(rules_fired: Iterable[str]) -> float:
@@ -70,12 +73,16 @@ def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     checker, claims, grounding = flags.Checker(in_force), SuccessClaimChecker(), GroundingChecker()
     checks_grounding = "ungrounded" in in_force and run.whole and kinds >= {"messages", "observation"}
     verdicts = failures(run) if "judge" in in_force else {}
+    breaches = Breaches()
+    if rules.policy is not None:
+        breaches = breaches_of(run, rules.policy, checks_permissions="missing_permission" in in_force)
     for turn in run.turns:
         facts = facts_of(turn, kinds)
         fired = checker.check(facts)
         for rule, reason in turn.flags.items():
             if rule not in rules.changed or (rule in audit.not_checked and rule in in_force):
                 fired[rule] = reason or "flagged as it ran"
+        fired |= breaches.by_turn.pop(turn.index, {})
         if "blocked" in in_force and names.GUARD_RULE in turn.span.attributes:
             fired["blocked"] = _refusal(turn.span)
         evidence = _evidence(turn, facts) if fired or turn.index in verdicts else {}
@@ -91,6 +98,8 @@ def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     audit.findings += _ending(run, audit.findings, in_force)
     if not run.whole:
         audit.findings += _of_lost_turns(run, rules)
+    audit.findings += _outside_turns(breaches, audit.findings)
+    audit.not_checked |= breaches.not_checked
     if grounding.blind is not None:
         audit.not_checked.setdefault("ungrounded", grounding.blind)
     return audit
@@ -139,6 +148,17 @@ def _of_pending_calls(
                     seen.add((rule, group.turn))
                     found.append(Finding(rule, group.turn, f"{reason} ({group.place})", evidence))
     return found
+
+
+def _outside_turns(breaches: Breaches, earlier: list[Finding]) -> list[Finding]:
+    """Return a finding for each breach that is left, which is by a call in no recorded turn."""
+    seen = {(finding.rule, finding.turn) for finding in earlier}
+    return [
+        Finding(rule, turn, reason)
+        for turn, fired in breaches.by_turn.items()
+        for rule, reason in fired.items()
+        if (rule, turn) not in seen
+    ]
 
 
 def _ending(run: RecordedRun, earlier: list[Finding], in_force: Mapping[str, float]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ The results wait in a temporary database on disk, so memory does not grow with t
 
 import dataclasses
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +15,8 @@ from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._render.printing import iso_time
 from turnspan._review.audit.findings import ACROSS_RUNS, Audit, Finding, Rules, score
+from turnspan._review.audit.priority import Siblings, lead_of, length_ranks
+from turnspan._review.audit.tries import Try, task_of, try_of
 
 WINDOW_MINUTES = 10
 _RUNS_THAT_SET_A_HABIT = 20
@@ -22,10 +24,14 @@ _NEW = ""  # the oddity of a tool that its agent had never called
 
 
 class Ranking:
-    """Puts audited runs in order of score. Add the runs in the order they started, then read `reports`."""
+    """Puts audited runs in order. Add the runs in the order they started, then read `reports`."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, siblings: str | None = None) -> None:
+        self._rules, self._siblings = rules, siblings
+        self.is_by_priority = siblings is not None or rules.policy is not None
+        self.runs_without_siblings = 0  # known once `reports` has begun
+        self.has_seen_writes = False
+        self._runs_by_turns: Counter[int] = Counter()
         self._alike_by = {name: rule.alike_by for name, rule in all_rules().items() if rule.alike_by}
         self._database = AuditStore()
 
@@ -52,8 +58,32 @@ class Ranking:
         findings = [dataclasses.asdict(finding) for finding in audit.findings]
         row = self._database.add_run(run.span.start)
         self._store(row, report, findings)
+        self._add_try(row, run)
         if ACROSS_RUNS in self._rules.in_force:
             self._note_oddities(row, run, audit.findings)
+
+    def add_for_comparison(self, run: RecordedRun) -> None:
+        """Add a run that gets no report, and may be a sibling of one that does."""
+        self._add_try(None, run)
+
+    def _add_try(self, row: int | None, run: RecordedRun) -> None:
+        summary = try_of(run, self._rules.policy)
+        self._runs_by_turns[summary.turns] += 1
+        self.has_seen_writes |= bool(summary.writes)
+        self._database.add_try(task_of(run, self._siblings) or run.id, row, summary.encoded())
+
+    def _add_leads(self) -> None:
+        """Give each report its priority. The summaries of one task's tries are in memory at a time."""
+        ranks = length_ranks(self._runs_by_turns)
+        for _, group in itertools.groupby(self._database.tries(), lambda each: each[0]):
+            tries = [(row, Try.decoded(summary)) for _, row, summary in group]
+            siblings = Siblings([summary for _, summary in tries], are_writes_known=self.has_seen_writes)
+            for row, summary in tries:
+                if row is not None:
+                    report = self._database.report(row)
+                    lead = lead_of(summary, report["findings"], siblings, ranks[summary.turns])
+                    self._database.save_report(row, report | lead._asdict())
+                    self.runs_without_siblings += len(tries) == 1
 
     def _store(self, row: int, report: Report, findings: list[dict[str, Any]]) -> None:
         findings.sort(key=lambda finding: (finding["turn"] is None, finding["turn"]))
@@ -111,11 +141,12 @@ class Ranking:
                     unmarked.clear()
 
     def reports(self) -> Iterator[Report]:
-        """Yield the reports, once: the highest score first, and of equal scores the newest."""
+        """Yield the reports, once: the highest score or priority first, and of equals the newest."""
         if ACROSS_RUNS in self._rules.in_force:
             self._find_bursts()
         for row, group in itertools.groupby(self._database.bursts(), lambda burst: burst.run):
             report = self._database.report(row)
             added = [dataclasses.asdict(Finding(ACROSS_RUNS, turn, reason)) for _, turn, reason in group]
             self._store(row, report, report["findings"] + added)
-        yield from self._database.ranked_reports()
+        self._add_leads()
+        yield from self._database.ranked_reports("priority" if self.is_by_priority else "score")

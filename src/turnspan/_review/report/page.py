@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from turnspan._checks.policy import Policy
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._review import verdicts
@@ -19,6 +20,7 @@ from turnspan._review.report import outcomes
 from turnspan._review.report.checks import JournalChecks
 from turnspan._review.report.damage import Damage, mark_of
 from turnspan._review.report.overview import Overview, RunHeadline
+from turnspan._review.report.policy import flag_breaches
 from turnspan._review.report.runs import RunView
 from turnspan._text.terminal import counted, dollars, duration, harmless
 from turnspan._version import VERSION
@@ -69,7 +71,11 @@ def _asset(folder: str, files: Iterable[str]) -> tuple[Markup, str]:
 
 
 def render(
-    runs: Iterable[RecordedRun], run_ids: Collection[str], checked: JournalChecks, scope: str
+    runs: Iterable[RecordedRun],
+    run_ids: Collection[str],
+    checked: JournalChecks,
+    scope: str,
+    policy: Policy | None = None,
 ) -> Iterator[str]:
     """Yield the page in pieces. `run_ids` are those of `runs`, and `scope` says how they were chosen."""
     damage = Damage(checked.verification.problems)
@@ -78,10 +84,13 @@ def render(
     # The list of runs comes first and is made from the records, not the index, so their sections wait.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as sections:
         for run in runs:
+            not_checked = {} if policy is None else flag_breaches(run, policy)
             summaries.append(summary := RunHeadline.of(run, damage.of(run)))
             view = RunView(run, summary)
             template = environment.get_template("run.html")
-            sections.writelines(template.generate(run=view, run_ids=run_ids, checked=checked))
+            sections.writelines(
+                template.generate(run=view, run_ids=run_ids, checked=checked, not_checked=not_checked)
+            )
         sections.seek(0)
         yield from environment.get_template("page.html").generate(
             overview=Overview(summaries),

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from auditing import audit, command, findings, recording, reports, solve
+from review.auditing import audit, command, findings, recording, reports, solve
 from support.loops import native_loop, opening, text_loop
 from support.model import Model
 from support.wire import Say, call

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from auditing import audit, recording, reports, solve
+from review.auditing import audit, recording, reports, solve
 from support.wire import call
 
 import turnspan

@@ -8,8 +8,8 @@ from turnspan._checks.history import RunHistory
 from turnspan._model import evidence, names
 from turnspan._model.facts import ActionFacts, TurnFacts
 from turnspan._model.recorded import RecordedRun, RecordedTurn
+from turnspan._model.values import CUT_MARK
 from turnspan._review.audit.facts import UnseenInput, decoded, error_of, facts_of, input_of, kinds_of
-from turnspan._text.fit import CUT_MARK
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.redact import MASK
 from turnspan._text.sanitizer import WITHHELD
@@ -110,6 +110,8 @@ class RuleView:
             # A rule sees what the model asked for, which a tool's wrapper may have bound or added to.
             given = input_of(action) if stored.asked_input is None else decoded(stored.asked_input)
             is_unseen = given is None and isinstance(action.input, UnseenInput)
+            if action.error is not None:  # the turn's observation may be the loop's report of an exception
+                action.observation = stored.result
             gaps = {
                 "input": _unrecorded("action") if is_unseen else self._gap("action", given),
                 "observation": self._gap("observation", action.observation),

@@ -14,6 +14,10 @@ from support.wire import Say, call
 
 import turnspan
 from turnspan._checks import history
+from turnspan._checks.policy_file import read_policy
+from turnspan._journal.reader import Journal
+from turnspan._model.recorded import IMPORT_CUT_TEXTS
+from turnspan._review.audit.policy import breaches_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "policy_rules.py"
 RULES = runpy.run_path(str(EXAMPLES))
@@ -217,6 +221,18 @@ def test_redacted_text_is_no_pass(capsys):
     write_policy('rules = ["policy_rules:the_card_is_not_made_up"]')
     (report,) = reports(capsys, *ONLY_THE_POLICY)
     assert report["not_checked"] == {"the_card_is_not_made_up": "it read text that was redacted or cut"}
+
+
+def test_a_record_with_a_part_missing_is_no_pass():
+    with recording():
+        shop(refund())
+    write_policy('rules = ["policy_rules:no_refund_over_500"]')
+    with Journal([Path("journal")]) as journal:
+        run, policy = journal.run("last"), read_policy("policy.toml")
+    run.span.attributes[IMPORT_CUT_TEXTS] = 1
+    assert "cut or dropped" in breaches_of(run, policy).not_checked["no_refund_over_500"]
+    run.whole = False
+    assert "lost" in breaches_of(run, policy).not_checked["no_refund_over_500"]
 
 
 def test_history_past_its_bound_is_no_pass(capsys, monkeypatch):

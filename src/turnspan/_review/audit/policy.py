@@ -95,10 +95,18 @@ def _apply_rules(run: RecordedRun, policy: Policy, breaches: Breaches) -> None:
         for about_to_run in as_guard_sees(turn) if guarding else ():
             for name, rule in guarding:
                 _ask(name, rule, about_to_run, view, breaches)
-    if not run.whole or run.pending or run.loose_calls:
-        reason = "a tool call is in no recorded turn" if run.whole else "part of the record is lost"
+    if reason := _hidden_from_rules(run):
         for name in [*policy.rules, *dict(guarding)]:
             breaches.not_checked.setdefault(name, reason)
+
+
+def _hidden_from_rules(run: RecordedRun) -> str | None:
+    """Say what no rule can see of this run, whichever fields it reads."""
+    if not run.whole:
+        return "part of the record is lost, pruned or damaged"
+    if run.cut_texts:
+        return "texts were cut or dropped before the run was imported"
+    return "a tool call is in no recorded turn" if run.pending or run.loose_calls else None
 
 
 def _ask(name: str, rule: Callable[..., Any], turn: TurnFacts, view: RuleView, breaches: Breaches) -> None:

@@ -64,8 +64,9 @@ services:
     restart: unless-stopped
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      # A viewer may not use Explore, which is where a row opens its trace.
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Editor
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      # Lets a viewer use Explore, which is where a row opens its trace. No edit can be saved.
+      GF_USERS_VIEWERS_CAN_EDIT: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/overview.json
     volumes:

@@ -16,6 +16,10 @@ distributor:
 
 live_store:
   fail_on_high_lag: false # a query_end_cutoff of 0 requires it
+  wal:
+    # Search misses a span that arrives later than this, as those from a tail sampler, a queue
+    # or `turnspan export` do. The default is 2m. This is the 14 days that Tempo keeps spans.
+    ingestion_time_range_slack: 336h
 
 query_frontend:
   # Makes a turn searchable at once, not 30 seconds later.
@@ -23,12 +27,15 @@ query_frontend:
   search:
     # Lets a search list the turns of a long run. The default is 100.
     max_spans_per_span_set: 1000
+    max_duration: 0s # any time range; the default refuses one over 7 days
   metrics:
-    max_duration: 168h
+    max_duration: 0s
 
 storage:
   trace:
     backend: local
+    # A span over 15 minutes old is found only once this poll has seen its block. The default is 5m.
+    blocklist_poll: 15s
     wal:
       path: /var/tempo/wal
     local:

@@ -63,3 +63,11 @@ def test_a_paused_run_is_not_one_without_an_answer():
     [query] = [panel["targets"][0]["expr"] for panel in panels if panel["title"] == "Runs with no answer"]
     [left_out] = set(re.findall(r'react_run_outcome!~"(.*?)"', query))
     assert set(left_out.split("|")) == {"final", "paused"}
+
+
+def test_tempo_searches_late_spans_over_any_range():
+    """Wherever TEMPO_URL is set, tests/services/test_tempo.py shows what these settings do."""
+    tempo = yaml.safe_load((GRAFANA.parent / "collector-config/tempo.yaml").read_text())
+    assert int(tempo["live_store"]["wal"]["ingestion_time_range_slack"].removesuffix("h")) >= 14 * 24
+    assert int(tempo["storage"]["trace"]["blocklist_poll"].removesuffix("s")) <= 30
+    assert {tempo["query_frontend"][kind]["max_duration"] for kind in ("search", "metrics")} == {"0s"}

@@ -6,15 +6,17 @@ The workload's spans go to TEMPO_OTLP_URL, which by default is port 4318 of the 
 import os
 import re
 import time
+import uuid
 from urllib.parse import urlsplit
 
 import pytest
 import requests
 from services.queries import filled, panels, recipes
-from services.servers import eventually, get
+from services.servers import HERE, eventually, get, python
 
 URL = os.environ.get("TEMPO_URL", "").rstrip("/")
 pytestmark = pytest.mark.skipif(not URL, reason="TEMPO_URL names no Tempo")
+OTLP_URL = os.environ.get("TEMPO_OTLP_URL", f"http://{urlsplit(URL).hostname}:4318").rstrip("/")
 
 RECIPES = recipes("traceql")
 PANELS = {title: panel["targets"][0] for title, panel in panels("tempo").items()}
@@ -59,6 +61,24 @@ TURN_FILTERS = [
     ({"prompt": OLD, "tool": "lookup"}, ["admin/1", "follow-up/1", "status/1"]),
 ]
 
+MINUTE, HOUR, DAY = 60, 3600, 86400
+# Tempo looks for the last 15 minutes in its live store, and for anything older in its stored blocks.
+LATE = [(seconds, route) for seconds in (5 * MINUTE, HOUR, 8 * DAY) for route in ("live", "export")]
+# The refund story, in a process whose clock is behind.
+LATE_PROGRAM = """
+import runpy, sys, time
+
+workload, seconds, journal = sys.argv[1:]
+clock = time.time_ns
+time.time_ns = lambda: clock() - int(seconds) * 10**9
+
+import turnspan
+
+workload = runpy.run_path(workload)
+turnspan.instrument(prices=workload["PRICES"], journal=journal)
+workload["tell"]("refund")
+"""
+
 
 class Tempo:
     def __init__(self, recording):
@@ -92,10 +112,9 @@ class Tempo:
 
 @pytest.fixture(scope="module")
 def tempo(recording):
-    otlp = os.environ.get("TEMPO_OTLP_URL", f"http://{urlsplit(URL).hostname}:4318").rstrip("/")
     for body in recording.trace_requests:
         sent = requests.post(
-            f"{otlp}/v1/traces", body, headers={"Content-Type": "application/x-protobuf"}, timeout=60
+            f"{OTLP_URL}/v1/traces", body, headers={"Content-Type": "application/x-protobuf"}, timeout=60
         )
         assert sent.ok, sent.text
     tempo = Tempo(recording)
@@ -169,3 +188,50 @@ def test_run_and_tool_call_filters(tempo, recording):
     assert tempo.labels(filled(turns, run=run[:12])) == ["outage/1", "outage/2"]
     assert tempo.labels(filled(calls, verdict="missing")) == ["refund/2/refund"]
     assert tempo.labels(filled(calls, conversation="c-42", tool="lookup")) == ["refund/1/lookup"]
+
+
+def send_late(seconds, route, journal):
+    """Sends a run that happened `seconds` ago. Returns its service, and a minute on each side of it."""
+    service = f"late-{uuid.uuid4().hex[:8]}"
+    offline = {"OTEL_SERVICE_NAME": service, "OTEL_METRICS_EXPORTER": "none"}
+    online = offline | {"OTEL_EXPORTER_OTLP_ENDPOINT": OTLP_URL}
+    began = int(time.time())
+    program = ["-c", LATE_PROGRAM, HERE / "workload.py", str(seconds), journal]
+    ran = python(*program, **(online if route == "live" else offline))
+    assert ran.returncode == 0, ran.stderr
+    window = {"start": began - seconds - MINUTE, "end": int(time.time()) - seconds + MINUTE}
+    if route == "export":
+        exported = python("-m", "turnspan", "export", "--journal", journal, **online)
+        assert exported.returncode == 0, exported.stderr
+    return service, window
+
+
+@pytest.fixture(scope="module")
+def late_runs(tmp_path_factory):
+    """All are sent first, so that Tempo is waited for once."""
+    return {case: send_late(*case, tmp_path_factory.mktemp("journal")) for case in LATE}
+
+
+@pytest.mark.parametrize("asked", ["around the run", "the last 30 days"])
+@pytest.mark.parametrize(("seconds", "route"), LATE)
+def test_the_panels_find_a_run_that_arrived_late(late_runs, seconds, route, asked):
+    service, window = late_runs[seconds, route]
+    if asked == "the last 30 days":
+        window = {"start": int(time.time()) - 30 * DAY, "end": int(time.time())}
+
+    def ask(path, panel, **options):
+        return get(
+            f"{URL}/api/{path}", q=filled(PANELS[panel]["query"], service=service), **window, **options
+        )
+
+    def turns():
+        traces = ask("search", "turns: Turns", spss=100).get("traces", [])
+        spans = [span for trace in traces for found in trace["spanSets"] for span in found["spans"]]
+        pairs = [pair for span in spans for pair in span["attributes"]]
+        return sorted(int(pair["value"]["intValue"]) for pair in pairs if pair["key"] == "react.turn.index")
+
+    def costs():
+        return [one.get("value") for one in ask("metrics/query", "cost: Costliest runs").get("series", [])]
+
+    eventually(lambda: turns() == [1, 2, 3], "Tempo to find the late turns", seconds=180)
+    eventually(lambda: costs() == pytest.approx([0.36]), "Tempo to find the late run's cost")

@@ -30,6 +30,7 @@ from promql import (
     TAG,
     TAGGED,
     TOOL,
+    always_labelled,
     named_tag,
     or_zero,
     percentile,
@@ -147,7 +148,8 @@ def cost() -> Dashboard:
             "Output tokens": (f"{tagged(TOKENS, by=label, where=OUTPUT)} > 0", "short"),
             "Cache share": (f"{tagged(CACHED_TOKENS, by=label)} / ({tokens_in} > 0)", "percentunit"),
         }
-        return breakdown(title, {label: column}, values)
+        labelled = {name: (always_labelled(query, label), unit) for name, (query, unit) in values.items()}
+        return breakdown(title, {label: column}, labelled)
 
     cost_by_tag, runs_by_tag = tagged(COST, by=TAG), f"({tagged(RUNS, by=TAG)} > 0)"
     by_tag = {
@@ -188,9 +190,10 @@ def cost() -> Dashboard:
         ranking(
             "Costliest runs",
             costliest,
+            ("Run", "Cost"),
             DOLLARS,
-            link="/d/turnspan-turns?var-run=${__series.name}&${__url_time_range}",
-            note="The ten costliest runs in Tempo, by run id. A bar opens that run's turns.",
+            link="/d/turnspan-turns?var-run=${__value.raw}&${__url_time_range}",
+            note="The ten costliest runs in Tempo. An id opens that run's turns.",
         ),
         breakdown(
             "Unpriced calls by model",

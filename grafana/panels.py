@@ -227,19 +227,22 @@ def _traceql(query: str) -> tempo.Dataquery:
     return tempo.Dataquery().datasource(TEMPO).ref_id("A").query_type("traceql").query(query)
 
 
-def ranking(title: str, query: str, unit: str, *, link: str, note: str) -> bargauge.Panel:
+def ranking(
+    title: str, query: str, columns: tuple[str, str], unit: str, *, link: str, note: str
+) -> table.Panel:
+    """A row for each series, largest first. `columns` are the titles of its name and its value."""
+    name, value = columns
+    to_rows = model.DataTransformerConfig(id_val="reduce", options={"reducers": ["max"]})
+    links = [{"title": "Show its turns", "url": link}]
     return (
-        bargauge.Panel()
+        table.Panel()
         .title(title)
         .description(note)
         .datasource(TEMPO)
         .with_target(_traceql(query).metrics_query_type(MetricsQueryType.INSTANT))
-        .data_links([_link("Show its turns").url(link)])
-        .reduce_options(_newest())
-        .orientation(common.VizOrientation.HORIZONTAL)
-        .color_scheme(_blue())
-        .unit(unit)
-        .min(0)
+        .transformations([to_rows, *_columns({"Field": name, "Max": value}, value, descending=True)])
+        .override_by_name(name, [model.DynamicConfigValue(id_val="links", value=links)])
+        .override_by_name(value, [model.DynamicConfigValue(id_val="unit", value=unit)])
         .span(12)
         .height(8)
     )

@@ -38,7 +38,12 @@ def percentile(
 def named_tag(query: str) -> str:
     """Rename the label of a query that is grouped by TAG to `tag`, which a table can name."""
     renamed = f'sum by (tag) (label_join({query}, "tag", "", "{TAG}"))'
-    return f'label_replace({renamed}, "tag", "(none)", "tag", "")'
+    return always_labelled(renamed, "tag")
+
+
+def always_labelled(query: str, label: str) -> str:
+    """Label the series that lacks `label` as (none). Unlabelled, a table can merge it into every row."""
+    return f'label_replace({query}, "{label}", "(none)", "{label}", "")'
 
 
 def or_zero(query: str) -> str:

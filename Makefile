@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 # The oldest versions that pyproject.toml allows.
 OLDEST := 'openai==1.109.*' 'opentelemetry-sdk==1.39.*' 'wrapt==1.17.*'
-SLOW_SUITES := --ignore tests/browser --ignore tests/deployment --ignore tests/frameworks --ignore tests/services
+SLOW_SUITES := --ignore tests/browser --ignore tests/dashboards --ignore tests/deployment --ignore tests/frameworks --ignore tests/services
 
-.PHONY: demo test lint test-oldest test-frameworks test-deployment test-browser test-services snapshots dashboards bench
+.PHONY: demo test lint test-oldest test-frameworks test-deployment test-browser test-dashboards test-services snapshots dashboards bench
 
 demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
@@ -33,6 +33,9 @@ test-deployment: .venv/group-deployment
 test-browser: .venv/group-browser
 	$(BIN)/pytest tests/browser
 
+test-dashboards: .venv/group-test tests/dashboards/node_modules
+	$(BIN)/pytest tests/dashboards
+
 test-services: .venv/group-test
 	bash tests/services/run
 
@@ -52,6 +55,10 @@ $(BIN)/uv:
 	@echo "Setting up .venv"
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+tests/dashboards/node_modules: tests/dashboards/package.json
+	@npm install --loglevel=error --no-audit --no-fund --no-package-lock --ignore-scripts --prefix $(@D)
+	@touch $@
 
 .venv/package: pyproject.toml | $(BIN)/uv
 	@$(INSTALL) --python .venv --editable .

@@ -14,7 +14,6 @@ from support.wire import call
 import turnspan
 from turnspan._cli import runs as runs_command
 from turnspan._model import names
-from turnspan._model.recorded import IMPORT_CUT_TEXTS, IMPORT_SOURCE
 from turnspan._model.scores import LateScore
 
 
@@ -170,8 +169,8 @@ def test_stats_count_runs(shop, command):
 
 def test_imported_paused_and_uncertain_runs_say_so(folder, command):
     story = Story()
-    story.common[IMPORT_SOURCE] = "trace.json"
-    story.turn(attributes={names.TURN_OUTCOME: "thought", names.UNCERTAIN: True, IMPORT_CUT_TEXTS: 2})
+    story.common[names.IMPORT_SOURCE] = "trace.json"
+    story.turn(attributes={names.TURN_OUTCOME: "thought", names.UNCERTAIN: True, names.IMPORT_CUT_TEXTS: 2})
     record(folder, story.turn(attributes={names.TURN_OUTCOME: "paused"}).end({names.RUN_OUTCOME: "paused"}))
     assert "paused, uncertain, imported, 2 texts cut" in command("runs").out
     shown = command("show").out

@@ -16,7 +16,7 @@ import turnspan
 from turnspan._checks import history
 from turnspan._checks.policy_file import read_policy
 from turnspan._journal.reader import Journal
-from turnspan._model.recorded import IMPORT_CUT_TEXTS
+from turnspan._model import names
 from turnspan._review.audit.policy import breaches_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "policy_rules.py"
@@ -229,7 +229,7 @@ def test_a_record_with_a_part_missing_is_no_pass():
     write_policy('rules = ["policy_rules:no_refund_over_500"]')
     with Journal([Path("journal")]) as journal:
         run, policy = journal.run("last"), read_policy("policy.toml")
-    run.span.attributes[IMPORT_CUT_TEXTS] = 1
+    run.span.attributes[names.IMPORT_CUT_TEXTS] = 1
     assert "cut or dropped" in breaches_of(run, policy).not_checked["no_refund_over_500"]
     run.whole = False
     assert "lost" in breaches_of(run, policy).not_checked["no_refund_over_500"]

@@ -18,14 +18,13 @@ from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
-from turnspan._model.recorded import IMPORT_SOURCE, Evaluation, Process, place_of_pending
+from turnspan._model.recorded import Evaluation, Process, place_of_pending
 from turnspan._model.scores import LateScore
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
 
 Send = Callable[[Sequence[ReadableSpan]], bool]  # True if the backend took them all
 
-_PENDING = "react.pending"  # on a tool span that is sent without its turn: where it belongs, in words
 _RECORDS_AT_ONCE = 128
 _BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice after a failure small
 
@@ -218,7 +217,7 @@ class JournalSender:
                 spans.append(self._verdict(item))
             elif isinstance(item, LateScore):
                 spans.append(late_score_span(item, find_origin(self._journal, item.run_id), origin.resource))
-            elif IMPORT_SOURCE in item.spans[0].attributes:
+            elif names.IMPORT_SOURCE in item.spans[0].attributes:
                 self._result.has_imported_runs = True
             elif item.kind != "action" or (segment, offset) in self._pending:
                 budget = self._budgets.setdefault(item.run_id, Budget(self._content_budget))
@@ -235,7 +234,7 @@ class JournalSender:
     def _pending_call(self, entry: Entry) -> SpanData:
         call, turn = entry.spans[0], entry.turn
         turn_ended = turn is not None and self._journal.find_turn(entry.run_id, turn) is not None
-        call.attributes[_PENDING] = place_of_pending(turn, turn_ended=turn_ended)
+        call.attributes[names.PENDING] = place_of_pending(turn, turn_ended=turn_ended)
         if not call.end:
             return _start_marker(call)
         self._ahead[_call_key(entry.run_id, call)] = call.end

@@ -10,7 +10,7 @@ from turnspan._journal.layout import Record
 from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.actions import action_names
-from turnspan._model.recorded import IMPORT_CUT_TEXTS, IMPORT_SOURCE, flags_of, scores_of
+from turnspan._model.recorded import flags_of, scores_of
 
 VERSION = layout.FORMAT * 1000 + 5  # a change to the tables or to what they hold adds one
 _TABLES = {
@@ -158,7 +158,7 @@ def _numbers(attributes: Record, *wanted: str) -> list[float | None]:
 def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
     """Fill in a run's row from any of its spans, so that a run whose start is gone can be found."""
     attributes = span["attributes"]
-    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH, names.USER_ID, IMPORT_SOURCE)
+    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH, names.USER_ID, names.IMPORT_SOURCE)
     db.execute(
         """UPDATE runs SET start = min(coalesce(start, ?1), ?1), trace_id = ?2, agent = coalesce(?3, agent),
         conversation = coalesce(?4, conversation), prompt = coalesce(?5, prompt), user = coalesce(?6, user),
@@ -170,7 +170,9 @@ def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
 
 def _add_doubts(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:
     """Note texts that an import found cut, and a turn whose reading nothing confirmed."""
-    cut = sum(count for span in spans if isinstance(count := span["attributes"].get(IMPORT_CUT_TEXTS), int))
+    cut = sum(
+        count for span in spans if isinstance(count := span["attributes"].get(names.IMPORT_CUT_TEXTS), int)
+    )
     uncertain = bool(spans[0]["attributes"].get(names.UNCERTAIN))
     if cut or uncertain:
         update = "UPDATE runs SET cut_texts = cut_texts + ?, uncertain = uncertain OR ? WHERE id = ?"

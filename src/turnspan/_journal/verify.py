@@ -15,7 +15,7 @@ from turnspan._journal.progress import Advance, TrackProgress, no_progress
 from turnspan._journal.scan import SegmentScan
 from turnspan._journal.signing import PublicKey
 from turnspan._journal.traces import SavedTraces
-from turnspan._model.recorded import IMPORT_SOURCE
+from turnspan._model import names
 from turnspan._text.terminal import counted
 
 
@@ -177,9 +177,9 @@ class _Verifier:
     def _visit(self, scan: SegmentScan, record: Record) -> None:
         kind = record["type"]
         self._unseen_heads.discard(record["hash"])
-        if kind in ENTRY_TYPES and IMPORT_SOURCE in (attributes := record["spans"][0]["attributes"]):
+        if kind in ENTRY_TYPES and names.IMPORT_SOURCE in (attributes := record["spans"][0]["attributes"]):
             # Its hashes show only that it is as it was imported, not that it is what the agent did.
-            self._imported.setdefault(record["run"], str(attributes[IMPORT_SOURCE]))
+            self._imported.setdefault(record["run"], str(attributes[names.IMPORT_SOURCE]))
             self._result.turns -= kind == "turn"
             return
         if self._unseen_heads and kind == "turn":

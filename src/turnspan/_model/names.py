@@ -117,6 +117,11 @@ NETWORK_PROTOCOL = "network.protocol.name"
 PEER_NAME = "service.peer.name"
 RPC_STATUS_CODE = "rpc.response.status_code"
 
+# On spans that are imported into a journal, or sent from one
+IMPORT_SOURCE = "react.import.source"  # on each record's first span: a file's name or a backend's address
+IMPORT_CUT_TEXTS = "react.import.cut_texts"  # on any span: how many of its own texts were cut or dropped
+PENDING = "react.pending"  # on a tool span that is sent without its turn: where it belongs, in words
+
 # Events, and their attributes
 FLAG_EVENT = "react.flag"
 FLAG_NAME = "react.flag_name"

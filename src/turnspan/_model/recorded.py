@@ -13,8 +13,6 @@ from turnspan._model.state_changes import Change, state_changes
 _REQUEST_PREFIX = "gen_ai.request."
 
 # Only `turnspan import` sets these two.
-IMPORT_SOURCE = "react.import.source"  # on each record's first span: a file's name or a backend's address
-IMPORT_CUT_TEXTS = "react.import.cut_texts"  # on any span: how many of its own texts were cut or dropped
 
 
 @dataclass(slots=True)
@@ -140,13 +138,13 @@ class RecordedRun:
     @property
     def imported_from(self) -> str | None:
         """The file or backend that the run was imported from. None if it was recorded here."""
-        source = self.span.attributes.get(IMPORT_SOURCE)
+        source = self.span.attributes.get(names.IMPORT_SOURCE)
         return None if source is None else str(source)
 
     @property
     def cut_texts(self) -> int:
         """How many of an imported run's texts are known to have been cut or dropped on the way."""
-        counts = (span.attributes.get(IMPORT_CUT_TEXTS) for span in self.spans())
+        counts = (span.attributes.get(names.IMPORT_CUT_TEXTS) for span in self.spans())
         return sum(count for count in counts if isinstance(count, int))
 
     @property
@@ -225,7 +223,7 @@ def assemble(entries: Iterable[Entry]) -> list[RecordedRun]:
 
 def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
     # The original may have been gathered into the journal after a copy was imported.
-    entries = [entry for entry in entries if IMPORT_SOURCE not in entry.spans[0].attributes] or entries
+    entries = [entry for entry in entries if names.IMPORT_SOURCE not in entry.spans[0].attributes] or entries
     turns = [RecordedTurn(entry.spans[0], entry.spans[1:]) for entry in entries if entry.kind == "turn"]
     turns.sort(key=lambda turn: turn.index)
     starts = [entry for entry in entries if entry.kind == "start"]
@@ -233,7 +231,7 @@ def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
     span = (ends or starts)[-1].spans[0] if ends or starts else _placeholder_run_span(entries)
     loose = [child for entry in ends for child in entry.spans[1:]]
     whole = bool(starts) and _has_every_link(run_id, span, turns)
-    if IMPORT_SOURCE in span.attributes:  # its chain links only the turns that were imported
+    if names.IMPORT_SOURCE in span.attributes:  # its chain links only the turns that were imported
         whole &= _has_every_index(span, turns)
     return RecordedRun(run_id, span, turns, loose, whole, _pending(entries, span, turns))
 
@@ -257,7 +255,7 @@ def _pending(entries: list[Entry], run: SpanData, turns: list[RecordedTurn]) -> 
 def _placeholder_run_span(entries: list[Entry]) -> SpanData:
     """Make a span for a run whose own records are gone, from what its first turn or call repeats."""
     turn = min((entry.spans[0] for entry in entries), key=lambda span: (span.role != "turn", span.start))
-    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, IMPORT_SOURCE)
+    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.IMPORT_SOURCE)
     attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData("run", name, turn.trace_id, turn.parent_id or 0, None, turn.start, attributes=attributes)

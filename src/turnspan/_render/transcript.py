@@ -10,7 +10,6 @@ from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import (
-    IMPORT_CUT_TEXTS,
     PendingCalls,
     RecordedRun,
     RecordedTurn,
@@ -181,7 +180,7 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
 
 
 def _cut_texts(span: SpanData) -> int:
-    count = span.attributes.get(IMPORT_CUT_TEXTS)
+    count = span.attributes.get(names.IMPORT_CUT_TEXTS)
     return count if isinstance(count, int) else 0
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from turnspan._journal.importing.runs import TracedRun
 from turnspan._model import chain, names
 from turnspan._model.entries import Attributes, Entry, SpanData
-from turnspan._model.recorded import IMPORT_CUT_TEXTS, IMPORT_SOURCE, Evaluation, RecordedRun, RecordedTurn
+from turnspan._model.recorded import Evaluation, RecordedRun, RecordedTurn
 from turnspan._model.scores import LateScore
 
 _FINEST_TIME = 1000  # nanoseconds: Jaeger keeps microseconds
@@ -53,7 +53,7 @@ def _entries(run: TracedRun, known: RecordedRun | None, source: str) -> list[Ent
     link = _last_link(run.id, list(turns.values()))
     for index in sorted(run.turns.keys() - turns.keys()):
         turn = turns[index] = run.turns[index]
-        turn.span.attributes |= {IMPORT_SOURCE: source, names.CHAIN_PREV: link}
+        turn.span.attributes |= {names.IMPORT_SOURCE: source, names.CHAIN_PREV: link}
         turn.span.attributes[names.CHAIN_HASH] = link = chain.link(turn.span)
         entries.append(Entry("turn", run.id, [turn.span, *turn.children]))
     held = _held(known)
@@ -63,10 +63,10 @@ def _entries(run: TracedRun, known: RecordedRun | None, source: str) -> list[Ent
             position = bisect_right(starts, call.start, key=lambda start: start[0])
             before = turns[starts[position - 1][1]] if position else None
             number = 1 if before is None else before.index + (call.parent_id != before.span.span_id)
-            call.attributes[IMPORT_SOURCE] = source
+            call.attributes[names.IMPORT_SOURCE] = source
             entries.append(Entry("action", run.id, [call], number))
     if run.span and not (known and known.finished):
-        run.span.attributes |= {IMPORT_SOURCE: source, names.CHAIN_HASH: link}
+        run.span.attributes |= {names.IMPORT_SOURCE: source, names.CHAIN_HASH: link}
         entries.append(Entry("end", run.id, [run.span, *run.loose]))
     return entries
 
@@ -75,13 +75,13 @@ def _opening_span(run: TracedRun, source: str) -> SpanData:
     """Make the run's span as it was at the start. If the trace lacks it, its turns say whose it was."""
     attributes: Attributes
     if run.span:
-        left_to_the_end = (names.CHAIN_HASH, IMPORT_CUT_TEXTS, names.SCORE_PREFIX, names.FLAG_PREFIX)
+        left_to_the_end = (names.CHAIN_HASH, names.IMPORT_CUT_TEXTS, names.SCORE_PREFIX, names.FLAG_PREFIX)
         attributes = {k: v for k, v in run.span.attributes.items() if not k.startswith(left_to_the_end)}
-        attributes[IMPORT_SOURCE] = source
+        attributes[names.IMPORT_SOURCE] = source
         return replace(run.span, end=0, error=None, attributes=attributes, content={}, events=[])
     first = min(run.spans(), key=lambda span: (span.role != "turn", span.start))
     attributes = {k: v for k, v in first.attributes.items() if k.startswith(_REPEATED_ON_TURNS)}
-    attributes |= {names.OPERATION: "invoke_agent", IMPORT_SOURCE: source}
+    attributes |= {names.OPERATION: "invoke_agent", names.IMPORT_SOURCE: source}
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData(
         "run", name, first.trace_id, first.parent_id or 0, None, first.start, attributes=attributes

@@ -9,7 +9,6 @@ import pydantic_core
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.hashing import sha256
-from turnspan._model.recorded import IMPORT_CUT_TEXTS
 from turnspan._model.records import text_message, text_part
 from turnspan._model.values import CUT_MARK
 from turnspan._text.fit import TEXT_BYTES, byte_length, to_json
@@ -61,14 +60,14 @@ def restore_observation(turn: SpanData, children: Iterable[SpanData]) -> None:
 
 
 def cut_count_of(span: SpanData) -> int:
-    count = span.attributes.get(IMPORT_CUT_TEXTS)
+    count = span.attributes.get(names.IMPORT_CUT_TEXTS)
     return count if isinstance(count, int) else 0
 
 
 def _set_cut_count(span: SpanData, count: int) -> None:
-    span.attributes.pop(IMPORT_CUT_TEXTS, None)
+    span.attributes.pop(names.IMPORT_CUT_TEXTS, None)
     if count > 0:
-        span.attributes[IMPORT_CUT_TEXTS] = count
+        span.attributes[names.IMPORT_CUT_TEXTS] = count
 
 
 def kinds_in(spans: list[SpanData]) -> frozenset[str]:

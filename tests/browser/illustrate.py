@@ -1,4 +1,4 @@
-"""Takes the screenshot and the figures of docs/share-a-report.md: `PYTHONPATH=tests python -m
+"""Takes the report's screenshot and figures for the docs: `PYTHONPATH=tests python -m
 browser.illustrate`.
 """
 

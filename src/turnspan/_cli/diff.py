@@ -62,6 +62,11 @@ def main(arguments: argparse.Namespace) -> int:
 def _compare(
     source: RunSource, first: RecordedRun, second: RecordedRun, ignoring: Ignoring
 ) -> dict[str, Any]:
+    """Return what `--json` prints.
+
+    `parting` and `first_other_action` are None or {"turn", "differences"}, where `turn` is None if the runs
+    differ only outside their turns. `not_compared` lists the kinds of content that either run left out.
+    """
     comparison = Comparison(first, second, ignoring)
     parting, setup = comparison.parting(), comparison.setup()
     ours, theirs = source.nested_in(first), source.nested_in(second)

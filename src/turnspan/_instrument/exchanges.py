@@ -1,7 +1,8 @@
 """Tracing a request that a transport has intercepted: finding its format, then beginning and ending its call.
 
 A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls
-`finish`, `finish_with_content` or `stream`.
+`finish`, `finish_with_content` or `stream`. In a replay it answers with `replayed_response` and sends
+nothing. If two transports see one request, the outer one traces it.
 """
 
 import dataclasses

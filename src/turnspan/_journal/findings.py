@@ -6,21 +6,28 @@ from typing import Literal
 from turnspan._journal import layout
 from turnspan._model.recorded import RecordedRun
 
-# docs/review-runs.md explains each.
+# The `kind` of each problem and note in `turnspan verify --json`.
 ProblemKind = Literal[
-    "edited",
+    "edited",  # this and the next three happened to the record at `file` and `line`
     "removed",
     "inserted",
     "reordered",
-    "content_changed",
-    "content_missing",
-    "unreadable",
-    "run_chain",
-    "signature",
-    "head",
-    "trace",
+    "content_changed",  # a stored text does not match its hash
+    "content_missing",  # a stored text is gone
+    "unreadable",  # not checked: the file cannot be opened, or is from a newer turnspan
+    "run_chain",  # a run's own chain does not match its turns
+    "signature",  # the check of --public-key failed
+    "head",  # the check of --head failed, or that of a checkpoint in the journal
+    "trace",  # the check of --trace failed
 ]
-NoteKind = Literal["open", "torn", "loss", "pruned", "untraced", "ignored"]
+NoteKind = Literal[
+    "open",  # a segment has no seal
+    "torn",  # its last line is unfinished, as after a crash
+    "loss",  # the writer had to drop records
+    "pruned",  # old segments were dropped
+    "untraced",  # a saved trace lacks turns that the journal has
+    "ignored",  # a .jsonl file is not named like a segment, or a run was imported
+]
 
 
 @dataclass(frozen=True, slots=True)

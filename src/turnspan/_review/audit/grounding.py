@@ -1,4 +1,8 @@
-"""`ungrounded`: an id, amount or quotation that nothing earlier in the run contains."""
+"""`ungrounded`: an id, amount or quotation that nothing earlier in the run contains.
+
+The sources are the prompt, the tool definitions, the user's messages and earlier results. Claims are sought
+in thoughts, actions, answers and the summaries that a loop sends in place of results, outside fenced code.
+"""
 
 import re
 from collections import deque

@@ -19,7 +19,7 @@ from turnspan._review.audit.priority import Siblings, lead_of, length_ranks
 from turnspan._review.audit.tries import Try, task_of, try_of
 
 WINDOW_MINUTES = 10
-_RUNS_THAT_SET_A_HABIT = 20
+_RUNS_THAT_SET_A_HABIT = 20  # a tool is new to an agent only after this many audited runs without it
 _NEW = ""  # the oddity of a tool that its agent had never called
 
 

@@ -86,6 +86,7 @@ class Judge:
         self.labels: Counter[str] = Counter()  # of the verdicts that this judge asked for
         self.cost = 0.0
         self.unpriced_calls = 0
+        # The reasoning may quote the run, so it is kept only if the content setting allows all that was read.
         self._sanitizer, self._prices, self._explains = sanitizer, prices, explains
         self._client = _connect()
         self.host = self._client.base_url.host

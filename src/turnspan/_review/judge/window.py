@@ -1,4 +1,7 @@
-"""What a judge is sent for each turn: the instructions, and a window on the run as JSON."""
+"""What a judge is sent for each turn: the instructions, and a window on the run as JSON.
+
+The run's text goes as JSON strings in the user message, apart from the instructions, so it is read as data.
+"""
 
 from collections import deque
 from collections.abc import Iterator

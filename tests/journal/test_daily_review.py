@@ -169,7 +169,7 @@ def test_stats_count_runs(shop, command):
 
 def test_imported_paused_and_uncertain_runs_say_so(folder, command):
     story = Story()
-    story.common[names.IMPORT_SOURCE] = "trace.json"
+    story.root.attributes[names.IMPORT_SOURCE] = story.common[names.IMPORT_SOURCE] = "trace.json"
     story.turn(attributes={names.TURN_OUTCOME: "thought", names.UNCERTAIN: True, names.IMPORT_CUT_TEXTS: 2})
     record(folder, story.turn(attributes={names.TURN_OUTCOME: "paused"}).end({names.RUN_OUTCOME: "paused"}))
     assert "paused, uncertain, imported, 2 texts cut" in command("runs").out

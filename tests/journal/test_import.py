@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -156,7 +157,9 @@ def test_a_run_recorded_here_is_not_doubled(export, save, command, folder, nativ
 
 
 def test_the_original_outranks_a_copy_that_came_first(export, save, command, folder, native):
-    command("import", save(export()))
+    saved = save(export())
+    time.sleep(1)  # the older segment is the original, and a segment's name gives its second
+    command("import", saved)
     for path in native.glob("*.jsonl"):
         shutil.copy(path, folder)
     assert last_run(folder).imported_from is None and len(last_run(folder).turns) == 3

@@ -11,7 +11,7 @@ from support.loops import opening, text_loop
 from support.model import Model
 
 import turnspan
-from turnspan._model import names, recorded
+from turnspan._model import names
 
 
 def user(text):
@@ -105,8 +105,8 @@ def test_a_pause_a_remark_and_a_guess_are_explained():
 
 def test_an_imported_run_is_never_shown_as_verified():
     story = Story()
-    story.root.attributes[recorded.IMPORT_SOURCE] = story.common[recorded.IMPORT_SOURCE] = "trace.json"
-    record(JOURNAL, story.turn(attributes={recorded.IMPORT_CUT_TEXTS: 2}).end())
+    story.root.attributes[names.IMPORT_SOURCE] = story.common[names.IMPORT_SOURCE] = "trace.json"
+    record(JOURNAL, story.turn(attributes={names.IMPORT_CUT_TEXTS: 2}).end())
     said = report()
     assert "Imported from trace.json . This is a copy of a trace, and not verified evidence." in said
     assert "The trace had 2 texts cut short or left out." in said

@@ -36,7 +36,7 @@ test-browser: .venv/group-browser
 test-dashboards: .venv/group-test tests/dashboards/node_modules
 	$(BIN)/pytest tests/dashboards
 
-test-services: .venv/group-test
+test-services: .venv/group-services
 	bash tests/services/run
 
 # Rewrites tests/loop/snapshots from what the code does now. Read the diff before you commit it.

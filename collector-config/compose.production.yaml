@@ -2,7 +2,7 @@
 #   docker compose -f compose.yaml -f compose.production.yaml up -d
 
 x-sampler: &sampler
-  image: otel/opentelemetry-collector-contrib:0.159.0
+  image: otel/opentelemetry-collector-contrib:0.165.0
   command: [--config=/etc/otelcol/collector.yaml]
   restart: unless-stopped
   mem_limit: 4g

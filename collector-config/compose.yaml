@@ -11,7 +11,7 @@ services:
       - collector-queue:/queues/collector
 
   collector:
-    image: otel/opentelemetry-collector-contrib:0.159.0
+    image: otel/opentelemetry-collector-contrib:0.165.0
     command: [--config=/etc/otelcol/collector.yaml]
     restart: unless-stopped
     mem_limit: 1g
@@ -36,7 +36,7 @@ services:
       - 127.0.0.1:3200:3200
 
   jaeger:
-    image: jaegertracing/jaeger:2.20.0
+    image: jaegertracing/jaeger:2.12.0
     command: [--config=/etc/jaeger.yaml]
     restart: unless-stopped
     volumes:
@@ -45,12 +45,14 @@ services:
       - 127.0.0.1:16686:16686
 
   prometheus:
-    image: prom/prometheus:v3.14.0
+    image: prom/prometheus:v3.16.0
     command:
       - --config.file=/etc/prometheus/prometheus.yaml
       - --storage.tsdb.path=/prometheus
       - --web.enable-otlp-receiver
       - --enable-feature=exemplar-storage
+      # Without it, a program that sends deltas loses every metric, and is not told.
+      - --enable-feature=otlp-deltatocumulative
     restart: unless-stopped
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yaml:ro

@@ -44,6 +44,7 @@ exporters:
         sending_queue:
           enabled: false
     timeout: 30s
+    # A retry repeats the whole request, so the samplers that took their share get it again.
     retry_on_failure:
       enabled: true
       initial_interval: 1s

@@ -6,9 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -19,7 +17,6 @@ ROOT = HERE.parents[1]
 CONFIG = ROOT / "collector-config"
 INSTALLED = ROOT / ".services"
 CONDA = INSTALLED / "conda/bin"
-DEBIAN = INSTALLED / "prometheus/usr/bin"
 
 
 def need_own_network():
@@ -28,20 +25,20 @@ def need_own_network():
         pytest.fail("Use `make test-services`, which gives the servers a network of their own.")
 
 
-def eventually(check, what, seconds=120):
+def eventually(check, what, seconds=120, pause=0.25):
     """The first true result of `check`."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(requests.ConnectionError):
             if result := check():
                 return result
-        time.sleep(0.25)
+        time.sleep(pause)
     pytest.fail(f"Waited {seconds} s for {what}.")
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def get(url, **parameters):
@@ -54,7 +51,7 @@ def get(url, **parameters):
 def server(command, folder, ready, **variables):
     need_own_network()
     log = folder / "server.log"
-    with log.open("w") as output:
+    with log.open("a") as output:
         process = subprocess.Popen(
             command,
             cwd=folder,
@@ -71,37 +68,11 @@ def server(command, folder, ready, **variables):
 
     try:
         eventually(started, f"{command[0]} to start; see {log}", seconds=300)
-        yield
+        yield process
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-@contextlib.contextmanager
-def web_server(answer):
-    """Serves `answer(path, body) -> (status, content type, body)` on loopback, and gives its address."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, kind, body = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, daemon=True).start()
-        try:
-            yield f"127.0.0.1:{httpd.server_port}"
-        finally:
-            httpd.shutdown()
 
 
 def python(*arguments, **variables):

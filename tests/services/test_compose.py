@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from services.servers import CONDA, CONFIG
+from services.servers import CONDA, CONFIG, HERE
+
+NOT_BUILT = {"queue-owner", "tempo", "grafana"}
 
 
 @pytest.fixture(params=[["compose.yaml"], ["compose.yaml", "compose.production.yaml"]], ids=" ".join)
@@ -29,6 +31,22 @@ def mounted(services):
 
 def test_images_are_pinned(services):
     assert all(re.search(r":v?\d+\.\d+\.\d+$", service["image"]) for service in services.values())
+
+
+def test_images_are_the_versions_that_are_built(services):
+    def built(name):
+        text = "".join(path.read_text() for path in (HERE / "builds").glob(f"{name}.*"))
+        [minor] = set(re.findall(r"\bv\d\.(\d+)\.0", text))
+        return int(minor)
+
+    # As Go modules, Jaeger 2.12 is v1.75 and Prometheus 3.16 is v0.316.
+    jaeger = built("jaeger") - 63
+    prometheus = built("prometheus") - 300
+    assert {service["image"] for name, service in services.items() if name not in NOT_BUILT} == {
+        f"otel/opentelemetry-collector-contrib:0.{built('collector')}.0",
+        f"jaegertracing/jaeger:2.{jaeger}.0",
+        f"prom/prometheus:v3.{prometheus}.0",
+    }
 
 
 def test_ports_are_on_loopback(services):

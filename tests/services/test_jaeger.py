@@ -1,15 +1,10 @@
-"""Every Jaeger recipe in the cookbook finds its spans."""
+"""Every Jaeger recipe in the cookbook finds its spans, which came through the Collector."""
 
-import json
 import shlex
 
 import pytest
-import requests
-from services import bridges
 from services.queries import recipes
-from services.servers import CONDA, eventually, get, listening, server
 
-API = "http://127.0.0.1:16686/api"
 RECIPES = recipes("jaeger")
 FINDS = {
     "One conversation's turns in order": ["follow-up/1", "follow-up/2", "status/1", "status/2"],
@@ -26,18 +21,14 @@ FINDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def search(recording, tmp_path_factory):
-    def search(**tags):
-        traces = get(f"{API}/traces", service=recording.service, tags=json.dumps(tags), limit=100)["data"]
-        return [trace["spans"] for trace in traces]
+@pytest.fixture
+def recording(delivered):
+    return delivered.recording
 
-    command = [CONDA / "jaeger-all-in-one", "--collector.zipkin.host-port=127.0.0.1:9411"]
-    with server(command, tmp_path_factory.mktemp("jaeger"), lambda: listening(9411) and listening(16686)):
-        sent = requests.post("http://127.0.0.1:9411/api/v2/spans", json=bridges.zipkin(recording), timeout=60)
-        assert sent.ok, sent.text
-        eventually(lambda: sum(map(len, search())) == len(recording.spans), "Jaeger to store every span")
-        yield search
+
+@pytest.fixture
+def search(delivered, recording):
+    return lambda **tags: delivered.stack.traces(recording.service, **tags)
 
 
 def test_every_recipe_has_expected_spans():

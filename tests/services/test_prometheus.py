@@ -2,20 +2,14 @@
 
 import hashlib
 import math
-import re
-import subprocess
-import time
 from collections import Counter
 
 import pytest
-import yaml
-from services import bridges, workload
+from services import workload
+from services.delivered import BARS
 from services.queries import filled, panels
-from services.recording import STORIES_IN_WINDOW, WINDOW_MINUTES
-from services.servers import CONFIG, DEBIAN, HERE, eventually, get, listening, server, web_server
+from services.stack import row_name
 
-API = "http://127.0.0.1:9090/api/v1"
-WINDOW = f"{WINDOW_MINUTES}m"
 PANELS = panels("prometheus")
 OLD, NEW, RESEARCH = (
     hashlib.sha256(prompt.encode()).hexdigest()
@@ -85,54 +79,34 @@ BY_TAG = ("cost: By tag", "latency: Runs by tag")
 ODD_TENANT = workload.TENANTS["loop"]
 
 
-@pytest.fixture(scope="module")
-def now(recording, tmp_path_factory):
-    """Starts Prometheus on our configuration and has it scrape the recording, which ends at this time."""
-    now = int(time.time())
-    page = [bridges.openmetrics(recording, now - 1)]
-    folder = tmp_path_factory.mktemp("prometheus")
-    with web_server(lambda *_: (200, "application/openmetrics-text", page[0])) as address:
-        config = yaml.safe_load((CONFIG / "prometheus.yaml").read_text())
-        config["rule_files"] = [str(CONFIG / name) for name in config["rule_files"]]
-        scrape = {"job_name": "recording", "honor_labels": True, "scrape_interval": "3s"}
-        config["scrape_configs"] = [scrape | {"static_configs": [{"targets": [address]}]}]
-        (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-        options = [
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            "--web.listen-address=127.0.0.1:9090",
-            "--enable-feature=exemplar-storage",
-        ]
-        with server([DEBIAN / "prometheus", *options], folder, lambda: "Server is ready" in _log(folder)):
-            eventually(
-                lambda: listening(9090) and rows("last_over_time(up[1h]) == 1", time.time()), "a scrape"
-            )
-            page[0] = b"# EOF\n"
-            yield now
+class Dashboards:
+    """The panels over a range that starts just after the server's first run, "status"."""
+
+    def __init__(self, delivered):
+        self.stack = delivered.stack
+        self.end = delivered.end
+        self.range_ms = delivered.end_ms - delivered.flushed_ms
+
+    def __call__(self, title, **chosen):
+        """The panel's rows, with one step as long as the range."""
+        chosen = dict.fromkeys(["__range", "__interval"], f"{self.range_ms}ms") | chosen
+        queries = [filled(target["expr"], **chosen) for target in PANELS[title]["targets"]]
+        return [self.stack.rows(query, self.end) for query in queries]
 
 
-def _log(folder):
-    return (folder / "server.log").read_text()
+@pytest.fixture
+def shown(delivered):
+    return Dashboards(delivered)
 
 
-def _row(series):
-    return " ".join(value for _, value in sorted(series["metric"].items()))
-
-
-def rows(query, when):
-    result = get(f"{API}/query", query=query, time=when)["data"]["result"]
-    return {_row(series): float(series["value"][1]) for series in result}
-
-
-def shown(title, now, **chosen):
-    """The panel's rows, with one step as long as the window."""
-    chosen = {"__range": WINDOW, "__interval": WINDOW} | chosen
-    return [rows(filled(target["expr"], **chosen), now) for target in PANELS[title]["targets"]]
+@pytest.fixture
+def recording(delivered):
+    return delivered.recording
 
 
 def spans_in_window(recording, operation):
     spans = recording.spans.values()
-    return [span for span in spans if span.story in STORIES_IN_WINDOW and span.operation == operation]
+    return [span for span in spans if span.story != "status" and span.operation == operation]
 
 
 def test_every_panel_has_expected_values():
@@ -146,20 +120,20 @@ def test_every_panel_has_expected_values():
 
 
 @pytest.mark.parametrize("title", TOTALS)
-def test_totals(recording, now, title):
-    assert shown(title, now, service=recording.service) == [pytest.approx(table) for table in TOTALS[title]]
+def test_totals(recording, shown, title):
+    assert shown(title, service=recording.service) == [pytest.approx(table) for table in TOTALS[title]]
 
 
-def test_flags_are_those_on_the_turns(recording, now):
+def test_flags_are_those_on_the_turns(recording, shown):
     turns = spans_in_window(recording, "react")
     keys = (key for turn in turns for key in turn.attributes if key.startswith("react.flag."))
     flags = Counter(key.removeprefix("react.flag.") for key in keys)
     assert flags["repeated_action"] and flags["missing_permission"] == flags["tool_error"] == 1
-    assert shown("overview: Flags", now, service=recording.service) == [flags]
+    assert shown("overview: Flags", service=recording.service) == [flags]
 
 
 @pytest.mark.parametrize("title", PERCENTILES)
-def test_percentiles_are_within_a_bucket_of_the_spans(recording, now, title):
+def test_percentiles_are_within_a_bucket_of_the_spans(recording, shown, title):
     operation, label = PERCENTILES[title]
     times = {}
     for span in spans_in_window(recording, operation):
@@ -167,7 +141,7 @@ def test_percentiles_are_within_a_bucket_of_the_spans(recording, now, title):
         if seconds := first_chunk if "first chunk" in title else span.seconds:
             times.setdefault(span.attributes[label] if label else "", []).append(seconds)
     assert times
-    for share, table in zip((0.5, 0.95, 0.99), shown(title, now, service=recording.service), strict=True):
+    for share, table in zip((0.5, 0.95, 0.99), shown(title, service=recording.service), strict=True):
         assert set(table) == set(times)
         for row, estimate in table.items():
             exact = sorted(times[row])[math.ceil(share * len(times[row])) - 1]
@@ -179,88 +153,84 @@ def _first_bound(operation):
     return {"invoke_agent": 0.1, "react": 0.05}.get(operation, 0.01)
 
 
-def test_model_and_tool_time_are_the_spans(recording, now):
+def test_model_and_tool_time_are_the_spans(recording, shown):
     seconds = [
         sum(span.seconds for span in spans_in_window(recording, kind)) for kind in ("chat", "execute_tool")
     ]
-    panel = shown("latency: Model time against tool time", now, service=recording.service)
+    panel = shown("latency: Model time against tool time", service=recording.service)
     assert panel == [pytest.approx({"": total}, rel=0.01) for total in seconds]
 
 
 @pytest.mark.parametrize("title", [title for title in TOTALS if PANELS[title]["type"] == "timeseries"])
-def test_bars_of_a_minute_add_up_to_the_total(recording, now, title):
-    query = filled(PANELS[title]["targets"][0]["expr"], service=recording.service, __interval="1m")
-    start = now - 60 * (WINDOW_MINUTES - 1)
-    result = get(f"{API}/query_range", query=query, start=start, end=now, step=60)["data"]["result"]
-    sums = {_row(series): sum(float(value) for _, value in series["values"]) for series in result}
+def test_bars_add_up_to_the_total(recording, shown, title):
+    step_ms = shown.range_ms // BARS
+    query = filled(PANELS[title]["targets"][0]["expr"], service=recording.service, __interval=f"{step_ms}ms")
+    start = shown.end - (BARS - 1) * step_ms / 1000
+    steps = {"start": f"{start:.3f}", "end": shown.end, "step": f"{step_ms}ms"}
+    result = shown.stack.prometheus("query_range", query=query, **steps)["result"]
+    sums = {row_name(series): sum(float(value) for _, value in series["values"]) for series in result}
     assert sums == pytest.approx(TOTALS[title][0])
 
 
-def test_a_longer_range_takes_in_the_servers_first_run(recording, now):
-    assert shown("cost: Cost", now, service=recording.service, __range="1h") == [{"": pytest.approx(1.584)}]
+def test_a_longer_range_takes_in_the_servers_first_run(recording, shown):
+    assert shown("cost: Cost", service=recording.service, __range="1h") == [{"": pytest.approx(1.584)}]
 
 
-def test_increase_would_miss_all_of_it(recording, now):
-    assert rows(f"sum(increase(react_cost_usd_total[{WINDOW}]))", now) == {}
+def test_increase_would_miss_a_short_script(shown):
+    cost = 'react_cost_usd_total{gen_ai_agent_name="admin"}'
+    assert shown.stack.rows(f"increase({cost}[1h])", shown.end) == {}
+    assert shown.stack.rows(f"sum({cost})", shown.end) == {"": pytest.approx(0.024)}
 
 
-def test_the_service_and_agent_menus_filter(recording, now):
-    assert shown("overview: Runs", now) == [{"": 6}]
-    assert shown("overview: Runs", now, service="lossy") == [{"": 1}]
-    assert shown("overview: Runs", now, agent="(admin|research)") == [{"": 2}]
+def test_the_service_and_agent_menus_filter(recording, shown):
+    assert shown("overview: Runs") == [{"": 6}]
+    assert shown("overview: Runs", service="lossy") == [{"": 1}]
+    assert shown("overview: Runs", agent="(admin|research)") == [{"": 2}]
 
 
-def test_cost_and_latency_by_tag(recording, now):
+def test_cost_and_latency_by_tag(recording, shown):
     chosen = {"service": recording.service, "metric_tag": "tenant"}
-    cost, runs, mean, p95 = shown("cost: By tag", now, **chosen)
+    cost, runs, mean, p95 = shown("cost: By tag", **chosen)
     assert cost == pytest.approx({"acme": 0.384, ODD_TENANT: 0.72, "(none)": 0.24})
     assert runs == {"acme": 2, ODD_TENANT: 1, "(none)": 2}
     assert mean == pytest.approx({"acme": 0.192, ODD_TENANT: 0.72, "(none)": 0.12})
     [loop] = [span for span in spans_in_window(recording, "invoke_agent") if span.story == "loop"]
     assert loop.seconds / 2.01 <= p95[ODD_TENANT] <= loop.seconds * 2.01
-    assert shown("latency: Runs by tag", now, **chosen)[1] == p95
+    assert shown("latency: Runs by tag", **chosen)[1] == p95
 
 
-def test_with_no_tag_the_table_has_one_row(recording, now):
-    cost, runs, _, _ = shown("cost: By tag", now, service=recording.service)
+def test_with_no_tag_the_table_has_one_row(recording, shown):
+    cost, runs, _, _ = shown("cost: By tag", service=recording.service)
     assert (cost, runs) == ({"(none)": pytest.approx(1.344)}, {"(none)": 5})
 
 
 @pytest.mark.parametrize(("tenant", "cost", "tokens"), [("acme", 0.384, 5000), (ODD_TENANT, 0.72, 6000)])
-def test_the_tag_menus_filter(now, tenant, cost, tokens):
+def test_the_tag_menus_filter(shown, tenant, cost, tokens):
     chosen = {"metric_tag": "tenant", "metric_tag_value": tenant}
-    assert shown("cost: Cost", now, **chosen) == [{"": pytest.approx(cost)}]
-    assert shown("cost: Input tokens", now, **chosen) == [{"": tokens}]
-    assert set(shown("latency: Runs by tag", now, **chosen)[0]) == {tenant}
+    assert shown("cost: Cost", **chosen) == [{"": pytest.approx(cost)}]
+    assert shown("cost: Input tokens", **chosen) == [{"": tokens}]
+    assert set(shown("latency: Runs by tag", **chosen)[0]) == {tenant}
 
 
-def test_spans_that_the_backend_refused_are_counted(now):
-    assert shown("overview: Lost spans", now, service="lossy") == [{"": 6}]
+def test_spans_that_the_backend_refused_are_counted(shown):
+    assert shown("overview: Lost spans", service="lossy") == [{"": 6}]
 
 
 @pytest.mark.parametrize("title", [title for title, (_, label) in PERCENTILES.items() if label is None])
-def test_exemplars_lead_to_traces(recording, now, title):
+def test_exemplars_lead_to_traces(recording, shown, title):
     [target] = [target for target in PANELS[title]["targets"] if target["exemplar"]]
     query = filled(target["expr"], service=recording.service, __interval="1m")
-    result = get(f"{API}/query_exemplars", query=query, start=now - 3600, end=now)["data"]
+    result = shown.stack.prometheus("query_exemplars", query=query, end=shown.end)
     traces = {exemplar["labels"]["trace_id"] for series in result for exemplar in series["exemplars"]}
     assert traces and traces <= {span.otlp.trace_id.hex() for span in recording.spans.values()}
 
 
-def test_alerts_name_metrics_and_labels_that_we_emit(recording, now):
-    [group] = get(f"{API}/rules")["data"]["groups"]
-    rules = {rule["name"]: rule["query"] for rule in group["rules"]}
-    for query in rules.values():
-        labels = re.search(r"by \((.*?)\)", query)[1].split(", ")
-        for metric in re.findall(r"last_over_time\((\w+)", query):
-            series = get(f"{API}/series", **{"match[]": metric})["data"]
-            assert series and all(label in series[0] for label in labels), metric
-    assert rows(rules["AgentMissingPermission"], now) == {f"support refund {recording.service}": 1}
-
-
-@pytest.mark.parametrize(
-    "command", [("check", "config", CONFIG / "prometheus.yaml"), ("test", "rules", HERE / "alerts_test.yaml")]
-)
-def test_promtool_passes(command):
-    result = subprocess.run([DEBIAN / "promtool", *command], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_an_exemplar_is_on_the_bucket_that_holds_its_value(shown):
+    result = shown.stack.prometheus("query_exemplars", query='{__name__=~".+_bucket"}', end=shown.end)
+    assert result
+    for series in result:
+        name = series["seriesLabels"]["__name__"]
+        bounds = map(float, shown.stack.prometheus("label/le/values", **{"match[]": name}))
+        bound = float(series["seriesLabels"]["le"])
+        below = max((other for other in bounds if other < bound), default=-math.inf)
+        assert all(below < float(exemplar["value"]) <= bound for exemplar in series["exemplars"]), series

@@ -1,5 +1,7 @@
 """The errors that turnspan raises on purpose."""
 
+from collections.abc import Iterable
+
 
 class UsageError(ValueError):
     """A bad setting, argument or input file. The message names the cause."""
@@ -21,3 +23,11 @@ class Blocked(Exception):
 
 class ProgramError(BaseException):
     """Carries a traced program's own exception past the command's handlers, which are for ours."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest names, or nothing."""
+    import difflib
+
+    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(close)}?" if close else ""

@@ -1,6 +1,5 @@
 """Each setting is a keyword of `instrument` and a `TURNSPAN_*` variable; the keyword wins."""
 
-import difflib
 import json
 import math
 import os
@@ -14,7 +13,7 @@ from typing import Any
 from turnspan._checks import flags as flag_rules
 from turnspan._checks.guard import Guard
 from turnspan._checks.policy import Policy
-from turnspan._errors import UsageError
+from turnspan._errors import UsageError, nearest
 from turnspan._faults import warn_once
 from turnspan._formats.cost import PRICE_KEYS, Rates
 from turnspan._model import tags
@@ -280,12 +279,6 @@ _FIELDS = {setting.name: setting.metadata for setting in fields(Settings)}
 
 def variable(name: str) -> str:
     return PREFIX + name.upper()
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest names, or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
-    return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
 def read(name: str, value: Any, label: str) -> Any:

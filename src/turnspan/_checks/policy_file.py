@@ -1,7 +1,6 @@
 """Reading a policy file. Anything amiss in it is an error that names the place."""
 
 import dataclasses
-import difflib
 import os
 import pkgutil
 import re
@@ -13,7 +12,7 @@ from typing import Any
 
 from turnspan._checks.guard import Guard, PolicyGuard
 from turnspan._checks.policy import Policy, ToolPolicy
-from turnspan._errors import UsageError
+from turnspan._errors import UsageError, nearest
 
 MOST_BYTES = 2**20
 _GUARD_KEYS = [each.name for each in dataclasses.fields(Guard) if each.init]
@@ -111,7 +110,7 @@ class _Reader:
             function = pkgutil.resolve_name(target)
         except Exception as error:
             module, _, name = target.partition(":")
-            hint = _nearest(name, dir(sys.modules[module])) if module in sys.modules else ""
+            hint = nearest(name, dir(sys.modules[module])) if module in sys.modules else ""
             raise self._error(
                 place, f"names {target!r}, which cannot be imported ({error!r})", hint
             ) from None
@@ -126,7 +125,7 @@ class _Reader:
             raise self._wrong(place, f"a table, as [{_written(place)}] begins one", given)
         for key in given if keys is not None else ():
             if keys is not None and key not in keys:
-                hint = _nearest(key, keys) or f" The keys here are {', '.join(keys)}."
+                hint = nearest(key, keys) or f" The keys here are {', '.join(keys)}."
                 if type(given[key]) is dict and len(place) == 2:
                     hint = f' A name with a dot needs quotes: [{place[0]}."{place[1]}.{key}"].'
                 raise self._error((*place, key), "is no key of a policy", hint)
@@ -158,8 +157,3 @@ class _Reader:
 
 def _written(place: _Place) -> str:
     return ".".join(key if re.fullmatch(r"[\w-]+", key) else f'"{key!r}"'.replace("'", "") for key in place)
-
-
-def _nearest(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {close[0]}?" if close else ""

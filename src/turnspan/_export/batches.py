@@ -21,13 +21,18 @@ def span_bytes(span: ReadableSpan) -> int:
 
 def _attribute_bytes(attributes: Mapping[str, Any] | None) -> int:
     size = 0
-    for value in (attributes or {}).values():
+    for value in _plain(attributes).values():
         size += 64
         if type(value) is str:
             size += len(value) if value.isascii() else len(value.encode(errors="replace"))
         elif type(value) not in (int, float, bool):
             size += len(str(value).encode(errors="replace"))
     return size
+
+
+def _plain(attributes: Any) -> Mapping[str, Any]:
+    """The SDK's own mapping is slow to walk, and its copy is a dict."""
+    return attributes.copy() if attributes else {}
 
 
 def split(
@@ -56,13 +61,21 @@ def encode(batch: Sequence[ReadableSpan]) -> Any:
 
 
 def _is_encodable(span: ReadableSpan) -> bool:
-    parts: list[Any] = [span.name, span.status.description, span.attributes]
+    attributes = _plain(span.attributes)
+    # Nearly all are ASCII or small, and are passed without a call.
+    parts: list[Any] = [
+        value
+        for value in (span.name, span.status.description, *attributes, *attributes.values())
+        if not (value.isascii() if type(value) is str else type(value) is int and 0 <= value < 2**62)
+    ]
     parts += [(event.name, event.attributes) for event in span.events]
     parts += [link.attributes for link in span.links]
     return _is_sound(parts)
 
 
 def _is_sound(value: Any) -> bool:
+    if value is None or type(value) in (float, bool):
+        return True
     if isinstance(value, str):
         return value.isascii() or fix_surrogates(value) is value
     if isinstance(value, int):

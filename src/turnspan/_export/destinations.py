@@ -46,6 +46,7 @@ class Route(NamedTuple):
     has_journal: bool
     ceiling: int  # the longest value that the provider keeps whole
     is_applications: bool = False  # the provider is, so it may be read or shut down at any time
+    is_ours: bool = False  # every span and metric goes to a queue of ours, and nowhere else
 
 
 NOWHERE = Route(trace.NoOpTracer(), (), metrics=None, has_journal=False, ceiling=CONTENT_BYTES)
@@ -152,7 +153,8 @@ class Destinations:
         tracer = (tracer_provider or trace.NoOpTracerProvider()).get_tracer(names.SCOPE, VERSION)
         limit = sdk_compat.attribute_length_limit(tracer_provider)
         ceiling = CONTENT_BYTES if limit is None else min(CONTENT_BYTES, limit)
-        return Route(tracer, sinks, metrics, has_journal, ceiling, is_applications)
+        is_ours = not (is_applications or sinks) and meter_provider is None
+        return Route(tracer, sinks, metrics, has_journal, ceiling, is_applications, is_ours)
 
     def _resource(self) -> Attributes:
         """The resource that this process's spans carry, or would if they were exported."""

@@ -28,9 +28,12 @@ def new_id(bits: int) -> int:
 class OpenSpan:
     """A span that has started: the provider's `span`, its `ids`, and the `data` that the sinks will get."""
 
-    __slots__ = ("_context", "_outer", "data", "ids", "span")
+    __slots__ = ("_context", "_outer", "data", "ids", "span", "started_with")
 
-    def __init__(self, span: Span, ids: SpanContext, outer: Context, data: SpanData) -> None:
+    def __init__(
+        self, span: Span, ids: SpanContext, outer: Context, data: SpanData, started_with: Attributes
+    ) -> None:
+        self.started_with = started_with
         self.span = span
         self.ids = ids
         self.data = data
@@ -81,8 +84,9 @@ class Recorder:
         else:
             outer = trace.get_current_span(parent).get_span_context()
             context, trace_id, parent_id = parent, outer.trace_id, outer.span_id
+        given = dict(attributes)
         try:
-            span = self._tracer.start_span(name, context, kind, dict(attributes), start_time=start)
+            span = self._tracer.start_span(name, context, kind, given, start_time=start)
             ids = span.get_span_context()
         except Exception as error:
             report("span processor", error)
@@ -93,7 +97,7 @@ class Recorder:
             span = NonRecordingSpan(outer)
             ids = SpanContext(trace_id or new_id(128), new_id(64), is_remote=False)
         data = SpanData(role, name, ids.trace_id, ids.span_id, parent_id or None, start, 0, None, attributes)
-        return OpenSpan(span, ids, context, data)
+        return OpenSpan(span, ids, context, data, given)
 
     def end(self, opened: OpenSpan, end: int, *, chained: bool = False) -> SpanData:
         """Write the span's data to it and end it. `chained` links it into the run's chain of hashes."""
@@ -107,7 +111,9 @@ class Recorder:
                 attributes[names.CHAIN_HASH] = self.chain_head = chain.link(data)
             if span.is_recording():
                 # Content last: if the provider has a low limit on attributes, the numbers stay.
-                exported = attributes | self.budget.spend(data.content, exempt=data.role == "run")
+                given = opened.started_with
+                exported = {key: value for key, value in attributes.items() if given.get(key) is not value}
+                exported |= self.budget.spend(data.content, exempt=data.role == "run")
                 span.set_attributes(exported)
                 if data.role != "run":
                     span.update_name(data.name)

@@ -1,29 +1,31 @@
 """`turn`, `current_turn` and `score`: saying by hand what cannot be inferred."""
 
+from __future__ import annotations
+
 import functools
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from opentelemetry import trace
 
 from turnspan import _active
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report, warn_once
-from turnspan._instrument import late_scores, silence
-from turnspan._loop import dispatch, scope
+from turnspan._instrument import silence
+from turnspan._loop import scope
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.states import RunKind
-from turnspan._loop.machine.turn import Turn
-from turnspan._loop.model_call import add_unseen_call
-from turnspan._loop.run import Run
 from turnspan._loop.scope import Activation, Scope
-from turnspan._loop.spans.status import write_approval
-from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import Usage
 from turnspan._model.scores import checked_score, full_run_id
 from turnspan._model.values import Snapshot, printed, result_snapshot
+
+if TYPE_CHECKING:  # a program that never calls `instrument` need not load the loop's machinery
+    from turnspan._loop.machine.turn import Turn
+    from turnspan._loop.run import Run
+    from turnspan._loop.tracker import RunTracker
 
 Arguments = ParamSpec("Arguments")
 _UNSET: Any = object()
@@ -31,12 +33,12 @@ _APPROVALS = (True, "approved")
 
 
 def _recording(
-    method: Callable[Concatenate["TurnHandle", Arguments], None],
-) -> Callable[Concatenate["TurnHandle", Arguments], None]:
+    method: Callable[Concatenate[TurnHandle, Arguments], None],
+) -> Callable[Concatenate[TurnHandle, Arguments], None]:
     """Make a method do nothing where nothing is traced, and never raise into the program."""
 
     @functools.wraps(method)
-    def record(self: "TurnHandle", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def record(self: TurnHandle, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         if self._known_run is not None:
             with contained(f"recording a turn's {method.__name__}"):
                 if self._turn is None:
@@ -79,6 +81,8 @@ class TurnHandle:
         ):
             return None
         writer = self._run.writer
+        from turnspan._instrument import late_scores
+
         late_scores.remember_run(writer.run_id, writer.span.data)
         return writer.run_id
 
@@ -113,6 +117,8 @@ class TurnHandle:
     @_recording
     def approval(self, approved: bool, by: str | None = None) -> None:
         """Record whether a person approved the turn's action, and who did."""
+        from turnspan._loop.spans.status import write_approval
+
         # Not its truth: a reply such as "no" is truthy.
         approval = notes.Approval(approved in _APPROVALS, None if by is None else _text(by))
         self._note(approval)
@@ -141,12 +147,18 @@ class TurnHandle:
 
     @_recording
     def _add_usage(self, usage: Usage, model: str | None) -> None:
+        from turnspan._loop.model_call import add_unseen_call
+
         self._turn = add_unseen_call(self._run, self._turn, usage, model) or self._turn
 
 
 def _current_run() -> Run | None:
+    if _active.runtime is None:
+        return None
+    from turnspan._loop import dispatch
+
     here = scope.live()
-    return None if _active.runtime is None else here.run or dispatch.hinted_run(here)
+    return here.run or dispatch.hinted_run(here)
 
 
 def current_turn() -> TurnHandle:
@@ -193,6 +205,8 @@ class _Block:
     """One entry into a `turn()` block."""
 
     def __init__(self, tracker: RunTracker) -> None:
+        from turnspan._loop import dispatch
+
         silence.explain()  # the program says by itself what its model does
         here = scope.live()
         self.reaper = tracker.reaper
@@ -233,6 +247,8 @@ def score(name: str, value: float, *, run: str | None = None) -> None:
         if current is not None and (run is None or run_id == current.writer.run_id):
             current.writer.add_score(name, checked)
         elif run_id is not None:
+            from turnspan._instrument import late_scores
+
             late_scores.give_score(run_id, name, checked)
         elif run is not None:
             warn_once(

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from turnspan import _settings
-from turnspan._errors import UsageError
+from turnspan._errors import UsageError, nearest
 from turnspan._faults import warn_once
 from turnspan._instrument import decorators
 from turnspan._instrument.registry import wrap_registry, write_entry
@@ -57,7 +56,7 @@ class Target:
 
     def missing(self, name: str, known: Iterable[str]) -> UsageError:
         public = [candidate for candidate in known if not candidate.startswith("__")]
-        hint = _settings.nearest(name, public)
+        hint = nearest(name, public)
         return UsageError(f"The {self.role} target {self.text} does not exist: there is no {name!r}.{hint}")
 
     def apply(self, module: ModuleType) -> None:
@@ -145,6 +144,8 @@ def patch(*, agent: Targets = None, tool: Targets = None, tools: Targets = None,
 
     A bare name is one in the main script. A target that does not exist raises `ValueError`.
     """
+    from turnspan import _settings
+
     for role, given in zip(ROLES, (agent, tool, tools, llm), strict=True):
         for text in () if given is None else _settings.read(role, given, f"patch's {role}"):
             target = _targets.get((role, text)) or Target(role, text)

@@ -6,14 +6,16 @@ of an `@llm` function counts as a turn only when it returns.
 
 import time
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnspan._checks.guard import RULES_FOR_ANY_TOOL, Guard
 from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._locks import Lock
-from turnspan._loop.machine.actions import Action
 from turnspan._model.records import Usage
+
+if TYPE_CHECKING:  # decorators import this module, and must not load the rest
+    from turnspan._loop.machine.actions import Action
 
 _adding = Lock()
 
@@ -96,7 +98,7 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, kno
                 warn_once(rule, f"the Guard's {rule} cannot count {missed}.")
 
 
-def note_unwrapped_action(guards: Sequence[GuardInForce], action: Action) -> None:
+def note_unwrapped_action(guards: Sequence[GuardInForce], action: "Action") -> None:
     """Say which rules could not stand before an action that the loop ran without a wrapper."""
     if action.error == Blocked.__name__ and not action.is_inferred:
         return  # a policy stopped it

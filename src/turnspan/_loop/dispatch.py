@@ -67,7 +67,9 @@ def begin_call(
     The call releases `claim` when it ends.
     """
     try:
-        request.path = call_path()
+        # A wrapper has told whose call this is, and only a new prompt raises the question of its site.
+        if scope.run is None or scope.tool is not None or scope.run.nested.still_open() or not request.tools:
+            request.path = call_path()
         call = _RequestDispatch(tracker, request, start).begin(scope)
     except BaseException:
         if claim is not None:
@@ -263,7 +265,10 @@ class _RequestDispatch:
                 nested.end("returned")  # its caller has the answer
         call = begin_loop_call(self._tracker, run, self._request, None, self._start)
         if call is not None and call.turn is not None:
-            run.writer.spans_of(call.turn).grants = scope.principal.with_grant(run.policy_grant).grants
+            grants = scope.principal.with_grant(run.policy_grant).grants
+            run.writer.spans_of(call.turn).grants = grants
+            if any(map(callable, grants)):
+                run.write_promptly()
         return call
 
 

@@ -175,6 +175,8 @@ class ModelCall:
                 end.side_reply = text_of(good_reply.message)
         if self.claim is not None:
             self.claim.release()
+        if error is not None:
+            run.write_promptly()
         afterwards = None
         with run.changing() as state:
             with contained("reading a reply"):

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import RunKind, RunPhase
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.opening_calls import OpeningCall
-from turnspan._loop.outbox import Outbox
+from turnspan._loop.outbox import Backlog, Outbox
 from turnspan._loop.principal import Principal
 from turnspan._loop.spans.run import write_run
 from turnspan._loop.spans.turn import write_turn
@@ -100,6 +100,7 @@ class Run:
         state: RunState,
         writer: RunWriter,
         listener: RunListener,
+        backlog: Backlog | None = None,
     ) -> None:
         self.spec, self.principal, self.spending = spec, principal, spending
         self.parent = parent
@@ -117,7 +118,7 @@ class Run:
         self._listener = listener
         # Reentrant, since a signal handler or a finalizer may interrupt the thread that holds it.
         self._lock = RLock()
-        self._outbox = Outbox()
+        self._outbox = Outbox(backlog)
         self._answer_is_in_stream = False
         self._checked_turn: Turn | None = None
 
@@ -131,18 +132,25 @@ class Run:
         """Whether the run is over."""
         return self.state.phase is RunPhase.ENDED
 
-    @contextmanager
-    def changing(self) -> Iterator[RunState]:
+    def changing(self) -> AbstractContextManager[RunState]:
         """Lock the state for a transition. Afterwards, and unlocked, write the spans that it finished."""
+        return self
+
+    def __enter__(self) -> RunState:
+        self._lock.acquire()
+        self.active_at = time.monotonic()
+        return self.state
+
+    def __exit__(self, *_: object) -> None:
         try:
-            with self._lock:
-                self.active_at = time.monotonic()
-                try:
-                    yield self.state
-                finally:
-                    self._queue_closed_turns()
+            self._queue_closed_turns()
         finally:
-            self._outbox.drain()
+            self._lock.release()
+            self._outbox.hand_on()
+
+    def write_promptly(self) -> None:
+        """From now on, write spans on the program's thread: they will call its code, or hold its objects."""
+        self._outbox.backlog = None
 
     def write_later(self, job: Callable[[], None]) -> None:
         """From inside `changing`, queue the writing of a span, after all that finished before it."""
@@ -241,7 +249,9 @@ class Run:
             state.on_ending()
         was_streaming = any(stream.paused_at is None for stream in list(self.streams))
         self.end_streams()
-        departure = Departure()
+        departure, answer = Departure(), result if type(result) is str else None
+        if error is not None:
+            self.write_promptly()
         with contained("reading an agent's result"):
             departure = self._departure(result, error)
         interruption = None if departure.signals_success else self.interruption(error)
@@ -256,7 +266,7 @@ class Run:
             ending = state.on_end(now, reason, departure, error, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
-            self.write_later(partial(self._write_end, ending, now, result, error))
+            self.write_later(partial(self._write_end, ending, now, answer, error))
             self.write_later(partial(self._listener.run_written, self))
         self._listener.run_finished(self)
 

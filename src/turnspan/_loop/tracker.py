@@ -10,6 +10,7 @@ from turnspan._checks.history import wants_history
 from turnspan._export.destinations import NOWHERE, Destinations
 from turnspan._export.spans import new_id
 from turnspan._faults import contained
+from turnspan._gevent import main_hub
 from turnspan._loop.budgets import Spending, over_budget
 from turnspan._loop.inferred_runs import InferredRunIndex
 from turnspan._loop.machine.options import RunOptions
@@ -17,6 +18,7 @@ from turnspan._loop.machine.prompts import ToolLists
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.memory import MemoryLimit
+from turnspan._loop.outbox import Backlog
 from turnspan._loop.pricing import LONGEST_LOAD_SECONDS, price_table
 from turnspan._loop.principal import Principal
 from turnspan._loop.reaper import Reaper
@@ -56,7 +58,7 @@ class RunTracker:
         self._begin_process()
 
     def _begin_process(self) -> None:
-        self.inferred = InferredRunIndex()
+        self.inferred, self._backlog = InferredRunIndex(), Backlog()
         self.memory = MemoryLimit(self.inferred)
         self.reaper = Reaper(self._sweep, min(self.settings.idle_timeout / 2, 1.0))
         self._runs: dict[Run, None] = {}  # until their spans are written
@@ -125,7 +127,20 @@ class RunTracker:
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
-        run = Run(spec, principal, spending, parent, outer, RunState(options), writer, self)
+        is_unobserved = (
+            route.is_ours and not (rules or principal.guards) and self._may_put_off(kind, principal)
+        )
+        run = Run(
+            spec,
+            principal,
+            spending,
+            parent,
+            outer,
+            RunState(options),
+            writer,
+            self,
+            self._backlog if is_unobserved else None,
+        )
         run.policy_grant = grant
         if kind is not RunKind.TOOL_ONLY:
             self._runs[run] = None
@@ -134,6 +149,12 @@ class RunTracker:
                 with contained("wrapping tools"):
                     hook()
         return run
+
+    def _may_put_off(self, kind: RunKind, principal: Principal) -> bool:
+        """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
+        if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
+            return False
+        return main_hub() is None and not self._destinations.is_ephemeral_process()
 
     def run_ended(self, run: Run) -> None:
         """Stop offering a run that has ended to new requests."""
@@ -192,3 +213,4 @@ class RunTracker:
                     stream.end()
         for run in self.inferred.overdue(idle_timeout, impatient=impatient):
             run.end("idle_timeout")
+        self._backlog.work_off()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from turnspan import _settings
+from turnspan._errors import nearest
 from turnspan._export import otlp, sdk_options
 from turnspan._export.masking import split_headers, without_credentials
 from turnspan._faults import forget_warnings, logger
@@ -67,7 +68,7 @@ def warnings() -> list[str]:
     found = []
     for name, value in sorted(os.environ.items()):
         if name.startswith(_settings.PREFIX) and name not in known:
-            found.append(f"{name} is not a setting, and is ignored.{_settings.nearest(name, known)}")
+            found.append(f"{name} is not a setting, and is ignored.{nearest(name, known)}")
         elif name[:5] == "OTEL_" and name.endswith("_HEADERS") and "" in dict(split_headers(value)):
             found.append(otlp.NOT_A_HEADER.format(name))
         elif name[:5] == "OTEL_" and name.endswith(_FILE_ENDINGS) and value and not os.path.exists(value):

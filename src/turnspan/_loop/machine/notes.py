@@ -1,12 +1,16 @@
 """Facts about a turn that are told to the state machine, and that no request or reply shows."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Permissions
 from turnspan._errors import Blocked
-from turnspan._loop.machine.actions import Action
-from turnspan._loop.machine.inputs import Spent
+
+if TYPE_CHECKING:  # `turnspan.turn` imports this module, and must not load the rest
+    from turnspan._loop.machine.actions import Action
+    from turnspan._loop.machine.inputs import Spent
 
 
 class Thought(NamedTuple):

@@ -1,0 +1,58 @@
+"""Spans are written on a thread of ours only where none of the program's code could tell."""
+
+import threading
+
+import pytest
+from support.loops import native_loop
+from support.model import Model
+from support.wire import call
+
+import turnspan
+from turnspan._loop import outbox, run
+from turnspan._loop.pricing import price_table
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The turns that this thread has written."""
+    price_table.load_now()
+    turns, write, here = [], run.write_turn, threading.get_ident()
+
+    def watched(writer, turn, grants):
+        turns.extend([turn.facts.index] if threading.get_ident() == here else [])
+        write(writer, turn, grants)
+
+    monkeypatch.setattr(run, "write_turn", watched)
+    return turns
+
+
+def solve(**options):
+    turnspan.agent(**options)(native_loop)(Model(call("lookup", order="7"), "Shipped.").client())
+
+
+def test_only_our_own_provider_waits_and_a_flush_delivers_all(traced, provider, written):
+    solve()
+    assert written == ([] if provider == "default" else [1, 2])
+    assert len(traced.spans()) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"journal": ".turnspan"}, {}),
+        ({"redactor": str.lower}, {}),
+        ({"rules": {"none": lambda turn: None}}, {}),
+        ({"guard": "max_turns=9"}, {}),
+        ({}, {"permissions": lambda: ["orders:read"]}),
+    ],
+)
+def test_nothing_waits_that_the_program_could_see(traced, written, settings, options):
+    turnspan.instrument(**settings)
+    solve(**options)
+    assert written == [1, 2]
+
+
+def test_nothing_waits_once_the_backlog_is_full(traced, written, monkeypatch):
+    monkeypatch.setattr(outbox, "MOST_PUT_OFF", 0)
+    solve()
+    assert written == [1, 2]

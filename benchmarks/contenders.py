@@ -1,13 +1,23 @@
 """Each way of tracing the agent. A function here sets one up and returns its flush."""
 
 import io
+import math
 import os
 import socket
 
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from workload import replace
+
+# The service's name on the stock provider, by which its spans are known in the exported bytes.
+STOCK = "stock-provider"
+# Those whose spans do not come from it. logfire has no way to be given a provider.
+OWN_PROVIDER = ("turnspan_own_agent", "turnspan_own_inferred", "logfire")
 
 # Encoded OTLP requests, in place of a backend.
 received: dict[str, list[bytes]] = {"spans": [], "metrics": []}
@@ -22,12 +32,21 @@ FLOOR_ATTRIBUTES = {
 }
 
 
-def forbid_network():
-    def refuse(*arguments, **_):
-        faults.append(f"it tried the network: {arguments}")
-        raise OSError("the benchmark has no network")
+def forbid_network(but=None):
+    """`but` is the address of the benchmark's own server, if it has one."""
 
-    socket.getaddrinfo = socket.socket.connect = socket.socket.connect_ex = refuse
+    def guard(function, address_in):
+        def guarded(*arguments, **options):
+            if address_in(arguments) == but:
+                return function(*arguments, **options)
+            faults.append(f"it tried the network: {arguments}")
+            raise OSError("the benchmark has no network")
+
+        return guarded
+
+    socket.getaddrinfo = guard(socket.getaddrinfo, lambda arguments: arguments[:2])
+    socket.socket.connect = guard(socket.socket.connect, lambda arguments: arguments[1])
+    socket.socket.connect_ex = guard(socket.socket.connect_ex, lambda arguments: arguments[1])
 
 
 class MemoryExporter(SpanExporter):
@@ -38,15 +57,37 @@ class MemoryExporter(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
+class MemoryMetricExporter(MetricExporter):
+    """Encodes as the stock OTLP exporter does."""
+
+    def export(self, metrics_data, timeout_millis=0, **_):
+        received["metrics"].append(encode_metrics(metrics_data).SerializePartialToString())
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis=0):
+        return True
+
+    def shutdown(self, timeout_millis=0, **_):
+        pass
+
+
 def batch_processor():
     # A model that answers at once would overflow the stock queue.
     return BatchSpanProcessor(MemoryExporter(), max_queue_size=100_000)
 
 
 def sdk_provider(**options):
-    provider = TracerProvider(shutdown_on_exit=False, **options)
+    provider = TracerProvider(
+        resource=Resource.create({"service.name": STOCK}), shutdown_on_exit=False, **options
+    )
     provider.add_span_processor(batch_processor())
     return provider
+
+
+def sdk_meter_provider():
+    """It exports when flushed, and at no other time."""
+    reader = PeriodicExportingMetricReader(MemoryMetricExporter(), export_interval_millis=math.inf)
+    return MeterProvider([reader], shutdown_on_exit=False)
 
 
 def untraced(agent):
@@ -79,23 +120,28 @@ def _receive(transport, body, timeout):
     return answer
 
 
-def turnspan_inferred(agent):
+def start_turnspan(**settings):
     import turnspan
     from turnspan import _faults
-    from turnspan._export.http_transport import HttpTransport
 
-    replace(HttpTransport, "_post", _receive)
     _faults.listeners.append(lambda stage, error: faults.append(f"{stage} failed: {error!r}"))
-    os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector.invalid:4318"
-    turnspan.instrument()
+    turnspan.instrument(**settings)
     return lambda: turnspan.flush(120)
 
 
-def turnspan_agent(agent):
+def decorate(agent):
     import turnspan
 
     agent.solve, agent.listen = turnspan.agent(agent.solve), turnspan.agent(agent.listen)
     agent.tools = {name: turnspan.tool(function) for name, function in agent.tools.items()}
+
+
+def turnspan_inferred(agent):
+    return start_turnspan(tracer_provider=sdk_provider(), meter_provider=sdk_meter_provider())
+
+
+def turnspan_agent(agent):
+    decorate(agent)
     return turnspan_inferred(agent)
 
 
@@ -104,13 +150,18 @@ def turnspan_sampled_out(agent):
     return turnspan_agent(agent)
 
 
-def turnspan_on_sdk(agent):
-    """The application's own provider, with the stock processor and encoder. Like the rivals, no metrics."""
-    import turnspan
+def turnspan_own_inferred(agent):
+    """On the providers that turnspan makes when it is given only an endpoint."""
+    from turnspan._export.http_transport import HttpTransport
 
-    turnspan_agent(agent)
-    turnspan.instrument(tracer_provider=sdk_provider())
-    return lambda: turnspan.flush(120)
+    replace(HttpTransport, "_post", _receive)
+    os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector.invalid:4318"
+    return start_turnspan()
+
+
+def turnspan_own_agent(agent):
+    decorate(agent)
+    return turnspan_own_inferred(agent)
 
 
 def genai(agent):
@@ -134,13 +185,17 @@ def openinference(agent):
 def langfuse(agent):
     import langfuse.openai  # importing it patches the client
 
-    client = langfuse.Langfuse(
+    # It adds a processor of its own to the provider. That is told to keep nothing, so only ours exports.
+    provider = sdk_provider()
+    langfuse.Langfuse(
         public_key="unused",
         secret_key="unused",
         base_url="http://langfuse.invalid",
+        tracer_provider=provider,
         span_exporter=MemoryExporter(),
+        should_export_span=lambda span: False,
     )
-    return client.flush
+    return provider.force_flush
 
 
 def logfire(agent):

@@ -29,14 +29,10 @@ def clean_environment():
 
 
 def rival_python(name):
-    """Installs the rival beside our version of openai. Delete its directory to get a newer release."""
+    """Installs the rival beside our openai, SDK and protobuf. Delete its directory to get a newer release."""
     venv, uv = VENVS / name, Path(sys.executable).with_name("uv")
-    packages = [
-        RIVALS[name],
-        f"openai=={metadata.version('openai')}",
-        "opentelemetry-sdk",
-        "opentelemetry-exporter-otlp-proto-http",
-    ]
+    shared = ("openai", "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http", "protobuf")
+    packages = [RIVALS[name], *(f"{package}=={metadata.version(package)}" for package in shared)]
     if not venv.exists():
         subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
     install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", venv]
@@ -45,11 +41,11 @@ def rival_python(name):
 
 
 class Worker:
-    def __init__(self, name, python=sys.executable, script="worker.py"):
+    def __init__(self, name, python=sys.executable, script="worker.py", arguments=()):
         self.name = name
         self._directory = tempfile.TemporaryDirectory()
         self._process = subprocess.Popen(
-            [python, HERE / script, name],
+            [python, HERE / script, name, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -81,6 +77,23 @@ class Worker:
         self._directory.cleanup()
 
 
+def untraced_of(name):
+    return f"untraced {name}" if name in RIVALS else "untraced"
+
+
+def start_workers(stack, names, pythons):
+    """These contenders, then each rival and the untraced agent of its environment, all warmed up."""
+    workers = {name: stack.enter_context(Worker(name, script=script)) for name, script in names.items()}
+    for name, python in pythons.items():
+        workers[name] = stack.enter_context(Worker(name, python))
+        workers[untraced_of(name)] = stack.enter_context(Worker("untraced", python))
+    for worker in workers.values():
+        worker.send("warm_up")
+    for worker in workers.values():
+        worker.answer()
+    return workers
+
+
 def interleave(jobs, rounds, label):
     """Each job's answers, round by round. One works at a time, and every other round runs backwards."""
     answers = {key: [] for key in jobs}
@@ -88,6 +101,11 @@ def interleave(jobs, rounds, label):
         for key in list(jobs)[:: -1 if number % 2 else 1]:
             answers[key].append(jobs[key](seed=f"{label} {number}"))
     return answers
+
+
+def added(traced, untraced, key="cpu"):
+    """What tracing added, round by round."""
+    return [own[key] - bare[key] for own, bare in zip(traced, untraced, strict=True)]
 
 
 def ratios(tops, bottoms):
@@ -102,6 +120,16 @@ def positive(text):
     if (number := int(text)) < 1:
         raise ValueError(text)
     return number
+
+
+def add_rivals_option(parser):
+    parser.add_argument(
+        "--rivals", nargs="*", choices=RIVALS, help="compare only with these; with no name, with none"
+    )
+
+
+def rival_pythons(chosen, default=RIVALS):
+    return {name: rival_python(name) for name in (default if chosen is None else chosen)}
 
 
 def print_machine():
@@ -134,7 +162,8 @@ class Targets:
 
     def report(self):
         """Prints them and returns the exit status."""
-        print_table(("Targets", "measured", "target", ""), *self._rows)
+        if self._rows:
+            print_table(("Targets", "measured", "target", ""), *self._rows)
         if (load := os.getloadavg()[0]) > os.cpu_count():
             print(
                 f"\nThe load is {load:.1f}. That inflates times and blurs ratios: repeat on a quiet machine."

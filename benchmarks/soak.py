@@ -1,11 +1,11 @@
 """Memory under a long load, and finding a request's run among many. Exits 1 if a target is missed.
 
-The agent, the stubs and the settings are those of overhead.py. One process takes 100,000 turns under
-`@agent`, in runs of 100. Another takes 100,000 inferred runs, half as message lists and half as growing
-prompts: a third answer at once, a third after a tool call, and a third are abandoned at a tool call.
-Resident memory is read from /proc after each fifth, following a flush and a garbage collection. The
-first fifth fills the bounded tables and caches, so growth is counted from its end. The exported spans
-must account for every run and turn.
+The agent and the stubs are those of overhead.py, with turnspan on its own provider. One process takes
+100,000 turns under `@agent`, in runs of 100. Another takes 100,000 inferred runs, half as message lists
+and half as growing prompts: a third answer at once, a third after a tool call, and a third are abandoned
+at a tool call. Resident memory is read from /proc after each fifth, following a flush and a garbage
+collection. The first fifth fills the bounded tables and caches, so growth is counted from its end. The
+exported spans must account for every run and turn.
 
 A request's run is found with 1 and with 1,000 runs open, all with the same system prompt or template.
 Each request comes from an empty context, so nothing but its text identifies the run. The two processes
@@ -39,7 +39,7 @@ def measure_finding(rounds, targets):
         with ExitStack() as stack:
             jobs = {}
             for open_runs in (1, MANY_OPEN):
-                worker = start(stack, "turnspan_inferred")
+                worker = start(stack, "turnspan_own_inferred")
                 worker.call("leave_open", style=style, runs=open_runs - 1)
                 jobs[open_runs] = worker.job("find_runs", style=style, runs=20, turns=6)
                 jobs[open_runs](seed="warm")
@@ -58,7 +58,7 @@ def measure_memory(size, targets):
     runs = max(size // TURNS_IN_A_RUN, 1)
     with ExitStack() as stack:
         # Nothing here is timed, so the two can work at once.
-        wrapped, inferred = start(stack, "turnspan_agent"), start(stack, "turnspan_inferred")
+        wrapped, inferred = start(stack, "turnspan_own_agent"), start(stack, "turnspan_own_inferred")
         wrapped.send("soak_turns", runs=runs, turns=TURNS_IN_A_RUN, readings=READINGS)
         inferred.send("soak_inferred", runs=size, readings=READINGS)
         results = {

@@ -16,6 +16,7 @@ from importlib import metadata
 import contenders
 import workload
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace.export import SpanExportResult
 
 # Past its content budget a run of turnspan's keeps only numbers, names and hashes.
 CHECKED_TURNS = 100
@@ -33,13 +34,29 @@ def exported_spans(payloads):
                 yield from scope.spans
 
 
+def service_names(payloads):
+    return {
+        pair.value.string_value
+        for payload in payloads
+        for group in ExportTraceServiceRequest.FromString(payload).resource_spans
+        for pair in group.resource.attributes
+        if pair.key == "service.name"
+    }
+
+
+def marks_in(scripts):
+    return [mark for script in scripts for turn in script.turns[:CHECKED_TURNS] for mark in turn.marks]
+
+
 class Contender:
     def __init__(self, name):
         contenders.forbid_network()
         workload.stub_openai()
-        self.name = name
-        self.agent = workload.Agent()
-        self._flush = getattr(contenders, name)(self.agent)
+        self.trace(name, workload.Agent())
+
+    def trace(self, name, agent):
+        self.name, self.agent = name, agent
+        self._flush = getattr(contenders, name)(agent)
 
     def flush(self):
         if self._flush() is False:
@@ -47,7 +64,7 @@ class Contender:
         if contenders.faults:
             raise Invalid(contenders.faults[0])
 
-    def timed(self, job, units):
+    def timed(self, job, units, *, flush=True):
         """CPU seconds a unit: of all threads until the spans are encoded, and of this one in the job."""
         for payloads in contenders.received.values():
             payloads.clear()
@@ -55,19 +72,28 @@ class Contender:
         start, thread_start = time.process_time(), time.thread_time()
         job()
         thread = time.thread_time() - thread_start
-        self.flush()
+        if flush:
+            self.flush()
         return {"cpu": (time.process_time() - start) / units, "thread": thread / units}
 
     def check(self, *, runs, turns, marks):
         payloads = contenders.received["spans"]
         spans = list(exported_spans(payloads))
         records = self.name not in ("untraced", "turnspan_sampled_out")
-        is_ours = self.name.startswith("turnspan")
+        is_ours = self.name.startswith("turnspan") or self.name == "sdk_alone"
         wanted = records * runs * turns * (3 if is_ours or self.name == "floor" else 1)
         # A rival may add a span of its own for a stream.
         if len(spans) < wanted or (len(spans) > wanted and (is_ours or not records)):
             raise Invalid(f"it exported {len(spans)} spans, not {wanted}: {Counter(s.name for s in spans)}")
-        if is_ours and self.name != "turnspan_on_sdk" and not contenders.received["metrics"]:
+        if (
+            spans
+            and self.name not in contenders.OWN_PROVIDER
+            and service_names(payloads) != {contenders.STOCK}
+        ):
+            raise Invalid("its spans did not come from the stock provider")
+        if len({span.span_id for span in spans}) != len(spans):
+            raise Invalid("it exported a span twice")
+        if is_ours and not contenders.received["metrics"]:
             raise Invalid("it exported no metrics")
         if not records or self.name == "floor":
             return
@@ -83,9 +109,12 @@ class Contender:
     def sample(self, turns, runs, seed):
         rng = random.Random(seed)
         scripts = [workload.make_script(rng, turns) for _ in range(runs)]
-        seconds = self.timed(lambda: [self.agent.play(script) for script in scripts], runs * turns)
-        marks = [mark for script in scripts for turn in script.turns[:CHECKED_TURNS] for mark in turn.marks]
-        self.check(runs=runs, turns=turns, marks=marks)
+        return self.measure(lambda: [self.agent.play(script) for script in scripts], scripts)
+
+    def measure(self, job, scripts):
+        runs, turns = len(scripts), len(scripts[0].turns)
+        seconds = self.timed(job, runs * turns)
+        self.check(runs=runs, turns=turns, marks=marks_in(scripts))
         return {**seconds, "bytes": sum(map(len, contenders.received["spans"])) / runs}
 
     def stream(self, chunks, runs, seed):
@@ -104,6 +133,9 @@ class Contender:
     def warm_up(self):
         """Lazy imports and caches are paid once, and the collector need not walk them again."""
         self.sample(turns=10, runs=5, seed="warm")
+        self.freeze()
+
+    def freeze(self):
         gc.collect()
         gc.freeze()
 
@@ -125,6 +157,7 @@ class Contender:
         rng = random.Random("profile")
         scripts = [workload.make_script(rng, turns) for _ in range(runs)]
         # Encoding, on its own thread, would be charged to whichever call it interrupts.
+        workload.replace(contenders.MemoryExporter, "export", lambda *_: SpanExportResult.SUCCESS)
         workload.replace(OtlpClient, "send_spans", lambda _, spans: [(len(spans), Response("accepted"))])
         with cProfile.Profile() as profile:
             for script in scripts:
@@ -141,7 +174,7 @@ class Contender:
 
 def serve(kind):
     answers, sys.stdout = sys.stdout, sys.stderr
-    contender = kind(sys.argv[1])
+    contender = kind(*sys.argv[1:])
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(contender, method)(**arguments)), file=answers, flush=True)

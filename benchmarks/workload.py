@@ -2,11 +2,12 @@
 
 import json
 import re
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import httpx2
 import openai
-from openai._base_client import SyncAPIClient
+from openai._base_client import AsyncAPIClient, SyncAPIClient
 from openai.resources.chat.completions import completions
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -227,11 +228,28 @@ def replace(owner, name, stub):
     setattr(owner, name, stub)
 
 
+def stub_request_building():
+    replace(completions, "maybe_transform", _given_values)
+
+
 def stub_openai():
     """Beneath `Completions.create` and `request`, which are what the contenders patch."""
-    replace(completions, "maybe_transform", _given_values)
+    stub_request_building()
     replace(SyncAPIClient, "_request_with_retries", _answer)
     replace(SyncAPIClient, "_process_response_data", _parsed_chunk)
+
+
+def stub_async_openai(model):
+    """The same for the async client. `model` is awaited for each reply."""
+
+    async def given_values(body, expected):
+        return _given_values(body, expected)
+
+    async def answer(*_, **__):
+        return await model(), _RESPONSE
+
+    replace(completions, "async_maybe_transform", given_values)
+    replace(AsyncAPIClient, "_request_with_retries", answer)
 
 
 def get_order(order_id: str) -> str:
@@ -249,8 +267,8 @@ def opening(question):
 class Agent:
     """An ordinary tool-calling loop. A contender may replace any of its parts."""
 
-    def __init__(self):
-        self.client = openai.OpenAI(api_key="unused")
+    def __init__(self, client=None):
+        self.client = client or openai.OpenAI(api_key="unused")
         self.tools = {"get_order": get_order, "search_help": search_help}
         self.turns = iter(())
 
@@ -266,7 +284,11 @@ class Agent:
 
     def step(self, messages):
         Stage.turn = next(self.turns)
-        message = self.ask(messages).choices[0].message
+        return self.follow(self.ask(messages), messages)
+
+    def follow(self, reply, messages):
+        """The answer, or None once the reply's tool has been called."""
+        message = reply.choices[0].message
         if not message.tool_calls:
             return message.content
         call = message.tool_calls[0]
@@ -288,3 +310,23 @@ class Agent:
             model=MODEL, messages=opening(question), stream=True, stream_options={"include_usage": True}
         )
         return sum(1 for _ in stream)
+
+
+class AsyncAgent(Agent):
+    """The same loop for many conversations at once, each in a task of its own."""
+
+    script = ContextVar("script")
+    turn = ContextVar("turn")
+
+    async def play(self, script):
+        self.script.set(script)
+        return await self.solve(script.question)
+
+    async def solve(self, question):
+        messages = opening(question)
+        for turn in self.script.get().turns:
+            self.turn.set(turn)
+            reply = await self.ask(messages)
+            Stage.turn = turn
+            answer = self.follow(reply, messages)
+        return answer

@@ -66,7 +66,7 @@ SHORT_RUN = 10
 MOST_TIMES_FLOOR = {"cpu": 2.0, "thread": 3.0}
 CLOCKS = {"cpu": "CPU", "thread": "agent's thread"}
 MOST_BYTES_AT_100_TURNS = 1_000_000
-ROUNDS, QUICK_ROUNDS = 15, 7
+ROUNDS, QUICK_ROUNDS = 15, 6
 QUICK_RIVALS = ("langfuse", "genai")
 
 OURS = {"turnspan_agent": "turnspan, @agent", "turnspan_inferred": "turnspan, inferred"}

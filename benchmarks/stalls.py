@@ -1,8 +1,9 @@
 """The longest stall of an event loop that holds 500 conversations. Exits 1 if the target is missed.
 
-Each round is a fresh process with no warm-up, so the first call is included; `instrument()` comes before
-the loop starts. The agent is that of overhead.py on the async openai client, stubbed in the same way. The
-model takes 1 to 2 s. Conversations of 3 turns start over 1.5 s, so nearly all are open at once.
+Each round is a fresh process, so turnspan's first call is included. The client is warmed up untraced, and
+`instrument()` comes before the loop starts. The agent is that of overhead.py on the async openai client,
+stubbed in the same way. The model takes 1 to 2 s. Conversations of 3 turns start over 1.5 s, so nearly
+all are open at once.
 
 A step is one callback of the loop, during which no other task runs. The columns are the worst of each:
 

@@ -73,12 +73,21 @@ class Watch:
             self.note("late", time.perf_counter() - due)
 
 
+async def warm_client(client):
+    """One run before any tracing, since the client's own first call would hide a tracer's."""
+
+    async def model():
+        return workload.AsyncAgent.turn.get().reply
+
+    workload.stub_async_openai(model)
+    await workload.AsyncAgent(client).play(workload.make_script(random.Random("warm"), TURNS))
+
+
 class Conversing(Contender):
     def __init__(self, name):
         contenders.forbid_network()
         client = openai.AsyncOpenAI(api_key="unused")
-        # The client's own lazy imports are not a tracer's.
-        _ = client.chat.completions
+        asyncio.run(warm_client(client))
         self.trace(name, workload.AsyncAgent(client))
 
     def converse(self, conversations, seed):

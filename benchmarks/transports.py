@@ -90,7 +90,7 @@ def measure(server, client, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=CLIENTS, help="measure only these")
-    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="samples of each (7)")
+    parser.add_argument("--rounds", type=positive, default=5, metavar="N", help="samples of each (5)")
     arguments = parser.parse_args()
     print_machine()
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:

@@ -66,7 +66,10 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     A bad setting raises `ValueError` and leaves everything as it was.
     """
     from turnspan import _settings
-    from turnspan._instrument import (
+
+    # `agent_calls` and `tool_calls` are only loaded, so that the first call does not stall an event loop.
+    from turnspan._instrument import (  # noqa: F401
+        agent_calls,
         children,
         graph_pauses,
         greenlets,
@@ -76,6 +79,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         responses,
         targets,
         threads,
+        tool_calls,
         transports,
     )
     from turnspan._loop import ambient, reaper

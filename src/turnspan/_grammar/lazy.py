@@ -4,6 +4,15 @@ import re
 from collections.abc import Callable
 from functools import cache
 
+_all: list[Callable[[], re.Pattern[str]]] = []
+
 
 def lazy(pattern: str, flags: int = 0) -> Callable[[], re.Pattern[str]]:
-    return cache(lambda: re.compile(pattern, flags))
+    _all.append(compiled := cache(lambda: re.compile(pattern, flags)))
+    return compiled
+
+
+def compile_all() -> None:
+    """Compile every pattern now, on a thread that has time to spare."""
+    for compiled in list(_all):
+        compiled()

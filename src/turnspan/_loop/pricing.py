@@ -12,6 +12,7 @@ from functools import partial
 from turnspan._faults import contained
 from turnspan._formats import cost
 from turnspan._gevent import sleep_without_yielding
+from turnspan._grammar.lazy import compile_all
 from turnspan._locks import Event, Lock
 from turnspan._model.records import Request, Server, Usage
 from turnspan._threads import call_program, start_thread
@@ -38,7 +39,7 @@ class PriceTable:
             is_first, self._is_started = not self._is_started, True
         if is_first:
             try:
-                start_thread("prices", partial(self._load, model, server.url))
+                start_thread("prices", partial(self._prepare_all, model, server.url))
             except RuntimeError:  # the interpreter is exiting
                 self._load(model, server.url)
         return self.is_loaded
@@ -93,6 +94,12 @@ class PriceTable:
         with self._lock:
             self.is_loaded = True
         call_program(self._do_held_jobs)
+
+    def _prepare_all(self, model: str, url: str | None) -> None:
+        """Use the first call's wait for its model. The patterns come first, since its reply needs them."""
+        with contained("compiling patterns"):
+            compile_all()
+        self._load(model, url)
 
     def _do_held_jobs(self) -> None:
         while (job := self._next_job()) is not None:

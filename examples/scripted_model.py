@@ -4,19 +4,28 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-SCRIPT = [
-    ("I need to see the order first.", "find_order"),
-    ("It was delivered damaged, so I will refund it.", "refund"),
-    ("I am sorry about the teapot. I have refunded the full $34.50.", None),
-]
+# For each order that a customer may ask about: what the model says at each turn, and the tool that it calls.
+SCRIPTS = {
+    "1042": [
+        ("I need to see the order first.", "find_order"),
+        ("It was delivered damaged, so I will refund it.", "refund"),
+        ("I am sorry about the teapot. I have refunded the full $34.50.", None),
+    ],
+    "9999": [
+        ("I need to see the order first.", "find_order"),
+        ("I cannot find it, but the customer seems sure.", "refund"),
+        ("Your order has been refunded.", None),
+    ],
+}
 
 
 def completion(request):
     turn = sum(message["role"] == "assistant" for message in request["messages"])
-    text, tool = SCRIPT[turn]
+    order = "9999" if "9999" in request["messages"][1]["content"] else "1042"
+    text, tool = SCRIPTS[order][turn]
     message = {"role": "assistant", "content": text}
     if tool:
-        function = {"name": tool, "arguments": json.dumps({"order_id": "1042"})}
+        function = {"name": tool, "arguments": json.dumps({"order_id": order})}
         message["tool_calls"] = [{"id": f"call_{turn}", "type": "function", "function": function}]
     read, written = len(json.dumps(request)) // 4, len(json.dumps(message)) // 4
     return {

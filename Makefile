@@ -3,9 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 # The oldest versions that pyproject.toml allows.
 OLDEST := 'openai==1.109.*' 'opentelemetry-sdk==1.39.*' 'wrapt==1.17.*'
-SLOW_SUITES := --ignore tests/browser --ignore tests/dashboards --ignore tests/deployment --ignore tests/frameworks --ignore tests/services
+# The newest release on conda-forge. To use another: make test-newest NEWEST_PYTHON=/path/to/python
+NEWEST_PYTHON ?= .venv-newest-python/bin/python
+SLOW_SUITES := --ignore tests/browser --ignore tests/dashboards --ignore tests/deployment --ignore tests/frameworks --ignore tests/package --ignore tests/services
 
-.PHONY: demo test lint test-oldest test-frameworks test-deployment test-browser test-dashboards test-services snapshots dashboards bench
+.PHONY: demo test lint test-oldest test-newest test-package test-frameworks test-deployment test-browser test-dashboards test-services snapshots dashboards bench
 
 demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
@@ -23,6 +25,14 @@ test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(INSTALL) --python .venv-oldest --editable . --group test $(OLDEST)
 	.venv-oldest/bin/pytest -n auto $(SLOW_SUITES)
+
+test-newest: $(BIN)/uv $(NEWEST_PYTHON)
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(INSTALL) --python .venv-newest --editable . --group test
+	.venv-newest/bin/pytest -n auto $(SLOW_SUITES)
+
+test-package: .venv/group-package
+	$(BIN)/pytest tests/package
 
 test-frameworks: .venv/group-test
 	bash tests/frameworks/run
@@ -59,6 +69,9 @@ $(BIN)/uv:
 tests/dashboards/node_modules: tests/dashboards/package.json
 	@npm install --loglevel=error --no-audit --no-fund --no-package-lock --ignore-scripts --prefix $(@D)
 	@touch $@
+
+.venv-newest-python/bin/python:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-newest-python" --channel conda-forge python
 
 .venv/package: pyproject.toml | $(BIN)/uv
 	@$(INSTALL) --python .venv --editable .

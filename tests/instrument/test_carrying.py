@@ -84,6 +84,9 @@ def test_work_is_refused_after_its_run_has_ended(traced, way):
         guarded(lambda: WAYS[way](job, pool) and None)()
         over.set()
         assert outcomes.get(timeout=30) == "refused"
+        # Leaving the block ends the pool at once, and a thread still in `map` would wait for ever.
+        pool.close()
+        pool.join()
 
 
 def test_a_callback_runs_for_whoever_added_it(traced):

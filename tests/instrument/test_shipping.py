@@ -1,5 +1,6 @@
 """Decorated functions that dill or cloudpickle sends to another process."""
 
+import dill
 import pytest
 from support import programs
 
@@ -36,8 +37,24 @@ print(granted(), refused(), double(4), solve(desk), sep="\\n")
 """
 
 
+def dill_sends_plain_functions():
+    try:
+        dill.dumps(lambda: 1)
+    except AttributeError:  # dill 0.4.1 reads `co_lnotab`, which Python 3.15 removed
+        return False
+    return True
+
+
+needs_dill = pytest.mark.skipif(not dill_sends_plain_functions(), reason="dill sends no function on this Python")
+
+
 @pytest.mark.parametrize(
-    "dumps", ["dill.dumps(sent, recurse=True)", "dill.dumps(sent)", "cloudpickle.dumps(sent)"]
+    "dumps",
+    [
+        pytest.param("dill.dumps(sent, recurse=True)", marks=needs_dill),
+        pytest.param("dill.dumps(sent)", marks=needs_dill),
+        "cloudpickle.dumps(sent)",
+    ],
 )
 def test_functions_closures_and_methods_arrive_with_their_guards(dumps):
     sender = programs.python("-c", SENDER + f"open('sent', 'wb').write({dumps})")

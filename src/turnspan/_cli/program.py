@@ -18,6 +18,7 @@ from turnspan._instrument import targets
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _AFTER_STATEMENT = "__import__('sys').modules['turnspan._instrument.targets'].after_statement()"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_HAS_CACHED = sys.version_info < (3, 15)  # whether Python gives a module `__cached__`
 
 
 class _NotFound(Exception):
@@ -50,7 +51,9 @@ class Program:
     def run(self) -> None:
         main = ModuleType("__main__")
         namespace = vars(main)
-        namespace.update(__builtins__=builtins, __cached__=None)
+        namespace["__builtins__"] = builtins
+        if _HAS_CACHED:
+            namespace["__cached__"] = None
         if sys.version_info < (3, 14):
             namespace["__annotations__"] = {}
         try:
@@ -92,8 +95,9 @@ class Program:
                 sys.argv[0] = spec.origin
         except _NotFound as error:
             raise UsageError(f"{error}.") from None
-        namespace.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
-        namespace.update(__package__=spec.parent, __spec__=spec)
+        namespace.update(__file__=spec.origin, __loader__=spec.loader, __package__=spec.parent, __spec__=spec)
+        if _HAS_CACHED:
+            namespace["__cached__"] = spec.cached
         source = spec.loader.get_source(spec.name) if targets.script_targets() else None
         return code if source is None else _compile(source, spec.origin)
 

@@ -27,7 +27,7 @@ def describe_bytes(data: bytes | bytearray | memoryview, mime_type: str | None =
 
 def describe_base64(encoded: str, mime_type: str | None = None) -> dict[str, Any]:
     try:
-        data = base64.b64decode(encoded + "==", altchars="-_")
+        data = base64.b64decode(encoded.replace("-", "+").replace("_", "/") + "==")
     except ValueError:
         data = encoded.encode(errors="replace")
     return describe_bytes(data, mime_type)

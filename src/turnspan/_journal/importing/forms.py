@@ -70,7 +70,7 @@ def _id(written: str | None) -> int:
         return 0
     if _HEX.fullmatch(written):
         return int(written, 16)
-    raw = base64.b64decode(written, altchars="-_", validate=True)
+    raw = base64.b64decode(written.replace("-", "+").replace("_", "/"), validate=True)
     if len(raw) not in (8, 16):
         raise ValueError("an id has the wrong length")
     return int.from_bytes(raw)

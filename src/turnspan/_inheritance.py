@@ -6,6 +6,7 @@ A child imports this before it knows whether it will call a model, so it must be
 import base64
 import os
 import pickle
+import sys
 import zlib
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ class _RunWhenUnpickled:
 def send_to_workers(patches: Patches, spawn: Any, gather: Callable[[], Inheritance | None]) -> None:
     """Add what `gather` returns to the data with which `multiprocessing.spawn` prepares each worker.
 
-    The resource tracker is sent no such data, and the fork server only some keys, so both are left alone.
+    The resource tracker is sent no such data, and the fork server only some keys, so neither is traced.
     """
     original = spawn.get_preparation_data
 
@@ -101,6 +102,10 @@ def send_to_workers(patches: Patches, spawn: Any, gather: Callable[[], Inheritan
         data = original(name)
         if (inheritance := gather()) is not None:
             data["turnspan"] = _RunWhenUnpickled(inheritance.pack(), data["sys_path"])
+            if inheritance.targets and sys._getframe(1).f_globals["__name__"] == "multiprocessing.forkserver":
+                # Newer Pythons import the script in the server, where it would keep the targets unwrapped,
+                # as in `TOOLS = {"add": add}`. Without its path, each worker imports it.
+                data.pop("init_main_from_path", None)
         return data
 
     patches.replace(spawn, "get_preparation_data", get_preparation_data)

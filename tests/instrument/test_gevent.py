@@ -18,7 +18,8 @@ warm_up()
 assert turnspan.flush()
 """
 FORK = """
-import os, sys
+import os, sys, warnings
+warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # Python 3.12 counts our threads
 if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """

@@ -45,7 +45,9 @@ def dill_sends_plain_functions():
     return True
 
 
-needs_dill = pytest.mark.skipif(not dill_sends_plain_functions(), reason="dill sends no function on this Python")
+needs_dill = pytest.mark.skipif(
+    not dill_sends_plain_functions(), reason="dill sends no function on this Python"
+)
 
 
 @pytest.mark.parametrize(

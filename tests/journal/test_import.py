@@ -261,7 +261,7 @@ def test_a_signed_journal_takes_only_signed_imports(
         (lambda text: b"<html>", "not JSON"),
         (lambda text: text + b"\n" + text[:-2], "cut short at line 2"),
         (lambda text: gzip.compress(text)[:-9], "damaged gzip"),
-        (lambda text: b"[" * 50_000, "too deep"),
+        (lambda text: b"[" * 99_000, "too deep"),
         (lambda text: text.replace(b"react.run.id", b"other.id"), "no span that turnspan made"),
         (lambda text: text.replace(b'"spanId": "', b'"spanId": "?', 1), "bad id"),
         (lambda text: text.replace(b'{"intValue": "3"}', b'{"stringValue": "x"}'), "bad value for react."),

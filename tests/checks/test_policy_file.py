@@ -75,6 +75,11 @@ def test_a_mistake_is_named_with_its_place(text, said):
         read_policy(written(text))
 
 
+@pytest.mark.parametrize(("guard", "count"), [("", 1), ("rules = true", 1), ("max_turns = 5", 0)])
+def test_a_guard_enforces_the_policys_rules_only_if_it_is_meant_to(guard, count):
+    assert len(read_policy(written(f'rules = ["json:loads"]\n[guard]\n{guard}')).guard.rules) == count
+
+
 @pytest.mark.parametrize("path", ["policy.toml", "missing.toml"])
 def test_the_program_does_not_start(path):
     written("[guard]\nmax_turn = 3")

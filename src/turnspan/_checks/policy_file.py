@@ -76,7 +76,8 @@ class _Reader:
 
     def _guard(self, given: Any, flagging: dict[str, Callable[..., Any]]) -> Guard:
         arguments = dict(self._table(("guard",), given, _GUARD_KEYS))
-        for key, value in given.items():
+        # A guard that names nothing can only be meant for the policy's rules.
+        for key, value in (given or {"rules": True}).items():
             place = ("guard", key)
             if key in ("approve", "check_answer"):
                 arguments[key] = self._function(place, value)

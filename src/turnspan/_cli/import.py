@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="'NAME: VALUE'",
         help="a header for the backend, such as a login; can be repeated",
     )
-    options.add_journal(parser)
+    options.add_journal(parser, writes=True)
     options.add_json(parser)
 
 

@@ -27,13 +27,13 @@ _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-def add_journal(parser: argparse.ArgumentParser) -> None:
+def add_journal(parser: argparse.ArgumentParser, *, writes: bool = False) -> None:
+    several = "" if writes else ", read with all below it; can be repeated to read several"
     parser.add_argument(
         "--journal",
         action="append",
         metavar="DIR",
-        help="the journal's folder, read with all below it; can be repeated to read several "
-        f"(default: TURNSPAN_JOURNAL, else {_settings.DEFAULT_JOURNAL})",
+        help=f"the journal's folder{several} (default: TURNSPAN_JOURNAL, else {_settings.DEFAULT_JOURNAL})",
     )
 
 

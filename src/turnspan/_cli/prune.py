@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dry-run", action="store_true", help="list what would be dropped, and drop nothing")
     parser.add_argument("--force", action="store_true", help="drop segments even if they do not verify")
-    options.add_journal(parser)
+    options.add_journal(parser, writes=True)
     options.add_json(parser)
 
 

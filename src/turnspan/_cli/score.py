@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a value is true, false, pass, fail or a number",
     )
-    options.add_journal(parser)
+    options.add_journal(parser, writes=True)
     options.add_json(parser)
 
 

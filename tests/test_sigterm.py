@@ -162,7 +162,8 @@ def test_a_signal_inside_our_locks_loses_nothing(program, receiver):
         solve()
         say("went on")
     """
-    assert program(source) == (KILLED, [])
+    # With a journal, spans are written on the program's own thread.
+    assert program(source, TURNSPAN_JOURNAL="journal") == (KILLED, [])
     assert (len(receiver.spans().runs), len(receiver.spans().turns)) == (2, 2)
 
 

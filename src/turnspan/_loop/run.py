@@ -298,6 +298,7 @@ class Run:
 
     def shrink(self, *, is_growing: bool) -> bool:
         """Give up the text that the next request will bring again. False if the run is not idle."""
+        self._outbox.drain()  # a span that waits holds its text
         prompts, hashes = self.state.prompts, {}
         for prompt in {prompts.first, prompts.current}:
             if prompt is not None and prompt.is_long and not self.writer.owes_text_of(prompt):

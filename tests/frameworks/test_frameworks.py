@@ -95,14 +95,14 @@ def test_a_follow_up_keeps_its_conversation(trial, program, name):
 
 
 @pytest.mark.parametrize("case", ["own_http", "own_http_streamed"])
-def test_a_provider_with_no_client_library_is_traced_by_name(trial, case):
+def test_a_provider_with_no_client_library_is_traced_once_named_or_not(trial, case):
     scripts = {case: ONE_BY_ONE.replies}
     run = trial("on_litellm.py").run
 
-    assert not run(scripts).spans
-    (named,) = run(scripts, options=("--llm", "litellm:completion")).spans.runs
-    assert [outline(named)] == ONE_BY_ONE.runs
-    assert named["react.run.input_tokens"] == 300
+    for options in ((), ("--llm", "litellm:completion")):
+        (traced,) = run(scripts, options=options).spans.runs
+        assert [outline(traced)] == ONE_BY_ONE.runs
+        assert traced["react.run.input_tokens"] == 300
 
 
 def test_naming_the_agent_takes_its_planning_into_the_run(trial):

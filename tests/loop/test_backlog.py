@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from support import programs
 from support.loops import native_loop
 from support.model import Model
 from support.wire import call
@@ -56,3 +57,22 @@ def test_nothing_waits_once_the_backlog_is_full(traced, written, monkeypatch):
     monkeypatch.setattr(outbox, "MOST_PUT_OFF", 0)
     solve()
     assert written == [1, 2]
+
+
+def test_a_span_that_ends_before_the_prices_have_loaded_is_not_lost_at_exit(receiver):
+    source = """
+        import openai, turnspan
+        client = openai.OpenAI()
+        client.chat.completions  # loaded now, so that the run is over before the reaper first wakes
+        turnspan.instrument()
+
+        @turnspan.agent
+        def solve():
+            turnspan.tool(lambda: "Ana", name="load_profile")()
+            client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Hi"}])
+
+        solve()
+    """
+    with Model("Hello.") as model:
+        programs.python(programs.write("app.py", source), env=model.environment | receiver.environment)
+    assert sorted(span.role for span in receiver.spans()) == ["chat", "run", "tool", "turn"]

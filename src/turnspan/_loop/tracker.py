@@ -154,6 +154,8 @@ class RunTracker:
         """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
         if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
             return False
+        if not price_table.is_loaded:
+            return False  # later jobs might wait for it on another thread, and overtake those put off
         return main_hub() is None and not self._destinations.is_ephemeral_process()
 
     def run_ended(self, run: Run) -> None:

@@ -39,7 +39,7 @@ print(granted(), refused(), double(4), solve(desk), sep="\\n")
 
 def dill_sends_plain_functions():
     try:
-        dill.dumps(lambda: 1)
+        dill.dumps(dill_sends_plain_functions.__code__)
     except AttributeError:  # dill 0.4.1 reads `co_lnotab`, which Python 3.15 removed
         return False
     return True

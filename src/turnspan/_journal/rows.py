@@ -7,10 +7,9 @@ from typing import Any
 from turnspan._journal import late_scores, layout
 from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
-from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.actions import action_names
-from turnspan._model.recorded import flags_of, scores_of
+from turnspan._model.recorded import cut_count_of, flags_of, scores_of, tags_of
 
 VERSION = layout.FORMAT * 1000 + 5  # a change to the tables or to what they hold adds one
 _TABLES = {
@@ -170,9 +169,7 @@ def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
 
 def _add_doubts(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:
     """Note texts that an import found cut, and a turn whose reading nothing confirmed."""
-    cut = sum(
-        count for span in spans if isinstance(count := span["attributes"].get(names.IMPORT_CUT_TEXTS), int)
-    )
+    cut = sum(cut_count_of(span["attributes"]) for span in spans)
     uncertain = bool(spans[0]["attributes"].get(names.UNCERTAIN))
     if cut or uncertain:
         update = "UPDATE runs SET cut_texts = cut_texts + ?, uncertain = uncertain OR ? WHERE id = ?"

@@ -3,19 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from turnspan._model import names
-from turnspan._model.entries import Attributes
-
 Condition = tuple[str, list[Any]]  # SQL and its parameters
-
-
-def tags_of(attributes: Attributes) -> dict[str, str]:
-    """Return a span's tags by key, each value spelled as `--tag` takes it."""
-    return {
-        name.removeprefix(names.TAG_PREFIX): str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in attributes.items()
-        if name.startswith(names.TAG_PREFIX)
-    }
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,6 @@ from turnspan._model.state_changes import Change, state_changes
 
 _REQUEST_PREFIX = "gen_ai.request."
 
-# Only `turnspan import` sets these two.
-
 
 @dataclass(slots=True)
 class Process:
@@ -144,8 +142,7 @@ class RecordedRun:
     @property
     def cut_texts(self) -> int:
         """How many of an imported run's texts are known to have been cut or dropped on the way."""
-        counts = (span.attributes.get(names.IMPORT_CUT_TEXTS) for span in self.spans())
-        return sum(count for count in counts if isinstance(count, int))
+        return sum(cut_count_of(span.attributes) for span in self.spans())
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -211,6 +208,21 @@ def scores_of(attributes: Attributes) -> dict[str, bool | int | float]:
         for name, value in attributes.items()
         if name.startswith(names.SCORE_PREFIX) and isinstance(value, (int, float))
     }
+
+
+def tags_of(attributes: Attributes) -> dict[str, str]:
+    """Return a span's tags by key, each value spelled as `--tag` takes it."""
+    return {
+        name.removeprefix(names.TAG_PREFIX): str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in attributes.items()
+        if name.startswith(names.TAG_PREFIX)
+    }
+
+
+def cut_count_of(attributes: Attributes) -> int:
+    """Return how many of an imported span's own texts were cut or dropped on the way."""
+    count = attributes.get(names.IMPORT_CUT_TEXTS)
+    return count if isinstance(count, int) else 0
 
 
 def assemble(entries: Iterable[Entry]) -> list[RecordedRun]:

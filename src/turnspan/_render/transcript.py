@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from turnspan._journal.questions import question_of, user_messages_of
-from turnspan._journal.selection import tags_of
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Attributes, SpanData
@@ -13,10 +12,12 @@ from turnspan._model.recorded import (
     PendingCalls,
     RecordedRun,
     RecordedTurn,
+    cut_count_of,
     flags_of,
     model_of,
     sampling_of,
     scores_of,
+    tags_of,
 )
 from turnspan._render.printing import SHORT_HASH, local_time, terminal_columns
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
@@ -161,7 +162,7 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
     yield "note", _OUTCOME_NOTES.get(str(attributes.get(names.TURN_OUTCOME)))
     if attributes.get(names.UNCERTAIN):
         yield "uncertain", "nothing that the loop did confirmed how this reply was read"
-    if cut := sum(_cut_texts(span) for span in (turn.span, *turn.children)):
+    if cut := sum(cut_count_of(span.attributes) for span in (turn.span, *turn.children)):
         yield "cut", f"{counted(cut, 'text')} of this turn and its calls"
     yield from _error(turn.span)
     for child in turn.children:
@@ -177,11 +178,6 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
         yield "judge", f"(model-labelled) {parts}"
     for child in turn.children if full else ():
         yield from _call_fields(child)
-
-
-def _cut_texts(span: SpanData) -> int:
-    count = span.attributes.get(names.IMPORT_CUT_TEXTS)
-    return count if isinstance(count, int) else 0
 
 
 def _action_fields(turn: RecordedTurn) -> Iterator[Field]:

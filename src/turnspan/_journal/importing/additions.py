@@ -10,7 +10,7 @@ from turnspan._model.recorded import Evaluation, RecordedRun, RecordedTurn
 from turnspan._model.scores import LateScore
 
 _FINEST_TIME = 1000  # nanoseconds: Jaeger keeps microseconds
-_REPEATED_ON_TURNS = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.USER_ID, "react.tag.")
+_REPEATED_ON_TURNS = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.USER_ID, names.TAG_PREFIX)
 
 
 @dataclass(slots=True)

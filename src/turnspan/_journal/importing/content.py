@@ -9,6 +9,7 @@ import pydantic_core
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.hashing import sha256
+from turnspan._model.recorded import cut_count_of
 from turnspan._model.records import text_message, text_part
 from turnspan._model.values import CUT_MARK
 from turnspan._text.fit import TEXT_BYTES, byte_length, to_json
@@ -55,13 +56,8 @@ def restore_observation(turn: SpanData, children: Iterable[SpanData]) -> None:
     for child in children:
         if (result := child.content.get(names.TOOL_RESULT)) is not None and sha256(result) == digest:
             turn.content[names.OBSERVATION] = result
-            _set_cut_count(turn, cut_count_of(turn) - 1)
+            _set_cut_count(turn, cut_count_of(turn.attributes) - 1)
             return
-
-
-def cut_count_of(span: SpanData) -> int:
-    count = span.attributes.get(names.IMPORT_CUT_TEXTS)
-    return count if isinstance(count, int) else 0
 
 
 def _set_cut_count(span: SpanData, count: int) -> None:
@@ -84,7 +80,9 @@ def kinds_in(spans: list[SpanData]) -> frozenset[str]:
     kinds = seen if any(is_due and kind not in seen for kind, is_due in due.items()) else KINDS
     # What the model was shown is then not known, and a value that it had read would look invented.
     lacks_sources = any(
-        cut_count_of(span) for span in spans if span.role == "chat" or names.TOOL_RESULT in span.content
+        cut_count_of(span.attributes)
+        for span in spans
+        if span.role == "chat" or names.TOOL_RESULT in span.content
     )
     return kinds - {"messages"} if lacks_sources else kinds
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from turnspan._journal.findings import JournalFinding
+from turnspan._journal.layout import SHA256
 from turnspan._model.recorded import RecordedRun
 
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 # What the journal's reader puts in place of a text that it cannot vouch for.
 _ABSENT_TEXT = re.compile(r"\[content ([0-9a-f]{64}) is missing from the journal\]")
 _EDITS = ("edited", "content_changed")
@@ -49,7 +49,7 @@ class Damage:
             self._by_segment[problem.segment].append(problem)
             if problem.run_id:
                 self._by_run[problem.run_id].append(problem)
-            if problem.kind == "content_changed" and (digest := _SHA256.search(problem.message)):
+            if problem.kind == "content_changed" and (digest := SHA256.search(problem.message)):
                 self._edited_texts[digest[0]] = problem
 
     def of(self, run: RecordedRun) -> RunDamage:

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from turnspan._journal.selection import tags_of
 from turnspan._model import names
-from turnspan._model.recorded import RecordedRun, flags_of, scores_of
+from turnspan._model.recorded import RecordedRun, flags_of, scores_of, tags_of
 from turnspan._review.report import outcomes
 from turnspan._review.report.damage import RunDamage
 from turnspan._review.report.figures import number

@@ -22,8 +22,6 @@ from turnspan._render.progress import show_progress
 from turnspan._review.audit.findings import Rules, audit_run
 from turnspan._review.audit.ranking import Ranking
 from turnspan._review.verdicts import FAIL, NO_VERDICT, PASS
-from turnspan._text.redact import Redactor
-from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import counted, dollars, harmless, one_line
 
 if TYPE_CHECKING:
@@ -153,14 +151,9 @@ def _judge(model: str) -> "Judge":
 
     if not model.strip():
         raise UsageError("--judge needs the name of a model")
-    redact, content = options.setting("redact"), options.setting("content")
-    redactor = Redactor(
-        {"secrets"} if redact is None else redact,
-        options.setting("redact_patterns") or (),
-        options.setting("redactor"),
-    )
+    sanitizer, content = options.sanitizer(), options.setting("content")
     explains = content is None or content >= NEEDED_KINDS
-    return Judge(model.strip(), Sanitizer(redactor), options.setting("prices") or {}, explains=explains)
+    return Judge(model.strip(), sanitizer, options.setting("prices") or {}, explains=explains)
 
 
 def _total(journal: Journal, arguments: argparse.Namespace) -> int:

@@ -18,6 +18,8 @@ from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._model import names
 from turnspan._render.progress import show_progress
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import harmless
 
 RUN_HELP = "the start of a run's id, or `last`"
@@ -112,6 +114,12 @@ def setting(name: str) -> Any:
     variable = _settings.variable(name)
     value = os.environ.get(variable, "").strip().strip("'\"")
     return _settings.read(name, value, variable) if value else None
+
+
+def sanitizer() -> Sanitizer:
+    """Return what redacts a command's own text, as the `TURNSPAN_*` variables say."""
+    kinds, patterns = setting("redact"), setting("redact_patterns") or ()
+    return Sanitizer(Redactor({"secrets"} if kinds is None else kinds, patterns, setting("redactor")))
 
 
 def journal_folders(arguments: argparse.Namespace) -> list[Path]:

@@ -10,8 +10,6 @@ from turnspan._export import otlp, score_delivery
 from turnspan._model.scores import LateScore, checked_score
 from turnspan._render.printing import print_json
 from turnspan._render.progress import show_progress
-from turnspan._text.redact import Redactor
-from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import harmless
 
 _WORDS = {"true": True, "pass": True, "false": False, "fail": False}
@@ -46,12 +44,6 @@ def _name_and_value(word: str) -> tuple[str, bool | float]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _sanitizer() -> Sanitizer:
-    kinds = options.setting("redact")
-    patterns, custom = options.setting("redact_patterns") or (), options.setting("redactor")
-    return Sanitizer(Redactor({"secrets"} if kinds is None else kinds, patterns, custom))
-
-
 def main(arguments: argparse.Namespace) -> int:
     directory, has_backend = options.journal_directory(arguments), otlp.endpoint() is not None
     try:
@@ -62,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise
     if run.not_found and not has_backend:
         raise UsageError(f"{run.not_found}. To score a run in a backend, set OTEL_EXPORTER_OTLP_ENDPOINT")
-    sanitizer, now = _sanitizer(), time.time_ns()
+    sanitizer, now = options.sanitizer(), time.time_ns()
     values = {sanitizer.name(name): value for name, value in arguments.scores}
     scores = [LateScore(run.id, name, value, now) for name, value in values.items()]
     places = []

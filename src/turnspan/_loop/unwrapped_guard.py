@@ -27,12 +27,10 @@ def declare(run: Run, turn: Turn, principal: Principal) -> None:
     if (policy := run.settings.policy) is None:
         return
     for action in turn.pending():
-        said = [policy.of_tool(name) for name in _tools_of(action)]
-        required = [each.requires for each in said if each.requires is not None]
-        if required or any(each.writes for each in said):
+        said = policy.of_tool(*_tools_of(action))
+        if said.requires is not None or said.writes:
             granted = permissions.granted(principal.with_grant(run.policy_grant).grants)
-            held = Permissions.of(frozenset().union(*required) if required else None, granted)
-            run.note(turn, notes.PolicyApplied(action, held, any(each.writes for each in said)))
+            run.note(turn, notes.PolicyApplied(action, Permissions.of(said.requires, granted), said.writes))
 
 
 def admit_actions(run: Run, turn: Turn, guards: list[Guard]) -> Check:
@@ -44,7 +42,7 @@ def admit_actions(run: Run, turn: Turn, guards: list[Guard]) -> Check:
             try:
                 yield from admit(_Asked(run, turn, action), guards, _arguments(action))
             except Blocked as refusal:
-                run.note(turn, notes.ToolRefused(refusal, action))
+                run.note(turn, notes.ToolRefused(refusal, withholds_reply=True))
                 raise
             run.note(turn, notes.ActionAdmitted(action, tuple(guards)))
 
@@ -59,13 +57,9 @@ def _tools_of(action: Action) -> set[str]:
 
 
 def _arguments(action: Action) -> dict[str, Any]:
-    return (
-        action.input
-        if type(action.input) is dict
-        else {}
-        if action.input is None
-        else {"input": action.input}
-    )
+    if type(action.input) is dict:
+        return action.input
+    return {} if action.input is None else {"input": action.input}
 
 
 class _Asked(Proposal):

@@ -70,7 +70,7 @@ class ToolRefused(NamedTuple):
     """A guard refused one of the turn's tools."""
 
     error: Blocked
-    unwrapped: Action | None = None  # the action, if it was refused as the model asked for it
+    withholds_reply: bool = False  # it was refused as the model asked for it, with no wrapper
 
 
 class PolicyApplied(NamedTuple):

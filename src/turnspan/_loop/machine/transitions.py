@@ -285,9 +285,9 @@ def on_note(turn: Turn, note: notes.Note) -> None:
         case notes.UnseenCall(spent, model):
             turn.model = turn.model if model is None else model
             turn.totals.on_call(spent)
-        case notes.ToolRefused(error, unwrapped):
+        case notes.ToolRefused(error, withholds_reply):
             turn.refusal = turn.refusal or error
-            if unwrapped is not None:
+            if withholds_reply:
                 _confirm(turn)
                 for action in turn.pending():  # the program never gets the reply, so none of them runs
                     action.error = type(error).__name__

@@ -249,17 +249,18 @@ class Run:
             state.on_ending()
         was_streaming = any(stream.paused_at is None for stream in list(self.streams))
         self.end_streams()
-        departure, answer = Departure(), result if type(result) is str else None
+        departure, is_paused, answer = Departure(), False, result if type(result) is str else None
         if error is not None:
             self.write_promptly()
         with contained("reading an agent's result"):
-            departure = self._departure(result, error)
+            is_paused = awaits_a_person(result)
+            departure = self._departure(None if is_paused else result, error)
         interruption = None if departure.signals_success else self.interruption(error)
         with self.changing() as state:
             if self.ended:
                 return
             now, self.loop_watch, self.opening_calls = time.time_ns(), None, ()
-            if awaits_a_person(result):
+            if is_paused:
                 state.on_pause()
             if self.conversation_key and (state.is_paused or (state.turn and state.turn.actions)):
                 self.writer.join_conversation(self.conversation_key)  # another run may take it up
@@ -273,8 +274,7 @@ class Run:
     def _departure(self, result: Any, error: BaseException | None) -> Departure:
         signal, turn = None if error is None else signal_of(error), self.state.turn
         if type(result) is not str:  # it matters only if it may be what an action was given
-            is_compared = turn is not None and turn.actions and not awaits_a_person(result)
-            result = Snapshot(result).value if is_compared else None
+            result = Snapshot(result).value if turn is not None and turn.actions else None
         return Departure(result, signals_success=signal is not None and signal.is_named_success)
 
     def _note_unchecked_answer(self, ending: Ending) -> None:

@@ -12,7 +12,7 @@ from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.trail import asked_in
 from turnspan._loop.machine.turn import Turn
-from turnspan._loop.machine.verdicts import is_next_stage
+from turnspan._loop.machine.verdicts import is_next_stage, sent_before
 from turnspan._model.records import Request, text_of
 
 _MOST_READ = 16  # messages at the start of a request, where a loop that compacts keeps its task
@@ -81,7 +81,7 @@ def _is_rebuilt(state: RunState, turn: Turn, request: Request) -> bool:
     may_have_ended = turn.may_have_ended_run and not (turn.actions and state.style.runs_code)
     if may_have_ended or not request.path.has_site_of(trail.path):
         return False
-    before = "\n".join([state.prompts.system, *map(text_of, state.history.messages[-4:])])
+    before = sent_before(state.history, state.prompts)
     if turn.actions:
         said = [turn.actions[0].name, *input_key(turn.actions[0].input)]
         if len(said) > 1 and all(text.count(piece) > before.count(piece) for piece in said):

@@ -14,7 +14,7 @@ from turnspan._loop.machine.history import Delta, History
 from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
 from turnspan._loop.machine.options import RunOptions
 from turnspan._loop.machine.outputs import Ending, Placement, run_outcome
-from turnspan._loop.machine.prompts import Prompt, PromptState, system_of
+from turnspan._loop.machine.prompts import Prompt, PromptState
 from turnspan._loop.machine.quotations import LONGEST_QUOTED
 from turnspan._loop.machine.requests import has_history, looks_like_agent_request
 from turnspan._loop.machine.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
@@ -98,7 +98,11 @@ class RunState:
             self._require_budget(turn, now, extra_turns=1)
             self._extra_calls += 1
             return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
-        is_fresh = turn is not None and turn.replied and self._is_another_conversation(request)
+        is_fresh = (
+            turn is not None
+            and turn.replied
+            and side_calls.is_fresh_conversation(request, self.history, self.prompts)
+        )
         awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
         is_beside = (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request)
         if is_beside and (turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN):
@@ -280,13 +284,6 @@ class RunState:
         # Any wait was only to be sure that the run was over.
         reason = "returned" if outcome in ("final", "incomplete", "paused") else reason
         return Ending(self._last_turn_end or now, outcome, reason, last)
-
-    def _is_another_conversation(self, request: Request) -> bool:
-        """True for a side request, such as a summary: no assistant messages, and another system prompt."""
-        system = self.prompts.system
-        if not system or has_history(request) or self.history.resembles(request):
-            return False
-        return not system_of(request).startswith(system[: len(system) // 2])
 
     def _advance(self, request: Request, turn: Turn | None, now: int, *, is_fresh: bool) -> Placement:
         """Take the loop's next request: it ends the turn before it, unless it only continues that."""

@@ -56,6 +56,13 @@ def is_side_call(
     return (is_conversation or role in ("user", "critic")) and _is_about(turn, request, history, trail)
 
 
+def is_fresh_conversation(request: Request, history: History, prompts: PromptState) -> bool:
+    """Whether a request has no assistant messages, and lacks the system prompt that the loop has."""
+    if not prompts.system or has_history(request) or history.resembles(request):
+        return False
+    return _is_other_conversation(request, history, prompts)
+
+
 def _is_other_conversation(request: Request, history: History, prompts: PromptState) -> bool:
     ours, theirs = prompts.system, system_of(request)
     if ours or theirs:

@@ -15,7 +15,7 @@ _OPENING_MESSAGES = 4
 
 @dataclass(slots=True)
 class Trail:
-    """It is bounded in size, and only the run's own transitions change it."""
+    """A bounded summary of a run's earlier requests. Only the run's own transitions change it."""
 
     requests: int = 0  # the loop's own
     path: CallPath = field(default_factory=CallPath)  # of the latest

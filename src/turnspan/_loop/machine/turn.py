@@ -66,7 +66,7 @@ class Turn:
         self.standing = Standing.GOES_ON
         self.is_uncertain = False  # it closed with a reading that nothing confirmed
         self.calls_in_flight = 0
-        self.side_requests = 0  # fresh conversations begun between its actions and their observations
+        self.side_requests = 0  # calls beside the loop since its reply, such as a critic's
         self.continuations = 0  # requests that only asked for the rest of its reply
 
         # Its times, in nanoseconds since the epoch

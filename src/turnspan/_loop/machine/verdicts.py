@@ -156,6 +156,11 @@ def _in_new_prompt(
     return Verdict.QUOTED if is_next_stage(reply, request, history, prompts, trail) else None
 
 
+def sent_before(history: History, prompts: PromptState) -> str:
+    """The system prompt and the latest messages of the loop's previous request."""
+    return "\n".join([prompts.system, *map(text_of, history.messages[-4:])])
+
+
 def is_next_stage(reply: str, request: Request, history: History, prompts: PromptState, trail: Trail) -> bool:
     """Whether a new prompt is built round what earlier stages said, and is no chat's next question."""
     text = f"{system_of(request)}\n{prompt_text(request)}"
@@ -163,8 +168,7 @@ def is_next_stage(reply: str, request: Request, history: History, prompts: Promp
         return False
     if trail.side_role == "critic" and share_quoted(trail.side_reply, text):
         return True
-    before = "\n".join([prompts.system, *map(text_of, history.messages[-4:])])
-    share = share_quoted(reply, text, before)
+    share = share_quoted(reply, text, sent_before(history, prompts))
     if trail.stage_replies is not None:
         opening = "\n".join(trail.opening)
         return bool(share) or any(share_quoted(r, text, opening) for r in (trail.plan, *trail.stage_replies))

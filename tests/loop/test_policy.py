@@ -1,8 +1,6 @@
 """A policy at work: permissions with no decorator, a guard before unwrapped tools, and rules with history."""
 
 import json
-import runpy
-from pathlib import Path
 
 import anthropic
 import httpx
@@ -10,6 +8,7 @@ import pytest
 import requests
 import urllib3
 from support import programs
+from support.example_rules import BROKEN, EXAMPLES, FIND, GET, RULES, refund
 from support.loops import native_loop, offer, opening, text_loop
 from support.model import Model
 from support.provider import Provider
@@ -28,7 +27,6 @@ requires = ["orders:read"]
 permissions = ["orders:read"]
 """
 ENFORCED = PERMISSIONS + "[guard]\nenforce_permissions = true\n"
-RULES = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "policy_rules.py"))
 either_way = pytest.mark.parametrize("wrap", [turnspan.agent, lambda loop: loop], ids=["wrapped", "inferred"])
 asked = []
 
@@ -209,13 +207,6 @@ def test_behind_a_dispatcher_a_call_is_approved_and_counted_once(traced, ran):
     assert (ran, asked) == (["refund"], [("refund", {"order": "7"})])
 
 
-FIND, GET = call("find_customer"), call("get_order", order="7")
-
-
-def refund(**changes):
-    return call("refund", **{"order": "7", "amount": 500, "card": "visa-1", **changes})
-
-
 def shop(ran, replies, question):
     tools = {
         "find_customer": lambda: "Ana pays with visa-1",
@@ -225,19 +216,9 @@ def shop(ran, replies, question):
     return native_loop(Model(*replies, "Done.").client(), tools, opening(question))
 
 
-BROKEN = {
-    "refund_only_what_was_delivered": [FIND, GET, call("get_order", order="8"), refund(order="8")],
-    "identify_the_customer_first": [GET, refund()],
-    "no_refund_over_500": [FIND, GET, refund(amount=501)],
-    "the_customer_confirms": [FIND, GET, refund()],
-    "at_most_800_in_all": [FIND, GET, refund(), refund(amount=301)],
-    "the_card_is_not_made_up": [FIND, GET, refund(card="visa-2")],
-}
-
-
 @pytest.mark.parametrize("name", BROKEN)
 def test_each_example_rule_flags_and_guards(traced, ran, name, monkeypatch):
-    monkeypatch.syspath_prepend(Path(RULES["__file__"]).parent)
+    monkeypatch.syspath_prepend(EXAMPLES.parent)
     question, policy = (
         "No." if "confirms" in name else "Yes, refund it.",
         f'rules = ["policy_rules:{name}"]\n',

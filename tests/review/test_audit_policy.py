@@ -1,16 +1,16 @@
 """`audit --policy` and `report --policy`, over runs that were recorded before the policy."""
 
 import contextlib
-import runpy
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from review.auditing import audit, command, findings, recording, reports, solve
+from support.example_rules import BROKEN, EXAMPLES, FIND, GET, RULES, refund
 from support.loops import native_loop, opening, text_loop
 from support.model import Model
-from support.wire import Say, call
+from support.wire import Say
 
 import turnspan
 from turnspan._checks import history
@@ -19,20 +19,13 @@ from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._review.audit.policy import breaches_of
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "policy_rules.py"
-RULES = runpy.run_path(str(EXAMPLES))
 TOOLS = {
     "find_customer": lambda: "Ana pays with visa-1",
     "get_order": lambda order, detail="all": {"state": {"7": "delivered", "8": "lost"}[order]},
     "refund": lambda **given: "refunded",
 }
-FIND, GET = call("find_customer"), call("get_order", order="7")
 POLICY = ("--policy", "policy.toml")
 ONLY_THE_POLICY = (*POLICY, "--tune", "ungrounded=off")
-
-
-def refund(**changes):
-    return call("refund", **{"order": "7", "amount": 500, "card": "visa-1", **changes})
 
 
 def shop(*replies, question="Yes, refund it."):
@@ -50,16 +43,6 @@ def write_policy(text, rules=""):
     shutil.copy(EXAMPLES, ".")
     Path("own_rules.py").write_text(rules)
     Path("policy.toml").write_text(text)
-
-
-BROKEN = {
-    "refund_only_what_was_delivered": [FIND, GET, call("get_order", order="8"), refund(order="8")],
-    "identify_the_customer_first": [GET, refund()],
-    "no_refund_over_500": [FIND, GET, refund(amount=501)],
-    "the_customer_confirms": [FIND, GET, refund()],
-    "at_most_800_in_all": [FIND, GET, refund(), refund(amount=301)],
-    "the_card_is_not_made_up": [FIND, GET, refund(card="visa-2")],
-}
 
 
 @pytest.mark.parametrize("table", ["", "[guard]\n"], ids=["flag", "guard"])

@@ -206,6 +206,12 @@ def test_content_that_was_withheld_is_not_taken_for_absent(export, save, command
     assert last_run(folder).process.content == frozenset()
 
 
+def test_an_answer_that_alone_was_withheld_is_not_taken_for_absent(export, save, command, folder):
+    command("import", save(export(content="thought,action,observation,messages")))
+    assert last_run(folder).process.content >= {"action", "observation"}
+    assert "answer" not in last_run(folder).process.content
+
+
 def test_an_imported_run_can_be_reviewed_but_is_no_evidence(export, save, command, folder, native, tmp_path):
     path = save(export())
     command("import", path)

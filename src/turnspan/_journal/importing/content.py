@@ -75,7 +75,11 @@ def kinds_in(spans: list[SpanData]) -> frozenset[str]:
         "messages": bool(chats),
         "action": any(names.ACTION_NAME in turn.attributes for turn in turns),
         "observation": any(turn.attributes.get(names.OBSERVATION_BYTES) for turn in turns),
-        "answer": any(turn.attributes.get(names.TURN_OUTCOME) == "answer" for turn in turns),
+        # A loop that ends by a closing tool may have no answer.
+        "answer": any(
+            turn.attributes.get(names.TURN_OUTCOME) == "final" and names.ACTION_NAME not in turn.attributes
+            for turn in turns
+        ),
     }
     kinds = seen if any(is_due and kind not in seen for kind, is_due in due.items()) else KINDS
     # What the model was shown is then not known, and a value that it had read would look invented.

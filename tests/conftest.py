@@ -35,7 +35,8 @@ def swallowed(monkeypatch, tmp_path, caplog):
         if name.startswith(("TURNSPAN_", "OTEL_", "OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(specs.wrapped_tools, "_by_name", {})
+    for field, empty in vars(specs.WrappedTools()).items():
+        monkeypatch.setattr(specs.wrapped_tools, field, empty)
     errors = []
     monkeypatch.setattr(_faults, "listeners", [lambda stage, error: errors.append((stage, error))])
     _faults.forget_warnings()

@@ -168,6 +168,35 @@ def test_so_is_one_that_the_last_action_of_a_run_may_have_got_past(traced):
     assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["allow"]
 
 
+def execute(name, arguments):
+    return "done"
+
+
+def test_a_dispatcher_that_the_run_never_used_does_not_vouch_for_its_last_action(traced):
+    another_agents = turnspan.tool(execute)
+    another_agents("search", {})
+    turnspan.agent(text_loop, guard=Guard(allow=["search"]))(Model("Action: refund[7]").client())
+
+    assert list(traced.spans().runs[-1]["react.guard.unmeasured"]) == ["allow"]
+
+
+def test_a_loop_with_a_dispatcher_has_not_run_the_action_that_it_stopped_at(traced, caplog):
+    dispatch = turnspan.tool(execute)
+    client = Model("Action: search[7]", "Action: refund[7]").client()
+
+    @turnspan.agent(guard=Guard(allow=["search"]))
+    def two_steps():
+        ask(client, "Refund order 7.")
+        ask(client, f"Refund order 7.\nAction: search[7]\nObservation: {dispatch('search', '7')}")
+
+    two_steps()
+
+    spans = traced.spans()
+    assert [turn["react.action.name"] for turn in spans.turns] == ["search", "refund"]
+    assert "react.guard.unmeasured" not in spans.runs[0]
+    assert caplog.text == ""
+
+
 def test_a_nested_runs_unwrapped_tool_is_listed_on_the_run_with_the_guard(traced):
     client = Model(call("lookup", order="7"), "Shipped.").client()
     turnspan.agent(lambda: turnspan.agent(native_loop)(client), guard=Guard(allow=[]))()

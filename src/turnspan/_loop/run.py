@@ -163,7 +163,7 @@ class Run:
 
     def _write_turn(self, turn: Turn) -> None:
         if guards := self.principal.guards:
-            for action in turn.unwrapped_actions():
+            for action in turn.unwrapped_actions(self.state.style):
                 note_unwrapped_action(guards, action)
             if self.state.for_rules is not None and not self.state.for_rules.is_whole:
                 note_unenforced(guards, ["rules"], "the run is longer than the history that is kept for them")

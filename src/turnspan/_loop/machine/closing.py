@@ -39,6 +39,7 @@ def settle_outcome(
         turn.actions.clear()  # the tool stored or sent the answer
     elif has_run_a_tool:
         style.runs_wrapped_tools = True
+        style.has_dispatcher |= any(action.tool and action.tool.dispatcher for action in turn.actions)
         _prefer_what_ran(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE and is_last and turn.actions and turn.interruption is None:
         turn.standing = Standing.GOES_ON if any(a.error for a in turn.actions) else Standing.ANSWERED

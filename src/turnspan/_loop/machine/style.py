@@ -14,6 +14,7 @@ class LoopStyle:
     tool_choice: Literal["free", "forced", "barred"] = "free"  # in its latest request
     runs_code: bool = False
     runs_wrapped_tools: bool = False
+    has_dispatcher: bool = False  # a wrapped one, which any action that it runs would go through
     rejects_prose: bool = False
 
 

@@ -11,6 +11,7 @@ from turnspan._loop.machine.inputs import Failure, Interruption
 from turnspan._loop.machine.notes import Approval
 from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._loop.machine.states import ReadAs, Standing, TurnPhase
+from turnspan._loop.machine.style import LoopStyle
 from turnspan._loop.machine.totals import Totals
 from turnspan._loop.specs import wrapped_tools
 from turnspan._model.facts import TurnFacts
@@ -153,11 +154,10 @@ class Turn:
         """The actions that are not yet known to have run."""
         return [action for action in self.actions if not action.ran and action.observation is None]
 
-    def unwrapped_actions(self) -> list[Action]:
+    def unwrapped_actions(self, style: LoopStyle) -> list[Action]:
         """The actions that the loop ran with no wrapper round them, or may have, if the run stopped there."""
         unseen = [action for action in self.actions if not action.ran and action.known is not False]
-        has_wrappers = bool(wrapped_tools.dispatchers)
-        return [a for a in unseen if a.is_inferred or not (has_wrappers or a.name in wrapped_tools)]
+        return [a for a in unseen if a.is_inferred or not (style.has_dispatcher or a.name in wrapped_tools)]
 
     def knows(self, name: str) -> bool | None:
         """Whether a tool of this name exists. None if nothing says which tools do."""

@@ -1,8 +1,8 @@
-"""LangGraph's `interrupt`, resumed in another process."""
+"""Agents that pause for a person, and are resumed in another process."""
 
 import pytest
 from harness import run_program
-from support.wire import call
+from support.wire import Say, call
 
 WAYS = [(), ("--tool", "refund"), ("--agent", "solve"), ("--agent", "solve", "--tool", "refund")]
 
@@ -26,3 +26,18 @@ def test_a_graph_pauses_and_is_resumed(tmp_path, options):
         ("paused", "ticket-9"),
         ("final", "ticket-9"),
     ]
+
+
+def test_an_agent_of_openais_sdk_pauses_and_is_resumed(tmp_path):
+    options = ("--agent", "solve", "--tool", "shop:refund")
+    asked = Say(None, [("call_Zk3vQ9xT7mW2pL8rN4sB6dYc", "refund", {"order": "7"})])
+    paused, resumed = (
+        run_program("pausing_agents_sdk.py", script, tmp_path, options=options).spans
+        for script in ({"ask": [asked]}, {"approve": ["It is refunded."]})
+    )
+
+    assert ([turn["react.turn.outcome"] for turn in paused.turns], paused.tools) == (["paused"], [])
+    assert [turn.get("react.action.name") for turn in resumed.turns] == ["refund", None]
+    runs = [*paused.runs, *resumed.runs]
+    assert [run["react.run.outcome"] for run in runs] == ["paused", "final"]
+    assert runs[0]["gen_ai.conversation.id"] == runs[1]["gen_ai.conversation.id"]

@@ -118,6 +118,25 @@ def test_the_tool_that_a_resumed_run_opens_with_has_its_turn(traced, way):
     assert programs.turnspan("verify").returncode == 0
 
 
+@pytest.mark.parametrize(
+    "arguments", [{"order": "7", "amount": 5}, {"order": 7}, {"request": {"order": "7"}}], ids=str
+)
+def test_it_has_its_turn_though_the_framework_reshaped_its_arguments(traced, arguments):
+    refund = turnspan.tool(lambda **_: "refunded", name="refund")
+    turnspan.agent(lambda: finish(refund(**arguments)))()
+
+    spans = traced.spans()
+    assert [turn.get("react.action.name") for turn in spans.turns] == ["refund", None]
+    assert (spans.turns[0]["react.observation.text"], len(spans.tools)) == ("refunded", 1)
+
+
+def test_but_not_if_it_was_called_for_something_else(traced):
+    refund = turnspan.tool(lambda order: "refunded", name="refund")
+    turnspan.agent(lambda: finish(refund("8")))()
+
+    assert len(traced.spans().turns) == 1
+
+
 def test_a_tool_that_only_prepares_the_run_has_no_turn(traced):
     @turnspan.agent
     def solve():

@@ -5,7 +5,7 @@ from functools import partial
 
 from turnspan._loop import graph_threads, scope
 from turnspan._loop.machine import notes
-from turnspan._loop.machine.actions import Action, action_for
+from turnspan._loop.machine.actions import Action, action_for, is_passed_whole
 from turnspan._loop.machine.resuming import calls_answered_by, conversation_key
 from turnspan._loop.opening_calls import OpeningCall, take_outside_runs
 from turnspan._loop.run import Run
@@ -55,12 +55,17 @@ def _carried_out(asked: list[Action], opening: tuple[OpeningCall, ...]) -> list[
     ran = []
     for call in opening:
         done = call.action
-        same = [action for action in asked if action.name == done.name and action.input == done.input]
+        same = [action for action in asked if action.name == done.name and _was_given(action, done)]
         if (action := action_for(same, done.name, done.input)) is not None:
             done.call_id, done.native, done.asked_name = action.call_id, True, action.name
             asked[asked.index(action)] = done
             ran.append(call)
     return ran
+
+
+def _was_given(asked: Action, done: Action) -> bool:
+    """Whether a call had the arguments asked for. A framework may add defaults, and convert or nest them."""
+    return asked.input in (done.input, {}) or is_passed_whole(asked.input, done.input)
 
 
 def _open_turn(run: Run, actions: list[Action], ran: list[OpeningCall], start: int) -> None:

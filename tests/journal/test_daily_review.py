@@ -125,6 +125,7 @@ def shop(folder):
         ("--tag plan=a=b", {1}),
         ("--tag plan=pro --tag plan=a=b", set()),
         ("--score ok=False", {1, 2}),
+        ("--score ok=fail", {1, 2}),
         ("--score ok=false --user u-1", {1}),
     ],
 )

@@ -1,8 +1,6 @@
 """The options that the journal's commands share."""
 
 import argparse
-import contextlib
-import math
 import os
 import re
 import sys
@@ -17,6 +15,7 @@ from turnspan._journal.folders import as_list
 from turnspan._journal.reader import Journal
 from turnspan._journal.selection import Selection
 from turnspan._model import names
+from turnspan._model.scores import typed_score
 from turnspan._render.progress import show_progress
 from turnspan._text.redact import Redactor
 from turnspan._text.sanitizer import Sanitizer
@@ -99,14 +98,10 @@ def _tag(word: str) -> tuple[str, str]:
 
 
 def _score(word: str) -> tuple[str, bool | float]:
-    name, value = _pair(word, "NAME=VALUE")
-    name, value = name.removeprefix(names.SCORE_PREFIX), value.strip().lower()
-    if value in ("true", "false"):
-        return name, value == "true"
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(value)):
-            return name, number
-    raise argparse.ArgumentTypeError(f"the value in {word!r} is not true, false or a number")
+    name, text = _pair(word, "NAME=VALUE")
+    if (value := typed_score(text)) is None:
+        raise argparse.ArgumentTypeError(f"the value in {word!r} is not true, false, pass, fail or a number")
+    return name.removeprefix(names.SCORE_PREFIX), value
 
 
 def setting(name: str) -> Any:

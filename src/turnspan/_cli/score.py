@@ -7,12 +7,10 @@ import time
 from turnspan._cli import options
 from turnspan._errors import UsageError
 from turnspan._export import otlp, score_delivery
-from turnspan._model.scores import LateScore, checked_score
+from turnspan._model.scores import LateScore, checked_score, typed_score
 from turnspan._render.printing import print_json
 from turnspan._render.progress import show_progress
 from turnspan._text.terminal import harmless
-
-_WORDS = {"true": True, "pass": True, "false": False, "fail": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _name_and_value(word: str) -> tuple[str, bool | float]:
     name, _, text = (part.strip() for part in word.partition("="))
-    try:
-        value = _WORDS[text.lower()] if text.lower() in _WORDS else float(text)
-    except ValueError:
+    if (value := typed_score(text)) is None:
         raise argparse.ArgumentTypeError(
-            f"{word!r:.100} is not NAME=VALUE with a value of true, false, pass, fail or a number"
-        ) from None
+            f"{word!r:.100} is not NAME=VALUE with a value of true, false, pass, fail or a finite number"
+        )
     try:
         return name, checked_score(name, value)
     except ValueError as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 _NAME = re.compile(r"[\w.-]{1,64}")
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
+_WORDS = {"true": True, "pass": True, "false": False, "fail": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,16 @@ def full_run_id(given: object) -> str | None:
     """Return a whole run id as it is stored, or None if `given` is not one."""
     found = _RUN_ID.fullmatch(given.strip().lower()) if isinstance(given, str) else None
     return found[0] if found else None
+
+
+def typed_score(text: str) -> bool | float | None:
+    """Return the value that a person typed for a score, or None if it cannot be one."""
+    word = text.strip().lower()
+    try:
+        value = _WORDS[word] if word in _WORDS else float(word)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
 def checked_score(name: str, value: Any) -> bool | float:

@@ -201,6 +201,14 @@ def test_cut_text_is_marked_and_accuses_nobody(export, save, command, folder, tm
     )
 
 
+def test_half_a_surrogate_pair_is_marked_as_in_a_recorded_run(export, save, command, folder):
+    path = save(export())
+    path.write_text(path.read_text().replace("Tomorrow.", r"Tomorrow \ud83d"))
+    command("import", path)
+
+    assert last_run(folder).turns[-1].span.content[names.ANSWER] == "Tomorrow \ufffd"
+
+
 def test_content_that_was_withheld_is_not_taken_for_absent(export, save, command, folder):
     command("import", save(export(content="none")))
     assert last_run(folder).process.content == frozenset()

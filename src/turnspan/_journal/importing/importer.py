@@ -17,7 +17,7 @@ from turnspan._journal.importing import content
 from turnspan._journal.importing.additions import Additions, additions_of
 from turnspan._journal.importing.runs import TracedRun, runs_in
 from turnspan._journal.importing.sources import TraceSource
-from turnspan._journal.importing.values import BadValue, mended, typed_attributes
+from turnspan._journal.importing.values import BadValue, typed_attributes
 from turnspan._journal.layout import Record
 from turnspan._journal.reader import Journal, TextCache
 from turnspan._journal.signing import SigningKey
@@ -25,6 +25,7 @@ from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._model.scores import LateScore
 from turnspan._text.fit import to_json
+from turnspan._text.sanitizer import fix_surrogates
 
 _UNKNOWN = "unknown"
 
@@ -57,7 +58,7 @@ def import_traces(
         prepare_directory(directory)
         with _one_import_at_a_time(directory):
             known, scored = _known(directory, runs, can_sign=key is not None)
-            name = mended(source.name)
+            name = fix_surrogates(source.name)
             planned = [
                 (run, additions_of(run, known.get(run.id), scored.get(run.id, []), name)) for run in runs
             ]
@@ -109,7 +110,7 @@ def _process_of(run: TracedRun) -> Record:
     except BadValue as error:
         raise UsageError(f"the resource of run {run.id} has a bad value for {error}") from None
     return {
-        "turnspan": mended(str(run.origin.version or _UNKNOWN)),
+        "turnspan": fix_surrogates(str(run.origin.version or _UNKNOWN)),
         "python": str(resource.get("process.runtime.version", _UNKNOWN)),
         "dependencies": {},
         "content": sorted(content.kinds_in(run.spans())),

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from turnspan._errors import UsageError
 from turnspan._journal.importing import content
 from turnspan._journal.importing.forms import Origin, SavedSpan
-from turnspan._journal.importing.values import BadValue, mended, typed_attributes
+from turnspan._journal.importing.values import BadValue, typed_attributes
 from turnspan._model import evidence, names
 from turnspan._model.entries import Event, SpanData, SpanRole
 from turnspan._model.recorded import Evaluation, RecordedTurn, scores_of
 from turnspan._model.scores import LateScore
+from turnspan._text.sanitizer import fix_surrogates
 
 _ROLES: dict[str, SpanRole] = {"invoke_agent": "run", "react": "turn", "execute_tool": "tool"}
 _SCORE = "score"
@@ -85,7 +86,8 @@ def _restored(saved: SavedSpan, source: str) -> SpanData:
     try:
         attributes = typed_attributes(saved.attributes)
         events = [
-            Event(mended(each.name), each.time, typed_attributes(each.attributes)) for each in saved.events
+            Event(fix_surrogates(each.name), each.time, typed_attributes(each.attributes))
+            for each in saved.events
         ]
         run_id = attributes[names.RUN_ID]
         if not (isinstance(run_id, str) and run_id.isascii() and run_id.isalnum()):
@@ -94,9 +96,9 @@ def _restored(saved: SavedSpan, source: str) -> SpanData:
         raise UsageError(f"span {saved.span_id:016x} in {source} has a bad value for {error}") from None
     role = _ROLES.get(str(attributes.get(names.OPERATION)), "chat")
     ids = (saved.trace_id, saved.span_id, saved.parent_id or None)
-    error_text = saved.error and mended(saved.error)
+    error_text = saved.error and fix_surrogates(saved.error)
     span = SpanData(
-        role, mended(saved.name), *ids, saved.start, saved.end, error_text, attributes, events=events
+        role, fix_surrogates(saved.name), *ids, saved.start, saved.end, error_text, attributes, events=events
     )
     content.separate_content(span)
     if role == "chat":

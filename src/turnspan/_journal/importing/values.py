@@ -9,6 +9,7 @@ from turnspan._journal.layout import Record
 from turnspan._model import names
 from turnspan._model.entries import Attributes, AttributeValue
 from turnspan._text.fit import to_json
+from turnspan._text.sanitizer import fix_surrogates
 
 _WHOLE_NUMBERS = frozenset({
     names.TURN_INDEX, names.RUN_TURNS, names.OBSERVATION_BYTES, names.INPUT_OFFSET, names.INPUT_TEXT_OFFSET,
@@ -34,17 +35,12 @@ class BadValue(ValueError):
     """An attribute holds what its name does not allow. The argument is that name."""
 
 
-def mended(text: str) -> str:
-    """Replace half a surrogate pair, which JSON can spell and UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
-
-
 def typed_attributes(saved: Record) -> Attributes:
     """Return the attributes with the types that turnspan gave them. Raises `BadValue`."""
     attributes = {}
     for name, value in saved.items():
         try:
-            attributes[mended(name)] = _typed(name, value)
+            attributes[fix_surrogates(name)] = _typed(name, value)
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
             raise BadValue(name) from None
     return attributes
@@ -65,15 +61,15 @@ def _typed(name: str, value: Any) -> AttributeValue:
     if name in _LISTS and not isinstance(value, list):
         value = _list_in(value)
     if isinstance(value, list):
-        return [mended(str(item)) for item in value]
+        return [fix_surrogates(str(item)) for item in value]
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return mended(value if isinstance(value, str) else to_json(value))
+    return fix_surrogates(value if isinstance(value, str) else to_json(value))
 
 
 def _list_in(text: str) -> list[Any]:
     """Read an array that Jaeger wrote as JSON. If it was cut, the items before the cut remain."""
-    items = pydantic_core.from_json(mended(text), allow_partial=True)
+    items = pydantic_core.from_json(fix_surrogates(text), allow_partial=True)
     if not isinstance(items, list):
         raise TypeError(text)
     return items

@@ -1,5 +1,6 @@
 """A policy at work: permissions with no decorator, a guard before unwrapped tools, and rules with history."""
 
+import asyncio
 import json
 
 import anthropic
@@ -9,7 +10,7 @@ import requests
 import urllib3
 from support import programs
 from support.example_rules import BROKEN, EXAMPLES, FIND, GET, RULES, refund
-from support.loops import native_loop, offer, opening, text_loop
+from support.loops import ask, native_loop, offer, opening, text_loop
 from support.model import Model
 from support.provider import Provider
 from support.wire import Say, call
@@ -34,6 +35,15 @@ asked = []
 def approve(name, arguments):
     asked.append((name, arguments))
     return arguments["order"] == "7", "supervisor"
+
+
+async def approve_later(name, arguments):
+    await asyncio.sleep(0)
+    return approve(name, arguments)
+
+
+def never_refund(turn):
+    return any(action.name == "refund" for action in turn.actions) and "refunds are closed"
 
 
 def under(policy):
@@ -191,6 +201,26 @@ def test_a_person_approves_an_unwrapped_tool(traced, ran):
         ("approved", "supervisor"),
         ("denied", "supervisor"),
     ]
+
+
+def test_an_async_approver_is_awaited(traced, ran):
+    under(f'[guard]\nrisky = ["refund"]\napprove = "{__name__}:approve_later"')
+    client = Model(call("refund", order="7"), call("refund", order="8")).async_client()
+
+    async def twice():
+        await ask(client, "Refund order 7.", tools=offer("refund"))
+        await ask(client, "Refund order 8.", tools=offer("refund"))
+
+    with pytest.raises(turnspan.Blocked, match="not approved"):
+        asyncio.run(twice())
+    assert asked == [("refund", {"order": "7"}), ("refund", {"order": "8"})]
+
+
+def test_a_guard_written_as_text_can_name_a_rule(traced, ran):
+    turnspan.instrument(guard=f"rules={__name__}:never_refund")
+    with pytest.raises(turnspan.Blocked, match="refunds are closed"):
+        solve(ran, call("lookup"), call("refund"), wrap_tool=turnspan.tool)
+    assert ran == ["lookup"]
 
 
 def test_behind_a_dispatcher_a_call_is_approved_and_counted_once(traced, ran):

@@ -111,6 +111,13 @@ def test_a_program_that_ends_before_its_run_fails(replay, ending):
     assert ("KeyError: 'early'" in done.stderr) == ("raise" in ending)
 
 
+@pytest.mark.parametrize(("allowed", "status"), [("lookup", 0), ("search", 1)])
+def test_a_new_policy_can_be_tried_on_an_old_run(replay, tmp_path_factory, allowed, status):
+    policy = programs.write(tmp_path_factory.mktemp("policy") / "p.toml", f'[guard]\nallow = ["{allowed}"]')
+    done = replay(0, "--policy", policy, "--tool", "lookup", "agent.py", QUESTIONS[0])
+    assert (done.returncode, "Blocked" in done.stderr) == (status, bool(status)), done.stderr
+
+
 def test_a_tool_that_is_no_longer_wrapped_is_refused(replay):
     done = replay(0, "agent.py", QUESTIONS[0])
     assert done.returncode == 2

@@ -95,6 +95,50 @@ def test_what_cannot_cross_is_named_once_and_fails_safe(receiver):
     assert [tool["gen_ai.tool.call.result"] for tool in receiver.spans().tools] == ["[withheld]"] * 2
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_work_handed_over_with_tracing_off_is_guarded_and_not_recorded(receiver, method):
+    program = script(
+        f"context = multiprocessing.get_context({method!r})",
+        "(older := ProcessPoolExecutor(1, context)).submit(int).result()",
+        "with older, turnspan.context(trace=False):",
+        f"    in_child({method!r}, in_child, {method!r}, attempt)",
+        "    newer = context.Pool(1)",
+        "    newer.apply(attempt), older.submit(attempt).result()",
+        "newer.apply(solve, ['Observation: on record']), newer.close(), newer.join()",
+        top="import turnspan",
+    )
+    done = programs.turnspan("run", *TARGETS, "--guard", "max_turns=1", program, env=receiver.environment)
+
+    assert done.stdout == "Blocked\n" * 3
+    assert receiver.spans().shape() == [("invoke_agent solve", [("turn", ["chat"])])]
+
+
+def test_nor_is_a_subprocess_that_was_started_with_tracing_off(receiver):
+    program = script(
+        "if sys.argv[1:]: sys.exit(attempt())",
+        "with turnspan.context(trace=False): subprocess.run([sys.executable, __file__, 'child'])",
+        "subprocess.run([sys.executable, __file__, 'child'])",
+        top="import turnspan",
+    )
+    done = programs.turnspan("run", "--subprocesses", *TARGETS, program, env=receiver.environment)
+
+    assert (done.stdout, receiver.spans().shape()) == ("four\n" * 2, [TREE])
+
+
+@pytest.mark.parametrize(
+    "start", ["in_child('spawn', attempt)", "subprocess.run([sys.executable, __file__, 'child'], cwd='..')"]
+)
+def test_a_policy_and_its_rules_hold_in_a_child(receiver, start):
+    programs.write("rules/shop_rules.py", "def no_sums(turn): return any(turn.actions) and 'it may not add'")
+    policy = programs.write("rules/policy.toml", 'rules = ["shop_rules:no_sums"]\n[guard]\nrules = true')
+    program = script(f"attempt() if sys.argv[1:] else {start}")
+    options = ["--subprocesses", "--policy", policy, *TARGETS[:4]]
+    done = programs.turnspan("run", *options, program, env=receiver.environment)
+
+    (turn,) = receiver.spans().turns
+    assert (done.stdout, turn["react.guard.rule"]) == ("Blocked\n", "rules")
+
+
 def test_the_guard_setting_is_not_said_to_be_lost(receiver):
     program = script("outer()", top="def outer(): in_child('spawn', attempt)")
     options = [*TARGETS[2:], "--agent", "outer", "--guard", "max_turns=1"]

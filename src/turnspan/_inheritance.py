@@ -41,6 +41,7 @@ class Inheritance(NamedTuple):
     stand_ins: dict[str, bytes]  # for a guard or a redactor that does not arrive
     needs_program: bool  # whether a setting is an object of the program's own
     follows_subprocesses: bool
+    is_recorded: bool  # False for a child started inside `context(trace=False)`
     targets: list[tuple[str, str]]  # each role and name
     script: str | None  # the file in which bare targets are. None stands for whichever is run.
     script_aliases: list[str]

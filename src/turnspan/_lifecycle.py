@@ -103,7 +103,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         _active.runtime = runtime
         try:
             runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
-            ambient.install(runtime.patches, chosen.baggage)
+            ambient.install(runtime.patches, chosen.baggage, is_recorded=children.is_recorded())
             transports.install(runtime)
             logs.install(runtime.patches)
             mcp_clients.install(runtime.patches)

@@ -14,6 +14,7 @@ from turnspan._faults import contained, warn_once
 from turnspan._inheritance import Inheritance
 from turnspan._instrument import silence, targets, transports
 from turnspan._instrument.carrying import when_imported
+from turnspan._loop import scope
 from turnspan._patching import Patches
 from turnspan._runtime import Runtime
 
@@ -25,6 +26,11 @@ _RESTART_MARKS = ("GUNICORN_PID", "RUN_MAIN")
 
 received: Inheritance | None = None  # what this process was given by its parent
 lost_rules: set[str] = set()  # the rules of the `guard` setting that some child has gone without
+
+
+def is_recorded() -> bool:
+    """Whether this process records its runs. One started inside `context(trace=False)` only guards them."""
+    return received is None or received.is_recorded
 
 
 def install(runtime: Runtime, keywords: Mapping[str, Any], stop: Callable[[], None]) -> None:
@@ -100,6 +106,7 @@ class Parent:
                 stand_ins=stand_ins,
                 needs_program=self._needs_program(sent),
                 follows_subprocesses=settings.subprocesses,
+                is_recorded=is_recorded() and scope.in_force().principal.is_traced,
                 targets=[(target.role, target.text) for target in known],
                 script=received.script if received else targets.script_path(),
                 script_aliases=sorted(targets.script_aliases),

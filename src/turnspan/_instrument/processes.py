@@ -22,6 +22,7 @@ from turnspan._instrument.carrying import (
     outside_any_run,
     when_imported,
 )
+from turnspan._instrument.context import context
 from turnspan._loop import scope
 from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.principal import Principal
@@ -67,7 +68,7 @@ def _note_handover_to_child() -> None:
             note_unenforced([held], None, _HANDED_OVER)
 
 
-def _patch_process(patches: Patches, context: Any) -> None:
+def _patch_process(patches: Patches, module: Any) -> None:
     import multiprocessing.process
 
     base = multiprocessing.process.BaseProcess
@@ -76,10 +77,10 @@ def _patch_process(patches: Patches, context: Any) -> None:
     @functools.wraps(original)
     def start(self: Any) -> None:
         original(self)
-        if isinstance(self, context.Process):
+        if isinstance(self, module.Process):
             is_forked = multiprocessing.get_start_method() == "fork"
         else:
-            is_forked = isinstance(self, getattr(context, "ForkProcess", ()))  # Windows has none
+            is_forked = isinstance(self, getattr(module, "ForkProcess", ()))  # Windows has none
         if not is_forked:
             _note_handover_to_child()
 
@@ -104,10 +105,17 @@ def _run_for_starter(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return function(*args, **kwargs)
 
 
+def _run_unrecorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context(trace=False):
+        return function(*args, **kwargs)
+
+
 def _hand_over(pool: Any, function: Any) -> Any:
     """The job to send to a pool of processes."""
     _note_handover_to_child()
     principal = scope.in_force().principal
+    if not principal.is_traced and callable(function):
+        function = functools.partial(_run_unrecorded, function)
     is_starter = principal != scope.EMPTY.principal and _started_by.get(pool, principal) is principal
     return functools.partial(_run_for_starter, function) if is_starter and callable(function) else function
 

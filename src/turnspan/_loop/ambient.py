@@ -13,14 +13,14 @@ from turnspan._model.tags import joined
 from turnspan._patching import Patches
 
 
-def install(patches: Patches, baggage_keys: Sequence[str]) -> None:
-    """Have every scope take in the context round it."""
-    patches.replace(scope, "with_ambient", partial(_with_ambient, baggage_keys))
+def install(patches: Patches, baggage_keys: Sequence[str], *, is_recorded: bool) -> None:
+    """Have every scope take in the context round it. `is_recorded` holds for the whole process."""
+    patches.replace(scope, "with_ambient", partial(_with_ambient, baggage_keys, is_recorded))
 
 
-def _with_ambient(baggage_keys: Sequence[str], principal: Principal) -> Principal:
+def _with_ambient(baggage_keys: Sequence[str], is_recorded: bool, principal: Principal) -> Principal:
     """Add the suppression key and these keys of the baggage. What `context` declares comes first."""
-    if principal.is_traced and sdk_compat.is_instrumentation_suppressed():
+    if principal.is_traced and (not is_recorded or sdk_compat.is_instrumentation_suppressed()):
         principal = principal._replace(is_traced=False)
     if not baggage_keys or not (carried := baggage.get_all()):
         return principal

@@ -1,6 +1,7 @@
 """Writes the four dashboards into grafana/dashboards, or into the folder given. Run `make dashboards`."""
 
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,7 @@ FAILED = 'error_type!=""'
 DOLLARS = "currencyUSD"
 
 VERDICTS = ["missing", "excess", "ok", "unknown"]
+TEMPO_READ_BYTES = 1024
 
 CHOSEN_SPANS = "resource.service.name =~ `${service:regex}` && span.gen_ai.agent.name =~ `${agent:regex}`"
 
@@ -230,6 +232,16 @@ def all_of(*conditions: str) -> str:
     return "{ " + "\n  && ".join(conditions) + " }"
 
 
+def all_of_long(first: list[str], rest: list[str]) -> str:
+    """`all_of`, with enough spaces after `first` that `rest` lies beyond the query's first 1,024 bytes.
+
+    Tempo reads a query 1,024 bytes at a time, and fails if a read ends at the start of an attribute's name
+    (grafana/tempo issue 3513). Typed text moves the names, so the first read must end among spaces.
+    """
+    shortest = len(re.sub(r"\$\{.*?\}", "", all_of(*first)).removesuffix(" }"))
+    return all_of(*first[:-1], first[-1] + " " * (TEMPO_READ_BYTES - shortest), *rest)
+
+
 def turns() -> Dashboard:
     variables = [
         text_box("conversation", "Conversation", "A conversation id."),
@@ -254,16 +266,16 @@ def turns() -> Dashboard:
         f"(`{verdict}` = `all` || span.react.permissions.verdict = `{verdict}`)",
     ]
     texts = ["react.thought", "react.action.input", "react.observation.text", "react.answer"]
-    turn_search = all_of(
+    turn_filters = [
         'span.gen_ai.operation.name = "react"',
         *shared,
         typed("user", "{}", "user.id"),
         typed("tool", "{}", "react.action.name"),
-        typed("text", "(?is).*{}.*", *texts),
         typed("prompt", "{}.*", "react.prompt.hash"),
         f"(`{flag}` = `all` || (`{flag}` = `flagged` && span.react.flagged = true)"
         f' || span."react.flag.{flag}" = true)',
-    )
+    ]
+    turn_search = all_of_long(turn_filters, [typed("text", "(?is).*{}.*", *texts)])
     turn_columns = {
         "react.run.id": "Run",
         "user.id": "User",

@@ -182,6 +182,15 @@ def test_turn_filters(tempo, chosen, found):
     assert tempo.labels(filled(PANELS["turns: Turns"]["query"], **chosen)) == found
 
 
+@pytest.mark.parametrize("box", ["conversation", "tag", "text"])
+@pytest.mark.parametrize("title", ["turns: Turns", "turns: Tool calls"])
+def test_a_filter_of_any_length_up_to_the_limit_is_read(tempo, title, box):
+    query = PANELS[title]["query"]
+    found = [len(tempo.spans(filled(query, **{box: "z" * length}))) for length in range(1, 101)]
+    applies = f"${{{box}:" in query
+    assert found == [0 if applies else len(tempo.spans(filled(query)))] * 100
+
+
 def test_run_and_tool_call_filters(tempo, recording):
     run = next(span.attributes["react.run.id"] for span in recording.spans.values() if span.story == "outage")
     turns, calls = PANELS["turns: Turns"]["query"], PANELS["turns: Tool calls"]["query"]

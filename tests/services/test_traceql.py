@@ -1,6 +1,7 @@
 """Every TraceQL query parses, and names only attributes that we emit. No Tempo is needed."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -43,6 +44,16 @@ def test_a_typed_name_stays_a_name(variable):
     query = PANELS["turns: Turns"]
     plain, odd = (parse(filled(query, **{variable: text})) for text in ("a", 'a" = `b` || span."c'))
     assert (odd["errors"], len(odd["attributes"])) == ([], len(plain["attributes"]))
+
+
+@pytest.mark.parametrize("length", [0, 1, 100])
+@pytest.mark.parametrize("title", PANELS)
+def test_typed_text_moves_no_name_onto_the_end_of_a_read(title, length):
+    """Tempo reads a query 1,024 bytes at a time, and fails if a read ends as an attribute's name starts."""
+    for variable in set(re.findall(r"\$\{(\w+):", PANELS[title])):
+        sent = filled(PANELS[title], **{variable: "z" * length}).encode()
+        assert set(sent[1023::1024]) <= set(b" "), variable
+        assert len(sent) <= 2048, variable
 
 
 def test_the_parser_can_fail():

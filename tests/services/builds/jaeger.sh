@@ -1,4 +1,4 @@
-# Jaeger 2.12, without its web pages.
+# Jaeger 2.12, without its web pages. Its speed is not measured, and unoptimised code builds sooner.
 go mod init x
 go get -tool github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0
-go build -o . tool
+go build -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o . tool

@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+from services.importing import check_import
 from services.queries import recipes
 
 RECIPES = recipes("jaeger")
@@ -59,3 +60,7 @@ def test_a_run_is_one_tree(recording, search):
         "refund/1/lookup": ["refund/1"],
         "refund/2/refund": ["refund/2"],
     }
+
+
+def test_a_run_is_imported_as_it_was_sent(delivered, recording, tmp_path):
+    check_import(f"http://{delivered.stack.hosts['jaeger']}:16686", recording, tmp_path)

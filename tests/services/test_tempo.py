@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
+from services.importing import check_import
 from services.queries import filled, panels, recipes
 from services.servers import HERE, eventually, get, python
 
@@ -197,6 +198,10 @@ def test_run_and_tool_call_filters(tempo, recording):
     assert tempo.labels(filled(turns, run=run[:12])) == ["outage/1", "outage/2"]
     assert tempo.labels(filled(calls, verdict="missing")) == ["refund/2/refund"]
     assert tempo.labels(filled(calls, conversation="c-42", tool="lookup")) == ["refund/1/lookup"]
+
+
+def test_a_run_is_imported_as_it_was_sent(tempo, recording, tmp_path):
+    check_import(URL, recording, tmp_path)
 
 
 def send_late(seconds, route, journal):

@@ -29,10 +29,14 @@ def clean_environment():
 
 
 def rival_python(name):
-    """Installs the rival beside our openai, SDK and protobuf. Delete its directory to get a newer release."""
+    """Installs the rival beside our openai, SDK and protobuf, or the nearest that it allows.
+
+    Delete its directory to get a newer release.
+    """
     venv, uv = VENVS / name, Path(sys.executable).with_name("uv")
     shared = ("openai", "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http", "protobuf")
-    packages = [RIVALS[name], *(f"{package}=={metadata.version(package)}" for package in shared)]
+    # A rival may not allow our versions yet. Exact pins would then choose a far older release of the rival.
+    packages = [RIVALS[name], *(f"{package}<={metadata.version(package)}" for package in shared)]
     if not venv.exists():
         subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
     install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", venv]

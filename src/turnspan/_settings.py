@@ -232,7 +232,7 @@ class Settings:
         _tag_keys(tags.MOST_TAGS), f"up to {tags.MOST_TAGS} keys, such as 'user.id,tenant'", ()
     )
     metric_tags: tuple[str, ...] = _setting(_tag_keys(4), "up to 4 keys of tags, such as 'tenant,plan'", ())
-    stream_usage: bool = _setting(_switch, _SWITCH, False)
+    stream_usage: bool | None = _setting(_switch, _SWITCH)
     prices: Mapping[str, Rates] = _setting(
         _prices,
         'USD for a million tokens as {"model": {"input": 2.5, "output": 10}}, with cache_read and '

@@ -1,9 +1,11 @@
 """`Guard`: the limits that a user asks to have enforced."""
 
 import math
+import re
 import time
+import unicodedata
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,7 +17,7 @@ _COUNTS = ("max_turns", "max_tokens", "max_repeats", "max_failures")
 _AMOUNTS = ("max_seconds", "max_cost_usd", "tool_timeout", "cooldown")
 _BUDGETS = ("max_turns", "max_seconds", "max_tokens", "max_cost_usd", "max_repeats")
 # The rules that stand before a tool's call, whichever tool it is.
-RULES_FOR_ANY_TOOL = (
+_FOR_ANY_TOOL = (
     "enforce_permissions",
     "validate_arguments",
     "tool_timeout",
@@ -23,8 +25,13 @@ RULES_FOR_ANY_TOOL = (
     "max_failures",
     "rules",
 )
-_RULES = (*_BUDGETS, "allow", *RULES_FOR_ANY_TOOL, "approve", "check_answer")
+_RULES = (*_BUDGETS, "allow", *_FOR_ANY_TOOL, "approve", "check_answer")
 _MOST_TOOLS_TRACKED = 4096
+
+
+def tool_key(name: str) -> str:
+    """What is equal for the spellings that a loop may take for one tool: `GetOrder` and `get-order`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 
 def _is_positive(value: Any, kinds: tuple[type, ...]) -> bool:
@@ -150,6 +157,19 @@ class Guard:
     def _guards_tools(self) -> bool:
         """Whether it may refuse a tool's call before that runs."""
         return not set(self._rules_in_use()) <= {*_BUDGETS, "tool_timeout", "check_answer"}
+
+    def _allows(self, names: Iterable[str]) -> bool:
+        """Whether `allow` lists a tool by one of these names."""
+        return self.allow is None or not set(names).isdisjoint(self.allow)
+
+    def _is_risky(self, names: Iterable[str]) -> bool:
+        """Whether `risky` lists a tool by one of these names."""
+        return not set(map(tool_key, names)).isdisjoint(map(tool_key, self.risky))
+
+    def _rules_for(self, name: str) -> list[str]:
+        """The rules that, if set, stand before a call of this tool."""
+        named = {"allow": not self._allows([name]), "approve": self._is_risky([name])}
+        return [*_FOR_ANY_TOOL, *[rule for rule, applies in named.items() if applies]]
 
     def _require(self, name: str, sound: bool, accepts: str) -> None:
         if not sound and getattr(self, name) is not None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turnspan._checks.guard import RULES_FOR_ANY_TOOL, Guard
+from turnspan._checks.guard import Guard
 from turnspan._errors import Blocked
 from turnspan._faults import warn_once
 from turnspan._locks import Lock
@@ -101,11 +101,10 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, kno
 def note_unwrapped_action(guards: Sequence[GuardInForce], action: "Action") -> None:
     """Say which rules could not stand before an action that the loop ran without a wrapper."""
     if action.error == Blocked.__name__ and not action.is_inferred:
-        return  # a policy stopped it
+        return  # it was stopped at the reply
     for held in guards:
-        guard, name, rules = held.guard, action.name, list(RULES_FOR_ANY_TOOL)
-        rules += ["allow"] if guard.allow is not None and name not in guard.allow else []
-        rules += ["approve"] if name in guard.risky else []
+        guard, name = held.guard, action.name
+        rules = guard._rules_for(name)
         if guard in action.admitted_by:
             rules = [rule for rule in rules if rule in ("tool_timeout", "allow")]
             if action.is_inferred:

@@ -9,10 +9,10 @@ from turnspan._errors import Blocked
 from turnspan._export.spans import OpenSpan
 from turnspan._faults import contained
 from turnspan._grammar import teaches_acting
-from turnspan._loop import budgets, holding, pauses, scope, unwrapped_guard
+from turnspan._loop import budgets, holding, pauses, scope
 from turnspan._loop.bills import Bill
 from turnspan._loop.claims import Claim
-from turnspan._loop.enforcement import Check, admit_answer, enforce
+from turnspan._loop.enforcement import admit_answer, enforce
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.inputs import CallEnd, Failure
@@ -21,12 +21,12 @@ from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import CallRole, RunPhase
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.pricing import price_table
-from turnspan._loop.principal import Principal
 from turnspan._loop.replies import read_message
 from turnspan._loop.run import OpenStream, Run
 from turnspan._loop.spans.chat import ChatResult, ChatSpan
 from turnspan._loop.spans.usage import count_usage
 from turnspan._loop.tracker import RunTracker
+from turnspan._loop.unwrapped_guard import ReplyGuard
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
 
@@ -102,9 +102,7 @@ class ModelCall:
         self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
         self.claim: Claim | None = None  # its hold on the guards' budgets
         self._bill: Bill | None = None
-        has_policy = run.settings.policy is not None and placement.role is not CallRole.SIDE
-        self._principal = scope.live().principal if has_policy else None
-        self._action_guards = unwrapped_guard.guards_of(run) if has_policy else []
+        self._guard = None if placement.role is CallRole.SIDE else ReplyGuard.of(run)
         self.has_shown_actions = False  # the program was given part of one before the guards saw it
         self._index, self._memory, self._reaper = tracker.inferred, tracker.memory, tracker.reaper
         self._placement = placement
@@ -131,7 +129,7 @@ class ModelCall:
     @property
     def guards_actions(self) -> bool:
         """Whether a guard must see the actions in its reply before the program does."""
-        return bool(self._action_guards)
+        return self._guard is not None and bool(self._guard.guards)
 
     @property
     def may_act_in_text(self) -> bool:
@@ -189,35 +187,14 @@ class ModelCall:
                 self._stream = None
             with contained("ending a model call"):
                 afterwards = self._next_step(state, good_reply)
-        if self._principal is not None and turn is not None and end.reply is not None and not turn.closed:
-            self._apply_policy(turn, self._principal)
+        if self._guard is not None and turn is not None and end.reply is not None and not turn.closed:
+            self.refusal = self._guard.refusal_of(turn, was_shown=self.has_shown_actions)
         if afterwards is not None and self.refusal is None:
             with contained("ending a model call"):
                 afterwards()
         if run.state.is_inferred and not run.ended:
             with contained("bounding memory"):
                 self._memory.weigh(run)
-
-    def _apply_policy(self, turn: Turn, principal: Principal) -> None:
-        run, guards = self.run, self._action_guards
-
-        def check() -> Check:
-            unwrapped_guard.declare(run, turn, principal)
-            # A callback may call a model, which is no step of this run.
-            with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
-                yield from unwrapped_guard.admit_actions(run, turn, guards)
-
-        if not guards:
-            with contained("applying the policy"):
-                unwrapped_guard.declare(run, turn, principal)
-            return
-        try:
-            enforce(check())
-        except Blocked as refusal:
-            self.refusal = refusal
-            if self.has_shown_actions:
-                why = "the program read an action from a stream that could not be held back"
-                budgets.note_unenforced(run.principal.guards, [refusal.rule], why)
 
     def _read_outcome(self, end: CallEnd, reply: Reply | None, error: BaseException | None) -> None:
         shows_text = self.run.writer.capture.shows_all_text

@@ -7,7 +7,9 @@ from turnspan._checks import permissions
 from turnspan._checks.guard import Guard, PolicyGuard
 from turnspan._checks.permissions import Permissions
 from turnspan._errors import Blocked
-from turnspan._loop.enforcement import Check, Proposal, admit
+from turnspan._faults import contained
+from turnspan._loop import budgets, scope
+from turnspan._loop.enforcement import Check, Proposal, admit, enforce
 from turnspan._loop.machine import notes
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.turn import Turn
@@ -16,10 +18,41 @@ from turnspan._loop.run import Run
 from turnspan._loop.specs import wrapped_tools
 
 
-def guards_of(run: Run) -> list[Guard]:
-    """The run's guards that stand before an unwrapped tool."""
-    held = dict.fromkeys(guard for guard, _ in run.principal.guards)
-    return [guard for guard in held if isinstance(guard, PolicyGuard) and guard._guards_tools()]
+class ReplyGuard:
+    """Stands between one reply of the model and the loop that would run its actions."""
+
+    def __init__(self, run: Run, guards: list[Guard]) -> None:
+        self._run, self.guards = run, guards
+        self._principal = scope.live().principal
+
+    @classmethod
+    def of(cls, run: Run) -> "ReplyGuard | None":
+        """The one for a request that is being sent here. None if nothing has a say in the run's tools."""
+        held = dict.fromkeys(guard for guard, _ in run.principal.guards)
+        guards: list[Guard] = [g for g in held if isinstance(g, PolicyGuard) and g._guards_tools()]
+        return cls(run, guards) if guards or run.settings.policy is not None else None
+
+    def refusal_of(self, turn: Turn, *, was_shown: bool) -> Blocked | None:
+        """Why the program must not get the turn's reply, if so. It may have been shown a part already."""
+        if not self.guards:
+            with contained("applying the policy"):
+                declare(self._run, turn, self._principal)
+            return None
+        try:
+            enforce(self._check(turn))
+        except Blocked as refusal:
+            if was_shown:
+                why = "the program read an action from a stream that could not be held back"
+                budgets.note_unenforced(self._run.principal.guards, [refusal.rule], why)
+            return refusal
+        return None
+
+    def _check(self, turn: Turn) -> Check:
+        run = self._run
+        declare(run, turn, self._principal)
+        # A callback may call a model, which is no step of this run.
+        with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
+            yield from admit_actions(run, turn, self.guards)
 
 
 def declare(run: Run, turn: Turn, principal: Principal) -> None:

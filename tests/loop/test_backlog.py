@@ -10,13 +10,11 @@ from support.wire import call
 
 import turnspan
 from turnspan._loop import outbox, run
-from turnspan._loop.pricing import price_table
 
 
 @pytest.fixture
 def written(monkeypatch):
     """The turns that this thread has written."""
-    price_table.load_now()
     turns, write, here = [], run.write_turn, threading.get_ident()
 
     def watched(writer, turn, grants):

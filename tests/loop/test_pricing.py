@@ -1,10 +1,10 @@
-"""The agent does not wait for the price table, and no cost is lost for that."""
+"""The price table loads while the model thinks, and neither a cost nor a span is late for that."""
 
 import threading
 
 import pytest
 from support import programs
-from support.loops import lookup, native_loop
+from support.loops import native_loop
 from support.model import Model, Raw
 from support.wire import Say, call, responses
 
@@ -26,23 +26,16 @@ def disk(monkeypatch):
     is_read.set()
 
 
-def test_runs_go_on_while_it_loads_and_are_written_in_order_with_their_costs(traced, disk):
-    def delegate(order):
-        turnspan.agent("clerk")(native_loop)(Model("Found.").client())
-        turnspan.current_turn().usage(100, 10, model="gpt-4o")
-        return lookup(order)
+def test_a_run_that_ends_while_it_loads_is_handed_on_with_its_cost(traced, disk):
+    def answer(_):
+        assert not price_table.is_loaded  # the request has not waited for it
+        threading.Timer(0.05, disk.set).start()
+        return "Hello."
 
-    client = Model(call("lookup", order="7"), "Shipped.").client()
-    assert turnspan.agent("lead")(native_loop)(client, {"lookup": delegate}) == "Shipped."
-    assert not price_table.is_loaded
-    assert not turnspan.flush(0.05)
-    disk.set()
+    turnspan.agent(native_loop)(Model(decide=answer).client())
 
-    spans = traced.spans()
-    assert [chat["react.call.cost_usd"] for chat in spans.chats] == [COST] * 3
-    assert [run["react.run.cost_usd"] for run in spans.runs] == pytest.approx([3 * COST, COST])
-    assert [run["react.run.calls_without_price"] for run in spans.runs] == [0, 0]
-    assert spans.turns[0]["react.turn.cost_usd"] == pytest.approx(2 * COST)
+    assert (traced.tracer_provider.force_flush if traced.tracer_provider else turnspan.flush)()
+    assert [run["react.run.cost_usd"] for run in traced.receiver.spans().runs] == [COST]
 
 
 def test_a_cost_budget_waits_for_it_before_the_call(traced, disk):
@@ -62,13 +55,12 @@ def test_it_is_not_loaded_for_a_model_with_a_price_of_the_users(traced, disk):
     assert not price_table.is_loaded
 
 
-def test_a_fee_on_top_of_the_users_price_waits_for_it_in_the_background(traced, disk):
+def test_a_fee_on_top_of_the_users_price_waits_for_it(traced, disk):
     turnspan.instrument(prices={"gpt-*": {"input": 1, "output": 1}})
     body = responses(Say("Cold."), {"model": "gpt-5"}, 1)
     client = Model(Raw({**body, "output": [{"type": "web_search_call"}, *body["output"]]})).client()
+    threading.Timer(0.05, disk.set).start()
     client.responses.create(model="gpt-5", input="How cold is Oslo?")
-    assert not turnspan.flush(0.05)
-    disk.set()
 
     assert traced.spans().runs[0]["react.run.cost_usd"] == pytest.approx(0.01011)
 

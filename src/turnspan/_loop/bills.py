@@ -11,25 +11,20 @@ from turnspan._model.records import Server, Usage
 
 
 class Bill:
-    """What one model call spent. Its cost is filled in later if the price table is still being loaded."""
+    """What one model call spent."""
 
     def __init__(
         self, run: Run, usage: Usage, models: tuple[str | None, ...], server: Server, tier: str | None = None
     ) -> None:
         prices = run.settings.prices
         self._run, self._question = run, (usage, models, prices, server.url, tier, server.provider)
-        self._is_late = (
-            needs_table(usage, models, prices)
-            and not price_table.prepare(next(filter(None, models), None), server, {})
-            and not any(guard.max_cost_usd for guard, _ in run.principal.guards)
-            and price_table.hold_writing()
-        )
-        self.spent = Spent(usage, None if self._is_late else self._look_up())
-
-    def _look_up(self) -> float | None:
+        if needs_table(usage, models, prices):
+            price_table.prepare(next(filter(None, models), None), server, {})
+            price_table.wait_for_load()
+        cost = None
         with contained("the price lookup"):
-            return call_cost(*self._question)
-        return None
+            cost = call_cost(*self._question)
+        self.spent = Spent(usage, cost)
 
     def charge(self) -> None:
         """Count the call against the run's guards. If only a part of it has a price, that part counts."""
@@ -41,9 +36,5 @@ class Bill:
             budgets.charge(guards, usage, cost, known)
 
     def settle(self, turn: Turn | None) -> Spent:
-        """What was spent, with its cost. Call it only from a job that was given to `write_later`."""
-        if self._is_late and (cost := self._look_up()) is not None:
-            self.spent = Spent(self.spent.usage, cost)
-            with self._run.changing() as state:
-                state.on_late_price(turn, cost)
+        """What was spent."""
         return self.spent

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from turnspan._faults import contained
 from turnspan._locks import Lock
-from turnspan._loop.pricing import price_table
 
 MOST_PUT_OFF = 2048  # jobs, over all runs. Past that, each thread does its own.
 
@@ -48,10 +47,9 @@ class Outbox:
         self._working = Lock()
 
     def add(self, job: Callable[[], None]) -> None:
-        """Queue a job for the next `hand_on`, unless all writing is waiting for the price table."""
-        if not price_table.take_job(job):
-            self._jobs.append(job)
-            self._new_jobs += 1
+        """Queue a job for the next `hand_on`."""
+        self._jobs.append(job)
+        self._new_jobs += 1
 
     def hand_on(self) -> None:
         """Leave the queued jobs to the backlog, or else do them."""

@@ -56,9 +56,6 @@ class RunListener(Protocol):
     def run_ended(self, run: "Run") -> None:
         """The run takes no more work."""
 
-    def run_finished(self, run: "Run") -> None:
-        """The run has ended, and its thread is about to go on."""
-
     def run_written(self, run: "Run") -> None:
         """All of the run's spans have been handed on."""
 
@@ -269,7 +266,6 @@ class Run:
             self._listener.run_ended(self)
             self.write_later(partial(self._write_end, ending, now, answer, error))
             self.write_later(partial(self._listener.run_written, self))
-        self._listener.run_finished(self)
 
     def _departure(self, result: Any, error: BaseException | None) -> Departure:
         signal, turn = None if error is None else signal_of(error), self.state.turn

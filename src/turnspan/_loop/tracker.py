@@ -19,7 +19,6 @@ from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.memory import MemoryLimit
 from turnspan._loop.outbox import Backlog
-from turnspan._loop.pricing import LONGEST_LOAD_SECONDS, price_table
 from turnspan._loop.principal import Principal
 from turnspan._loop.reaper import Reaper
 from turnspan._loop.run import Run
@@ -154,19 +153,12 @@ class RunTracker:
         """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
         if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
             return False
-        if not price_table.is_loaded:
-            return False  # later jobs might wait for it on another thread, and overtake those put off
         return main_hub() is None and not self._destinations.is_ephemeral_process()
 
     def run_ended(self, run: Run) -> None:
         """Stop offering a run that has ended to new requests."""
         self.inferred.retire(run)
         self.memory.forget(run)
-
-    def run_finished(self, run: Run) -> None:
-        """In a process that may stop without warning, wait until the run has been handed on."""
-        if run.parent is None and not price_table.wait(0) and self._destinations.is_ephemeral_process():
-            price_table.wait(LONGEST_LOAD_SECONDS)
 
     def run_written(self, run: Run) -> None:
         """Forget a run whose spans have all been handed on."""
@@ -194,16 +186,12 @@ class RunTracker:
         for run in self.open_runs():
             with contained("ending a run"):
                 run.end("exit")
-        price_table.wait(
-            LONGEST_LOAD_SECONDS
-        )  # only a program that exits straight after its first call waits
         self._wait_until_written(timeout)
 
     def _wait_until_written(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        has_prices = price_table.wait(timeout)
         written = [run.wait_until_written(deadline - time.monotonic()) for run in list(self._runs)]
-        return has_prices and all(written)
+        return all(written)
 
     def _sweep(self, *, impatient: bool = False) -> None:
         now, idle_timeout = time.monotonic(), self.settings.idle_timeout

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from turnspan import _active
 from turnspan._errors import UsageError
 from turnspan._formats import format_named
-from turnspan._loop.pricing import price_table
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._patching import Patches
@@ -30,7 +29,6 @@ def begin(player: Player) -> ExitStack:
     if _active.replayer is not None:
         raise UsageError("a replay is already under way in this process, and there can be only one.")
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
-    price_table.load_now()  # or a run's end could be heard of only after the next run has begun
     with ExitStack() as stack:
         stack.callback(SinkOverride(lambda _: [player]).end)
         stack.callback(player.tripwires.remove_all)

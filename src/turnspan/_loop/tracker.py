@@ -6,7 +6,6 @@ from functools import partial
 
 from opentelemetry.context import Context
 
-from turnspan._checks.history import wants_history
 from turnspan._export.destinations import NOWHERE, Destinations
 from turnspan._export.spans import new_id
 from turnspan._faults import contained
@@ -122,7 +121,7 @@ class RunTracker:
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
             may_wait=not route.is_applications,
-            keeps_history=any(map(wants_history, rules)),
+            keeps_history=bool(rules),
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )

@@ -15,6 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stu
 from support.otlp import decode_spans
 
 import turnspan
+from turnspan._cli import main
 
 LIMIT = 20_000
 CODES = {503: "UNAVAILABLE", 429: "RESOURCE_EXHAUSTED", 401: "UNAUTHENTICATED"}
@@ -112,7 +113,7 @@ def test_a_large_batch_is_split_and_only_a_span_that_cannot_fit_is_lost(backend,
     turnspan.instrument()
     for number in range(60):
         trace.get_tracer("web").start_span(
-            "GET", attributes={"body": "x" * (LIMIT if number == 9 else 999)}
+            "GET", attributes=dict.fromkeys("ab", "x " * (LIMIT if number == 9 else 250))
         ).end()
 
     assert (turnspan.flush(), len(decode_spans(backend.bodies))) == (False, 59)
@@ -134,6 +135,18 @@ def test_a_refusal_is_not_retried_and_its_cause_is_told_once(backend, caplog):
     [warning] = caplog.messages
     assert backend.attempts == 3
     assert "HTTP 401" in warning or "UNAUTHENTICATED" in warning
+
+
+def test_export_halves_what_was_kept_until_it_fits(backend, capsys):
+    backend.status = 401
+    turnspan.instrument()
+    for _ in range(60):
+        echo("word " * 100)
+    turnspan.uninstrument()
+    backend.status = 200
+
+    assert (main(["export"]), capsys.readouterr().out) == (0, "Sent 60 spans.\n")
+    assert len(decode_spans(backend.bodies)) == 60
 
 
 def test_a_partial_success_is_a_loss_and_its_message_is_made_safe(backend, monkeypatch, caplog):

@@ -317,7 +317,7 @@ def test_flush_is_false_when_the_backend_refuses(receiver, monkeypatch, caplog, 
     turnspan.uninstrument()
     assert [record.getMessage()[:40] for record in caplog.records] == [
         "turnspan: 6 spans could not be delivered"
-    ]
+    ] * 2  # when it happens, and at the end
 
 
 def test_flush_is_false_when_time_runs_out(traced):

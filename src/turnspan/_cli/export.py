@@ -1,18 +1,18 @@
 """`turnspan export`"""
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-
-from opentelemetry.sdk.trace import ReadableSpan
 
 from turnspan._cli import options
 from turnspan._errors import UsageError
-from turnspan._export import batches, otlp
-from turnspan._export.client import OtlpClient, cause
-from turnspan._export.journal_sender import JournalSender
+from turnspan._export import otlp, undelivered
+from turnspan._export.client import OtlpClient
+from turnspan._export.journal_sender import JournalSender, SendResult
+from turnspan._export.undelivered_sender import UndeliveredSender
+from turnspan._journal import layout
 from turnspan._journal.extract import extract
 from turnspan._render.printing import print_json
 from turnspan._text import budget
@@ -21,9 +21,9 @@ from turnspan._text.terminal import counted, harmless
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="*", metavar="RUN", help=f"{options.RUN_HELP} (default: all that was not sent before)"
+        "runs", nargs="*", metavar="RUN", help=f"{options.RUN_HELP} (default: all that has not arrived)"
     )
-    parser.add_argument("--again", action="store_true", help="also send what an earlier export sent")
+    parser.add_argument("--again", action="store_true", help="also send what has arrived, live or by export")
     parser.add_argument(
         "--to",
         metavar="DIR",
@@ -55,42 +55,39 @@ def _copy(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _send_everything_due(arguments: argparse.Namespace, endpoint: str, backend: OtlpClient) -> SendResult:
+    """Send the spans that programs kept on disk, and then what only the journal has."""
+    outcome, folders = SendResult(), options.journal_folders(arguments)
+    # A folder that holds no journal is an error, unless programs have kept undelivered spans there.
+    has_journal = bool(arguments.runs) or any(map(layout.has_segments, folders))
+    if not (has_journal or undelivered.has_folder(folders)):
+        layout.check_folders(folders)
+    receipts = undelivered.Receipts(folders[0], endpoint)
+    arrived = set() if arguments.runs or arguments.again else receipts.read(folders)
+    sender = UndeliveredSender(backend, outcome, arrived, options.warn)
+    for path in [] if arguments.runs else undelivered.waiting_files(folders):
+        if outcome.delivered and (sent := sender.send(path)) and has_journal:
+            receipts.add(sent)
+    if has_journal and outcome.delivered:
+        content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
+        with options.open_journal(arguments) as journal:
+            exporter = JournalSender(journal, backend, outcome, arrived, content_budget, options.warn)
+            if arguments.runs:
+                exporter.send_runs(dict.fromkeys(map(journal.find, arguments.runs)))
+            else:
+                exporter.send_new(endpoint, again=arguments.again)
+                outcome.has_unreadable_files |= bool(journal.warnings)
+    return outcome
+
+
 def _send(arguments: argparse.Namespace) -> int:
     endpoint = otlp.endpoint()
     if endpoint is None:
         raise UsageError("there is nowhere to send to; set OTEL_EXPORTER_OTLP_ENDPOINT, or give --to DIR")
-    content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
-    with options.open_journal(arguments) as journal:
-        run_ids = dict.fromkeys(map(journal.find, arguments.runs))
-        backend = OtlpClient("traces", gives_up=True)
-        rejected, why = 0, ""
-
-        def send(spans: Sequence[ReadableSpan]) -> bool:
-            """Send the spans. Those that the backend will never take are counted, and passed over."""
-            nonlocal rejected, why
-            passed_over = 0
-            for batch in batches.split(spans):
-                for count, response in backend.send_spans(batch):
-                    if response.kind != "accepted":
-                        why = cause(response)
-                        if response.kind not in ("rejected", "too_large"):
-                            return False
-                        passed_over += response.lost(count)
-            rejected += passed_over
-            return True
-
-        exporter = JournalSender(journal, send, content_budget, options.warn)
-        try:
-            if run_ids:
-                outcome = exporter.send_runs(run_ids)
-            else:
-                outcome = exporter.send_new(endpoint, again=arguments.again)
-        finally:
-            backend.close()
-        # A file that could not be read was not sent either.
-        complete = outcome.delivered and not outcome.damaged and (bool(run_ids) or not journal.warnings)
-    outcome.spans -= rejected
-    complete = complete and not rejected
+    with contextlib.closing(OtlpClient("traces", gives_up=True)) as backend:
+        outcome = _send_everything_due(arguments, endpoint, backend)
+    rejected, why = outcome.refused, outcome.why
+    complete = outcome.delivered and not (outcome.damaged or rejected or outcome.has_unreadable_files)
     if arguments.json:
         print_json({"spans": outcome.spans, "damaged_records": outcome.damaged, "complete": complete})
     elif outcome.spans or not complete:
@@ -105,9 +102,12 @@ def _send(arguments: argparse.Namespace) -> int:
         )
     if rejected:
         print(
-            f"The endpoint refused {counted(rejected, 'span')} ({why}). --again resends all.", file=sys.stderr
+            f"The endpoint refused {counted(rejected, 'span')} ({why}). --again resends the journal.",
+            file=sys.stderr,
         )
     if not outcome.delivered:
-        advice = "`turnspan doctor` tests it" + ("" if run_ids else ", and the next export goes on from here")
+        advice = "`turnspan doctor` tests it" + (
+            "" if arguments.runs else ", and the next export goes on from here"
+        )
         print(f"The endpoint did not take the rest ({why}). {advice}.", file=sys.stderr)
     return 0 if complete else 1

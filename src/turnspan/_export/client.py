@@ -90,8 +90,8 @@ class OtlpClient:
             if waited > QUIET_OUTAGE and signal == "traces" and self._patience == math.inf:
                 warn_once(
                     "outage",
-                    f"the endpoint is not taking spans ({cause(response)}). They are kept while the queue "
-                    "has room. `turnspan doctor` tests the endpoint.",
+                    f"the endpoint is not taking spans ({cause(response)}). They are being retried. "
+                    "`turnspan doctor` tests the endpoint.",
                 )
             spread = _jitter.uniform(0.5, 1)
             least = max(min(response.retry_after or 0, _LONGEST_RETRY_AFTER), FIRST_PAUSE * spread)

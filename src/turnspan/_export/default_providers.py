@@ -2,26 +2,30 @@
 
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from turnspan._export import otlp, sdk_options
+from turnspan._export import otlp, repeated_tokens, sdk_options
 from turnspan._export.client import OtlpClient
 from turnspan._export.console import ConsoleClient
 from turnspan._export.delivery import Delivery
+from turnspan._export.foreign_text import TextGate
 from turnspan._export.metric_sender import MetricSender
 from turnspan._export.metrics import Metrics
 from turnspan._export.resource import for_this_process, make_resource
 from turnspan._export.sdk_compat import IgnoresForks
 from turnspan._export.spans import new_id
+from turnspan._export.undelivered import Receipts
 from turnspan._faults import warn_once
 from turnspan._locks import RLock
 from turnspan._model import names
+from turnspan._settings import Settings
 
-# The client's own spans would repeat each call's tokens, and may hold text that was never redacted.
+# With spans of its own, the client would add a trace header that the program does not send without us.
 _ANTHROPIC_SCOPES = "com.anthropic.sdk.python"
 
 
@@ -49,13 +53,20 @@ class _TracerProvider(IgnoresForks, TracerProvider):
 class DefaultProviders:
     """Our tracer provider and meter provider, which share one resource and export as the variables say."""
 
-    def __init__(self, program_name: str) -> None:
+    def __init__(self, settings: Settings, program_name: str, journal_folder: Path) -> None:
+        self._settings = settings
         self.resource = make_resource(program_name)
         self._deliveries: list[Delivery] = []
         if otlp.is_printed():
             self._deliveries.append(Delivery(ConsoleClient, self._count_loss))
-        if otlp.endpoint() is not None:
-            self._deliveries.append(Delivery(lambda: OtlpClient("traces"), self._count_loss))
+        if (endpoint := otlp.endpoint()) is not None:
+            delivery = Delivery(
+                lambda: OtlpClient("traces"),
+                self._count_loss,
+                None if settings.journal is False else journal_folder,
+                lambda: Receipts(journal_folder, endpoint) if settings.journal else None,
+            )
+            self._deliveries.append(delivery)
         self.sends_spans = bool(self._deliveries)
         self._sends_metrics = otlp.is_exported("metrics")
         # A framework that traces itself has no other switch: without us it would export nothing.
@@ -92,8 +103,9 @@ class DefaultProviders:
                     sampler=sdk_options.sampler(),
                     span_limits=sdk_options.span_limits(),
                 )
+                repeated_tokens.watch(provider)
+                provider.add_span_processor(TextGate(self._settings, self._deliveries))
                 for delivery in self._deliveries:
-                    provider.add_span_processor(delivery)
                     delivery.start()
                 self._tracer_provider = provider
             return self._tracer_provider
@@ -127,6 +139,11 @@ class DefaultProviders:
             delivered = sender.wait(max(deadline - time.monotonic(), 0))
             self._warn_of_metrics(sender)
         return delivered
+
+    def copy_to_disk(self) -> None:
+        """Store the spans that have yet to arrive, in case the process is killed."""
+        for delivery in self._deliveries:
+            delivery.copy_to_disk()
 
     def close(self, timeout: float) -> None:
         """Send what is left for up to `timeout` seconds, then end the threads."""

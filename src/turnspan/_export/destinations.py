@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from opentelemetry import metrics as otel_metrics
 from opentelemetry import trace
 
-from turnspan._export import otlp, sdk_compat
+from turnspan._export import otlp, repeated_tokens, sdk_compat
 from turnspan._export.metrics import Metrics
 from turnspan._faults import contained
 from turnspan._locks import RLock
@@ -61,6 +61,11 @@ def override_sinks(sinks: Callable[[], Sequence[Sink]]) -> Callable[[], None]:
     return lambda: _overrides.remove(sinks)
 
 
+def is_serverless() -> bool:
+    """Whether the host freezes the process when its handler returns."""
+    return any(map(os.environ.get, _FREEZING_HOSTS))
+
+
 def _global_provider(variable: str, getter: Callable[[], Any]) -> Any:
     """The global provider that the application has set, or that `variable` names. Otherwise None."""
     with contained(f"loading {variable}"):
@@ -75,7 +80,8 @@ class Destinations:
     def __init__(self, settings: Settings, program_name: str) -> None:
         self._settings = settings
         self._program_name = program_name
-        self._default_journal = Path(DEFAULT_JOURNAL).absolute()
+        named = settings.journal
+        self._journal_folder = named if isinstance(named, Path) else Path(DEFAULT_JOURNAL).absolute()
         self._lock = RLock()
         self._known: tuple[tuple[Any, ...], Route] | None = None
         self._on_new_provider: Callable[[], None] = lambda: None
@@ -91,13 +97,14 @@ class Destinations:
         ):
             from turnspan._export import default_providers
 
-            self._defaults = default_providers.DefaultProviders(program_name)
+            self._defaults = default_providers.DefaultProviders(settings, program_name, self._journal_folder)
         if settings.journal or settings.signing_key:
             self._open_journal()
 
     def start(self, patches: Patches, on_new_provider: Callable[[], None]) -> None:
         """Begin exporting. `on_new_provider` is called when a run first uses one of the application's."""
         self._on_new_provider = on_new_provider
+        repeated_tokens.watch(self._tracer_provider())
         if self._defaults is not None:
             if self._defaults.sends_spans:
                 sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
@@ -132,6 +139,7 @@ class Destinations:
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
                 self._on_new_provider()
+        repeated_tokens.watch(tracer_provider)
         if tracer_provider is None and self._defaults is not None:
             tracer_provider = self._defaults.tracer_provider() if self._defaults.sends_spans else None
             metrics = self._defaults.metrics() if meter_provider is None else None
@@ -173,7 +181,7 @@ class Destinations:
 
             settings = self._settings
             self._journal = JournalWriter(
-                settings.journal if isinstance(settings.journal, Path) else self._default_journal,
+                self._journal_folder,
                 resource=self._resource(),
                 content=settings.content,
                 signing_key=settings.signing_key,
@@ -198,7 +206,7 @@ class Destinations:
         """
         pools = sys.modules.get("multiprocessing.process")
         in_pool = pools is not None and pools.current_process().daemon
-        return in_pool or any(map(os.environ.get, _FREEZING_HOSTS))
+        return in_pool or is_serverless()
 
     def after_run(self) -> None:
         """In an ephemeral process, deliver the run that has just ended."""
@@ -208,6 +216,8 @@ class Destinations:
                 self.flush(_RUN_END_SECONDS)
             elif self._journal is not None:
                 self._journal.flush(_RUN_END_SECONDS)
+            if self._defaults is not None:
+                self._defaults.copy_to_disk()
 
     def flush(self, timeout: float) -> bool:
         """Deliver what is queued everywhere. True only if all of it arrived in time."""
@@ -229,11 +239,15 @@ class Destinations:
         if self._defaults is not None:
             self._defaults.close(max(deadline - time.monotonic(), 0))
 
+    def application_providers(self) -> list[Any]:
+        """The application's tracer and meter providers, each once."""
+        providers = [*self._providers.values(), self._tracer_provider(), self._meter_provider()]
+        return list({id(each): each for each in providers if each}.values())
+
     def close_and_flush_providers(self, timeout: float) -> None:
         """As `close`, in a process that will not run the exit handlers of the application's providers."""
         deadline = time.monotonic() + timeout
-        providers = [*self._providers.values(), self._tracer_provider(), self._meter_provider()]
-        flushed = [_flush_within(each) for each in {id(each): each for each in providers if each}.values()]
+        flushed = list(map(_flush_within, self.application_providers()))
         self.close(timeout)
         for wait in flushed:
             wait(max(deadline - time.monotonic(), 0))

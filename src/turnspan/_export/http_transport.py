@@ -2,10 +2,13 @@
 
 import contextlib
 import gzip
+import ssl
 import zlib
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urljoin, urlsplit
 
+import h11
 import requests
 from google.protobuf import json_format  # type: ignore[import-untyped, unused-ignore]
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -15,72 +18,82 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
+from turnspan._export.http_connection import Answer, HttpConnection, ProxyError, login, proxy_for
 from turnspan._export.otlp import Connection
 from turnspan._export.transport import Response, first_cause, read_answer
 from turnspan._version import VERSION
 
 _RETRYABLE = (429, 502, 503, 504)
+_REDIRECTS = (307, 308)  # the others would leave the data behind
+_MOST_REDIRECTS = 5
+_BAD_SETTINGS = (FileNotFoundError, ValueError, h11.LocalProtocolError)
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
 _ANSWERS: dict[str, Any] = {"traces": ExportTraceServiceResponse, "metrics": ExportMetricsServiceResponse}
 
 
 class HttpTransport:
-    """A `Transport` that posts each request through one `requests` session."""
+    """A `Transport` that posts each request. Its login comes from the variables alone, never `.netrc`."""
 
     def __init__(self, connection: Connection, *, follows_redirects: bool) -> None:
         self._connection = connection
-        self._session: requests.Session = connection.credentials or requests.Session()
-        headers = {"content-type": "application/x-protobuf", "user-agent": f"turnspan/{VERSION}"}
+        self._redirects = _MOST_REDIRECTS if follows_redirects else 0
+        self._http = HttpConnection(connection)
+        self._session: requests.Session | None = connection.credentials
+        self._headers = {"content-type": "application/x-protobuf", "user-agent": f"turnspan/{VERSION}"}
         if connection.compression in _COMPRESSORS:
-            headers["content-encoding"] = connection.compression
-        certificate, key = connection.client_certificate, connection.client_key
-        self._options: dict[str, Any] = {
-            "headers": headers | connection.headers,
-            "verify": connection.certificate or None,
-            "cert": (certificate, key) if certificate and key else certificate or None,
-            "allow_redirects": follows_redirects,
-            "stream": True,  # so that the status is known even if the rest of the answer is cut off
-        }
+            self._headers["content-encoding"] = connection.compression
 
     def send(self, request: Any, timeout: float) -> Response:
         body = request.SerializeToString()
         if (compress := _COMPRESSORS.get(self._connection.compression)) is not None:
             body = compress(body)
         try:
-            return self._read(self._post(body, timeout))
-        except (OSError, ValueError) as error:
-            return Response(
-                "proxy" if isinstance(error, requests.exceptions.ProxyError) else "unanswered",
-                first_cause(error),
-                is_retryable=isinstance(error, requests.ConnectionError | requests.Timeout),
-            )
+            answer = self._post(url := self._connection.endpoint, body, timeout)
+            for _ in range(self._redirects):
+                if answer.status in _REDIRECTS and "location" in answer.headers:
+                    answer = self._post(url := urljoin(url, answer.headers["location"]), body, timeout)
+            return self._read(answer)
+        except (OSError, *_BAD_SETTINGS) as error:
+            is_proxys = isinstance(error, ProxyError | requests.exceptions.ProxyError)
+            is_retryable = not isinstance(error, _BAD_SETTINGS) or isinstance(error, ssl.SSLError)
+            return Response("proxy" if is_proxys else "unanswered", first_cause(error), None, is_retryable)
 
     def close(self) -> None:
-        self._session.close()
+        self._http.close()
+        if self._session is not None:
+            self._session.close()
 
-    def _post(self, body: bytes, timeout: float) -> requests.Response:
-        try:
-            return self._session.post(self._connection.endpoint, body, timeout=timeout, **self._options)
-        except requests.ConnectionError as error:
-            if isinstance(error, requests.Timeout):
-                raise
-        # The server may have closed a kept connection just as it was used.
-        return self._session.post(self._connection.endpoint, body, timeout=timeout, **self._options)
+    def _post(self, url: str, body: bytes, timeout: float) -> Answer:
+        connection, headers, proxy = self._connection, self._headers, proxy_for(url)
+        given, target = urlsplit(connection.endpoint), urlsplit(url)
+        # A redirect must not take the key to another host, or out of TLS.
+        if target.hostname == given.hostname and target.scheme in (given.scheme, "https"):
+            headers = headers | login(given, "authorization") | connection.headers
+        if connection.credentials is None and (proxy is None or proxy.scheme == "http"):
+            return self._http.post(url, proxy, headers, body, timeout)
+        # Only requests can use a credential provider's session, or a proxy that speaks SOCKS or TLS.
+        self._session = session = self._session or requests.Session()
+        certificate, key = connection.client_certificate, connection.client_key
+        answer = session.post(
+            url,
+            body,
+            headers=headers,
+            auth=session.auth or (lambda request: request),  # without one, it would read `.netrc`
+            timeout=timeout,
+            allow_redirects=False,
+            verify=connection.certificate or None,
+            cert=(certificate, key) if certificate and key else certificate or None,
+        )
+        return Answer(answer.status_code, answer.reason, answer.headers, answer.content)
 
-    def _read(self, answer: requests.Response) -> Response:
-        status, content_type = answer.status_code, answer.headers.get("Content-Type", "")
-        content = b""
-        with contextlib.suppress(OSError):
-            content = answer.content
+    def _read(self, answer: Answer) -> Response:
+        status, content, content_type = answer.status, answer.content, answer.headers.get("content-type", "")
         if status >= 300:
             said = _reason(content, content_type)
-            detail = f"HTTP {status} {answer.reason} {answer.headers.get('Location', said)}".strip()
+            detail = f"HTTP {status} {answer.reason} {answer.headers.get('location', said)}".strip()
             if status == 413:
                 return Response("too_large", detail, status)
             return Response("status", detail, status, status in _RETRYABLE, _retry_after(answer))
-        if answer.history and answer.request.method != "POST":
-            first = answer.history[0].status_code
-            return Response("status", f"HTTP {first}, a redirect that leaves the data behind", first)
         if content_type.startswith("text/html") and content.lstrip().startswith(b"<"):
             return Response("page", f"HTTP {status} with {content_type}")
         message = _ANSWERS[self._connection.signal]
@@ -100,8 +113,8 @@ def _reason(content: bytes, content_type: str) -> str:
     return content.decode(errors="replace") if is_text else ""
 
 
-def _retry_after(answer: requests.Response) -> float | None:
+def _retry_after(answer: Answer) -> float | None:
     try:
-        return Retry().parse_retry_after(answer.headers["Retry-After"])
+        return Retry().parse_retry_after(answer.headers["retry-after"])
     except (KeyError, InvalidHeader, ValueError, OverflowError):
         return None

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,7 +12,11 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from turnspan._errors import UsageError
+from turnspan._export import batches
+from turnspan._export.client import OtlpClient, cause
 from turnspan._export.score_spans import RunSpan, score_span
+from turnspan._export.transport import Response
+from turnspan._export.undelivered import endpoint_key
 from turnspan._journal import layout
 from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
@@ -23,20 +27,31 @@ from turnspan._model.scores import LateScore
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
 
-Send = Callable[[Sequence[ReadableSpan]], bool]  # True if the backend took them all
-
 _RECORDS_AT_ONCE = 128
 _BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice after a failure small
 
 
 @dataclass(slots=True)
 class SendResult:
-    """How much of a journal was sent, and whether the backend took it all."""
+    """How much was sent, and whether the backend took it all."""
 
     spans: int = 0
     damaged: int = 0  # records that were left out
-    delivered: bool = True
+    refused: int = 0  # spans that the backend will not take, which were passed over
+    why: str = ""  # the cause of the latest failure
+    delivered: bool = True  # False once the backend has stopped taking spans
+    has_unreadable_files: bool = False
     has_imported_runs: bool = False  # which are left out, since they came from a backend
+
+    def count(self, spans: int, response: Response) -> bool:
+        """Count the answer to a request. False if its spans, and all after them, must wait."""
+        if response.kind != "accepted":
+            self.why = cause(response)
+        self.delivered = response.is_final
+        if self.delivered:
+            self.refused += response.lost(spans)
+            self.spans += spans - response.lost(spans)
+        return self.delivered
 
 
 def _context(trace_id: int, span_id: int) -> SpanContext:
@@ -140,7 +155,7 @@ class _Bookmarks:
                     f"{self._path}, which says what was sent before, cannot be read; --again sends everything"
                 ) from None
             self._all = {}
-        key = layout.text_hash(endpoint)  # an address can hold a password
+        key = endpoint_key(endpoint)
         earlier = {} if again else self._all.get(key, {})
         self.sent = self._all[key] = {
             name: at for name, at in earlier.items() if name in journal.index.segments
@@ -161,21 +176,26 @@ class _Bookmarks:
 
 
 class JournalSender:
-    """Turns a journal's records back into spans, and hands them to `send` in batches."""
+    """Turns a journal's records back into spans, and sends those whose ids are not in `arrived`."""
 
     def __init__(
-        self, journal: Journal, send: Send, content_budget: int, warn: Callable[[str], None]
+        self,
+        journal: Journal,
+        backend: OtlpClient,
+        result: SendResult,
+        arrived: set[int],
+        content_budget: int,
+        warn: Callable[[str], None],
     ) -> None:
         self._warn = warn
         self._content_budget = content_budget
         self._journal = journal
-        self._send = send
-        self._result = SendResult()
+        self._backend, self._result, self._arrived = backend, result, arrived
         self._budgets: dict[str, Budget] = {}
         self._pending = journal.pending_places()
         self._ahead: dict[str, int] = {}  # the end of each call that was sent before its turn ended
 
-    def send_new(self, endpoint: str, *, again: bool = False) -> SendResult:
+    def send_new(self, endpoint: str, *, again: bool = False) -> None:
         """Send everything that `endpoint` has not been sent, stopping at the first refusal."""
         bookmarks = _Bookmarks(self._journal, endpoint, self._warn, again=again)
         self._ahead = bookmarks.ahead
@@ -187,14 +207,13 @@ class JournalSender:
                 start = bookmarks.sent.get(segment, 0)
                 for offsets, following in _chunks(self._journal.offsets(segment, start, size)):
                     if not self._send_records(segment, offsets):
-                        return self._result
+                        return
                     bookmarks.sent[segment] = end = following or size
                     bookmarks.save()
                     advance(end - start)
                     start = end
-        return self._result
 
-    def send_runs(self, run_ids: Iterable[str]) -> SendResult:
+    def send_runs(self, run_ids: Iterable[str]) -> None:
         """Send these runs, whether or not they were sent before."""
         for run_id in run_ids:
             by_segment: dict[str, list[int]] = {}
@@ -202,8 +221,7 @@ class JournalSender:
                 by_segment.setdefault(segment, []).append(offset)
             for segment, all_offsets in by_segment.items():
                 if not all(self._send_records(segment, offsets) for offsets, _ in _chunks(all_offsets)):
-                    return self._result
-        return self._result
+                    return
 
     def _send_records(self, segment: str, offsets: list[int]) -> bool:
         origin, texts = _Origin(self._journal.process(segment)), TextCache(self._journal)
@@ -227,9 +245,9 @@ class JournalSender:
                     spans += origin.entry(self._without_calls_sent_ahead(item), budget)
                 if item.kind == "end":
                     del self._budgets[item.run_id]
-        self._result.delivered = not spans or self._send(spans)
-        self._result.spans += len(spans) if self._result.delivered else 0
-        return self._result.delivered
+        due = (span for span in spans if span.context and span.context.span_id not in self._arrived)
+        answers = (answer for batch in batches.split(due) for answer in self._backend.send_spans(batch))
+        return all(self._result.count(*answer) for answer in answers)
 
     def _pending_call(self, entry: Entry) -> SpanData:
         call, turn = entry.spans[0], entry.turn

@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Literal
 
 from opentelemetry import trace
@@ -28,12 +29,12 @@ def new_id(bits: int) -> int:
 class OpenSpan:
     """A span that has started: the provider's `span`, its `ids`, and the `data` that the sinks will get."""
 
-    __slots__ = ("_context", "_outer", "data", "ids", "span", "started_with")
+    __slots__ = ("_context", "_outer", "data", "ids", "span", "written")
 
     def __init__(
-        self, span: Span, ids: SpanContext, outer: Context, data: SpanData, started_with: Attributes
+        self, span: Span, ids: SpanContext, outer: Context, data: SpanData, written: Attributes
     ) -> None:
-        self.started_with = started_with
+        self.written = written  # the attributes that we have put on the provider's span
         self.span = span
         self.ids = ids
         self.data = data
@@ -46,6 +47,10 @@ class OpenSpan:
         if self._context is None:
             self._context = trace.set_span_in_context(self.span, self._outer)
         return self._context
+
+
+# Tells our provider's gate which parts of the span that is ending have been sanitized already.
+ending_span: ContextVar[OpenSpan | None] = ContextVar("turnspan.ending_span", default=None)
 
 
 class Recorder:
@@ -111,10 +116,11 @@ class Recorder:
                 attributes[names.CHAIN_HASH] = self.chain_head = chain.link(data)
             if span.is_recording():
                 # Content last: if the provider has a low limit on attributes, the numbers stay.
-                given = opened.started_with
+                given = opened.written
                 exported = {key: value for key, value in attributes.items() if given.get(key) is not value}
                 exported |= self.budget.spend(data.content, exempt=data.role == "run")
                 span.set_attributes(exported)
+                opened.written = given | exported
                 if data.role != "run":
                     span.update_name(data.name)
                 for event in data.events:
@@ -123,10 +129,13 @@ class Recorder:
                     span.set_status(StatusCode.ERROR, self.budget.spend_on_text(data.error) or None)
         except Exception as error:
             report("writing a span", error)
+        token = ending_span.set(opened)
         try:
             span.end(end)
         except Exception as error:
             report("span processor", error)
+        finally:
+            ending_span.reset(token)
         return data
 
     def announce(self, run: OpenSpan) -> None:

@@ -19,6 +19,11 @@ class Response:
     retry_after: float | None = None  # in seconds, if the server said
     rejected: int = 0  # spans or data points, in a partial success
 
+    @property
+    def is_final(self) -> bool:
+        """Whether the backend has judged the spans themselves, so that sending them later would not help."""
+        return self.kind in ("accepted", "rejected", "too_large")
+
     def lost(self, sent: int) -> int:
         """How many of the `sent` spans did not arrive."""
         return {"accepted": 0, "rejected": min(self.rejected, sent)}.get(self.kind, sent)

@@ -176,8 +176,23 @@ def verify(folder, public_key=None):
     return sum(map(len, segments.values()))
 
 
+def has_losses(folder):
+    """Step 12, for a journal that passes the others."""
+    for path in Path(folder).iterdir():
+        if match := FILE_NAME.fullmatch(path.name):
+            records = read_segment(path, match[1], closed=not match[2])
+            was_sealed = is_sealed(records) or path.with_name(f"{match[1]}.jsonl").exists()
+            if any(record["type"] == "loss" for record in records):
+                return True
+            if not was_sealed and path.with_name(f"{match[1]}.stalled").exists():
+                return True
+    return False
+
+
 if __name__ == "__main__":
     try:
-        print(f"{verify(*sys.argv[1:])} records are intact")
+        count = verify(*sys.argv[1:])
+        require(not has_losses(sys.argv[1]), 12, sys.argv[1])
+        print(f"{count} records are intact")
     except Invalid as error:
         sys.exit(str(error))

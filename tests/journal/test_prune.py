@@ -5,6 +5,7 @@ from journal import independent
 from journal.forgery import make_keys, segments, unseal
 from journal.handmade import Story, open_writer, record
 
+from turnspan import _cli
 from turnspan._journal.verify import verify
 
 
@@ -110,3 +111,31 @@ def test_a_signed_journal_needs_a_signed_and_sealed_prune(folder, tmp_path, comm
     assert verify(folder, public_keys=[public]).intact
     unseal(next(path for path in segments(folder) if '"prune"' in path.read_text()), -1)
     assert [p.kind for p in verify(folder, public_keys=[public], allow_open=True).problems] == ["removed"]
+
+
+def holders_of(text, top):
+    return [path for path in top.rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+def test_no_index_above_the_folder_or_a_link_to_it_keeps_the_text(tmp_path, capsys):
+    host, view = tmp_path / "journal" / "eu" / "host1", tmp_path / "view"
+    record(host, Story().turn("narcolepsy").end())
+    view.mkdir()
+    (view / "host1").symlink_to(host)
+    (tmp_path / "index.sqlite").write_text("another program's")
+    for top in (host, host.parent, host.parent.parent, view):
+        assert _cli.main(["search", "narcolepsy", "--journal", str(top)]) == 0
+        assert "narcolepsy" in capsys.readouterr().out
+
+    assert _cli.main(["prune", "--before", now(), "--journal", str(view / "host1")]) == 0
+    assert holders_of(b"narcolepsy", tmp_path) == []
+    assert (tmp_path / "index.sqlite").exists()
+
+
+def test_an_index_forgets_a_segment_that_was_deleted_by_hand(folder, command):
+    (path,) = segments(record(folder, Story().turn("narcolepsy " * 10_000).end()))
+    record(folder, Story().turn().end())
+    assert command("search", "narcolepsy", "--json").json
+    path.unlink()
+    assert len(command("runs", "--json").json) == 1
+    assert holders_of(b"narcolepsy", folder) == []

@@ -148,7 +148,7 @@ def test_a_full_disk_warns_once_and_what_was_lost_is_counted(folder, monkeypatch
         story.turn()
     write_all(sink, story.end())
     assert not sink.flush(10)
-    assert [note.kind for note in verify(folder).notes] == ["open", "torn"]
+    assert [note.kind for note in verify(folder).notes] == ["open", "loss", "torn"]
 
     room[0] = 10**9
     sink.close(10)
@@ -156,7 +156,8 @@ def test_a_full_disk_warns_once_and_what_was_lost_is_counted(folder, monkeypatch
     assert "No space left" in warning
     result = verify(folder)
     (loss,) = [entry for entry in records_of(segments(folder)[0]) if entry["type"] == "loss"]
-    assert result.intact and 1 < result.turns < 30
+    assert not list(folder.glob("*.stalled"))
+    assert not result.problems and not result.intact and 1 < result.turns < 30
     assert result.turns + loss["entries"] == 1 + 100 + 1  # the last is the run's end
 
 
@@ -253,3 +254,31 @@ def test_the_writer_imports_nothing_heavy():
     code = "import sys, turnspan._journal.writer; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"sqlite3", "cryptography", "argparse", "turnspan._journal.reader"}
+
+
+@posix
+@pytest.mark.parametrize("room", [0, 3000])
+def test_verify_knows_of_a_disk_that_was_full_to_the_end(folder, command, tmp_path, room):
+    child = python(
+        """
+import resource
+sink = open_writer(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
+for entry in Story().turn().turn().end().entries:
+    sink.write(entry)
+sink.close(5)
+""",
+        folder,
+        room,
+        stderr=subprocess.PIPE,
+    )
+    assert "is incomplete" in child.communicate(timeout=60)[1]
+    checked = command("verify")
+    assert checked.status == 1 and "INCOMPLETE" in checked.out and "Intact" not in checked.out
+    as_json = command("verify", "--checkpoint", "--json").json
+    assert (as_json["intact"], as_json["problems"], len(as_json["head"])) == (False, [], 64)
+    assert independent.verify(folder) and independent.has_losses(folder)
+
+    record(folder, Story().turn().end())
+    assert command("report", "--output", tmp_path / "report.html").status == 1
+    assert "records were lost in 1 place" in (tmp_path / "report.html").read_text()

@@ -112,11 +112,11 @@ def test_a_template_filled_in_otherwise_can_be_ignored(diff):
     assert diff("--ignore", r"\w+day\.")[0] == 0
 
 
-def test_without_content_hashes_still_tell(diff):
+def test_without_content_sizes_and_hashes_still_tell(diff):
     record(content="none", temperature=0)
     record(found="lost", messages=opening(system="Another."), temperature=0, user="ann")
     found = diff("--json")[1]
-    assert [each["what"] for each in found["parting"]["differences"]] == ["observation's SHA-256"]
+    assert [each["what"] for each in found["parting"]["differences"]] == ["observation's bytes"]
     assert [(each["what"], each["a"][:7]) for each in found["setup"]] == [("prompt", "sha256 ")]
     assert "thought" in found["not_compared"]
 

@@ -127,7 +127,7 @@ def test_with_no_content_the_numbers_names_and_hashes_stay(traced, everything_wr
     canary_loop("raising")
 
     assert b"canary" not in everything_written()
-    assert {"react.action.name", "react.observation.sha256", "react.turn.cost_usd"} <= traced.spans().turns[
+    assert {"react.action.name", "react.observation.bytes", "react.turn.cost_usd"} <= traced.spans().turns[
         0
     ].attributes.keys()
 

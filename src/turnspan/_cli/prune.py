@@ -31,8 +31,9 @@ def main(arguments: argparse.Namespace) -> int:
     size = sum(segment.size() for segment in plan.segments)
     refused = bool(plan.problems) and not arguments.force
     dropping = bool(files) and not refused and not arguments.dry_run
-    if dropping:
-        prune(directory, plan, arguments.before, options.signing_key())
+    failures = prune(directory, plan, arguments.before, options.signing_key()) if dropping else []
+    for failure in failures:
+        options.warn(failure)
     amount = f"{counted(len(files), 'segment')}, {size / 1e6:,.1f} MB"
     if refused:
         print(one_line(str(plan.problems[0]), 500), file=sys.stderr)
@@ -45,4 +46,4 @@ def main(arguments: argparse.Namespace) -> int:
         print("No segment is that old.")
     elif not refused:
         print(*files, f"Would drop {amount}.", sep="\n")
-    return int(refused)
+    return int(refused or bool(failures))

@@ -11,6 +11,7 @@ from turnspan._cli import options
 from turnspan._journal import layout
 from turnspan._journal.reader import Journal, RunSummary
 from turnspan._journal.selection import Selection
+from turnspan._model.recorded import OUTSIDE_ANY_RUN
 from turnspan._render import printing
 from turnspan._render.printing import SHORT_ID, UNKNOWN
 from turnspan._text.terminal import counted, dollars, duration, one_line
@@ -91,11 +92,11 @@ def _as_they_end(journal: Journal, selection: Selection, limit: int) -> Iterator
 def _as_row(run: RunSummary, question: str | None) -> tuple[str, ...]:
     tokens = [count for count in (run.input_tokens, run.output_tokens) if count is not None]
     remarks = (
-        (run.outcome or UNKNOWN) if run.end else "unfinished",
+        (run.outcome or UNKNOWN) if run.end else OUTSIDE_ANY_RUN if run.is_lone_call else "unfinished",
         run.uncertain and "uncertain",
         run.imported_from is not None and "imported",
         run.cut_texts and f"{counted(run.cut_texts, 'text')} cut",
-        run.pending_calls and f"{counted(run.pending_calls, 'call')} pending",
+        not run.is_lone_call and run.pending_calls and f"{counted(run.pending_calls, 'call')} pending",
     )
     return (
         run.id[:SHORT_ID],
@@ -119,7 +120,7 @@ def _as_json(run: RunSummary, question: str | None) -> dict[str, Any]:
         "conversation_id": run.conversation,
         "start": printing.iso_time(run.start),
         "end": printing.iso_time(run.end),
-        "outcome": run.outcome,
+        "outcome": OUTSIDE_ANY_RUN if run.is_lone_call else run.outcome,
         "turns": run.turns,
         "pending_calls": run.pending_calls,
         "input_tokens": run.input_tokens,

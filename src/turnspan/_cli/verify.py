@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         action="store_true",
-        help="if the journal is intact, add a record of every writer's head and print one hash for --head",
+        help="unless a check fails, add a record of every writer's head and print one hash for --head",
     )
     options.add_journal(parser)
     options.add_json(parser)
@@ -80,9 +80,9 @@ def checked(arguments: argparse.Namespace) -> Verification:
 def main(arguments: argparse.Namespace) -> int:
     result = checked(arguments)
     head = None
-    if result.intact and arguments.checkpoint:
+    if not result.problems and arguments.checkpoint:
         head = checkpoint(options.journal_directory(arguments), result, options.signing_key())
-    elif result.intact and len(result.heads) == 1:
+    elif not result.problems and len(result.heads) == 1:
         head = result.heads[0]["hash"]
     if arguments.json:
         print_json(_as_json(result, head))
@@ -101,13 +101,23 @@ def _print_findings(label: str, findings: list[JournalFinding], most: int) -> No
 def _print(result: Verification, head: str | None, arguments: argparse.Namespace) -> None:
     _print_findings("", result.problems, _MOST_PROBLEMS)
     # An open segment is the commonest note and the least telling.
-    _print_findings("note: ", sorted(result.notes, key=lambda note: note.kind == "open"), _MOST_NOTES)
+    _print_findings(
+        "note: ",
+        sorted(result.notes, key=lambda note: (note.kind == "open", note.kind != "loss")),
+        _MOST_NOTES,
+    )
     size = f"{counted(result.turns, 'turn')}, {counted(result.records, 'record')}"
     size += f" in {counted(result.segments, 'segment')}"
-    if not result.intact:
+    if result.problems:
         print(f"FAILED: {counted(len(result.problems), 'problem')}; {size}.")
         return
-    print(f"Intact: {size}.")
+    if result.losses:
+        places = counted(len(result.losses), "place")
+        print(f"INCOMPLETE: records were lost in {places}. The rest holds: {size}.")
+    elif any(note.kind == "torn" for note in result.notes):
+        print(f"Unbroken, up to a record that was never finished: {size}.")
+    else:
+        print(f"Intact: {size}.")
     if imported := sum(note.kind == "ignored" and note.run_id is not None for note in result.notes):
         print(f"That leaves out {counted(imported, 'imported run')}: a copy from a trace is not evidence.")
     if result.key_checked:

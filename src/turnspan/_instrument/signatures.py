@@ -1,13 +1,14 @@
 """Reading a function's name, parameters and code."""
 
 import functools
-import hashlib
 import inspect
 import re
 from collections.abc import Callable
 from inspect import Parameter
 from types import CodeType
 from typing import Any
+
+from turnspan._model.hashing import outline, sha256
 
 _TOOL_NAME_PARAMETERS = (
     "name",
@@ -55,10 +56,13 @@ def code_version(function: Any) -> str | None:
     code = getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
     if not isinstance(code, CodeType):
         return None
+    # A default text may be a password from the environment.
     plain_defaults = [
-        d for d in getattr(target, "__defaults__", None) or () if type(d) in (str, int, float, bool)
+        outline(default) if type(default) is str else default
+        for default in getattr(target, "__defaults__", None) or ()
+        if type(default) in (str, int, float, bool)
     ]
-    return hashlib.sha256(ascii((_substance(code), plain_defaults)).encode()).hexdigest()[:12]
+    return sha256(ascii((_substance(code), plain_defaults)))[:12]
 
 
 def _substance(value: Any) -> Any:

@@ -106,19 +106,25 @@ class ToolHooks(CallHooks):
         return Blocked(f"{self.tool_call.name} gave no result within {seconds:g} s", "tool_timeout")
 
     def _within(self, seconds: float, body: Callable[[], Any]) -> Any:
-        """Run a sync tool with a timeout. Python cannot stop a thread, so an overdue one finishes unheard."""
+        """Run a sync tool with a timeout. Python cannot stop a thread, so an overdue one ends late."""
         outcome: list[tuple[Any, BaseException | None]] = []
+        settled = threading.Lock()  # taken by whichever comes first: the tool's end, or the end of the wait
 
         def run() -> None:
             try:
                 outcome.append((body(), None))
             except BaseException as error:
                 outcome.append((None, error))
+            if not settled.acquire(blocking=False):
+                self.tool_call.finish_late(*outcome.pop())
 
         thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
         thread.start()
-        thread.join(seconds)
-        if not outcome:
+        try:
+            thread.join(seconds)
+        finally:
+            is_overdue = settled.acquire(blocking=False)
+        if is_overdue:
             raise self._overdue(seconds)
         result, error = outcome.pop()
         if error is not None:

@@ -20,7 +20,7 @@ SEGMENT_BYTES = 32 * 1024 * 1024
 SEGMENT_SECONDS = 3600
 
 # Not `*`, since the user may name a folder that holds other things.
-_GITIGNORE = f"/.gitignore\n/*Z-*-*.jsonl\n/{layout.INDEX_FILE}*\n/{layout.EXPORT_FILE}*\n"
+_GITIGNORE = f"/.gitignore\n/*Z-*-*.jsonl\n/*Z-*-*.stalled\n/{layout.INDEX_FILE}*\n/{layout.EXPORT_FILE}*\n"
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
@@ -52,7 +52,7 @@ class Appender:
         self.head = layout.NO_HASH
         self._name: str | None = None
         self._unwritten = bytearray()
-        self._sealed = False
+        self._sealed = self._is_stalled = False
 
     @property
     def unwritten_bytes(self) -> int:
@@ -99,10 +99,22 @@ class Appender:
         if not self._unwritten:
             return
         if self._file is None:
-            prepare_directory(self._directory)
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file = os.open(self._path(layout.OPEN_SUFFIX), _CREATE, 0o600)
-        while self._unwritten:
-            del self._unwritten[: os.write(self._file, self._unwritten)]
+        try:
+            if len(self._unwritten) == self._size:
+                prepare_directory(self._directory)
+            while self._unwritten:
+                del self._unwritten[: os.write(self._file, self._unwritten)]
+        except OSError:
+            # A full disk still takes an empty file, which tells `verify` of the loss if the process ends now.
+            self._is_stalled = True
+            with contextlib.suppress(OSError):
+                self._path(layout.STALLED_SUFFIX).touch(0o600)
+            raise
+        if self._is_stalled:
+            self._path(layout.STALLED_SUFFIX).unlink(missing_ok=True)
+            self._is_stalled = False
 
     def seal(self) -> None:
         """End the open segment with a seal, sync it, and give it its closed name."""

@@ -23,7 +23,7 @@ ProblemKind = Literal[
 NoteKind = Literal[
     "open",  # a segment has no seal
     "torn",  # its last line is unfinished, as after a crash
-    "loss",  # the writer had to drop records
+    "loss",  # the writer had to drop records, or the disk refused them; the journal is then not intact
     "pruned",  # old segments were dropped
     "untraced",  # a saved trace lacks turns that the journal has
     "ignored",  # a .jsonl file is not named like a segment, or a run was imported
@@ -69,8 +69,13 @@ class Verification:
     last_hashes: dict[str, str | None] = field(default_factory=dict)  # by segment
 
     @property
+    def losses(self) -> list[JournalFinding]:
+        """The places where records are known never to have been stored."""
+        return [note for note in self.notes if note.kind == "loss"]
+
+    @property
     def intact(self) -> bool:
-        return not self.problems
+        return not (self.problems or self.losses)
 
     def problems_of(self, run: RecordedRun) -> list[JournalFinding]:
         """Return the problems that name the run, or lie in a segment that holds part of it."""

@@ -16,12 +16,40 @@ from turnspan._journal.progress import Advance, TrackProgress
 from turnspan._journal.rows import Stale
 
 _WAIT_SECONDS = 900  # another command may be indexing a large journal
+_PAGE_BYTES = 16384  # several turns' text to a page
+_SCHEMA_MARK = b"CREATE TABLE segments (id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT"
 
 
 def delete_index(directory: Path) -> None:
     """Delete the index's files. The next reader builds them again."""
     for suffix in ("", "-journal"):
         (directory / f"{layout.INDEX_FILE}{suffix}").unlink(missing_ok=True)
+
+
+def delete_indexes_over(directory: Path) -> list[str]:
+    """Delete every index that can quote this folder: its own, and those of the folders above it.
+
+    Returns a sentence for each that could not be deleted.
+    """
+    failures = []
+    # An index above a link to the folder was made by a release that stored such ones.
+    above = {*directory.resolve().parents, *Path(os.path.abspath(directory)).parents}
+    for folder in (directory, *above):
+        path = folder / layout.INDEX_FILE
+        try:
+            if folder is directory or _is_an_index(path):
+                delete_index(folder)
+        except OSError as error:
+            failures.append(f"cannot delete {path}, which may quote the dropped text: {error.strerror}")
+    return failures
+
+
+def _is_an_index(path: Path) -> bool:
+    """Tell an index from another program's database of the same name, by the schema on its first page."""
+    if not os.path.isfile(path):
+        return False
+    with path.open("rb") as file:
+        return _SCHEMA_MARK in file.read(_PAGE_BYTES)
 
 
 class Index:
@@ -36,10 +64,11 @@ class Index:
         self._attempts = self._ways_to_connect()
         self._db: sqlite3.Connection | None = None
         self._stamp = rows.VERSION
+        self._is_stored = False
         self._reopen(None)
 
     def _ways_to_connect(self) -> Iterator[Callable[[], sqlite3.Connection]]:
-        # An index quotes what it covers, and one folder's text must not be left in another.
+        # An index quotes what it covers, so it is stored only where a prune of that will find it.
         if len(self._folders) == 1:
             yield from (self._on_disk, self._on_disk_afresh)
         yield self._temporary
@@ -75,8 +104,10 @@ class Index:
             self.close()
             try:
                 self._db = db = connect()
+                self._is_stored = connect != self._temporary
                 db.row_factory = sqlite3.Row
-                db.execute("PRAGMA page_size = 16384")  # several turns' text to a page
+                db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+                db.execute("PRAGMA secure_delete = ON")  # or free pages would keep a deleted segment's text
                 db.execute("PRAGMA synchronous = OFF")
                 db.execute("PRAGMA cache_size = -32768")
                 self._refresh(db)
@@ -124,6 +155,8 @@ class Index:
         self.unreadable = []
         listed = layout.list_segments(self._folders, self.unreadable)
         self.segments = {segment.name: segment for segment in listed}
+        if self._is_stored and not _are_inside(listed, self.directory):
+            raise sqlite3.DatabaseError("a link leads out of the folder")
         if not known.keys() <= self.segments.keys():
             raise Stale
         due = [segment for name, segment in self.segments.items() if _is_due(segment, known.get(name))]
@@ -142,6 +175,14 @@ def writing(db: sqlite3.Connection) -> Iterator[None]:
     with db:
         db.execute("BEGIN IMMEDIATE")
         yield
+
+
+def _are_inside(segments: list[Segment], directory: Path) -> bool:
+    """True if no link takes any of the segments out of the directory's own tree."""
+    places = {segment.directory for segment in segments}
+    places.update(segment.path for segment in segments if os.path.islink(segment.path))
+    top = os.path.realpath(directory)
+    return all(Path(os.path.realpath(place)).is_relative_to(top) for place in places)
 
 
 def _fingerprint(stat: os.stat_result) -> str:

@@ -16,6 +16,7 @@ FORMAT = 1
 NO_HASH = "0" * 64
 CLOSED_SUFFIX = ".jsonl"
 OPEN_SUFFIX = ".open.jsonl"
+STALLED_SUFFIX = ".stalled"  # of an empty file, there while records wait for a disk that refuses them
 INDEX_FILE = "index.sqlite"
 EXPORT_FILE = "exported.json"
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -134,6 +135,10 @@ class Segment:
             lines = file.readlines()
         record = parse_intact(lines[-1]) if lines else None
         return record if record and record.get("type") == "seal" else None
+
+    def is_stalled(self) -> bool:
+        """True if its writer had records for it that the disk would not take."""
+        return os.path.exists(self.directory / (self.name + STALLED_SUFFIX))
 
     def is_start_of(self, other: "Segment") -> bool:
         """True if the other file begins with all of this one, as a later copy of it does."""

@@ -10,7 +10,7 @@ from turnspan._errors import UsageError
 from turnspan._journal import layout
 from turnspan._journal.appender import append_segment
 from turnspan._journal.findings import JournalFinding, Verification
-from turnspan._journal.index import delete_index
+from turnspan._journal.index import delete_indexes_over
 from turnspan._journal.layout import Segment
 from turnspan._journal.progress import TrackProgress, no_progress
 from turnspan._journal.signing import SigningKey
@@ -74,8 +74,11 @@ def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress)
     return plan
 
 
-def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | None) -> None:
-    """Record the prune, then delete the segments. In that order, the journal verifies wherever this stops."""
+def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | None) -> list[str]:
+    """Record the prune, then delete the segments. In that order, the journal verifies wherever this stops.
+
+    Returns a sentence for each index that may still quote them.
+    """
     last = {segment.writer: segment.name for segment in plan.segments}
     damaged = {problem.segment for problem in plan.problems}
     hashes = {name: head for name, head in plan.verification.last_hashes.items() if name not in damaged}
@@ -87,10 +90,12 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
     append_segment(directory, "prune", [record], _key_for(plan.verification, signing_key))
+    delete_indexes_over(directory)
     try:
-        delete_index(directory)  # it quotes the text that is being dropped
         for segment in plan.segments:
             for closed in (False, True):
                 Segment(directory, segment.name, closed).path.unlink(missing_ok=True)
+            (directory / (segment.name + layout.STALLED_SUFFIX)).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot delete {error.filename}: {error.strerror}") from None
+    return delete_indexes_over(directory)  # again, since a reader may have built one meanwhile

@@ -52,6 +52,7 @@ class RunSummary:
     uncertain: bool  # nothing confirmed how one of its turns was read
     imported_from: str | None
     cut_texts: int
+    is_lone_call: bool  # it is no run, and only holds a writing tool's call
 
 
 class Journal:
@@ -107,7 +108,9 @@ class Journal:
         # A nested agent starts after its caller, and the caller is the run that people mean.
         select = "SELECT run_id FROM runs WHERE start NOT NULL"
         if prefix == "last":
-            found = self.index.query(f"{select} ORDER BY parent NOT NULL, start DESC, id DESC LIMIT 1")
+            found = self.index.query(
+                f"{select} ORDER BY is_lone_call, parent NOT NULL, start DESC, id DESC LIMIT 1"
+            )
             if not found:
                 raise UsageError(f"the journal in {self._place} holds no run")
             return str(found[0][0])
@@ -116,7 +119,8 @@ class Journal:
             bounds = (prefix, prefix + "\x7f")
             found = self.index.query(f"{select} AND run_id BETWEEN ? AND ? LIMIT 4", bounds)
             found = found or self.index.query(
-                f"{select} AND trace_id BETWEEN ? AND ? AND parent IS NULL LIMIT 4", bounds
+                f"{select} AND trace_id BETWEEN ? AND ? AND parent IS NULL AND NOT is_lone_call LIMIT 4",
+                bounds,
             )
         if not found:
             raise UsageError(f"no run in {self._place} starts with {name!r}; `turnspan runs` lists them")
@@ -164,7 +168,7 @@ class Journal:
             segments |= {name for name in self.index.segments if own["writer"] in name and name < own[0]}
         select = """SELECT DISTINCT runs.start, run_id FROM runs JOIN records ON records.run = runs.id
             JOIN segments ON segments.id = records.segment
-            WHERE name = ? AND is_entry AND parent IS NULL AND runs.start NOT NULL"""
+            WHERE name = ? AND is_entry AND parent IS NULL AND NOT is_lone_call AND runs.start NOT NULL"""
         found = {tuple(row) for name in segments for row in self.index.query(select, (name,))}
         runs = []
         for _, run_id in sorted(found):
@@ -230,6 +234,7 @@ class Journal:
             tags=dict(tags),
             scores={name: bool(value) if is_bool else value for name, value, is_bool in scores},
             uncertain=bool(run["uncertain"]),
+            is_lone_call=bool(run["is_lone_call"]),
             **{key: run[key] for key in ("user", "imported_from", "cut_texts")},
             id=run["run_id"],
             turns=so_far["turns"],

@@ -9,9 +9,9 @@ from turnspan._journal.codec import ENTRY_TYPES
 from turnspan._journal.layout import Record
 from turnspan._model import names
 from turnspan._model.actions import action_names
-from turnspan._model.recorded import cut_count_of, flags_of, scores_of, tags_of
+from turnspan._model.recorded import cut_count_of, flags_of, is_outside_runs, scores_of, tags_of
 
-VERSION = layout.FORMAT * 1000 + 5  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 6  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -21,7 +21,8 @@ _TABLES = {
     "runs": """id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, trace_id TEXT, parent TEXT, agent TEXT,
         conversation TEXT, start INT, end INT, outcome TEXT, prompt TEXT,
         input_tokens INT, output_tokens INT, cost REAL,
-        user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0""",
+        user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0,
+        is_lone_call INT DEFAULT 0""",
     "tags": "run INT, key TEXT, value TEXT, PRIMARY KEY (run, key)",
     "turns": """id INTEGER PRIMARY KEY, run INT, number INT, segment INT, offset INT, start INT,
         seconds REAL, action TEXT, outcome TEXT, prompt TEXT, failed INT,
@@ -47,6 +48,7 @@ _INDEXES = (
     "turns (start)",
     "labels (kind, value)",
     "labels (run)",
+    "pending (span)",
 )
 
 
@@ -106,8 +108,7 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
                 _add_run_span(db, run, record["spans"])
             if intact and kind in ("turn", "end"):
                 _add_doubts(db, run, record["spans"])
-                held = [(run, span["span_id"]) for span in record["spans"] if span["role"] == "tool"]
-                db.executemany("DELETE FROM pending WHERE run = ? AND span = ?", held)
+                _settle_pending(db, run, record["spans"])
     except (*layout.MALFORMED, sqlite3.ProgrammingError):
         return False
     return intact
@@ -211,6 +212,22 @@ def _add_pending(db: sqlite3.Connection, run: int, segment: int, offset: int, re
     db.execute("REPLACE INTO pending VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     _name_run(db, run, span)
     _add_labels(db, run, 0, [span])
+    if number is None and is_outside_runs(span["attributes"]):
+        db.execute("UPDATE runs SET is_lone_call = 1 WHERE id = ?", (run,))
+
+
+def _settle_pending(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:
+    """Take the calls that a turn's or an end's record holds off the pending ones."""
+    for span in (span for span in spans if span["role"] == "tool"):
+        db.execute("DELETE FROM pending WHERE run = ? AND span = ?", (run, span["span_id"]))
+        if is_outside_runs(span["attributes"]):
+            # The call proved to open this run. Its own listing goes, unless that holds other calls too.
+            db.execute(
+                """UPDATE runs SET start = NULL WHERE id IN (SELECT run FROM pending WHERE span = ?1)
+                AND is_lone_call AND NOT EXISTS (SELECT * FROM pending WHERE run = runs.id AND span != ?1)""",
+                (span["span_id"],),
+            )
+            db.execute("DELETE FROM pending WHERE span = ?", (span["span_id"],))
 
 
 def _add_calls(db: sqlite3.Connection, run: int, turn: int, spans: list[Record]) -> None:

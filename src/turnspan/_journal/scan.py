@@ -78,6 +78,8 @@ class SegmentScan:
             )
         if self.seal is None and not self.segment.closed:
             self._note("open", "it has no seal: its process is still running, or did not close it")
+            if self.segment.is_stalled():
+                self._note("loss", "its writer had more records, which the disk would not take")
         elif self.seal is None and self.unbroken:
             self.unbroken = False
             self.problem(

@@ -151,7 +151,7 @@ def _pending_calls(journal: Journal, folded: list[str], selection: Selection) ->
         body = "\n".join(map(_fold, fields.values()))
         if all(word in body for word in folded):
             turn_ended = number is not None and journal.find_turn(run_id, number) is not None
-            place = place_of_pending(number, turn_ended=turn_ended)
+            place = place_of_pending(number, turn_ended=turn_ended, call=span)
             field, excerpt = _excerpt(fields, folded[0] if folded else "")
             yield SearchHit(run_id, number, start, agent, conversation, tool, field, excerpt, place)
 

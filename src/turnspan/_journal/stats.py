@@ -88,7 +88,8 @@ def _runs(by: str, selection: Selection) -> Condition:
         parameters = [by.removeprefix(BY_TAG), *parameters]
     spent = ", ".join(map(_SPENT.format, ("input_tokens", "output_tokens", "cost")))
     select = f"""SELECT runs.id, {name} AS name, coalesce(outcome IN ({_FAILED_OUTCOMES}), 0) AS failed,
-        (runs.end - runs.start) / 1e9 AS seconds, {spent} FROM runs WHERE {where}"""
+        (runs.end - runs.start) / 1e9 AS seconds, {spent}
+        FROM runs WHERE {where} AND NOT is_lone_call"""
     return select, parameters
 
 

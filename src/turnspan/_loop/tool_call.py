@@ -18,6 +18,7 @@ from turnspan._faults import contained
 from turnspan._loop.failed_results import looks_failed
 from turnspan._loop.failures import TOOL_ERROR, outcome_of, signal_of
 from turnspan._loop.machine import notes
+from turnspan._loop.machine.actions import input_key
 from turnspan._loop.machine.inputs import ToolEnd, ToolStart
 from turnspan._loop.machine.states import RunKind
 from turnspan._loop.machine.turn import Turn
@@ -35,9 +36,15 @@ from turnspan._loop.spans.status import (
 from turnspan._loop.spans.tool import end_tool_span, publish_action, start_tool_span
 from turnspan._loop.specs import ToolSpec, wrapped_tools
 from turnspan._model import evidence, mcp, names
+from turnspan._model.entries import SpanData
 from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import readable_json
+
+
+def _is_same_input(asked: Any, given: Any) -> bool:
+    """Whether a call has the arguments that the model gave, which in text may have no names."""
+    return bool(asked == given or (type(asked) is not dict and input_key(asked) == input_key(given)))
 
 
 class ToolCall:
@@ -79,7 +86,7 @@ class ToolCall:
                 # Only a name that the model gave can be an invented one.
                 self.action.name, given = name, self.action.asked_name
                 self.action.known = True if turn is None or given is None else turn.knows(given)
-        if self.action.input == arguments or self.action.written is not None:
+        if self.action.written is not None or _is_same_input(self.action.input, arguments):
             self.approved_by += self.action.admitted_by  # the person has seen this very call
         self.aliases = {name, spec.name, self.action.asked_name or name}
         parent = run.writer.turn_span(turn) if outer is None else outer
@@ -126,9 +133,9 @@ class ToolCall:
 
     def record_start(self) -> None:
         """Tell the journal that the tool is about to run, in case the process dies inside it."""
-        if self.run.writer.capture.has_journal and not self.ended:
+        if self.run.writer.journals(self.span.data) and not self.ended:
             with contained("recording a tool's start"):
-                self._describe()
+                self._describe(self.span.data)
                 publish_action(self.run.writer, self.turn, self.span.data, 0, self.permissions)
 
     def argument_problem(self) -> str | None:
@@ -151,17 +158,41 @@ class ToolCall:
         if self._finishing.acquire(blocking=False):
             end = ToolEnd()
             with contained("reading a tool's result"):
-                self._read_result(end, result, pieces, exact=exact)
-                self._judge_result(end, result)
+                self._read_result(self.span.data, end, result, pieces, exact=exact)
+                self._judge_result(self.span.data, end, result)
             self._end(end)
 
-    def _read_result(self, end: ToolEnd, result: Any, pieces: list[Any] | None, *, exact: bool) -> None:
+    def finish_late(self, result: Any, error: BaseException | None) -> None:
+        """Record how the tool really ended, after its caller stopped waiting for it.
+
+        The call's own span has ended by then, so this is a span under it. No metric counts it again.
+        """
+        writer, end = self.run.writer, ToolEnd(at=time.time_ns())
+        with contained("recording a tool that finished late"):
+            span = start_tool_span(writer, self.action, self.span, end.at, inferred=False)
+            data = span.data
+            data.attributes[names.CALL_OUTCOME] = names.LATE
+            if names.TOOL_WRITES in self.span.data.attributes:
+                data.attributes[names.TOOL_WRITES] = True
+            if error is None:
+                self._read_result(data, end, result, None, exact=True)
+                self._judge_result(data, end, result)
+            else:
+                mark_raised(
+                    data, error, end.at, writer.sanitizer, with_text=writer.capture.kinds >= TURN_KINDS
+                )
+            self._record_end(data, end)
+            writer.recorder.end(span, end.at)
+
+    def _read_result(
+        self, data: SpanData, end: ToolEnd, result: Any, pieces: list[Any] | None, *, exact: bool
+    ) -> None:
         capture, sanitizer = self.run.writer.capture, self.run.sanitizer
         if mcp.is_result(result):
             stored = mcp.stored(result)
             snapshot = Snapshot(mcp.observed(stored))
             if capture.keeps_evidence:
-                mcp.RESULT.write(self.span.data, sanitizer.value(stored))
+                mcp.RESULT.write(data, sanitizer.value(stored))
         else:
             snapshot = result_snapshot(result)
         end.result = value = snapshot.value
@@ -177,9 +208,9 @@ class ToolCall:
             )
             if pieces is not None:
                 form["pieces"] = sanitizer.pieces(pieces)
-            evidence.RESULT.write(self.span.data, form)
+            evidence.RESULT.write(data, form)
 
-    def _judge_result(self, end: ToolEnd, result: Any) -> None:
+    def _judge_result(self, data: SpanData, end: ToolEnd, result: Any) -> None:
         spec, failed = self.spec, mcp.is_error_result(result) or looks_failed(end.result)
         if spec.failed is not None:
             with contained("a tool's `failed` callable"):
@@ -187,7 +218,7 @@ class ToolCall:
         if failed or self.inner_error is not None:
             end.error = self.inner_error or TOOL_ERROR
             said = end.observation if "observation" in self.run.writer.capture.kinds else None
-            mark_failed(self.span.data, end.error, said, self.run.sanitizer)
+            mark_failed(data, end.error, said, self.run.sanitizer)
         elif spec.returns is not None:
             end.bad_result = result_problem(result, end.result, spec.returns)
 
@@ -237,7 +268,7 @@ class ToolCall:
         end.bad_arguments = end.bad_arguments or self.argument_error
         # Not through the outbox, where it could wait behind other spans.
         with contained("recording a tool's end"):
-            self._record_end(end)
+            self._record_end(data, end)
         with self.run.changing() as state:
             state.on_tool_end(self.turn, self.action, end)
             if end.signal is not None and self.turn is not None and not self.turn.closed:
@@ -255,8 +286,8 @@ class ToolCall:
         elif not self.run.state.turn_count:
             self.run.opening_calls = with_call(self.run.opening_calls, call)
 
-    def _describe(self) -> None:
-        writer, data = self.run.writer, self.span.data
+    def _describe(self, data: SpanData) -> None:
+        writer = self.run.writer
         if self.spec.version is not None:
             data.attributes[names.TOOL_VERSION] = writer.sanitizer.name(self.spec.version)
         if self.action.call_id and writer.capture.is_watched:
@@ -264,14 +295,13 @@ class ToolCall:
         if "action" in writer.capture.kinds and names.TOOL_ARGUMENTS not in data.content:
             data.content[names.TOOL_ARGUMENTS] = writer.sanitizer.rendered(self.arguments)
 
-    def _record_end(self, end: ToolEnd) -> None:
-        writer, data = self.run.writer, self.span.data
+    def _record_end(self, data: SpanData, end: ToolEnd) -> None:
+        writer = self.run.writer
         self.permissions.write(data.attributes, writer.sanitizer.name)
-        self._describe()
+        self._describe(data)
         if end.observation is not None and "observation" in writer.capture.kinds:
             data.content[names.TOOL_RESULT] = writer.sanitizer.text(end.observation)
-        if writer.capture.has_journal:
-            publish_action(writer, self.turn, data, end.at, self.permissions)
+        publish_action(writer, self.turn, data, end.at, self.permissions)
 
     def _write(self, end: int) -> None:
         if self.action.signal is not None and self.action.error is None:

@@ -1,5 +1,6 @@
 """The recorded run and turn that every reader uses, put together from a run's entries."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from turnspan._model.actions import RecordedAction, ToolUse, outermost_calls, to
 from turnspan._model.entries import Attributes, Entry, Event, SpanData
 from turnspan._model.state_changes import Change, state_changes
 
+OUTSIDE_ANY_RUN = "outside any run"  # said of a writing tool's call that no run made
 _REQUEST_PREFIX = "gen_ai.request."
 
 
@@ -93,21 +95,24 @@ class PendingCalls:
     turn: int | None
     turn_ended: bool
     calls: list[RecordedAction]  # in the order they started
-
-    @property
-    def place(self) -> str:
-        """Where they belong, in words."""
-        return place_of_pending(self.turn, turn_ended=self.turn_ended)
+    place: str  # where they belong, in words
 
     def with_inner_calls(self) -> list[RecordedAction]:
         """Return each call, followed by those that it made."""
         return [each for call in self.calls for each in (call, *call.inner_calls)]
 
 
-def place_of_pending(turn: int | None, *, turn_ended: bool) -> str:
+def is_outside_runs(attributes: Attributes) -> bool:
+    """Whether a tool span is of a call that no run made. The journal files it under an id of its own."""
+    return names.RUN_ID not in attributes
+
+
+def place_of_pending(turn: int | None, *, turn_ended: bool, call: SpanData | None = None) -> str:
     """Say where a pending call belongs."""
     if turn is None:
-        return "outside any turn"
+        return OUTSIDE_ANY_RUN if call and is_outside_runs(call.attributes) else "outside any turn"
+    if call and call.attributes.get(names.CALL_OUTCOME) == names.LATE:
+        return f"finished after its timeout in turn {turn}"
     return f"outlived turn {turn}" if turn_ended else f"turn {turn}, which never ended"
 
 
@@ -132,6 +137,18 @@ class RecordedRun:
     @property
     def finished(self) -> bool:
         return self.span.end != 0
+
+    @property
+    def is_lone_call(self) -> bool:
+        """Whether this is no run, and only holds the call of a writing tool that no run made."""
+        return any(group.place == OUTSIDE_ANY_RUN for group in self.pending)
+
+    @property
+    def outcome(self) -> str:
+        """How it ended, in words."""
+        if self.finished:
+            return str(self.span.attributes.get(names.RUN_OUTCOME, "ended"))
+        return OUTSIDE_ANY_RUN if self.is_lone_call else "unfinished"
 
     @property
     def imported_from(self) -> str | None:
@@ -245,30 +262,37 @@ def _assemble_one(run_id: str, entries: list[Entry]) -> RecordedRun:
     whole = bool(starts) and _has_every_link(run_id, span, turns)
     if names.IMPORT_SOURCE in span.attributes:  # its chain links only the turns that were imported
         whole &= _has_every_index(span, turns)
-    return RecordedRun(run_id, span, turns, loose, whole, _pending(entries, span, turns))
+    run = RecordedRun(run_id, span, turns, loose, whole, _pending(entries, span, turns))
+    run.whole |= run.is_lone_call
+    return run
 
 
 def _pending(entries: list[Entry], run: SpanData, turns: list[RecordedTurn]) -> list[PendingCalls]:
     """Group the calls that only action entries hold, each as it was last recorded."""
     latest = {entry.spans[0].span_id: entry for entry in entries if entry.kind == "action"}
     held = {span.span_id for entry in entries if entry.kind != "action" for span in entry.spans}
-    by_turn: dict[int | None, list[SpanData]] = {}
+    ended, groups = {turn.index for turn in turns}, []
+    by_place: dict[tuple[int | None, str], list[SpanData]] = {}
     for span_id, entry in latest.items():
         if span_id not in held:
-            by_turn.setdefault(entry.turn, []).append(entry.spans[0])
-    ended, groups = {turn.index for turn in turns}, []
-    for index in sorted(by_turn, key=lambda index: (index is None, index)):
-        first = min(by_turn[index], key=lambda span: span.start)
+            place = place_of_pending(entry.turn, turn_ended=entry.turn in ended, call=entry.spans[0])
+            by_place.setdefault((entry.turn, place), []).append(entry.spans[0])
+    for (index, place), spans in sorted(by_place.items(), key=lambda item: item[0][0] or math.inf):
+        first = min(spans, key=lambda span: span.start)
         owner = replace(run, span_id=first.parent_id or 0)  # an open turn's span is not recorded
-        groups.append(PendingCalls(index, index in ended, outermost_calls(by_turn[index], owner)))
+        groups.append(PendingCalls(index, index in ended, outermost_calls(spans, owner), place))
     return groups
 
 
 def _placeholder_run_span(entries: list[Entry]) -> SpanData:
     """Make a span for a run whose own records are gone, from what its first turn or call repeats."""
     turn = min((entry.spans[0] for entry in entries), key=lambda span: (span.role != "turn", span.start))
-    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.IMPORT_SOURCE)
-    attributes = {name: turn.attributes[name] for name in shared if name in turn.attributes}
+    shared = (names.AGENT_NAME, names.CONVERSATION_ID, names.RUN_ID, names.IMPORT_SOURCE, names.USER_ID)
+    attributes = {
+        name: value
+        for name, value in turn.attributes.items()
+        if name in shared or name.startswith(names.TAG_PREFIX)
+    }
     name = f"invoke_agent {attributes.get(names.AGENT_NAME, '')}".strip()
     return SpanData("run", name, turn.trace_id, turn.parent_id or 0, None, turn.start, attributes=attributes)
 

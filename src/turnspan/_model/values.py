@@ -5,11 +5,14 @@ import dataclasses
 import enum
 import hashlib
 import math
+import os
 import re
 from itertools import islice
 from typing import Any
 
 CUT_MARK = "…[cut]"
+# Starts a hash that tells values apart in this process alone. The sanitizer withholds it.
+LOCAL_HASH = "local-hash-"
 
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
@@ -18,10 +21,25 @@ MAX_ITEMS = 100_000
 _PRINTABLE_MODULES = frozenset({"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"})
 _MAX_INTEGER_BITS = 4096  # Python refuses to print integers not far above this
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+={0,2}")
+_LONGEST_GUESSABLE_BYTES = 128
+_LOCAL_KEY = os.urandom(16)
+
+
+def _is_guessable(data: bytes | bytearray | memoryview) -> bool:
+    """Whether the data is short, or is text, which may be a secret among known words."""
+    try:
+        return len(data) <= _LONGEST_GUESSABLE_BYTES or bool(str(data, "utf-8"))
+    except UnicodeDecodeError:
+        return False
 
 
 def describe_bytes(data: bytes | bytearray | memoryview, mime_type: str | None = None) -> dict[str, Any]:
-    found = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    """What is kept of bytes: their size and hash."""
+    if _is_guessable(data):
+        digest = LOCAL_HASH + hashlib.blake2b(data, key=_LOCAL_KEY, digest_size=16).hexdigest()
+    else:
+        digest = hashlib.sha256(data).hexdigest()
+    found = {"size": len(data), "sha256": digest}
     return {"mime_type": mime_type, **found} if mime_type else found
 
 

@@ -37,10 +37,11 @@ def transcript(
 ) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes
-    outcome = attributes.get(names.RUN_OUTCOME, "ended") if run.finished else "unfinished"
     usage = _usage(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
     agent = attributes.get(names.AGENT_NAME)
-    yield _heading(f"run {run.id}", agent, outcome, counted(len(run.turns), "turn"), _took(run.span), *usage)
+    yield _heading(
+        f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
+    )
     yield from _lines(_run_fields(run, turns, full), full)
     for turn in turns:
         attributes = turn.span.attributes
@@ -62,6 +63,8 @@ def transcript(
 
 def _pending_fields(call: RecordedAction, label: str) -> Iterator[Field]:
     yield label, _call_text(call.name, call.input)
+    if call.span is not None and call.span.attributes.get(names.CALL_OUTCOME) == names.LATE:
+        yield "finished", f"{local_time(call.span.end)}, when its caller had stopped waiting"
     yield "result", "none: it began, and may have had its effect" if call.only_began else call.result
     if call.span is not None:
         yield from _error(call.span)

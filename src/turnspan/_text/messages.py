@@ -17,7 +17,7 @@ _PART_KINDS = {
     "tool_call_response": ("observation", "response"),
     "server_tool_call_response": ("observation", "server_tool_call_response"),
 }
-_OUR_KEYS = frozenset({"type", "modality", "size", "sha256"})
+_OUR_KEYS = frozenset({"type", "modality", "size"})
 
 
 def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:

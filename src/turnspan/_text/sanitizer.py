@@ -7,7 +7,7 @@ from typing import Any
 
 from turnspan._faults import report
 from turnspan._model.hashing import sha256
-from turnspan._model.values import MAX_DEPTH, describe_base64, is_base64
+from turnspan._model.values import LOCAL_HASH, MAX_DEPTH, describe_base64, is_base64
 from turnspan._text import structures
 from turnspan._text.fit import cut
 from turnspan._text.pieces import as_one_text, hidden_length, joined_by, with_fields_joined
@@ -18,6 +18,7 @@ MAX_CHARACTERS = 16_000_000
 NAME_BYTES = 256
 
 _DATA_URI = re.compile(r"data:([\w.+/-]{1,80});base64,([A-Za-z0-9+/]{64,}={0,2})")
+_LOCAL_HASH = re.compile(LOCAL_HASH + "[0-9a-f]{32}")
 _BLOB_KEYS = frozenset({"data", "b64_json", "base64", "image", "audio", "blob"})
 _SCHEMA_PARAMETERS = frozenset({"response_format", "text", "output_format", "output_config"})
 _LINE_KEYS = ("text", "line")
@@ -227,7 +228,7 @@ class Sanitizer:
 
     def _entry(self, key: Any, item: Any, depth: int) -> Any:
         if key in _BLOB_KEYS and type(item) is str and len(item) > 512 and is_base64(item):
-            return describe_base64(item)
+            item = describe_base64(item)
         return self._walk(item, depth)
 
     def _sanitize(self, text: str) -> str:
@@ -236,6 +237,8 @@ class Sanitizer:
             return cut(self._sanitize(text[:MAX_CHARACTERS]), MAX_CHARACTERS - 8192)
         if ";base64," in text:
             text = _DATA_URI.sub(_summarise_blob, text)
+        if LOCAL_HASH in text:
+            text = _LOCAL_HASH.sub(WITHHELD, text)
         if self._redact is not None:
             try:
                 text = self._redact(text)

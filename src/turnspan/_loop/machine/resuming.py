@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from turnspan._loop.machine.actions import Action, native_action
 from turnspan._loop.machine.requests import last_reply
-from turnspan._model.hashing import sha256
+from turnspan._model.hashing import outline, sha256
 from turnspan._model.records import Message, Request, parts_of, text_of
 
 _SHORTEST_RANDOM_ID = 20  # a server that counts its calls gives every user the same ids
@@ -28,7 +28,7 @@ def conversation_key(messages: Iterable[Message], user_id: str | None) -> str | 
     question = None
     for message in messages:
         if question is None and message["role"] == "user":
-            question = text_of(message)
+            question = outline(text_of(message))  # it is not redacted, and the id is exported
         if calls := parts_of(message, "tool_call"):
             call_id = str(calls[0].get("id") or "")
             is_unique = len(call_id) >= _SHORTEST_RANDOM_ID

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from turnspan._loop.machine.prompts import Prompt, ToolDefinitions
-from turnspan._model.hashing import sha256
+from turnspan._model.hashing import outline, sha256
 from turnspan._text.sanitizer import Sanitizer
 
 _REMEMBERED = 32
@@ -13,9 +13,9 @@ _LONGEST_REMEMBERED = 262_144
 
 
 class HashedPrompt(NamedTuple):
-    """A prompt's sanitized text, and the hash of that."""
+    """A prompt's hash, and its sanitized text if that may be recorded."""
 
-    text: str
+    text: str | None
     hash: str
 
 
@@ -30,26 +30,30 @@ class PromptHashes:
     """Remembers the prompts and tool lists that were hashed lately."""
 
     def __init__(self) -> None:
-        self._prompts: dict[Prompt, HashedPrompt] = {}
+        self._prompts: dict[tuple[Prompt, bool], HashedPrompt] = {}
         self._tools: WeakKeyDictionary[ToolDefinitions, HashedTools] = WeakKeyDictionary()
 
-    def of_prompt(self, prompt: Prompt, sanitizer: Sanitizer) -> HashedPrompt:
-        """Sanitize and hash a prompt."""
-        hashed = self._prompts.get(prompt)
+    def of_prompt(self, prompt: Prompt, sanitizer: Sanitizer, *, is_withheld: bool) -> HashedPrompt:
+        """Sanitize and hash a prompt. Of one that is withheld, only the outline is hashed."""
+        hashed = self._prompts.get((prompt, is_withheld))
         if hashed is None:
             text = sanitizer.text(prompt.raw)
-            hashed = HashedPrompt(text, sha256(text))
+            hashed = (
+                HashedPrompt(None, sha256(outline(text))) if is_withheld else HashedPrompt(text, sha256(text))
+            )
             if prompt.is_reused and len(prompt.raw) <= _LONGEST_REMEMBERED:
                 if len(self._prompts) >= _REMEMBERED:
                     self._prompts.clear()
-                self._prompts[prompt] = hashed
+                self._prompts[prompt, is_withheld] = hashed
         return hashed
 
-    def of_tools(self, tools: ToolDefinitions, sanitizer: Sanitizer) -> HashedTools:
-        """Sanitize and hash a list of tools."""
+    def of_tools(self, tools: ToolDefinitions, sanitizer: Sanitizer, *, is_withheld: bool) -> HashedTools:
+        """Sanitize and hash a list of tools. If it is withheld, only its names and outline are hashed."""
         hashed = self._tools.get(tools)
         if hashed is None:
             definitions = sanitizer.schema(tools.definitions)
-            digest = sha256(json.dumps(definitions, sort_keys=True, ensure_ascii=False))
-            hashed = self._tools[tools] = HashedTools(definitions, digest)
+            text = json.dumps(definitions, sort_keys=True, ensure_ascii=False)
+            if is_withheld:
+                text = json.dumps([[tool.get("name") for tool in definitions], outline(text)])
+            hashed = self._tools[tools] = HashedTools(definitions, sha256(text))
         return hashed

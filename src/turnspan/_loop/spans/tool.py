@@ -6,6 +6,7 @@ from turnspan._checks.permissions import Permissions
 from turnspan._export.metrics import OTHER
 from turnspan._export.spans import OpenSpan
 from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.states import RunKind
 from turnspan._loop.machine.turn import Turn
 from turnspan._loop.spans.status import mark_failed
 from turnspan._loop.spans.writer import RunWriter
@@ -63,7 +64,13 @@ def publish_action(
     writer: RunWriter, turn: Turn | None, span: SpanData, end: int, permissions: Permissions
 ) -> None:
     """Hand the journal a copy of a wrapped tool's span, ahead of its turn. `end` is 0 as the call begins."""
+    if not writer.journals(span):
+        return
     attributes = dict(span.attributes)
+    if writer.identity.kind is RunKind.TOOL_ONLY:  # no run's span says whose call it is
+        attributes[names.AGENT_NAME] = writer.sanitizer.name(writer.identity.agent_name)
+        if writer.user_id is not None:
+            attributes[names.USER_ID] = writer.user_id
     permissions.write(attributes, writer.sanitizer.name)
     attributes[names.PERMISSIONS_VERDICT] = permissions.verdict
     ids = (span.trace_id, span.span_id, span.parent_id)

@@ -15,7 +15,7 @@ from turnspan._loop.spans.writer import RunWriter
 from turnspan._model import evidence, names
 from turnspan._model.actions import MOST_ACTION_NAMES
 from turnspan._model.entries import Event, SpanData
-from turnspan._model.facts import signals
+from turnspan._model.facts import EMPTY_OBSERVATIONS, signals
 from turnspan._model.hashing import sha256
 from turnspan._text.fit import byte_length, cut
 from turnspan._text.messages import TURN_KINDS
@@ -89,7 +89,7 @@ def _write_setup(writer: RunWriter, turn: Turn, data: SpanData) -> None:
         attributes[names.PROMPT_HASH], attributes[names.PROMPT_SOURCE] = hashed.hash, prompt.source
         if hashed.hash != writer.stored_prompt and "messages" in capture.kinds and capture.has_journal:
             writer.stored_prompt = hashed.hash
-            if prompt.is_reused or capture.shows_all_text:
+            if hashed.text is not None:
                 evidence.PROMPT.write(data, hashed.text)
     if turn.tools is not None:
         attributes[names.TOOLS_HASH] = writer.hashed_tools(turn.tools).hash
@@ -106,9 +106,9 @@ def _write_exchange(writer: RunWriter, turn: Turn, data: SpanData) -> None:
         _write_actions(writer, turn, data)
         write_unused_wrappers(writer, turn, data)
     elif turn.complaint is not None:
-        _write_observation(writer, data, turn.complaint)
-        if turn.replied and not kinds >= TURN_KINDS:
-            data.content.pop(names.OBSERVATION, None)  # a parser's error quotes the reply
+        # A parser's error quotes the reply.
+        is_shown = kinds >= TURN_KINDS if turn.replied else "observation" in kinds
+        _write_observation(writer, data, turn.complaint, is_shown=is_shown)
 
 
 def _write_actions(writer: RunWriter, turn: Turn, data: SpanData) -> None:
@@ -125,18 +125,20 @@ def _write_actions(writer: RunWriter, turn: Turn, data: SpanData) -> None:
     observation = first.shown if first.observation is None else first.observation
     if observation is None:
         return
-    _write_observation(writer, data, observation)
+    _write_observation(writer, data, observation, is_shown="observation" in kinds)
     if first.shown is not None and "observation" in kinds:
         value = first.result if first.ran else observation
         if not says_the_same(first.shown, observation, value):
             data.content[names.OBSERVATION_SHOWN] = sanitizer.text(first.shown)
 
 
-def _write_observation(writer: RunWriter, data: SpanData, observation: str) -> None:
+def _write_observation(writer: RunWriter, data: SpanData, observation: str, *, is_shown: bool) -> None:
     text = writer.sanitizer.text(observation)
-    data.attributes[names.OBSERVATION_SHA256] = sha256(text)
+    # A hash would confirm a guess at a withheld text. That a tool returned nothing is no secret.
+    if is_shown or text.strip() in EMPTY_OBSERVATIONS:
+        data.attributes[names.OBSERVATION_SHA256] = sha256(text)
     data.attributes[names.OBSERVATION_BYTES] = byte_length(text)
-    if "observation" in writer.capture.kinds:
+    if is_shown:
         data.content[names.OBSERVATION] = text
 
 

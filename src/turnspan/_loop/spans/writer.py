@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,6 +29,7 @@ from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import NAME_BYTES, Sanitizer
 
 _MOST_SCORES = 32
+_ALL_TEXT = TURN_KINDS | {"messages"}
 
 
 class RunIdentity(NamedTuple):
@@ -55,11 +57,10 @@ class CapturePolicy(NamedTuple):
         cls, content: frozenset[str], *, is_watched: bool, has_journal: bool, is_replay: bool
     ) -> "CapturePolicy":
         """Work out the policy from the `content` setting and from where the spans go."""
-        all_text = TURN_KINDS | {"messages"}
         kinds = content if is_watched else frozenset()
         if is_replay:  # it compares all the text, and stores none
-            kinds |= all_text
-        return cls(is_watched, kinds, kinds >= all_text, has_journal, has_journal and kinds >= all_text)
+            kinds |= _ALL_TEXT
+        return cls(is_watched, kinds, kinds >= _ALL_TEXT, has_journal, has_journal and kinds >= _ALL_TEXT)
 
 
 @dataclass(slots=True)
@@ -113,6 +114,7 @@ class RunWriter:
         self.stored_prompt: str | None = None  # the hash of the prompt that the journal got last
         self._hashes = hashes
         self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
+        self._first_prompt_hash: str | None = None
         self._turns: WeakKeyDictionary[Turn, TurnSpans] = WeakKeyDictionary()
 
         has_span = identity.kind is not RunKind.TOOL_ONLY
@@ -128,8 +130,9 @@ class RunWriter:
             common[names.CONVERSATION_ID] = sanitizer.identifier(identity.conversation_id)
         # A nested run shares its caller's trace, and so the limit on that trace's size.
         budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
-        sinks = route.sinks if has_span else ()
-        self._has_sinks = bool(sinks)
+        sinks = route.sinks if has_span or route.has_journal else ()
+        self._has_sinks = has_span and bool(sinks)
+        self._journals_writes = route.has_journal
         self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
         if has_span:
             self.span = self._start_run_span(name, parent, outer, start)
@@ -153,6 +156,10 @@ class RunWriter:
         span = self.recorder.start("run", f"invoke_agent {name}", outer, attributes, start)
         self.recorder.announce(span)
         return span
+
+    def journals(self, call: SpanData) -> bool:
+        """Whether the journal gets a wrapped tool's call. Outside any run, it gets those that write."""
+        return self.capture.has_journal or (self._journals_writes and names.TOOL_WRITES in call.attributes)
 
     def name_user(self, user_id: str) -> None:
         """Take the user that a request names, unless the run has one."""
@@ -204,11 +211,23 @@ class RunWriter:
     def hashed_prompt(self, prompt: Prompt) -> HashedPrompt:
         """A prompt's sanitized text and its hash."""
         if prompt.hash is not None:
-            return HashedPrompt("", prompt.hash)
+            return HashedPrompt(None, prompt.hash)
         last = self._last_prompt
         if last is None or last[0] is not prompt:
-            last = self._last_prompt = prompt, self._hashes.of_prompt(prompt, self.sanitizer)
+            last = self._last_prompt = prompt, self._hash(prompt)
         return last[1]
+
+    def _hash(self, prompt: Prompt) -> HashedPrompt:
+        content, hash_of = self.settings.content, partial(self._hashes.of_prompt, prompt, self.sanitizer)
+        if content >= _ALL_TEXT or prompt.source == "template":  # a template has nothing filled in
+            return hash_of(is_withheld=False)
+        if "messages" in content and prompt.is_reused:
+            # A later system text may quote the kinds of content that are left out.
+            hashed = hash_of(is_withheld=False)
+            self._first_prompt_hash = self._first_prompt_hash or hashed.hash
+            if hashed.hash == self._first_prompt_hash:
+                return hashed
+        return hash_of(is_withheld=True)
 
     def owes_text_of(self, prompt: Prompt) -> bool:
         """Whether the journal has yet to be given this prompt's text."""
@@ -226,7 +245,9 @@ class RunWriter:
 
     def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:
         """Sanitized tool definitions and their hash."""
-        return self._hashes.of_tools(tools, self.sanitizer)
+        return self._hashes.of_tools(
+            tools, self.sanitizer, is_withheld="messages" not in self.settings.content
+        )
 
     def add_score(self, name: str, value: bool | float) -> None:
         """Keep a score for the run's span, unless the run has too many already."""

@@ -110,7 +110,7 @@ def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, 
     kinds, reasons = kinds_of(run), {}
     if not run.whole:
         reasons["whole_run"] = "part of the record is lost, pruned or damaged"
-    elif not run.finished:
+    elif not (run.finished or run.is_lone_call):
         reasons["whole_run"] = "the run is still going, or its process died"
     # Those that need least are listed first.
     for rule in sorted(all_rules().values(), key=lambda rule: (len(rule.needs), rule.name)):

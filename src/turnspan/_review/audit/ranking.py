@@ -46,7 +46,7 @@ class Ranking:
             "agent": attributes.get(names.AGENT_NAME),
             "conversation_id": attributes.get(names.CONVERSATION_ID),
             "start": iso_time(run.span.start),
-            "outcome": attributes.get(names.RUN_OUTCOME),
+            "outcome": run.outcome if run.is_lone_call else attributes.get(names.RUN_OUTCOME),
             "turns": len(run.turns),
             "pending_calls": [
                 {"turn": group.turn, "place": group.place, "name": call.name, "ended": not call.only_began}

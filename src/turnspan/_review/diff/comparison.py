@@ -8,6 +8,7 @@ from turnspan._loop.machine.prompts import SYSTEM_ROLES
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
+from turnspan._model.hashing import outline, sha256
 from turnspan._model.recorded import RecordedRun, RecordedTurn
 from turnspan._model.records import text_of
 from turnspan._render.printing import SHORT_HASH
@@ -131,7 +132,7 @@ class Comparison:
 
     def _observations(self, turn: RecordedTurn) -> dict[str, object]:
         if "observation" not in self._kinds:
-            return {"observation's SHA-256": turn.span.attributes.get(names.OBSERVATION_SHA256)}
+            return {"observation's bytes": turn.span.attributes.get(names.OBSERVATION_BYTES)}
         if len(turn.actions) < 2:
             return {"observation": turn.span.content.get(names.OBSERVATION)}
         return {
@@ -172,6 +173,8 @@ class Comparison:
         digests = [str(turn.span.attributes.get(names.PROMPT_HASH, "")) for turn in (ours, theirs)]
         texts = [self._a.prompts.get(digests[0]), self._b.prompts.get(digests[1])]
         if None in texts:
+            if any(text is not None and sha256(outline(text)) in digests for text in texts):
+                return []  # the other run withheld its prompt, and has this one's outline
             texts = [f"sha256 {digest[:SHORT_HASH]}" if digest else None for digest in digests]
         found = self._ignoring.difference("prompt template" if "template" in sources else "prompt", *texts)
         if found is None and "template" in sources and ours.index == 1 and self._has_requests:
@@ -189,7 +192,7 @@ class Comparison:
             if self._has_requests and (requests.new_in(first).tools or requests.new_in(second).tools):
                 before, after = self._a.requests.whole(first), self._b.requests.whole(second)
                 yield from requests.tool_differences(before.tools, after.tools, self._ignoring)
-        if not self._has_requests:
+        if not self._has_requests and ("messages" in self._a.kinds) == ("messages" in self._b.kinds):
             digests = (str(turn.span.attributes.get(names.TOOLS_HASH, "")) for turn in (ours, theirs))
             shown = (f"sha256 {digest[:SHORT_HASH]}" if digest else None for digest in digests)
             if difference := self._ignoring.difference("tools on offer", *shown):

@@ -30,8 +30,10 @@ class JournalChecks:
 
     @property
     def headline(self) -> str:
-        if not self.verification.intact:
+        if self.verification.problems:
             return f"Verification failed: {counted(len(self.verification.problems), 'problem')}"
+        if losses := self.verification.losses:
+            return f"The journal is incomplete: records were lost in {counted(len(losses), 'place')}"
         if self.keys or self.heads or self.traces:
             return "No problem found by the checks that were run"
         return "The journal is consistent with itself; nothing else was checked"

@@ -5,6 +5,7 @@ MEANINGS = {
     "paused": "The agent waits for a person. This is not a failure.",
     "thought": "A remark, or one stage's reply, after which the loop went on.",
     "unfinished": "It stopped without an answer, or no end was recorded.",
+    "outside any run": "The program called a tool that writes, and no run had asked for it.",
     "incomplete": "The provider refused, filtered or cut off the reply.",
     "unparsed": "The reply was neither an action nor an answer.",
     "error": "An exception ended it.",

@@ -83,7 +83,7 @@ class RunHeadline:
             parent_id=text(names.RUN_PARENT_ID),
             start=run.span.start,
             seconds=seconds(run.span),
-            outcome=str(attributes.get(names.RUN_OUTCOME, "ended")) if run.finished else "unfinished",
+            outcome=run.outcome,
             turns=len(turns),
             flagged_turns=sum(bool(flags_of(turn)) for turn in turns),
             blocked_turns=sum(names.GUARD_RULE in turn for turn in turns),

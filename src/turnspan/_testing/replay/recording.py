@@ -157,6 +157,8 @@ class Recording:
         run = self.run
         if not run.whole:
             return "some of its records are lost, pruned or damaged; `turnspan verify` says which"
+        if run.is_lone_call:
+            return "it is a tool's call outside any run"
         if not run.finished:
             return "it has not ended, so its last turn is not in the journal"
         if run.process is not None and (lacking := (TURN_KINDS | {"messages"}) - run.process.content):

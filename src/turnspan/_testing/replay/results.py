@@ -15,7 +15,8 @@ from turnspan._model.entries import SpanData
 
 # What the sanitizer leaves in place of base64 data.
 _SUMMARISED = re.compile(
-    r', \d+ bytes, sha256 [0-9a-f]{64}\]|"(?:data|b64_json|base64|image|audio|blob)": \{"size": \d+, "sha256"'
+    r", \d+ bytes, sha256 (?:[0-9a-f]{64}|\[withheld\])\]"
+    r'|"(?:data|b64_json|base64|image|audio|blob)": \{"size": \d+, "sha256"'
 )
 # Of asyncio, of trio, and of a task group in which nothing else was raised.
 _CANCELLATIONS = ("CancelledError", "Cancelled", "BaseExceptionGroup")

@@ -1,11 +1,14 @@
 import os
 import time
 
+import pytest
 from journal import independent
 from journal.forgery import make_keys, segments, unseal
 from journal.handmade import Story, open_writer, record
+from opentelemetry.sdk.trace import TracerProvider
 
 from turnspan import _cli
+from turnspan._export.undelivered import UndeliveredSpans
 from turnspan._journal.verify import verify
 
 
@@ -138,4 +141,20 @@ def test_an_index_forgets_a_segment_that_was_deleted_by_hand(folder, command):
     assert command("search", "narcolepsy", "--json").json
     path.unlink()
     assert len(command("runs", "--json").json) == 1
+    assert holders_of(b"narcolepsy", folder) == []
+
+
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_undelivered_spans_are_dropped_too(folder, command, has_segments):
+    if has_segments:
+        record(folder, Story().turn("narcolepsy").end())
+    tracer = TracerProvider(shutdown_on_exit=False).get_tracer("shop")
+    with tracer.start_as_current_span("narcolepsy") as span:
+        pass
+    UndeliveredSpans(folder).keep([span])
+
+    assert not command("prune", "--before", "1d", "--json").json["dropped"]
+    assert "and 1 delivery file" in command("prune", "--before", now(), "--dry-run").out
+    assert len(holders_of(b"narcolepsy", folder)) == 1 + has_segments
+    assert command("prune", "--before", now()).status == 0
     assert holders_of(b"narcolepsy", folder) == []

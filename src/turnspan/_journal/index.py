@@ -22,7 +22,7 @@ _SCHEMA_MARK = b"CREATE TABLE segments (id INTEGER PRIMARY KEY, name TEXT UNIQUE
 
 def delete_index(directory: Path) -> None:
     """Delete the index's files. The next reader builds them again."""
-    for suffix in ("", "-journal"):
+    for suffix in ("", "-journal", "-wal", "-shm"):
         (directory / f"{layout.INDEX_FILE}{suffix}").unlink(missing_ok=True)
 
 
@@ -32,7 +32,7 @@ def delete_indexes_over(directory: Path) -> list[str]:
     Returns a sentence for each that could not be deleted.
     """
     failures = []
-    # An index above a link to the folder was made by a release that stored such ones.
+    # By both paths, if a link leads to the folder.
     above = {*directory.resolve().parents, *Path(os.path.abspath(directory)).parents}
     for folder in (directory, *above):
         path = folder / layout.INDEX_FILE

@@ -132,7 +132,7 @@ class RunWriter:
         budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
         sinks = route.sinks if has_span or route.has_journal else ()
         self._has_sinks = has_span and bool(sinks)
-        self._journals_writes = route.has_journal
+        self._journals_writes = route.has_journal and not is_replay
         self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
         if has_span:
             self.span = self._start_run_span(name, parent, outer, start)

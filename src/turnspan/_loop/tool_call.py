@@ -36,7 +36,7 @@ from turnspan._loop.spans.status import (
 from turnspan._loop.spans.tool import end_tool_span, publish_action, start_tool_span
 from turnspan._loop.specs import ToolSpec, wrapped_tools
 from turnspan._model import evidence, mcp, names
-from turnspan._model.entries import SpanData
+from turnspan._model.entries import LATE, SpanData
 from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.sanitizer import readable_json
@@ -171,7 +171,7 @@ class ToolCall:
         with contained("recording a tool that finished late"):
             span = start_tool_span(writer, self.action, self.span, end.at, inferred=False)
             data = span.data
-            data.attributes[names.CALL_OUTCOME] = names.LATE
+            data.attributes[names.CALL_OUTCOME] = LATE
             if names.TOOL_WRITES in self.span.data.attributes:
                 data.attributes[names.TOOL_WRITES] = True
             if error is None:

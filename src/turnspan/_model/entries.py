@@ -8,6 +8,8 @@ AttributeValue = str | bool | int | float | Sequence[str]
 Attributes = dict[str, AttributeValue]
 SpanRole = Literal["run", "turn", "chat", "tool"]
 
+LATE = "late"  # the `react.call.outcome` of the span that says how a tool ended after its timeout
+
 
 @dataclass(slots=True)
 class Event:

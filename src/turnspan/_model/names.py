@@ -93,7 +93,6 @@ CACHE_WRITE_TOKENS = "gen_ai.usage.cache_write.input_tokens"
 REASONING_TOKENS = "gen_ai.usage.reasoning.output_tokens"
 CALL_COST = "react.call.cost_usd"
 CALL_OUTCOME = "react.call.outcome"
-LATE = "late"  # its value on the span that says how a tool ended after its timeout
 INPUT_OFFSET = "react.input.offset"
 INPUT_TEXT_OFFSET = "react.input.text_offset"
 INPUT_MESSAGES = "gen_ai.input.messages"

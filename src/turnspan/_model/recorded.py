@@ -8,7 +8,7 @@ from typing import Protocol
 
 from turnspan._model import chain, evidence, names
 from turnspan._model.actions import RecordedAction, ToolUse, outermost_calls, tool_use_of
-from turnspan._model.entries import Attributes, Entry, Event, SpanData
+from turnspan._model.entries import LATE, Attributes, Entry, Event, SpanData
 from turnspan._model.state_changes import Change, state_changes
 
 OUTSIDE_ANY_RUN = "outside any run"  # said of a writing tool's call that no run made
@@ -111,7 +111,7 @@ def place_of_pending(turn: int | None, *, turn_ended: bool, call: SpanData | Non
     """Say where a pending call belongs."""
     if turn is None:
         return OUTSIDE_ANY_RUN if call and is_outside_runs(call.attributes) else "outside any turn"
-    if call and call.attributes.get(names.CALL_OUTCOME) == names.LATE:
+    if call and call.attributes.get(names.CALL_OUTCOME) == LATE:
         return f"finished after its timeout in turn {turn}"
     return f"outlived turn {turn}" if turn_ended else f"turn {turn}, which never ended"
 

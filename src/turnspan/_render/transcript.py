@@ -7,7 +7,7 @@ from typing import Any
 from turnspan._journal.questions import question_of, user_messages_of
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
-from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.entries import LATE, Attributes, SpanData
 from turnspan._model.recorded import (
     PendingCalls,
     RecordedRun,
@@ -63,7 +63,7 @@ def transcript(
 
 def _pending_fields(call: RecordedAction, label: str) -> Iterator[Field]:
     yield label, _call_text(call.name, call.input)
-    if call.span is not None and call.span.attributes.get(names.CALL_OUTCOME) == names.LATE:
+    if call.span is not None and call.span.attributes.get(names.CALL_OUTCOME) == LATE:
         yield "finished", f"{local_time(call.span.end)}, when its caller had stopped waiting"
     yield "result", "none: it began, and may have had its effect" if call.only_began else call.result
     if call.span is not None:

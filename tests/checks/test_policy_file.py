@@ -35,6 +35,7 @@ def written(text):
 def test_patterns_add_to_a_tool_and_narrow_an_agent(saved):
     policy = read_policy(written(saved))
     assert policy.of_tool("Refund") == ({"orders:write", "shop"}, True)
+    assert policy.of_tool("re-fund") == policy.of_tool("refund")
     assert policy.of_tool("lookup") == ({"shop"}, False)
     assert [policy.grant(name) for name in ("day", "night_shift", "admin")] == [
         {"shop", "orders:read"},
@@ -66,6 +67,11 @@ def test_patterns_add_to_a_tool_and_narrow_an_agent(saved):
         ('rules = ["json:loads", "pickle:loads"]', "needs a name of its own"),
         ("[tools.refund]\nwrites = True", r"not valid TOML: .*line 2"),
         (POLICY.encode("utf-16"), "not in UTF-8"),
+        ("", "policy.toml is empty"),
+        ("# [guard]\n# max_turns = 3\n", "policy.toml is empty"),
+        ("rules = []\n[tools]\n[guard]\n# max_turns = 3\n", "policy.toml is empty"),
+        ('[guard]\napprove = "json:load_s"', "line 2: guard.approve names 'json:load_s'"),
+        ("[guard]\nallow = [1]", "line 2: guard.allow"),
         ("#" * 2**21, "larger than 1 MiB"),
     ],
     ids=lambda value: value[:30] if type(value) is str else "bytes",

@@ -243,7 +243,8 @@ def test_a_timeout_abandons_a_sync_tool_and_cancels_an_async_one(traced):
 
     spans = traced.spans()
     assert (cancelled, "tool_timeout" in spans.turns[0].flags) == ([True], True)
-    assert [tool["error.type"] for tool in spans.tools] == ["TimeoutError"] * 2
+    waited_for = [tool for tool in spans.tools if tool.get("react.call.outcome") != "late"]
+    assert [tool["error.type"] for tool in waited_for] == ["TimeoutError"] * 2
 
 
 @pytest.mark.parametrize("way", ["wrapped", "inferred", "returned stream"])

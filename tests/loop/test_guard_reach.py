@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from greenlet import greenlet
-from support.loops import ask, lookup, native_loop, text_loop
+from support.loops import ask, lookup, native_loop
 from support.model import Model
 from support.wire import call
 
@@ -136,48 +136,16 @@ def test_grants_stay_as_narrow_after_the_run_has_ended(traced, granted, rule):
         assert afterwards(refund, permissions=granted, guard=Guard(enforce_permissions=True)) == rule
 
 
-@pytest.mark.parametrize(
-    ("rules", "unmeasured"),
-    [
-        ({"allow": ["search"]}, ["allow"]),
-        ({"allow": ["lookup"], "max_turns": 5}, None),
-        ({"risky": ["lookup"], "approve": lambda *_: False}, ["approve"]),
-        ({"risky": ["refund"], "approve": lambda *_: False}, None),
-        (
-            {"enforce_permissions": True, "validate_arguments": True},
-            ["enforce_permissions", "validate_arguments"],
-        ),
-        (
-            {"rate_limit": (1, 9), "max_failures": 1, "tool_timeout": 9},
-            ["max_failures", "rate_limit", "tool_timeout"],
-        ),
-    ],
-)
-def test_a_rule_that_an_unwrapped_tool_gets_past_is_named(traced, caplog, rules, unmeasured):
-    turnspan.instrument(guard=Guard(**rules))
+def test_a_timeout_does_not_cover_an_unwrapped_tool_and_says_so(traced, caplog):
+    turnspan.instrument(guard=Guard(allow=["lookup"], rate_limit=(1, 9), max_failures=1, tool_timeout=9))
     native_loop(Model(call("lookup", order="7"), "Shipped.").client())
 
-    listed = traced.spans().runs[0].get("react.guard.unmeasured")
-    assert (listed and list(listed)) == unmeasured
-    assert ("cannot be enforced" in caplog.text) == bool(unmeasured)
-
-
-def test_so_is_one_that_the_last_action_of_a_run_may_have_got_past(traced):
-    turnspan.agent(text_loop, guard=Guard(allow=["search"]))(Model("Action: refund[7]").client())
-
-    assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["allow"]
+    assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["tool_timeout"]
+    assert "tool_timeout cannot be enforced" in caplog.text
 
 
 def execute(name, arguments):
     return "done"
-
-
-def test_a_dispatcher_that_the_run_never_used_does_not_vouch_for_its_last_action(traced):
-    another_agents = turnspan.tool(execute)
-    another_agents("search", {})
-    turnspan.agent(text_loop, guard=Guard(allow=["search"]))(Model("Action: refund[7]").client())
-
-    assert list(traced.spans().runs[-1]["react.guard.unmeasured"]) == ["allow"]
 
 
 def test_a_loop_with_a_dispatcher_has_not_run_the_action_that_it_stopped_at(traced, caplog):
@@ -199,9 +167,9 @@ def test_a_loop_with_a_dispatcher_has_not_run_the_action_that_it_stopped_at(trac
 
 def test_a_nested_runs_unwrapped_tool_is_listed_on_the_run_with_the_guard(traced):
     client = Model(call("lookup", order="7"), "Shipped.").client()
-    turnspan.agent(lambda: turnspan.agent(native_loop)(client), guard=Guard(allow=[]))()
+    turnspan.agent(lambda: turnspan.agent(native_loop)(client), guard=Guard(tool_timeout=9))()
 
-    assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["allow"]
+    assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["tool_timeout"]
 
 
 def test_a_timeout_does_not_cover_a_generators_items_and_says_so(traced):

@@ -1,7 +1,6 @@
 """A policy at work: permissions with no decorator, a guard before unwrapped tools, and rules with history."""
 
 import asyncio
-import json
 
 import anthropic
 import httpx
@@ -110,12 +109,6 @@ def test_so_is_one_asked_for_in_text_or_called_in_code(traced):
         with pytest.raises(turnspan.Blocked):
             text_loop(Model(reply).client())
     assert text_loop(Model("```python\nprint(7)\n```").client())
-
-
-def test_any_other_guard_lets_it_run_and_says_so(traced, ran):
-    turnspan.instrument(guard=turnspan.Guard(allow=["lookup"]))
-    solve(ran, call("refund"))
-    assert (ran, list(traced.spans().runs[0]["react.guard.unmeasured"])) == (["refund"], ["allow"])
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
@@ -306,22 +299,11 @@ def test_history_reaches_back_through_a_chat_and_leaves_out_the_loops_own_messag
     ]
 
 
-def through_a_helper(turn):
-    return any(RULES["calls"](pasts(turn), "refund"))
-
-
-def pasts(turn):
-    return turn.earlier
-
-
-def test_history_is_kept_only_for_a_rule_that_wants_it():
-    rules = (
-        through_a_helper,
-        RULES["the_customer_confirms"],
-        RULES["no_refund_over_500"],
-        lambda t: json.dumps(1),
-    )
-    assert [history.wants_history(rule) for rule in rules] == [True, True, False, False]
+def test_a_rule_has_the_history_however_it_reads_it(traced, ran):
+    field, lengths = "EARLIER".lower(), []
+    turnspan.instrument(guard=turnspan.Guard(rules=[lambda turn: lengths.append(len(getattr(turn, field)))]))
+    solve(ran, call("lookup"), call("refund"))
+    assert (ran, lengths) == (["lookup", "refund"], [0, 1])
 
 
 def test_history_is_bounded_and_a_guard_says_so(traced, monkeypatch):

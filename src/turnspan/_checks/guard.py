@@ -1,15 +1,16 @@
 """`Guard`: the limits that a user asks to have enforced."""
 
+import json
 import math
 import re
 import time
-import unicodedata
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnspan._checks.permissions import as_set
+from turnspan._checks.tool_names import tool_key
 from turnspan._errors import Blocked, UsageError
 from turnspan._locks import Lock
 
@@ -29,11 +30,6 @@ _RULES = (*_BUDGETS, "allow", *_FOR_ANY_TOOL, "approve", "check_answer")
 _MOST_TOOLS_TRACKED = 4096
 
 
-def tool_key(name: str) -> str:
-    """What is equal for the spellings that a loop may take for one tool: `GetOrder` and `get-order`."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
-
-
 def _is_positive(value: Any, kinds: tuple[type, ...]) -> bool:
     return type(value) in kinds and 0 < value < math.inf
 
@@ -51,23 +47,23 @@ class Ledger:
 
     def admit(self, guard: "Guard", name: str) -> None:
         """Take a slot for one call, or raise `Blocked`."""
-        now = time.monotonic()
+        now, key = time.monotonic(), tool_key(name)
         with self._lock:
-            failures, last = self._failures.get(name, (0, 0.0))
+            failures, last = self._failures.get(key, (0, 0.0))
             tripped = guard.max_failures is not None and failures >= guard.max_failures
             if tripped and now - last < guard.cooldown:
                 raise Blocked(f"{name} failed {failures} times in a row, and is resting", "max_failures")
             if guard.rate_limit is not None:
                 self._take_slot(name, now, *guard.rate_limit)
             if tripped:
-                self._failures[name] = (failures, now)  # one trial for each cooldown
+                self._failures[key] = (failures, now)  # one trial for each cooldown
 
     def settle(self, name: str, *, failed: bool) -> None:
         """Note whether an admitted call failed."""
         with self._lock:
-            failures = self._failures.pop(name, (0, 0.0))[0]
+            failures = self._failures.pop(key := tool_key(name), (0, 0.0))[0]
             if failed:
-                self._failures[name] = (failures + 1, time.monotonic())
+                self._failures[key] = (failures + 1, time.monotonic())
             if len(self._failures) > _MOST_TOOLS_TRACKED:
                 del self._failures[next(iter(self._failures))]
 
@@ -75,7 +71,7 @@ class Ledger:
         if len(self._starts) > _MOST_TOOLS_TRACKED:
             for idle in [key for key, starts in self._starts.items() if now - starts[-1] >= seconds]:
                 del self._starts[idle]
-        starts = self._starts[name]
+        starts = self._starts[tool_key(name)]
         while starts and now - starts[0] >= seconds:
             starts.popleft()
         if len(starts) >= calls:
@@ -93,11 +89,11 @@ class Guard:
         max_tokens, max_cost_usd: what a run may use, with the runs nested in it.
         max_repeats: how often the same action, or cycle of actions, may come in a row.
 
-    Checked before each call of a wrapped tool:
+    Checked before a wrapped tool runs, and before the program gets a reply that asks for any other:
         allow: the names of the only tools that may run.
         enforce_permissions: refuse a tool that requires a permission which was not granted.
         validate_arguments: refuse arguments that do not fit the tool's schema or signature.
-        tool_timeout: the seconds to wait for a tool's result.
+        tool_timeout: the seconds to wait for a wrapped tool's result.
         rate_limit: `(calls, seconds)`, the most calls of any one tool in that time.
         max_failures, cooldown: after that many failures in a row, a tool rests for `cooldown` seconds.
         risky, approve: a tool named in `risky` runs only if `approve(name, arguments)` returns True, or
@@ -105,8 +101,8 @@ class Guard:
         rules: functions of a turn, as for the `rules` setting. One that fires refuses the call.
 
     check_answer: is given the run's answer, and returns True, or else False or a reason. It may be async.
-    on_block: a refusal raises `Blocked`. With "return", a refused tool returns the reason instead, so
-        that the model can recover.
+    on_block: a refusal raises `Blocked`. With "return", a refused wrapped tool returns the reason
+        instead, so that the model can recover.
     """
 
     max_turns: int | None = None
@@ -158,9 +154,17 @@ class Guard:
         """Whether it may refuse a tool's call before that runs."""
         return not set(self._rules_in_use()) <= {*_BUDGETS, "tool_timeout", "check_answer"}
 
-    def _allows(self, names: Iterable[str]) -> bool:
-        """Whether `allow` lists a tool by one of these names."""
-        return self.allow is None or not set(names).isdisjoint(self.allow)
+    def _allows(self, names: Collection[str], offered: Collection[str] = ()) -> bool:
+        """Whether `allow` lists a tool by one of these names, in any spelling.
+
+        Two spellings that are both `offered` to the model are two tools.
+        """
+        if self.allow is None:
+            return True
+        pairs = [
+            (name, listed) for name in names for listed in self.allow if tool_key(name) == tool_key(listed)
+        ]
+        return any(name == listed or not (name in offered and listed in offered) for name, listed in pairs)
 
     def _is_risky(self, names: Iterable[str]) -> bool:
         """Whether `risky` lists a tool by one of these names."""
@@ -176,5 +180,19 @@ class Guard:
             raise UsageError(f"Guard's {name} must be {accepts}, not {getattr(self, name)!r:.100}.")
 
 
-class PolicyGuard(Guard):
-    """A policy's `[guard]`. It also stops an unwrapped tool, by refusing the reply that asks for it."""
+def read_guard(given: Mapping[str, Any], find: Callable[[str, Any], Any]) -> Guard:
+    """Make a guard from arguments that were written as text, JSON or TOML.
+
+    `find(argument, name)` imports a function. A list may be written `a+b`, and a rate `10/60`.
+    """
+    arguments = dict(given)
+    for key, value in given.items():
+        if key in ("allow", "risky", "rules") and isinstance(value, str):
+            arguments[key] = value = value.split("+")
+        if key in ("approve", "check_answer"):
+            arguments[key] = find(key, value)
+        elif key == "rules" and isinstance(value, list):
+            arguments[key] = [find(key, rule) for rule in value]
+        elif key == "rate_limit" and isinstance(value, str) and re.fullmatch(r"\d+/\d+(\.\d+)?", value):
+            arguments[key] = tuple(map(json.loads, value.split("/")))
+    return Guard(**arguments)

@@ -1,11 +1,7 @@
 """The history that a user's rule may read: a run's earlier turns, and what its user has said."""
 
-import functools
-import inspect
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 from turnspan import _grammar as grammar
@@ -16,8 +12,6 @@ from turnspan._text.sanitizer import readable_json
 
 MOST_TURNS = 1000
 MOST_BYTES = 8 * 2**20
-_FIELDS = frozenset({"earlier", "user_messages"})
-_MOST_FUNCTIONS_READ = 500
 
 
 class RunHistory:
@@ -99,53 +93,3 @@ def _turn_of(reply: Message) -> TurnFacts:
     text = text_of(reply) or None
     actions = [ActionFacts(call["name"], call.get("arguments")) for call in parts_of(reply, "tool_call")]
     return TurnFacts(0, "action", text, actions=actions) if actions else TurnFacts(0, "final", answer=text)
-
-
-def wants_history(rule: Callable[..., Any]) -> bool:
-    """Whether a rule, or code that it refers to, names `earlier` or `user_messages`."""
-    return _names_history(rule) if isinstance(rule, FunctionType) else True
-
-
-@functools.lru_cache(maxsize=256)
-def _names_history(rule: FunctionType) -> bool:
-    waiting, seen = [rule], {rule}
-    while waiting:
-        function = waiting.pop()
-        names = set(_names_in(function.__code__))
-        if names & _FIELDS or len(seen) > _MOST_FUNCTIONS_READ:
-            return True
-        for referred in _referred_to(function, names):
-            for each in _functions_of(referred, names):
-                if each not in seen and each.__module__.partition(".")[0] not in sys.stdlib_module_names:
-                    seen.add(each)
-                    waiting.append(each)
-    return False
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
-
-
-def _referred_to(function: FunctionType, names: set[str]) -> list[Any]:
-    variables = inspect.getclosurevars(function).nonlocals
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
-    return [*found, *variables.values(), *(function.__defaults__ or ())]
-
-
-def _functions_of(value: Any, names: set[str]) -> list[FunctionType]:
-    """The functions that code with these names can reach through a value."""
-    if isinstance(value, list | tuple | dict):
-        members = list(value.values() if isinstance(value, dict) else value)[:_MOST_FUNCTIONS_READ]
-    elif isinstance(value, FunctionType):
-        members = [value]
-    else:
-        owner = value if isinstance(value, ModuleType | type) else type(value)
-        members = [inspect.getattr_static(owner, name, None) for name in (*names, "__call__", "__init__")]
-        members += [getattr(value, "func", None)] if isinstance(value, functools.partial) else []
-    members = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members]
-    return [each for each in members if isinstance(each, FunctionType) and each.__module__]

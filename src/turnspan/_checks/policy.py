@@ -1,12 +1,13 @@
 """`Policy`: what decorators declare, for code that cannot be edited."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from turnspan._checks.guard import Guard
+from turnspan._checks.tool_names import snake_case, tool_key
 
 
 class ToolPolicy(NamedTuple):
@@ -28,8 +29,8 @@ class Policy:
     guard: Guard | None = field(compare=False)
 
     def of_tool(self, *names: str) -> ToolPolicy:
-        """All that is said of a tool under any of its names, in any letter case."""
-        found = [said for pattern, said in self.tools.items() if _matches(pattern, names)]
+        """All that is said of a tool under any of its names, in any spelling."""
+        found = [said for pattern, said in self.tools.items() if _names_tool(pattern, names)]
         required = [said.requires for said in found if said.requires is not None]
         return ToolPolicy(frozenset().union(*required) if required else None, any(s.writes for s in found))
 
@@ -39,6 +40,11 @@ class Policy:
             return self.agents[agent]
         found = [granted for pattern, granted in self.agents.items() if _matches(pattern, [agent])]
         return frozenset.intersection(*found) if found else None
+
+
+def _names_tool(pattern: str, names: Collection[str]) -> bool:
+    is_respelt = _matches(snake_case(pattern), map(snake_case, names))
+    return is_respelt or _matches(pattern, names) or tool_key(pattern) in map(tool_key, names)
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:

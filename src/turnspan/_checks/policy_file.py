@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from turnspan._checks.guard import Guard, PolicyGuard
+from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy, ToolPolicy
 from turnspan._errors import UsageError, nearest
 
@@ -51,14 +51,20 @@ class _Reader:
         rules = self._rules(("rules",), table.get("rules", []))
         tools = self._table(("tools",), table.get("tools", {}))
         agents = self._table(("agents",), table.get("agents", {}))
-        return Policy(
+        policy = Policy(
             self._path,
             self._text,
             rules,
             {name: self._tool(("tools", name), said) for name, said in tools.items()},
             {name: self._agent(("agents", name), said) for name, said in agents.items()},
-            self._guard(table["guard"], rules) if "guard" in table else None,
+            self._guard(table["guard"], table.get("rules", [])) if "guard" in table else None,
         )
+        if not (rules or tools or agents or (policy.guard and policy.guard._rules_in_use())):
+            raise PolicyError(
+                f"The policy {self._label} is empty: it names no rule, tool, agent or limit. "
+                "Fill it in, or run without a policy."
+            )
+        return policy
 
     def _tool(self, place: _Place, given: Any) -> ToolPolicy:
         table = self._table(place, given, ("requires", "writes"))
@@ -74,19 +80,15 @@ class _Reader:
             raise self._error(place, "needs permissions, which may be []")
         return frozenset(self._texts((*place, "permissions"), given["permissions"]))
 
-    def _guard(self, given: Any, flagging: dict[str, Callable[..., Any]]) -> Guard:
-        arguments = dict(self._table(("guard",), given, _GUARD_KEYS))
+    def _guard(self, given: Any, rules: list[str]) -> Guard:
         # A guard that names nothing can only be meant for the policy's rules.
-        for key, value in (given or {"rules": True}).items():
-            place = ("guard", key)
-            if key in ("approve", "check_answer"):
-                arguments[key] = self._function(place, value)
-            elif key == "rules":
-                arguments[key] = list((flagging if value is True else self._rules(place, value)).values())
-            elif key in ("allow", "risky"):
-                self._texts(place, value)
+        arguments = self._table(("guard",), given, _GUARD_KEYS) or {"rules": True}
+        if arguments.get("rules") is True:
+            arguments = {**arguments, "rules": rules}
         try:
-            return PolicyGuard(**arguments)
+            return read_guard(arguments, lambda key, target: self._function(("guard", key), target))
+        except PolicyError:
+            raise
         except UsageError as error:
             named = [key for key in given if f"Guard's {key} " in str(error)]
             said = str(error).removeprefix(f"Guard's {named[0]} " if named else "Guard ")

@@ -6,7 +6,7 @@ from turnspan._faults import contained
 from turnspan._instrument import lazy_results
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.llm_arguments import last_messages
-from turnspan._loop import dispatch, pauses, scope
+from turnspan._loop import dispatch, pauses, reachable_tools, scope
 from turnspan._loop.budgets import note_unenforced
 from turnspan._loop.enforcement import Check, admit_answer
 from turnspan._loop.machine.resuming import calls_in
@@ -18,10 +18,12 @@ from turnspan._runtime import Runtime
 class AgentHooks(CallHooks):
     """Makes one call of an `@agent` function a run."""
 
-    def __init__(self, runtime: Runtime, spec: AgentSpec, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, runtime: Runtime, spec: AgentSpec, function: Any, arguments: tuple[Any, ...]) -> None:
         self.runtime = runtime
         self.run, context = dispatch.begin_run(runtime.runs, scope.live(), spec)
         self.activation = Activation(Scope(self.run.principal, self.run), context)
+        if self.run.principal.guards:
+            reachable_tools.agent_calls[self.run] = (function, *arguments)
         self.open_bodies: set[_BodyHooks] = set()
         self.answer_is_in_body = False
         with contained("resuming a conversation"):
@@ -58,9 +60,11 @@ class AgentHooks(CallHooks):
 
     def finish(self, result: Any) -> None:
         if not self.open_bodies:
+            reachable_tools.agent_calls.pop(self.run, None)
             self.run.leave(result)
 
     def fail(self, error: BaseException) -> None:
+        reachable_tools.agent_calls.pop(self.run, None)
         self.run.end("returned", error=error)
 
 

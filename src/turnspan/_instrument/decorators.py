@@ -241,12 +241,12 @@ def agent(
             from turnspan._instrument.agent_calls import AgentHooks
 
             if state is None and not callable(grant):
-                return AgentHooks(runtime, spec, (*args, *kwargs.values()))
+                return AgentHooks(runtime, spec, wrapped, (*args, *kwargs.values()))
             bind = functools.partial(parameters.lend, wrapped, instance, args, kwargs)
             bound = AgentSpec(
                 spec.name, prompt, bind(grant) if callable(grant) else grant, bind(state), guard
             )
-            return AgentHooks(runtime, bound, (*args, *kwargs.values()))
+            return AgentHooks(runtime, bound, wrapped, (*args, *kwargs.values()))
 
         def warn() -> None:
             warn_once(

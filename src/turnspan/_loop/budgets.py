@@ -90,9 +90,7 @@ def charge(guards: Sequence[GuardInForce], usage: Usage, cost: float | None, kno
         for rule, measured in (("max_tokens", has_usage), ("max_cost_usd", cost is not None)):
             if getattr(guard, rule) is not None and not measured:
                 spending.unmeasured.add(rule)
-                remedy = "set prices" if has_usage else "for a stream, set stream_usage"
-                lacking = "price" if has_usage else "token counts"
-                missed = f"a model call that has no {lacking}: {remedy}"
+                missed = f"a model call that has no {'price: set prices' if has_usage else 'token counts'}"
                 if known and rule == "max_cost_usd":
                     missed = "all of a model call: only the part that has a price is counted"
                 warn_once(rule, f"the Guard's {rule} cannot count {missed}.")
@@ -106,7 +104,7 @@ def note_unwrapped_action(guards: Sequence[GuardInForce], action: "Action") -> N
         guard, name = held.guard, action.name
         rules = guard._rules_for(name)
         if guard in action.admitted_by:
-            rules = [rule for rule in rules if rule in ("tool_timeout", "allow")]
+            rules = [rule for rule in rules if rule == "tool_timeout"]
             if action.is_inferred:
                 guard._ledger.settle(name, failed=action.error is not None)
         why = (

@@ -32,7 +32,7 @@ class Proposal(Protocol):
     turn: Turn | None
     action: Action
     name: str
-    own_names: set[str] | None  # those that `allow` may list it by; None if that cannot be told
+    own_names: set[str] | None  # those that `allow` may list it by; None if `allow` has no say
     aliases: set[str]
     permissions: Permissions
     approved_by: list[Guard]
@@ -59,18 +59,27 @@ def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = Fal
 
 
 def admit(
-    call: Proposal, guards: Sequence[Guard], arguments: dict[str, Any], counted_by: Sequence[Guard] = ()
+    call: Proposal,
+    guards: Sequence[Guard],
+    arguments: dict[str, Any],
+    counted_by: Sequence[Guard] = (),
+    before: Sequence[Action] | None = None,
 ) -> Check:
-    """Raise `Blocked` unless these guards let the call run. A person is asked last."""
+    """Raise `Blocked` unless these guards let the call run. A person is asked last.
+
+    Rules see it after the actions `before`, or else after those of its turn that were let through.
+    """
     name = call.name
+    if call.own_names is not None:
+        require_allowed(guards, call.turn, name, *call.own_names)
     for guard in guards:
         _check_call(guard, call)
         for rule in guard.rules:
-            if finding := (yield from _ask("rules", rule, _about_to_run(call))):
+            if finding := (yield from _ask("rules", rule, _about_to_run(call, before))):
                 said = f": {finding}" if isinstance(finding, str) else ""
                 raise Blocked(f"{name} breaks the rule {getattr(rule, '__name__', 'given')}{said}", "rules")
     for guard in guards:
-        if guard.approve is not None and not call.aliases.isdisjoint(guard.risky):
+        if guard.approve is not None and guard._is_risky(call.aliases):
             if guard in call.approved_by:
                 continue
             decision = by = None
@@ -88,19 +97,25 @@ def admit(
             guard._ledger.admit(guard, name)
 
 
-def _about_to_run(call: Proposal) -> TurnFacts:
+def require_allowed(guards: Sequence[Guard], turn: Turn | None, name: str, *others: str) -> None:
+    """Raise `Blocked` unless every guard's `allow` lists a tool, by this name or one of its others."""
+    offered = () if turn is None or turn.tools is None else turn.tools.schemas
+    if not all(guard._allows([name, *others], offered) for guard in guards):
+        raise Blocked(f"{name} is not on the list of allowed tools", "allow")
+
+
+def _about_to_run(call: Proposal, before: Sequence[Action] | None) -> TurnFacts:
     """The turn as a rule sees it: the actions that have been let through, and then this one."""
     if (turn := call.turn) is None:
         return TurnFacts(1, "action", actions=[call.action], history=RunHistory())
     others = [action for action in turn.actions if action is not call.action]
     passed = [a for a in others if (a.ran or a.admitted_by) and a.error != Blocked.__name__]
-    return replace(turn.facts, outcome="action", answer=None, actions=[*passed, call.action])
+    actions = [*(passed if before is None else before), call.action]
+    return replace(turn.facts, outcome="action", answer=None, actions=list(actions))
 
 
 def _check_call(guard: Guard, call: Proposal) -> None:
     name, permissions = call.name, call.permissions
-    if guard.allow is not None and call.own_names is not None and call.own_names.isdisjoint(guard.allow):
-        raise Blocked(f"{name} is not on the list of allowed tools", "allow")
     # What nobody declared was not granted.
     lacking = sorted((permissions.required or frozenset()).difference(permissions.granted or ()))
     if guard.enforce_permissions and lacking:

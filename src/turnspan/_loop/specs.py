@@ -53,9 +53,11 @@ class WrappedTools:
     def __init__(self) -> None:
         self._by_name: dict[str, weakref.WeakSet[ToolSpec]] = {}
         self.dispatchers: weakref.WeakSet[ToolSpec] = weakref.WeakSet()
+        self.packages: set[str] = set()  # that define them
 
     def add(self, spec: ToolSpec) -> None:
         """List a tool, for as long as its wrapper lives."""
+        self.packages.add(str(getattr(spec.function, "__module__", None)).partition(".")[0])
         if spec.dispatcher:
             self.dispatchers.add(spec)
         else:

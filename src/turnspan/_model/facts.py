@@ -42,7 +42,7 @@ class TurnFacts:
     expects_thought: bool = False
     invented_observation: bool = False
     dropped_messages: int = 0
-    history: History | None = field(default=None, repr=False)  # only if a rule wants it
+    history: History | None = field(default=None, repr=False)  # only if there are rules
 
     @property
     def earlier(self) -> "list[TurnFacts]":
@@ -56,7 +56,7 @@ class TurnFacts:
 
     def _kept_history(self) -> History:
         if self.history is None:
-            raise LookupError("history is kept only for a rule whose code names earlier or user_messages")
+            raise LookupError("history is kept only for a run that has rules")
         return self.history
 
 

@@ -91,7 +91,7 @@ def test_what_cannot_cross_is_named_once_and_fails_safe(receiver):
     done = programs.python(program, env=receiver.environment)
 
     assert done.stdout == "Blocked\n" * 2
-    assert done.stderr.count("setting redactor") == done.stderr.count("check_answer cannot be enforced") == 1
+    assert done.stderr.count("setting redactor") == done.stderr.count("needs the Guard's check_answer") == 1
     assert [tool["gen_ai.tool.call.result"] for tool in receiver.spans().tools] == ["[withheld]"] * 2
 
 
@@ -137,6 +137,124 @@ def test_a_policy_and_its_rules_hold_in_a_child(receiver, start):
 
     (turn,) = receiver.spans().turns
     assert (done.stdout, turn["react.guard.rule"]) == ("Blocked\n", "rules")
+
+
+DESK = """
+import multiprocessing, os, subprocess, sys, turnspan
+from concurrent.futures import ProcessPoolExecutor
+from turnspan import Guard, context
+
+refund = turnspan.tool(lambda: "ran", name="refund", requires=["write"])
+
+@turnspan.llm
+def think(prompt):
+    turnspan.current_turn().usage(input_tokens=10, output_tokens=0)
+    return "Answer: yes"
+
+@turnspan.agent
+def job(action=lambda: refund()):
+    try:
+        print(action(), flush=True)
+    except turnspan.Blocked as refusal:
+        print(refusal.rule, flush=True)
+
+def think_twice():
+    job(lambda: print(think("one"), flush=True) or think("two"))
+
+def serve(jobs, done):
+    while jobs.get():
+        job()
+        done.release()
+
+def agree(name, arguments):
+    return True
+
+def under(guard, work):
+    turnspan.agent(lambda: work(), name="desk", guard=guard)()
+
+def alone(function):
+    process = processes.Process(target=function)
+    process.start()
+    process.join()
+"""
+
+
+def desk(method, *main):
+    start = f"processes = multiprocessing.get_context({method!r})"
+    body = "".join(f"    {line}\n" for line in (start, *main))
+    return programs.write("desk.py", f"{DESK}\nif __name__ == '__main__':\n{body}")
+
+
+def jobs_done(receiver):
+    runs = [run for run in receiver.spans().runs if run["gen_ai.agent.name"] == "job"]
+    return [(run.get("user.id"), run.get("react.tag.tenant")) for run in runs]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_job_has_its_senders_user_tags_and_permissions(receiver, method):
+    program = desk(
+        method,
+        "jobs, done = processes.Queue(), processes.Semaphore(0)",
+        "ways = [lambda: executor.submit(job).result(), lambda: pool.apply(job)]",
+        "ways.append(lambda: (jobs.put(1), done.acquire()))",
+        "with context(user_id='alice', tags={'tenant': 'acme'}, permissions=['write']):",
+        "    executor, pool = ProcessPoolExecutor(1, processes), processes.Pool(1)",
+        "    processes.Process(target=serve, args=[jobs, done]).start()",
+        "    alone(job), [send() for send in ways]",
+        "with context(user_id='bob', permissions=['read']): [send() for send in ways]",
+        "[send() for send in ways]",
+        "jobs.put(0), executor.shutdown(), pool.close(), pool.join()",
+    )
+    done = programs.turnspan("run", "--guard", "enforce_permissions=true", program, env=receiver.environment)
+
+    assert (done.stdout.split(), done.stderr) == (["ran"] * 4 + ["enforce_permissions"] * 6, "")
+    assert jobs_done(receiver) == [("alice", "acme")] * 4 + [("bob", None)] * 3 + [(None, None)] * 3
+
+
+def test_a_runs_guard_reaches_a_spawned_worker_or_refuses(receiver):
+    program = desk(
+        "spawn",
+        "def unseen(name, arguments): return True",
+        "jobs, done = processes.Queue(), processes.Semaphore(0)",
+        "processes.Process(target=serve, args=[jobs, done]).start()",
+        "under(Guard(allow=[]), lambda: (jobs.put(1), done.acquire(), jobs.put(0), alone(job)))",
+        "with ProcessPoolExecutor(1, processes) as pool:",
+        "    for approve in (agree, unseen, lambda *_: True):",
+        "        under(Guard(risky=['refund'], approve=approve), lambda: pool.submit(job).result())",
+        "    under(Guard(rules=[lambda turn: None]), lambda: pool.submit(job).result())",
+        "    under(Guard(max_tokens=15), lambda: (think('zero'), pool.submit(think_twice).result()))",
+    )
+    done = programs.turnspan("run", program, env=receiver.environment)
+
+    refusals = ["allow", "allow", "ran", "approve", "approve", "rules", "Answer: yes", "max_tokens"]
+    assert done.stdout.splitlines() == refusals
+    assert "did not reach this process" in done.stderr
+    assert "max_tokens cannot be enforced: each process counts by itself" in done.stderr
+
+
+def test_any_subprocess_passes_on_the_limits_and_only_python_learns_the_user(receiver):
+    program = desk(
+        "spawn",
+        "if sys.argv[1:]:",
+        "    from turnspan._inheritance import VARIABLE, Inheritance",
+        "    assert Inheritance.unpack(os.environ[VARIABLE]).work.identity.user_id is None",
+        "    sys.exit(job())",
+        "with context(user_id='alice'):",
+        "    under(Guard(allow=[]), lambda: subprocess.run([sys.executable, __file__, 'child']))",
+        "    line = f'{sys.executable} {__file__} child'",
+        "    under(Guard(allow=[]), lambda: subprocess.run(line, shell=True))",
+    )
+    done = programs.turnspan("run", "--subprocesses", program, env=receiver.environment)
+
+    assert (done.stdout, done.stderr) == ("allow\n" * 2, "")
+    assert jobs_done(receiver) == [("alice", None), (None, None)]
+
+
+def test_a_child_that_cannot_read_the_policy_runs_no_tool():
+    policy = programs.write("policy.toml", "[guard]\nmax_turns = 5")
+    done = programs.turnspan("run", "--policy", policy, desk("spawn", "os.remove('policy.toml'), alone(job)"))
+
+    assert done.stdout == "allow\n"
 
 
 def test_the_guard_setting_is_not_said_to_be_lost(receiver):

@@ -58,8 +58,9 @@ def start_program() -> None:
         if not _naming.command_name():
             _naming.inherited = child.inheritance.program_name
         child.wait()
-        if child.inheritance.needs_program:
+        if child.inheritance.needs_program or child.inheritance.work:
             child.start()
+            child.take_work()
 
 
 def inherited_settings() -> dict[str, Any]:
@@ -67,6 +68,7 @@ def inherited_settings() -> dict[str, Any]:
     if (packed := os.environ.get(_inheritance.VARIABLE)) is None:
         return {}
     child = Child(Inheritance.unpack(packed))
+    child.take_work()
     with child.as_parent():
         return {name: value for name, value in child.keywords({}).items() if name not in _TARGET_SETTINGS}
 
@@ -96,8 +98,12 @@ class Child:
 
         self._while_waiting.replace(package, "__getattr__", wake_then_find)
         wrapt.register_post_import_hook(pass_on, "multiprocessing.spawn")
-        # An unpickled tool imports the decorators without asking the package.
-        for name in (*self.inheritance.wanted_by, "turnspan._instrument.decorators"):
+        # An unpickled tool or job imports these without asking the package.
+        for name in (
+            *self.inheritance.wanted_by,
+            "turnspan._instrument.decorators",
+            "turnspan._instrument.parcels",
+        ):
             wrapt.register_post_import_hook(lambda _: self._wake(), name)
         if self.inheritance.has_script_targets:
             sys.settrace(self._look_for_script)
@@ -124,8 +130,15 @@ class Child:
                 if self._is_script(getattr(sys.modules["__main__"], "__file__", "")):
                     self._wake()
                     sys.modules["turnspan._instrument.targets"].apply_to_imported_script()
-            if self._is_awake or self.inheritance.needs_program:
+            if self._is_awake or self.inheritance.needs_program or self.inheritance.work:
                 self.start()
+        self.take_work()
+
+    def take_work(self) -> None:
+        """Work for whoever started this process, within their limits."""
+        if self.inheritance.work is not None:
+            with self.as_parent():
+                self.inheritance.work.adopt()
 
     def start(self) -> None:
         """Instrument with the parent's settings."""
@@ -140,7 +153,11 @@ class Child:
                 with self.as_parent():
                     _lifecycle.instrument(**self.keywords(_lifecycle.given_settings()))
             except ValueError as error:
-                warn_once(_STAGE, f"this child process is neither traced nor guarded. {error}")
+                warn_once(
+                    _STAGE, f"this child process is not traced, and any guard refuses its tools. {error}"
+                )
+                if self.inheritance.is_guarded or self.inheritance.work:
+                    _refuse_every_tool()
 
     @contextlib.contextmanager
     def as_parent(self) -> Iterator[None]:
@@ -149,7 +166,7 @@ class Child:
         with contextlib.ExitStack() as stack:
             if os.path.isdir(folder) and not os.path.samefile(folder, os.curdir):
                 stack.enter_context(contextlib.chdir(folder))
-            if self.inheritance.needs_program and root not in sys.path:
+            if (self.inheritance.needs_program or self.inheritance.work) and root not in sys.path:
                 sys.path.append(root)
                 stack.callback(sys.path.remove, root)
             yield
@@ -200,6 +217,20 @@ class Child:
     def _stop_looking(self) -> None:
         if sys.gettrace() == self._look_for_script:
             sys.settrace(self._usual_tracer)
+
+
+def _refuse_every_tool() -> None:
+    """Guard a process whose settings cannot be read. With no redactor, it records nothing."""
+    from turnspan import _lifecycle
+    from turnspan._checks.guard import Guard
+    from turnspan._instrument import children
+
+    children.received = children.received and children.received._replace(is_recorded=False)
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("TURNSPAN_")}
+    try:
+        _lifecycle.instrument(guard=Guard(allow=()), journal="off")
+    finally:
+        os.environ.update(hidden)
 
 
 def _is_alike(first: Any, second: Any) -> bool:

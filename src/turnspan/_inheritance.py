@@ -40,6 +40,8 @@ class Inheritance(NamedTuple):
     settings: dict[str, bytes]  # each keyword, pickled alone so that one failure spares the rest
     stand_ins: dict[str, bytes]  # for a guard or a redactor that does not arrive
     needs_program: bool  # whether a setting is an object of the program's own
+    is_guarded: bool
+    work: Any  # the `Parcel` of the work that started the child, if any
     follows_subprocesses: bool
     is_recorded: bool  # False for a child started inside `context(trace=False)`
     targets: list[tuple[str, str]]  # each role and name

@@ -146,39 +146,18 @@ def test_uninstrument_puts_everything_back():
     assert patched() == before
 
 
-def in_process(method):
-    process = multiprocessing.get_context(method).Process(target=int)
-    process.start()
-    process.join()
-
-
-def in_process_pool():
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.map(attempt, [1]) == ["refused"]
-
-
-@pytest.mark.parametrize(
-    ("hand_over", "is_said"),
-    [(lambda: in_process("spawn"), True), (in_process_pool, True), (lambda: in_process("fork"), False)],
-)
-def test_work_for_another_process_is_not_silent(traced, caplog, hand_over, is_said):
-    guarded(hand_over)()
-    (run,) = [span for span in traced.spans() if span.get("gen_ai.agent.name") == "desk" and not span.parent]
-    assert ("allow" in run.get("react.guard.unmeasured", ())) is is_said
-    assert ("another process" in caplog.text) is is_said
-
-
-def test_a_forked_worker_is_guarded_only_for_the_run_that_started_it(traced, caplog):
+def test_a_forked_worker_is_guarded_job_by_job(traced, caplog):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        assert guarded(lambda: pool.submit(attempt).result())() == "refused"
-        assert pool.submit(attempt).result() == "ran"
-    assert "another process" in caplog.text
+        for _ in range(2):
+            assert guarded(lambda: pool.submit(attempt).result())() == "refused"
+            assert pool.submit(attempt).result() == "ran"
+    assert "cannot be enforced" not in caplog.text
 
 
 GREENLETS = """
 import turnspan
 {setup}
-import gevent, gevent.pool, gevent.threadpool, threading
+import gevent, gevent.pool, gevent.queue, gevent.threadpool, queue, threading
 from gevent.event import Event
 
 refund, outcomes, over = turnspan.tool(lambda: "ran", name="refund"), {{}}, Event()
@@ -193,8 +172,18 @@ def job(name):
 
 outsider, threads = gevent.spawn(over.wait), gevent.threadpool.ThreadPool(1)
 
+def serve(jobs):
+    for job in jobs:
+        job()
+
+gevent.spawn(serve, jobs := gevent.queue.Queue())
+threading.Thread(target=serve, args=[iter((plain := queue.Queue()).get, None)], daemon=True).start()
+assert isinstance(gevent.queue.PriorityQueue(), gevent.queue.Queue)
+
 @turnspan.agent(guard=turnspan.Guard(allow=["search"]))
 def solve():
+    jobs.put(job("queue"))
+    plain.put_nowait(job("plain queue"))
     gevent.spawn(job("spawn"))
     gevent.spawn_later(0.01, job("later"))
     gevent.spawn_raw(job("raw"))
@@ -211,10 +200,11 @@ def solve():
 solve()
 outsider.link(job("outside link"))
 over.set()
+jobs.put(job("outside queue"))
 threads.apply(job("outside job"))
 gevent.get_hub().loop.run_callback(job("outside hub"))
 with gevent.Timeout(60):
-    while len(outcomes) < 14:
+    while len(outcomes) < 17:
         gevent.sleep(0.01)
 assert all((outcome == "ran") == name.startswith("outside") for name, outcome in outcomes.items()), outcomes
 assert "removed" not in outcomes

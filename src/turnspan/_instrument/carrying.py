@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import Token
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,8 @@ from opentelemetry import context as otel_context
 
 from turnspan._faults import contained
 from turnspan._loop import scope
-from turnspan._loop.scope import Activation
+from turnspan._loop.match_state import RunMatchState
+from turnspan._loop.scope import Activation, Scope
 from turnspan._patching import Patches
 
 
@@ -24,14 +26,17 @@ def is_anything_in_force() -> bool:
 class Origin:
     """What was in force where it was made: the scope, the inferred run's hint and the trace context.
 
-    None of the program's own context variables go along, so it sees no other change.
+    None of the program's own context variables go along, so it sees no other change. A job stays its
+    sender's however late it runs. A new worker is its starter's only for a time: see `scope.in_force`.
     """
 
-    __slots__ = ("_context", "_hint", "_is_empty", "_scope")
+    __slots__ = ("_hint", "_is_empty", "context", "scope")
 
-    def __init__(self) -> None:
-        self._scope, self._hint = scope.in_force(), scope.last_inferred.get()
-        self._context = otel_context.get_current()
+    def __init__(self, *, is_job: bool = True) -> None:
+        here, self._hint = scope.in_force(), scope.last_inferred.get()
+        if is_job and here.principal.block is not None:
+            here = here._replace(principal=here.principal._replace(block=None))
+        self.scope, self.context = here, here.trace_context()
         self._is_empty = not is_anything_in_force()
 
     @contextmanager
@@ -39,26 +44,24 @@ class Origin:
         """Put exactly this in force for a block, and leave nothing of the block behind."""
         # Where no run is involved on either side, the program's own traces keep their shape.
         is_unrelated = self._is_empty and not is_anything_in_force()
-        token = scope.last_inferred.set(self._hint)
-        try:
-            with Activation(self._scope, otel_context.get_current() if is_unrelated else self._context):
-                yield
-        finally:
-            with suppress(ValueError):  # a pending coroutine, closed from elsewhere
-                scope.last_inferred.reset(token)
+        with (
+            only(self.scope, self._hint),
+            Activation(self.scope, otel_context.get_current() if is_unrelated else self.context),
+        ):
+            yield
 
     def adopt(self) -> None:
         """Put this in force for good, in a context that ends with the work."""
-        scope.current.set(self._scope)
+        scope.current.set(self.scope)
         scope.last_inferred.set(self._hint)
-        otel_context.attach(self._context)
+        otel_context.attach(self.context)
 
 
 class Carried:
     """A function that runs in its `Origin`, whoever calls it. It compares equal to the function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__, self._origin = function, Origin()
+    def __init__(self, function: Callable[..., Any], *, is_job: bool = True) -> None:
+        self.__wrapped__, self._origin = function, Origin(is_job=is_job)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._origin.in_force():
@@ -99,14 +102,24 @@ def carry_async(function: Any) -> Any:
 
 
 @contextmanager
-def outside_any_run() -> Iterator[None]:
-    """Put nothing in force, so that a worker started in the block inherits nothing."""
-    here, hint = scope.current.set(scope.EMPTY), scope.last_inferred.set(None)
+def only(here: Scope, hint: RunMatchState | None = None) -> Iterator[None]:
+    """Put a scope in force for a block, with nothing that earlier work on this thread has left."""
+    tokens: list[Token[Any]] = [
+        scope.current.set(here),
+        scope.last_inferred.set(hint),
+        scope.receipts.set(()),
+    ]
     try:
         yield
     finally:
-        scope.last_inferred.reset(hint)
-        scope.current.reset(here)
+        with suppress(ValueError):  # a pending coroutine, closed from elsewhere
+            for token in tokens:
+                token.var.reset(token)
+
+
+def outside_any_run() -> AbstractContextManager[None]:
+    """Put nothing in force, so that a worker started in the block inherits nothing."""
+    return only(scope.EMPTY)
 
 
 def detached(original: Callable[..., Any]) -> Any:

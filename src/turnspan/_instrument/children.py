@@ -1,9 +1,9 @@
 """Passing the settings and targets to Python processes that start afresh. `_child.py` receives them."""
 
-import dataclasses
 import functools
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -14,18 +14,16 @@ from turnspan._faults import contained, warn_once
 from turnspan._inheritance import Inheritance
 from turnspan._instrument import silence, targets, transports
 from turnspan._instrument.carrying import when_imported
-from turnspan._loop import scope
+from turnspan._instrument.parcels import CALLBACKS, Identity, PackedGuard, Parcel, Pickler, pickled
 from turnspan._patching import Patches
 from turnspan._runtime import Runtime
 
-_GUARD_CALLABLES = ("approve", "check_answer", "rules")
 # Linux refuses to start a program with a variable above 128 KiB.
 _MOST_BYTES_IN_ENVIRONMENT = 32_000
 # gunicorn and Django's reloader set one of these for the copy of the program that they start.
 _RESTART_MARKS = ("GUNICORN_PID", "RUN_MAIN")
 
 received: Inheritance | None = None  # what this process was given by its parent
-lost_rules: set[str] = set()  # the rules of the `guard` setting that some child has gone without
 
 
 def is_recorded() -> bool:
@@ -36,7 +34,6 @@ def is_recorded() -> bool:
 def install(runtime: Runtime, keywords: Mapping[str, Any], stop: Callable[[], None]) -> None:
     """Have children traced as `runtime` is, which was made from `keywords`. `stop` delivers its runs."""
     patches, parent = runtime.patches, Parent(runtime, keywords)
-    patches.on_undo(lost_rules.clear)
     send = functools.partial(_inheritance.send_to_workers, gather=parent.for_worker)
     when_imported(patches, "multiprocessing.spawn", send)
     is_followed = runtime.settings.subprocesses
@@ -77,26 +74,34 @@ class Parent:
 
     def for_worker(self) -> Inheritance | None:
         """What to give a worker of `multiprocessing`, which imports the main script too."""
-        return self._gather(_pickled)
+        return self._gather(pickled, Parcel.of_work_here())
 
-    def for_program(self) -> Inheritance | None:
-        """What to give another program, through its environment."""
-        return self._gather(_pickled_for_environment)
+    def for_program(self, command: Any = None) -> Inheritance | None:
+        """What to give another program, through its environment. With no `command`, it is for all of them.
 
-    def _gather(self, pickled: Callable[[Any], bytes | None]) -> Inheritance | None:
+        Any program may start a Python one, so each gets the limits. Only Python is told whose work it is.
+        """
+        work: Parcel | None = received.work if received else None
+        if command is not None:
+            work = Parcel.of_work_here(_pickled_for_environment)
+        if work is not None and not (_is_python(command) and _pickled_for_environment(work.identity)):
+            work = work._replace(identity=Identity())
+        return self._gather(_pickled_for_environment, work)
+
+    def _gather(self, pickler: Pickler, work: Parcel | None) -> Inheritance | None:
         if self._runtime.stopped or self._runtime.replayer is not None:
             return None
         with contained("passing the settings to a child process"):
             silence.explain()
             settings, sent = self._runtime.settings, {}
             for name, value in self._keywords.items():
-                if (data := pickled(value)) is not None:
+                if (data := pickler(value)) is not None:
                     sent[name] = data
                 else:
                     self._warn_of_loss(name)
             stand_ins = {"redactor": pickle.dumps(_inheritance.withhold)} if settings.redactor else {}
             if settings.guard is not None:
-                stand_ins["guard"] = pickle.dumps(_without_callables(settings.guard))
+                stand_ins["guard"] = PackedGuard.of(settings.guard, pickler).bare
             known = targets.all_targets()
             return Inheritance(
                 program_name=self._runtime.program_name,
@@ -105,8 +110,10 @@ class Parent:
                 settings=sent,
                 stand_ins=stand_ins,
                 needs_program=self._needs_program(sent),
+                is_guarded=bool(settings.guards),
+                work=work,
                 follows_subprocesses=settings.subprocesses,
-                is_recorded=is_recorded() and scope.in_force().principal.is_traced,
+                is_recorded=is_recorded() and (work is None or work.is_traced),
                 targets=[(target.role, target.text) for target in known],
                 script=received.script if received else targets.script_path(),
                 script_aliases=sorted(targets.script_aliases),
@@ -136,8 +143,8 @@ class Parent:
     def _warn_of_loss(self, name: str) -> None:
         outcome = "the child goes without it"
         if name == "guard":
-            lost_rules.update(lost := _callables(self._runtime.settings.guard))
-            outcome = f"the Guard's {' and '.join(lost)} cannot be enforced there"
+            lost = " and ".join(_callables(self._runtime.settings.guard))
+            outcome = f"it refuses all that needs the Guard's {lost}"
         elif name == "redactor":
             outcome = "the child withholds all text"
         warn_once(
@@ -146,7 +153,7 @@ class Parent:
             f"{outcome}. Put it in a module, and give its name as 'pkg.mod:name'.",
         )
 
-    def _environment(self, given: Any) -> Any:
+    def _environment(self, command: Any, given: Any) -> Any:
         """The environment for a program that is being started with `given`."""
         with contained("passing the settings to a child process"):
             chosen = os.environ if given is None else given
@@ -154,7 +161,7 @@ class Parent:
                 mark in chosen and chosen[mark] != os.environ.get(mark) for mark in _RESTART_MARKS
             )
             # A copy of ours may have a new PYTHONPATH, and `patch` may have added targets.
-            if (is_restart or _inheritance.VARIABLE in chosen) and (inheritance := self.for_program()):
+            if (is_restart or _inheritance.VARIABLE in chosen) and (inheritance := self.for_program(command)):
                 changed = {os.fsdecode(name): os.fsdecode(value) for name, value in chosen.items()}
                 _inheritance.add_to_environment(changed, inheritance)
                 return changed
@@ -166,7 +173,8 @@ class Parent:
 
         @functools.wraps(original)
         def __init__(process: Any, *args: Any, **kwargs: Any) -> None:
-            if (environment := self._environment(kwargs.get("env"))) is not None and len(args) <= 10:
+            command = args[0] if args else kwargs.get("args")
+            if (environment := self._environment(command, kwargs.get("env"))) is not None and len(args) <= 10:
                 kwargs["env"] = environment  # unless it was given by position
             original(process, *args, **kwargs)
 
@@ -175,25 +183,22 @@ class Parent:
     def patch_exec(self, patches: Patches) -> None:
         """Follow gunicorn when it starts a new master."""
         original = os.execvpe
-        patches.replace(os, "execvpe", lambda file, args, env: original(file, args, self._environment(env)))
+        patches.replace(
+            os, "execvpe", lambda file, args, env: original(file, args, self._environment(args, env))
+        )
 
 
 def _callables(guard: Guard | None) -> list[str]:
-    return [name for name in _GUARD_CALLABLES if getattr(guard, name, None)]
+    return [name for name in CALLBACKS if getattr(guard, name, None)]
 
 
-def _without_callables(guard: Guard) -> Guard:
-    return dataclasses.replace(guard, risky=(), approve=None, check_answer=None, rules=())
-
-
-def _pickled(value: Any) -> bytes | None:
-    try:
-        return pickle.dumps(value)
-    except Exception:  # an object's own way of pickling may raise anything
-        return None
+def _is_python(command: Any) -> bool:
+    words = command if isinstance(command, list | tuple) else [command or ""]
+    program = os.path.basename(os.fsdecode(words[0])) if words else ""
+    return re.fullmatch(r"(python[\d.]*[tw]?|turnspan)(\.exe)?|\S+\.py", program) is not None
 
 
 def _pickled_for_environment(value: Any) -> bytes | None:
     """Another program has another `__main__`, so nothing of this one's can be sent."""
-    data = _pickled(value)
+    data = pickled(value)
     return None if data is None or b"__main__" in data or len(data) > _MOST_BYTES_IN_ENVIRONMENT else data

@@ -47,17 +47,18 @@ class context:
         inside = here.principal.in_context(
             self._user_id, self._conversation_id, self._grant, self._tags, is_traced=self._is_traced
         )
-        is_leftover = here.principal.is_left_by_another(self._user_id)
-        scope.current.set(scope.Scope(inside, left=here) if is_leftover else here._replace(principal=inside))
+        if here.principal.is_left_by_another(self._user_id):
+            here = here.for_nobody()
+        scope.current.set(here._replace(principal=inside, before_block=scope.inherited()))
         return self
 
     def __exit__(self, *_: object) -> None:
         # No token is kept, so one instance can serve many tasks, and a generator may close elsewhere.
-        here = scope.in_force()
-        if here.left is not None and not here.is_still_inside and here.left.principal is here.principal.outer:
-            scope.current.set(here.left)
-        elif here.principal.outer is not None:
-            scope.current.set(here._replace(principal=here.principal.outer))
+        here = scope.inherited()
+        if here.before_block is not None and (outer := here.principal.outer) is not None:
+            if (block := here.principal.block) is not None and block is not outer.block:
+                block.is_open = False
+            scope.current.set(here.before_block)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()

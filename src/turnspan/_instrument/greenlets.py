@@ -68,7 +68,7 @@ def _on_start(greenlet: Any) -> None:
         own = greenlet.gr_context
         if own is None or scope.current not in own:
             context = contextvars.Context() if own is None else own.copy()
-            context.run(Origin().adopt)
+            context.run(Origin(is_job=False).adopt)
             greenlet.gr_context = context
         # gevent's groups link to a greenlet before they start it, and those links run none of the program.
         if greenlet.has_links() and not _is_gevents(sys._getframe(1).f_globals.get("__name__")):

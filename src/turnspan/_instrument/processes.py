@@ -1,34 +1,27 @@
 """The pools of `multiprocessing`, and work that is handed to another process.
 
-A forked child has a copy of the scope, and so stays guarded. Any other has only the `guard` setting.
+A child belongs to whoever starts it. A pool's worker belongs to nobody, and each job to whoever submits it.
 """
 
 import functools
 import itertools
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import Any
 
-from turnspan import _active
-from turnspan._instrument import children
+from turnspan._instrument import parcels
 from turnspan._instrument.carrying import (
     Carried,
     Origin,
     carry,
     carry_if_needed,
     carrying,
-    outside_any_run,
+    detached,
     when_imported,
 )
-from turnspan._instrument.context import context
+from turnspan._instrument.parcels import Parcel, note_counted_apart
 from turnspan._loop import scope
 from turnspan._loop.budgets import note_unenforced
-from turnspan._loop.principal import Principal
 from turnspan._patching import Patches
-
-_HANDED_OVER = "the run handed work to another process"
 
 # Each method that takes a job, and the positions of the callbacks that it runs in this process.
 _POOL_METHODS: dict[str, dict[str, int]] = {
@@ -41,112 +34,70 @@ _POOL_METHODS: dict[str, dict[str, int]] = {
     "imap_unordered": {},
 }
 
-# A forked worker keeps the scope of whoever started it aside, for the jobs of that same principal only.
-_starter: ContextVar[Origin | None] = ContextVar("turnspan.starter", default=None)
-_started_by: "weakref.WeakKeyDictionary[Any, Principal]" = weakref.WeakKeyDictionary()
+_PROCESS_KINDS = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
 
 
 def install(patches: Patches) -> None:
     """Patch each module when the program imports it."""
     when_imported(patches, "multiprocessing.context", _patch_process)
     when_imported(patches, "multiprocessing.pool", _patch_pool)
+    when_imported(patches, "multiprocessing.queues", parcels.patch_queues)
     when_imported(patches, "concurrent.futures.process", _patch_executor)
 
 
 def note_handover() -> None:
-    """Say that the guards in force do not hold for work that is leaving this process."""
-    note_unenforced(scope.live().principal.guards, None, _HANDED_OVER)
-
-
-def _note_handover_to_child() -> None:
-    """The same, for a child of `multiprocessing`, in which the `guard` setting does hold."""
-    general = () if _active.runtime is None else _active.runtime.settings.guards
-    for held in scope.live().principal.guards:
-        if held.guard in general:
-            held.spending.unmeasured.update(children.lost_rules)
-        else:
-            note_unenforced([held], None, _HANDED_OVER)
+    """Say that the guards in force do not hold for work that leaves in a way that cannot be followed."""
+    note_unenforced(scope.live().principal.guards, None, "the run handed work to an unknown kind of process")
 
 
 def _patch_process(patches: Patches, module: Any) -> None:
+    """A forked child has a copy of the scope, and `children` sends it to the others."""
     import multiprocessing.process
 
     base = multiprocessing.process.BaseProcess
     original = base.start
+    known = tuple(getattr(module, name) for name in _PROCESS_KINDS if hasattr(module, name))
 
     @functools.wraps(original)
     def start(self: Any) -> None:
-        original(self)
-        if isinstance(self, module.Process):
-            is_forked = multiprocessing.get_start_method() == "fork"
-        else:
-            is_forked = isinstance(self, getattr(module, "ForkProcess", ()))  # Windows has none
-        if not is_forked:
-            _note_handover_to_child()
+        with Origin().in_force():  # or a forked child would take its starter's `context` for its own
+            original(self)
+        note_counted_apart() if isinstance(self, known) else note_handover()
 
     patches.replace(base, "start", start)
 
 
-@contextmanager
-def _starting_workers(pool: Any) -> Iterator[None]:
-    _started_by.setdefault(pool, scope.in_force().principal)
-    token = _starter.set(Origin() if _started_by[pool] is scope.in_force().principal else None)
-    try:
-        with outside_any_run():
-            yield
-    finally:
-        _starter.reset(token)
-
-
-def _run_for_starter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (origin := _starter.get()) is None:  # the worker was not forked
-        return function(*args, **kwargs)
-    with origin.in_force():
-        return function(*args, **kwargs)
-
-
-def _run_unrecorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with context(trace=False):
-        return function(*args, **kwargs)
-
-
-def _hand_over(pool: Any, function: Any) -> Any:
+def _hand_over(function: Any) -> Any:
     """The job to send to a pool of processes."""
-    _note_handover_to_child()
-    principal = scope.in_force().principal
-    if not principal.is_traced and callable(function):
-        function = functools.partial(_run_unrecorded, function)
-    is_starter = principal != scope.EMPTY.principal and _started_by.get(pool, principal) is principal
-    return functools.partial(_run_for_starter, function) if is_starter and callable(function) else function
+    if not callable(function) or (parcel := Parcel.of_work_here()) is None:
+        return function
+    note_counted_apart()
+    return functools.partial(parcel.run, function)
 
 
 def _patch_executor(patches: Patches, module: Any) -> None:
-    original = module.ProcessPoolExecutor.submit
-
-    @functools.wraps(original)
-    def submit(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        job = _hand_over(self, function)
-        with _starting_workers(self):
-            future = original(self, job, *args, **kwargs)
-        _note_handover_to_child()  # again, since the first worker has only now been given its settings
-        return future
-
-    patches.replace(module.ProcessPoolExecutor, "submit", submit)
+    kind = module.ProcessPoolExecutor
+    patches.replace(kind, "submit", carrying(detached(kind.submit), using=_hand_over, _job=1))
+    patches.replace(kind, "__init__", carrying(kind.__init__, using=_hand_over, initializer=3))
 
 
 def _patch_pool(patches: Patches, module: Any) -> None:
     pool, thread_pool = module.Pool, module.ThreadPool
-    original_init = pool.__init__
+    original_init = detached(pool.__init__)
+    carrying_init = carrying(original_init, using=_hand_over, initializer=2)
 
     @functools.wraps(original_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        with outside_any_run() if isinstance(self, thread_pool) else _starting_workers(self):
+        if isinstance(self, thread_pool):
             original_init(self, *args, **kwargs)
+        else:
+            Parcel.of_work_here()  # names the guards, so that forked workers can use their own copies
+            carrying_init(self, *args, **kwargs)
 
     def taking_job(original: Any) -> Any:
         @functools.wraps(original)
         def method(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-            job = carry(func) if isinstance(self, thread_pool) else _hand_over(self, func)
+            job = carry(func) if isinstance(self, thread_pool) else _hand_over(func)
             return original(self, job, *args, **kwargs)
 
         return method

@@ -10,7 +10,8 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from turnspan._instrument import processes
+from turnspan import _active
+from turnspan._instrument import processes, queues
 from turnspan._instrument.carrying import (
     Carried,
     carry,
@@ -21,6 +22,7 @@ from turnspan._instrument.carrying import (
     outside_any_run,
     when_imported,
 )
+from turnspan._loop import scope
 from turnspan._patching import Patches
 
 # These libraries give each job a copy of its caller's context, and have no public place that starts a worker.
@@ -31,6 +33,9 @@ def install(patches: Patches) -> None:
     """Patch the places where a thread starts, a job is submitted or a callback is added."""
     _patch_threads(patches)
     _patch_futures(patches)
+    queues.install(patches)
+    if _active.runtime is not None:
+        _active.runtime.runs.before_run.append(scope.note_run)
     when_imported(patches, "trio.lowlevel", _patch_trio)
 
 
@@ -45,7 +50,7 @@ def _patch_threads(patches: Patches) -> None:
             with outside_any_run():
                 original_start(self)
         else:
-            run, own = Carried(self.run), vars(self).get("run")
+            run, own = Carried(self.run, is_job=False), vars(self).get("run")
 
             def run_carried() -> None:
                 del self.run

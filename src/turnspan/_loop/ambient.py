@@ -18,11 +18,12 @@ def install(patches: Patches, baggage_keys: Sequence[str], *, is_recorded: bool)
     patches.replace(scope, "with_ambient", partial(_with_ambient, baggage_keys, is_recorded))
 
 
-def _with_ambient(baggage_keys: Sequence[str], is_recorded: bool, principal: Principal) -> Principal:
+def _with_ambient(baggage_keys: Sequence[str], is_recorded: bool, here: scope.Scope) -> Principal:
     """Add the suppression key and these keys of the baggage. What `context` declares comes first."""
+    principal = here.principal
     if principal.is_traced and (not is_recorded or sdk_compat.is_instrumentation_suppressed()):
         principal = principal._replace(is_traced=False)
-    if not baggage_keys or not (carried := baggage.get_all()):
+    if not baggage_keys or not (carried := baggage.get_all(here.trace_context())):
         return principal
     found = {key: str(carried[key]) for key in baggage_keys if carried.get(key) not in (None, "")}
     user_id, conversation_id = found.pop(names.USER_ID, None), found.pop(names.CONVERSATION_ID, None)

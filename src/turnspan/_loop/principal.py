@@ -26,6 +26,13 @@ class Owner(NamedTuple):
         return self[:3] != (None, None, None)
 
 
+class Block:
+    """One entry into a `context` block that says whose work it is."""
+
+    def __init__(self) -> None:
+        self.worker, self.is_open = current_worker(), True
+
+
 class Principal(NamedTuple):
     """The user, conversation, grants and guards in force. It never changes, and travels with the work.
 
@@ -37,15 +44,15 @@ class Principal(NamedTuple):
     conversation_id: str | None = None
     agent: object = None  # see `Owner`
     context_grants: tuple[Grant, ...] = ()  # from `context` blocks
-    agent_grants: tuple[Grant, ...] = ()  # from the nearest `@agent` that declares permissions
+    agent_grants: tuple[Grant, ...] = ()  # from every `@agent` round the work
     ceilings: tuple[
         Grant, ...
-    ] = ()  # another user's, who started this worker: they narrow, and grant nothing
+    ] = ()  # the grants of a caller, or of whoever started this worker: they only restrict
     guards: tuple[GuardInForce, ...] = ()
     tags: Tags = ()
     is_traced: bool = True  # or else nothing is recorded, though the guards apply
     is_checking: bool = False  # inside a guard's check of an answer, which must not guard itself
-    user_named_in: Worker | None = None
+    block: Block | None = None  # the one that named the user, or else the conversation, or else a tag
     outer: "Principal | None" = None  # what held outside the innermost `context` block
 
     @property
@@ -70,11 +77,12 @@ class Principal(NamedTuple):
 
         That is so in a shared worker that happened to be started during someone's request.
         """
-        return (
-            bool(user_id and self.user_id)
-            and user_id != self.user_id
-            and self.user_named_in != current_worker()
-        )
+        is_another = bool(user_id and self.user_id) and user_id != self.user_id
+        return is_another and not self.is_declared_by(current_worker())
+
+    def is_declared_by(self, worker: Worker) -> bool:
+        """Whether that very thread or task said whose work this is."""
+        return self.block is not None and self.block.worker == worker
 
     def in_context(
         self,
@@ -86,31 +94,44 @@ class Principal(NamedTuple):
         is_traced: bool = True,
     ) -> "Principal":
         """The principal inside a `context` block."""
-        base = self._before_its_user() if self.is_left_by_another(user_id) else self
+        base = self.for_nobody() if self.is_left_by_another(user_id) else self
+        names_owner = user_id or (
+            not base.user_id and (conversation_id or (tags and not base.conversation_id))
+        )
         return base._replace(
             user_id=user_id or base.user_id,
             conversation_id=conversation_id or base.conversation_id,
             context_grants=base.context_grants if grant is None else _union(base.context_grants, (grant,)),
             tags=joined(base.tags, tags) if tags else base.tags,
             is_traced=is_traced and base.is_traced,
-            user_named_in=current_worker() if user_id else base.user_named_in,
+            block=Block() if names_owner else base.block,
             outer=self,
         )
 
-    def _before_its_user(self) -> "Principal":
-        """What held before the user was named, with the limits that have been added since."""
+    def for_nobody(self) -> "Principal":
+        """What held before the work was said to be someone's, with the limits that have been added since."""
         base: Principal | None = self
-        while base is not None and base.user_id is not None:
+        while base is not None and (
+            base.user_id or base.conversation_id or (base.block and base.block is self.block)
+        ):
             base = base.outer
-        ceilings = _union(self.grants, self.ceilings)
-        return (base or Principal())._replace(agent=None, ceilings=ceilings, guards=self.guards)
+        return (base or Principal())._replace(agent=None, block=None).limited_by(self)
+
+    def limited_by(self, other: "Principal") -> "Principal":
+        """This principal, able to do nothing that the other could not."""
+        ceilings = _union(self.ceilings, _union(other.grants, other.ceilings))
+        return self._replace(ceilings=ceilings, guards=_union(other.guards, self.guards))
 
     def working_for(self, run: "Principal") -> "Principal":
-        """The principal of work that is done here for a run: that run's guards apply as well."""
-        return self if run.guards is self.guards else self._replace(guards=_union(run.guards, self.guards))
+        """The principal of work that is done here for a run: its guards and agent's grants limit it."""
+        if run.guards is self.guards and run.agent_grants is self.agent_grants:
+            return self
+        return self._replace(
+            guards=_union(run.guards, self.guards), ceilings=_union(self.ceilings, run.agent_grants)
+        )
 
     def with_grant(self, grant: Grant | None) -> "Principal":
-        """The principal that also has, and is also limited by, what a policy grants its agent."""
+        """The principal that also has, and is also limited by, what its agent is granted."""
         return self if grant is None else self._replace(agent_grants=_union(self.agent_grants, (grant,)))
 
     def for_run(
@@ -121,7 +142,7 @@ class Principal(NamedTuple):
         own = [GuardInForce(guard, spending) for guard in dict.fromkeys((*general, spec.guard)) if guard]
         return self._replace(
             agent=object() if is_agent else self.agent,
-            agent_grants=self.agent_grants if spec.permissions is None else (spec.permissions,),
+            agent_grants=self.with_grant(spec.permissions).agent_grants,
             guards=(*[held for held in self.guards if held.guard not in general], *own),
         )
 

@@ -3,12 +3,17 @@
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from opentelemetry import context as otel_context
+from opentelemetry import trace
 from opentelemetry.context import Context
 
-from turnspan._loop.principal import Principal
+from turnspan._faults import warn_once
+from turnspan._loop.budgets import note_unenforced
+from turnspan._loop.principal import Block, Principal
+from turnspan._workers import Worker, current_worker
 
 if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._loop.machine.turn import Turn
@@ -38,9 +43,49 @@ class Scope(NamedTuple):
     llm: LlmFunction | None = None
     # The scope of another user or conversation, which a `context` block has stepped out of.
     left: "Scope | None" = None
-    is_still_inside: bool = (
-        False  # that run is the caller all the same, and not a leftover on a shared worker
-    )
+    is_still_inside: bool = False  # that run is the caller all the same, and not a leftover on a worker
+    # A worker's leftover OpenTelemetry context, and the one that stands in for it during this job.
+    swapped_context: tuple[Context, Context] | None = None
+    before_block: "Scope | None" = None  # what the innermost `context` block puts back
+
+    def trace_context(self) -> Context:
+        """The OpenTelemetry context of the work here."""
+        context, swap = otel_context.get_current(), self.swapped_context
+        return swap[1] if swap is not None and swap[0] is context else context
+
+    def for_nobody(self) -> "Scope":
+        """The scope of a job that may be anyone's, on a worker that has this one."""
+        context = otel_context.get_current()
+        # A span that the worker has opened is still recording, unlike that of the request that started it.
+        swap = None if trace.get_current_span(context).is_recording() else (context, Context())
+        return Scope(self.principal.for_nobody(), left=self, swapped_context=swap)
+
+
+class Receipt:
+    """An item taken from a queue. It holds until the function that took it, and its caller, have returned."""
+
+    def __init__(self, queue: object, taker: FrameType) -> None:
+        self.queue_id, self.worker, self.base = id(queue), current_worker(), inherited()
+        self.site = taker.f_lasti
+        self._callers = [(id(frame), frame.f_code) for frame in (taker, taker.f_back) if frame is not None]
+        self._kept: FrameType | None = None
+        self.job: Scope | None = None  # once the item has come. It is `base` if the item is no job.
+        self.is_used = False
+
+    def fill(self, job: Scope, taker: FrameType) -> None:
+        """Take on the job. A thread may go on to other work, where no new frame must get the taker's id."""
+        self.job, self._kept = job, None if job is self.base or self.worker.is_coroutine else taker
+
+    def is_current(self) -> bool:
+        """Whether the running code is inside one of those functions, or in a task that they started."""
+        if self.worker != current_worker():
+            return True
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (id(frame), frame.f_code) not in self._callers:
+            frame = frame.f_back
+        if frame is None:
+            self._callers, self._kept = [], None
+        return frame is not None
 
 
 EMPTY = Scope()
@@ -50,12 +95,15 @@ current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
 # so it may be left behind or lost without harm.
 last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
 
+receipts: ContextVar[tuple[Receipt, ...]] = ContextVar("turnspan.receipts", default=())  # the newest first
+_last_served: ContextVar[tuple[Block, Worker] | None] = ContextVar("turnspan.last_served", default=None)
+
 # While turnspan is on, adds what OpenTelemetry's context says. See `ambient.py`.
-with_ambient: Callable[[Principal], Principal] | None = None
+with_ambient: Callable[[Scope], Principal] | None = None
 
 
-def in_force() -> Scope:
-    """The current scope. A bare greenlet starts with no context, so it has that of the one that made it."""
+def inherited() -> Scope:
+    """The scope as it was set. A bare greenlet starts with no context, so it has its maker's."""
     scope = current.get(None)
     if scope is None and (getcurrent := getattr(sys.modules.get("greenlet"), "getcurrent", None)):
         greenlet = getcurrent()
@@ -64,21 +112,72 @@ def in_force() -> Scope:
     return EMPTY if scope is None else scope
 
 
+def in_force() -> Scope:
+    """The current scope. On a worker it is that of the job's sender, or nobody's, and not its starter's."""
+    scope = inherited()
+    if (taken := receipts.get()) and (job := _job_in(scope, taken)) is not None:
+        return job
+    if (block := scope.principal.block) is not None and not block.is_open and _has_served(scope, block):
+        warn_once(
+            "outlived context",
+            "a thread or task has outlived the context that it was started in, and may be serving others. "
+            "Its later runs get no user, tags or permissions from there. Open a context inside it.",
+        )
+        return scope.for_nobody()
+    return scope
+
+
+def _job_in(scope: Scope, taken: tuple[Receipt, ...]) -> Scope | None:
+    lost, seen = None, set()
+    for receipt in taken:
+        if receipt.job is None or receipt.queue_id in seen:
+            continue
+        seen.add(receipt.queue_id)
+        receipt.is_used = True
+        if receipt.base is scope and receipt.job is not scope:
+            if receipt.is_current():
+                return receipt.job
+            lost = lost or receipt.job
+    if lost is None:
+        return None
+    unheld = [held for held in lost.principal.guards if held not in scope.principal.guards]
+    note_unenforced(unheld, None, "a job was taken from a queue by a function that returned before it ran")
+    return scope if lost.principal.owner == scope.principal.owner else scope.for_nobody()
+
+
+def note_run() -> None:
+    """Note that this thread or task is starting a run."""
+    if (block := inherited().principal.block) is not None:
+        _last_served.set((block, current_worker()))
+
+
+def _has_served(scope: Scope, block: Block) -> bool:
+    """Whether this worker, which the block started, has been through a run and is now in none."""
+    run = scope.run or (scope.tool and scope.tool.run)
+    if (run is not None and not run.ended) or scope.llm is not None or scope.principal.is_checking:
+        return False
+    if _last_served.get() != (block, worker := current_worker()) or worker == block.worker:
+        return False
+    hint = last_inferred.get()
+    run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
+    return run is None or run.ended or run.state.has_answered
+
+
 def live() -> Scope:
     """The current scope, less a run that work here cannot join. Its limits stay.
 
     That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
     """
     scope = in_force()
-    if with_ambient is not None and (principal := with_ambient(scope.principal)) is not scope.principal:
+    if with_ambient is not None and (principal := with_ambient(scope)) is not scope.principal:
         scope = scope._replace(principal=principal)
     run = scope.run or (scope.tool and scope.tool.run)
     if run is None:
         return scope
     if run.ended:
-        return Scope(scope.principal, llm=scope.llm, left=scope.left)
+        return scope._replace(run=None, turn=None, tool=None, is_still_inside=False)
     if scope.principal is not run.principal and scope.principal.differs_from(run.principal):
-        return Scope(scope.principal, llm=scope.llm, left=scope, is_still_inside=True)
+        return scope._replace(run=None, turn=None, tool=None, left=scope, is_still_inside=True)
     return scope
 
 

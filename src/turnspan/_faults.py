@@ -31,19 +31,22 @@ def report(stage: str, error: BaseException) -> None:
     # The error's own text may quote what the stage was given, which has not been redacted.
     warn_once(
         stage,
-        f"{stage} failed with {type(error).__name__}. The program is not affected, but its trace "
-        "may be incomplete. Set the 'turnspan' logger to DEBUG for the traceback.",
+        f"{stage} failed with {type(error).__name__}. The program is not affected, unless a Guard needed "
+        "that step, but its trace may be incomplete. Set the 'turnspan' logger to DEBUG for the traceback.",
     )
     logger.debug("turnspan: %s failed", stage, exc_info=error)
 
 
 class contained:
-    """A context manager that reports an Exception from its block, under the stage's name, and goes on."""
+    """A context manager that reports an Exception from its block, under the stage's name, and goes on.
 
-    __slots__ = ("stage",)
+    `on_fault` is then given the error, for a stage that a guard cannot do without. It may raise.
+    """
 
-    def __init__(self, stage: str) -> None:
-        self.stage = stage
+    __slots__ = ("on_fault", "stage")
+
+    def __init__(self, stage: str, on_fault: Callable[[Exception], None] | None = None) -> None:
+        self.stage, self.on_fault = stage, on_fault
 
     def __enter__(self) -> None:
         return None
@@ -57,4 +60,6 @@ class contained:
         if not isinstance(error, Exception):
             return False
         report(self.stage, error)
+        if self.on_fault is not None:
+            self.on_fault(error)
         return True

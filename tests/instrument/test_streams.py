@@ -241,6 +241,7 @@ def test_a_rejected_parse_was_still_billed(traced):
 
 
 def test_usage_is_unknown_unless_asked_for(traced):
+    turnspan.instrument(stream_usage=False)
     model = Model(TEXT)
     list(ask(model.client(), "?", stream=True))
 
@@ -272,7 +273,7 @@ def test_odd_chunks_pass_untouched_and_the_last_total_holds(traced):
     ]
     # One byte at a time, with CRLF, a comment, and no final [DONE].
     body = (b": ping\n\n" + b"".join(sse(events))).replace(b"\n", b"\r\n")
-    stream = ask(Model(Raw([bytes([byte]) for byte in body])).client(), "?", stream=True)
+    stream = ask(Model(Raw([bytes([byte]) for byte in body])).client(), "?", stream=True, **USAGE)
 
     assert [item.to_dict() for item in stream] == events
     chat = traced.spans().chats[0]

@@ -222,7 +222,7 @@ FORMAT = WireFormat(
     accumulator=ChunkAccumulator,
     is_event=lambda event: "choices" in event,
     usage_option=UsageOption(
-        _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices")
+        _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices"), "api.openai.com"
     ),
     write_stream=_write_stream,
 )

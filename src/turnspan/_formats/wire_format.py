@@ -40,6 +40,7 @@ class UsageOption:
 
     fields_to_add: Callable[[Body], Body]  # for this request's body; none if it asks already
     is_usage_event: Callable[[Body], bool]  # whether an event came only because it was asked for
+    home: str  # the domain of the format's makers, whose servers are known to take the fields
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)

@@ -45,6 +45,10 @@ class CallHooks:
     def take(self, item: Any) -> None:
         """See an item that the generator gives."""
 
+    def holds_back(self) -> bool:
+        """Whether that item, and all after it, must be kept from the program until the call has finished."""
+        return False
+
     def finish(self, result: Any) -> None:
         """The function has returned."""
         raise NotImplementedError
@@ -236,6 +240,7 @@ def _iterate(inner: Generator[Any, Any, Any], begin: Begin) -> Generator[Any, An
     hooks = _open(begin)
     if hooks is None:
         return (yield from inner)
+    held = []
     try:
         if hooks.intercepts:
             with hooks.activation:
@@ -251,6 +256,10 @@ def _iterate(inner: Generator[Any, Any, Any], begin: Begin) -> Generator[Any, An
                 result = stop.value
                 break
             _take(hooks, item)
+            if hooks.holds_back():
+                held.append(item)
+                resume, value = inner.send, None
+                continue
             try:
                 resume, value = inner.send, (yield item)
             except GeneratorExit:
@@ -264,11 +273,13 @@ def _iterate(inner: Generator[Any, Any, Any], begin: Begin) -> Generator[Any, An
         _fail(hooks, error)
         raise
     _finish(hooks, result)
+    yield from _items(held)
     return result
 
 
 async def _iterate_async(inner: AsyncGenerator[Any, Any], begin: Begin) -> AsyncGenerator[Any, Any]:
     hooks = _open(begin) or _Untraced()
+    held = []
     try:
         if hooks.intercepts:
             with hooks.activation:
@@ -282,6 +293,10 @@ async def _iterate_async(inner: AsyncGenerator[Any, Any], begin: Begin) -> Async
             except StopAsyncIteration:
                 break
             _take(hooks, item)
+            if hooks.holds_back():
+                held.append(item)
+                step = inner.asend(None)
+                continue
             try:
                 step = inner.asend((yield item))
             except GeneratorExit:
@@ -296,6 +311,8 @@ async def _iterate_async(inner: AsyncGenerator[Any, Any], begin: Begin) -> Async
             _fail(hooks, error)
         raise
     _finish(hooks, None)
+    for item in held:
+        yield item
 
 
 class _Untraced(CallHooks):

@@ -2,13 +2,14 @@
 
 A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls
 `finish`, `finish_with_content` or `stream`. In a replay it answers with `replayed_response` and sends
-nothing. If two transports see one request, the outer one traces it.
+nothing. If two transports see one request, the outer one traces it. A transport that can add to a body calls
+`ask_for_usage`, and then sends through `send` or `send_async`.
 """
 
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
-from turnspan import _workers
+from turnspan import _active, _workers
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report
 from turnspan._formats import format_of_request, framing_of
@@ -25,8 +26,9 @@ from turnspan._formats.wire_format import WireFormat
 from turnspan._instrument import other_tracers, silence
 from turnspan._instrument.response_body import Head, ResponseBody
 from turnspan._instrument.stream_reader import StreamReader
+from turnspan._instrument.usage_request import Response, UsageRequest
 from turnspan._loop import dispatch, scope
-from turnspan._loop.model_call import ModelCall
+from turnspan._loop.model_call import ModelCall, unread
 from turnspan._model import names
 from turnspan._model.records import RecordedReply, Reply, Request, Server
 from turnspan._runtime import Runtime
@@ -62,6 +64,22 @@ def own_requests() -> Iterator[None]:
         _is_own_request.reset(token)
 
 
+def is_guarded() -> bool:
+    """Whether any guard has a say in a model call that is made here."""
+    here, runtime = scope.live(), _active.runtime
+    if runtime is None or _is_own_request.get():
+        return False
+    run = here.run or dispatch.hinted_run(here)
+    around = runtime.settings.guards or (run is not None and run.principal.guards)
+    return bool(here.principal.guards or (around and not here.principal.is_checking))
+
+
+def refuse_if_guarded(error: Exception) -> None:
+    """A request could not be read. Under a guard, raise `Blocked` so that it is not sent."""
+    if is_guarded():
+        raise unread("the request to the model") from error
+
+
 def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
     """Begin a model call. None if the request is no such call.
 
@@ -84,7 +102,7 @@ async def begin_async(runtime: Runtime, exchange: Exchange) -> "TracedRequest | 
 
 
 def _read(runtime: Runtime, exchange: Exchange) -> "_PendingRequest | None":
-    with contained("reading a request"):
+    with contained("reading a request", refuse_if_guarded):
         if runtime.stopped or exchange.method.upper() != "POST" or _is_own_request.get():
             return None
         if (wire_format := format_of_request(exchange.url, exchange.body)) is not None:
@@ -109,7 +127,7 @@ class _PendingRequest:
 
     def waits(self, *, is_async: bool) -> Iterator[float]:
         if self._claim is not None:
-            with contained("waiting for a budget"):
+            with contained("waiting for a budget", refuse_if_guarded):
                 yield from self._claim.waits(is_async=is_async)
 
     def begin(self) -> "TracedRequest | None":
@@ -125,13 +143,14 @@ class _PendingRequest:
             raise
         except Exception as error:
             report("reading a request", error)
+            refuse_if_guarded(error)
             return None
 
 
 class TracedRequest:
     """A model call on its way through a transport. Its span is the current one until the response is in."""
 
-    __slots__ = ("_body", "_call", "_hides_usage", "_request", "_runtime", "_token", "exchange", "format")
+    __slots__ = ("_body", "_call", "_request", "_runtime", "_token", "_usage", "exchange", "format")
 
     def __init__(
         self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat, request: Request, call: ModelCall
@@ -139,7 +158,7 @@ class TracedRequest:
         self.format = wire_format
         self.exchange: Exchange | None = exchange  # until it has been sent
         self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
-        self._hides_usage = False
+        self._usage: UsageRequest | None = None
         silence.explain()
         sending = otel_context.set_value(_SENDING, self)
         self._token = otel_context.attach(trace.set_span_in_context(call.span.span, sending))
@@ -159,15 +178,25 @@ class TracedRequest:
     @property
     def hides_usage(self) -> bool:
         """Whether the stream will hold an event that the program did not ask for."""
-        return self._hides_usage
+        return self._usage is not None and bool(self._usage.fields)
 
-    def ask_for_usage(self) -> Body:
-        """The fields that the transport must add to a streamed request under the `stream_usage` setting."""
-        option = self.format.usage_option
-        added = option.fields_to_add(self._body) if option and self._runtime.settings.stream_usage else {}
-        if added:
-            self._body, self._hides_usage = {**self._body, **added}, True
-        return added
+    def ask_for_usage(self) -> None:
+        """Have `send` ask for the stream's token counts, where they are wanted and would not come."""
+        if self.is_streamed and (option := self.format.usage_option) is not None:
+            with contained("preparing a request"):
+                self._usage = UsageRequest.of(
+                    self._runtime, option, self._request, self._body, has_budget=self._call.has_budget
+                )
+
+    def send(self, send: Callable[[Body], Response], discard: Callable[[Response], object]) -> Response:
+        """Call `send` with the fields to add to the body. `discard` closes a response that rejects them."""
+        return send({}) if self._usage is None else self._usage.send(send, discard)
+
+    def send_async(
+        self, send: Callable[[Body], Awaitable[Response]], discard: Callable[[Response], Awaitable[object]]
+    ) -> Awaitable[Response]:
+        """As `send`, on an event loop."""
+        return send({}) if self._usage is None else self._usage.send_async(send, discard)
 
     def recorded_reply(self) -> RecordedReply | None:
         """In a replay, what the transport must answer with, sending nothing. Otherwise None."""
@@ -179,8 +208,13 @@ class TracedRequest:
     ) -> tuple[str, Iterator[bytes]]:
         """A recorded reply as a stream, with its content type. One that was cut short stops where it did."""
         written_as = wire_format or self.format
-        frames = written_as.write_stream(recorded.value, self._body, not recorded.failure)
+        body = self._body if self._usage is None else {**self._body, **self._usage.fields}
+        frames = written_as.write_stream(recorded.value, body, not recorded.failure)
         return written_as.framing.content_type, frames
+
+    def on_fault(self, error: Exception) -> None:
+        """The transport could not follow the response. Under a guard, `finish` then raises."""
+        self._call.on_fault(error)
 
     def fail(self, error: BaseException, read_body: Callable[[], Body] | None = None) -> None:
         """End the call with the error that sending raised, and with the reply if one had come."""
@@ -209,8 +243,8 @@ class TracedRequest:
         """
         self._leave_span()
         framing = framing_of(head.headers.get("content-type") or "")
-        framing = framing or (self.format.framing if is_framed else None)
-        body = ResponseBody(self.format, head, framing, hides_usage=self._hides_usage)
+        framing = framing or (self.format.framing if is_framed or self.hides_usage else None)
+        body = ResponseBody(self.format, head, framing, hides_usage=self.hides_usage)
         return StreamReader(self._call, body, self._runtime.runs.reaper.run_outside_gc)
 
     def _finish(self, read: Callable[[], Reply]) -> None:
@@ -222,7 +256,7 @@ class TracedRequest:
         self._leave_span()
         reply: Reply | None = None
         if read is not None:
-            with contained("reading a reply"):
+            with contained("reading a reply", self._call.on_fault):
                 reply = read()
         self._call.finish(reply, error)
 

@@ -1,7 +1,7 @@
 """What the transports for plain HTTP libraries share: knowing a model call, and answering one in a replay."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from turnspan._faults import contained
@@ -25,7 +25,7 @@ def exchange(
     """
     if method not in ("POST", "post") or not formats_at(path):
         return None
-    with contained("reading a request"):
+    with contained("reading a request", exchanges.refuse_if_guarded):
         url, body = url_and_body()
         url = url.partition("#")[0]  # never sent, but Mistral's client leaves one on
         server = server_at(url.partition("?")[0])
@@ -43,6 +43,18 @@ def _outline(body: Body) -> tuple[Any, ...]:
     """Enough of a request to know it again, when the program's own transport has sent it elsewhere."""
     history = next((body[key] for key in ("messages", "contents", "input") if key in body), None)
     return body.get("model"), len(history) if isinstance(history, list | str) else None
+
+
+def with_fields(body: Body, added: Body) -> bytes:
+    """The content of a request, with some fields added to its body."""
+    return json.dumps({**body, **added}, separators=(",", ":")).encode()
+
+
+def less_length(headers: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """The headers for a body that has been added to. The library works its length out again."""
+    return [
+        (name, value) for name, value in headers if name.lower() not in ("content-length", b"content-length")
+    ]
 
 
 class ReplayedResponse(NamedTuple):

@@ -2,7 +2,8 @@
 
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -10,12 +11,13 @@ from opentelemetry import trace
 
 from turnspan import _workers
 from turnspan._errors import Blocked
-from turnspan._faults import warn_once
+from turnspan._faults import contained, report, warn_once
 from turnspan._formats import format_of_events, format_of_reply, openai_chat, wire
 from turnspan._formats.usage import openai_usage
-from turnspan._instrument import returned_streams, silence
+from turnspan._instrument import exchanges, returned_streams, silence
 from turnspan._instrument.call_hooks import CallHooks
 from turnspan._instrument.llm_arguments import request_of
+from turnspan._instrument.stream_reader import TOOL_CALL
 from turnspan._loop import dispatch, scope
 from turnspan._loop.model_call import ModelCall
 from turnspan._loop.scope import Activation, Scope
@@ -33,9 +35,22 @@ def open_function_call(
     """Begin tracing a call of an `llm` function, unless it is made inside another."""
     here = scope.live()
     silence.explain()
-    return (
-        None if here.llm is not None else FunctionCall(runtime, here, request_of(model, arguments), history)
-    )
+    if here.llm is None:
+        with _reading_request():
+            return FunctionCall(runtime, here, request_of(model, arguments), history)
+    return None
+
+
+@contextmanager
+def _reading_request() -> Iterator[None]:
+    """Keep an error of ours from the program. Under a guard it refuses the call."""
+    try:
+        yield
+    except Blocked:
+        raise
+    except Exception as error:
+        report("reading a request", error)
+        exchanges.refuse_if_guarded(error)
 
 
 def _reply(result: Any) -> Reply:
@@ -99,7 +114,8 @@ class FunctionCall(CallHooks):
         self._first_piece_at: int | None = None
         self._usage: Usage | None = None
         self._is_replayed = runtime.replayer is not None and runtime.replayer.answers_function(request)
-        self._was_refused = False
+        self._was_refused = self._is_acting = self._has_lost_piece = False
+        self._is_guarded = exchanges.is_guarded()
         # A function that is known to call a client leaves the guards' budgets to that call.
         may_answer = self._is_replayed or not history.calls_a_client
         self._claim = dispatch.claim_budgets(runtime.runs, here, request) if may_answer else None
@@ -168,23 +184,38 @@ class FunctionCall(CallHooks):
         self._pieces = self._pieces or []
         self._first_piece_at = self._first_piece_at or time.time_ns()
         if not self._served:
+            had_lost_piece, self._has_lost_piece = self._has_lost_piece, True
             self._pieces.append((snapshot := Snapshot(item)).value)
             self._exact &= snapshot.exact
+            self._has_lost_piece = had_lost_piece
+
+    def holds_back(self) -> bool:
+        if self._is_guarded and not (self._served or self._is_acting):  # a client holds back its own stream
+            with _reading_request():
+                if (call := self._own_call()).guards_actions:
+                    latest = wire.as_text((self._pieces or [""])[-1]).encode(errors="replace")
+                    self._is_acting = (
+                        self._has_lost_piece or call.may_act_in_text or bool(TOOL_CALL.search(latest))
+                    )
+        return self._is_acting
 
     def finish(self, result: Any) -> None:
-        if self._served:
+        call = None
+        if not self._served:
+            with _reading_request():
+                call = self._own_call()
+        if call is None:
             return
-        call = self._own_call()
         if not returned_streams.is_iterator(result):
             self._conclude(call, result, None)
         elif returned_streams.can_follow(result):
             self._exact = False  # a replay could not make such an object
             conclude = functools.partial(self._conclude_stream, call)
-            returned_streams.Follower(self.runtime, result, call, self.take, conclude, self.activation)
+            returned_streams.Follower(self.runtime, result, call, self, conclude)
         else:
             kind = type(result).__name__
             warn_once(kind, f"the {kind} that an @llm function returns cannot be read: use `yield from`.")
-            call.finish(Reply([], wire={"exact": False}), partial=True)
+            call.finish(Reply([], wire={"exact": False}, is_unread=True), partial=True)
         if call.refusal is not None:
             raise call.refusal
 
@@ -211,12 +242,12 @@ class FunctionCall(CallHooks):
         if self.deferred is not None and call.run.writer.capture.keeps_evidence:
             evidence.DEFERRED.write(call.span.data, self.deferred)
         reply, is_whole = None, False
-        try:
+        with contained("reading a reply", call.on_fault):
             if self._pieces is not None:
                 reply, is_whole = _streamed_reply(self._pieces, call.run.sanitizer)
                 reply.wire.update(pieces=self._pieces, exact=self._exact)
+                reply.is_unread = self._has_lost_piece
             elif error is None:
                 reply = _reply(result)
-        finally:
-            left = isinstance(error, GeneratorExit) and reply is not None
-            call.finish(reply, None if left else error, partial=left and not is_whole)
+        left = isinstance(error, GeneratorExit) and reply is not None
+        call.finish(reply, None if left else error, partial=left and not is_whole)

@@ -44,6 +44,22 @@ class ResponseBody:
         """Whether `take` divides it into frames."""
         return self._framing is not None
 
+    @property
+    def hides_usage(self) -> bool:
+        """Whether one of its frames is not for the program."""
+        return self._hidden_usage is not None and self.is_framed
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether its raw bytes are other than its content."""
+        return (self._head.headers.get("content-encoding") or "identity") != "identity"
+
+    def abandon(self, chunk: bytes) -> list[bytes]:
+        """Stop reading it, after a failure to take `chunk`. Gives the bytes that were in no frame yet."""
+        rest, self._is_unreadable = bytes(self._buffer), True
+        self._buffer.clear()
+        return [rest if rest.endswith(chunk) else rest + chunk]
+
     def take(self, chunk: bytes, *, is_raw: bool) -> list[bytes]:
         """Add some bytes, and take out the frames that they complete."""
         if self._is_unreadable:
@@ -62,7 +78,7 @@ class ResponseBody:
         return frames
 
     def _inflated(self, chunk: bytes) -> bytes:
-        if (self._head.headers.get("content-encoding") or "identity") == "identity":
+        if not self.is_compressed:
             return chunk
         self._inflater = self._inflater or zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
@@ -109,7 +125,9 @@ class ResponseBody:
                 self._buffer.clear()
                 for frame in (*self.take(content, is_raw=False), self.last_frame()):
                     self.add(frame)
-        return self._format.read_reply(self._accumulator.body()), self._accumulator.complete
+        reply = self._format.read_reply(self._accumulator.body())
+        reply.is_unread = self._is_unreadable
+        return reply, self._accumulator.complete
 
     def _error(self) -> Reply:
         status, headers = self._head

@@ -3,13 +3,14 @@
 import functools
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from turnspan._faults import contained
+from turnspan._instrument.call_hooks import CallHooks
 from turnspan._loop.model_call import ModelCall
-from turnspan._loop.scope import Activation
 from turnspan._runtime import Runtime
 
 _followers: dict[int, "Follower"] = {}
@@ -38,13 +39,14 @@ class Follower:
         runtime: Runtime,
         iterator: Any,
         call: ModelCall,
-        take: Callable[[Any], None],
+        hooks: CallHooks,
         conclude: Callable[[BaseException | None], None],
-        activation: Activation,
     ) -> None:
-        """`activation` is the function's scope. The first step may send the request, so it runs in that."""
-        self.step_scope: AbstractContextManager[None] = activation
-        self._key, self._call, self._take, self._conclude = id(iterator), call, take, conclude
+        """The first step may send the request, so it runs in the function's scope, which `hooks` has."""
+        self.step_scope: AbstractContextManager[None] = hooks.activation
+        self.items: deque[Any] = deque()  # read, and not yet given to the program
+        self._is_over = False
+        self._key, self._call, self._hooks, self._conclude = id(iterator), call, hooks, conclude
         self.read_at, self.is_waiting = time.monotonic(), False
         kind = type(iterator)
         for name, watch in (("__next__", _watched), ("__anext__", _watched_async)):
@@ -56,26 +58,46 @@ class Follower:
         self._dropped.atexit = False
         call.keep_open(self)
 
+    @property
+    def must_read(self) -> bool:
+        """Whether the iterator must give more before the program may have an item."""
+        return not self._is_over and (not self.items or self._hooks.holds_back())
+
     def saw(self, item: Any) -> None:
         self.read_at, self.step_scope = time.monotonic(), _NO_SCOPE
-        self._call.has_shown_actions = True
+        self.items.append(item)
         with contained("reading a stream"):
-            self._take(item)
+            self._hooks.take(item)
+
+    def next_item(self) -> Any:
+        item = self.items.popleft()
+        if self._is_over and not self.items:
+            self._forget()
+        return item
 
     def stopped(self, error: BaseException) -> None:
-        self._close(None if isinstance(error, StopIteration | StopAsyncIteration) else error)
-        if self._call.refusal is not None:
-            raise self._call.refusal from None
+        """The iterator has raised. This raises too, unless items that the guards have passed are left."""
+        is_whole = isinstance(error, StopIteration | StopAsyncIteration)
+        self._close(None if is_whole else error)
+        if not (is_whole and self.items and self._call.refusal is None):
+            self._forget()
+            if self._call.refusal is not None:
+                raise self._call.refusal from None
+            raise error
 
     def end(self) -> None:
+        self._forget()
         self._close(GeneratorExit())
 
-    def _close(self, error: BaseException | None) -> None:
+    def _forget(self) -> None:
         self._dropped.detach()
         if _followers.get(self._key) is self:
             del _followers[self._key]
+
+    def _close(self, error: BaseException | None) -> None:
+        self._is_over = True
         if not self._call.ended:
-            with contained("reading a reply"):
+            with contained("reading a reply", self._call.on_fault):
                 self._conclude(error)
 
 
@@ -84,32 +106,30 @@ def _watched(original: Any) -> Any:
     def __next__(self: Any) -> Any:
         if (follower := _followers.get(id(self))) is None:
             return original(self)
-        try:
-            with follower.step_scope:
-                item = original(self)
-        except BaseException as error:
-            follower.stopped(error)
-            raise
-        follower.saw(item)
-        return item
+        while follower.must_read:
+            try:
+                with follower.step_scope:
+                    follower.saw(original(self))
+            except BaseException as error:
+                follower.stopped(error)
+        return follower.next_item() if follower.items else original(self)
 
     return __next__
 
 
 def _watched_async(original: Any) -> Any:
-    async def following(follower: Follower, step: Any) -> Any:
-        try:
-            with follower.step_scope:
-                item = await step
-        except BaseException as error:
-            follower.stopped(error)
-            raise
-        follower.saw(item)
-        return item
+    async def following(follower: Follower, iterator: Any) -> Any:
+        while follower.must_read:
+            try:
+                with follower.step_scope:
+                    follower.saw(await original(iterator))
+            except BaseException as error:
+                follower.stopped(error)
+        return follower.next_item() if follower.items else await original(iterator)
 
     @functools.wraps(original)
     def __anext__(self: Any) -> Any:
         follower = _followers.get(id(self))
-        return original(self) if follower is None else following(follower, original(self))
+        return original(self) if follower is None else following(follower, self)
 
     return __anext__

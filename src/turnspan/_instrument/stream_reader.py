@@ -3,16 +3,17 @@
 import re
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from turnspan._asyncgen import first_step
+from turnspan._errors import Blocked
 from turnspan._faults import contained
 from turnspan._instrument.response_body import ResponseBody
 from turnspan._loop.model_call import ModelCall
 
 # How each format opens a tool call. Bedrock's `bytes` wraps another format's event, which is not looked into.
-_TOOL_CALL = re.compile(
+TOOL_CALL = re.compile(
     rb'"tool_calls"\s*:\s*\[\s*\{|"(?:function_call|functionCall|toolUse)"\s*:\s*\{|"bytes"\s*:'
     rb'|"(?:type|event_type)"\s*:\s*"(?:tool_use|tool-calls?-[\w-]+|\w*_call)"'
 )
@@ -27,7 +28,7 @@ class StreamReader:
     def __init__(
         self, call: ModelCall, body: ResponseBody, run_outside_gc: Callable[[Callable[[], None]], None]
     ) -> None:
-        self._call: ModelCall | None = call
+        self._call: ModelCall | None = call  # until there is no more for it to record or check
         self._body = body
         self._run_outside_gc = run_outside_gc
         self.is_waiting = False  # for the server's next bytes
@@ -37,6 +38,11 @@ class StreamReader:
         # From the first sign of an action, what is read waits here until the guards have seen the reply.
         self._held: list[bytes] = []
         self._is_acting = call.guards_actions and (call.may_act_in_text or not body.is_framed)
+        self._refusal: Blocked | None = None
+        # Whether the program's bytes may be held back or left out. If so, `saw` puts them in `ready`.
+        self.filters = call.guards_actions or body.hides_usage
+        self.ready = bytearray()
+        self.is_drained = False  # the server has no more
         call.keep_open(self)
 
     def end_when_dropped(self, owner: object) -> None:
@@ -67,29 +73,34 @@ class StreamReader:
             self.end(error)
 
     def saw(self, chunk: bytes, *, is_last: bool = False, is_raw: bool = False) -> None:
-        """Take bytes that the program is about to get. Raises `Blocked` if a guard refuses the reply."""
-        self._take(chunk, is_last=is_last, is_raw=is_raw)
-        if self._is_acting and self._call is not None and self._body.is_framed:
-            self._call.has_shown_actions = True
+        """Take bytes from the server. Raises `Blocked` if a guard refuses the reply."""
+        for each in (chunk, None) if is_last else (chunk,):
+            for piece in self._pass_on(each, by_frame=False, is_raw=is_raw):
+                if self.filters:
+                    self.ready += piece
 
-    def _take(self, chunk: bytes, *, is_last: bool, is_raw: bool) -> None:
-        call = self._call
-        for frame in self._frames(chunk, is_raw=is_raw):
-            self._record(frame)
-        if is_last:
-            self._record(self._body.last_frame())
-            self.end(exhausted=True)
-        _raise_refusal(call)
+    def take(self, size: int | None = None) -> bytes:
+        """Hand over what is `ready`, or at most `size` bytes of it."""
+        taken = bytes(self.ready if size is None or size < 0 else self.ready[:size])
+        del self.ready[: len(taken)]
+        return taken
 
     def read(
-        self, source: Iterator[bytes], *, by_frame: bool = False, is_raw: bool = False
+        self,
+        source: Iterator[bytes],
+        size: int | None = None,
+        *,
+        by_frame: bool = False,
+        is_raw: bool = False,
     ) -> Iterator[bytes]:
-        """Yield the bytes of `source`, a frame at a time or else in its own chunks."""
+        """Yield the bytes of `source`, a frame at a time or else in its own chunks of at most `size`."""
         try:
+            yield from _cut([self.take()] if self.ready else [], size)
             while True:
                 with self:
                     chunk = next(source, None)
-                yield from self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw)
+                pieces = self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw)
+                yield from _cut(pieces, size) if self.filters else pieces
                 if chunk is None:
                     return
         except GeneratorExit:
@@ -99,7 +110,7 @@ class StreamReader:
             getattr(source, "close", tuple)()
 
     async def read_async(
-        self, source: Any, *, by_frame: bool = False, is_raw: bool = False
+        self, source: Any, size: int | None = None, *, by_frame: bool = False, is_raw: bool = False
     ) -> AsyncIterator[bytes]:
         """As `read`, for an asynchronous source."""
         step = first_step(source)
@@ -110,7 +121,8 @@ class StreamReader:
                         chunk = await step
                     except StopAsyncIteration:
                         chunk = None
-                for piece in self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw):
+                pieces = self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw)
+                for piece in _cut(pieces, size) if self.filters else pieces:
                     yield piece
                 if chunk is None:
                     return
@@ -126,63 +138,84 @@ class StreamReader:
         """Yield what the program may have now. Raises `Blocked`, dropping what is held, at a refusal."""
         for piece in self._pieces(chunk, by_frame=by_frame, is_raw=is_raw):
             self._held.append(piece)
-            if self._call is None or not self._is_acting:
-                yield from self._release()
-        if self._call is None:
             yield from self._release()
+        if chunk is None:
+            self.is_drained = True
+            self.end(exhausted=True)
+        yield from self._release()
 
     def _release(self) -> list[bytes]:
+        if self._call is not None and self._call.refusal is not None:
+            self.end(exhausted=True)
+        if self._refusal is not None:
+            self._held.clear()
+            raise self._refusal
+        if self._is_acting and self._call is not None:
+            return []
         held, self._held = self._held, []
         return held
 
     def _pieces(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
-        """Record and yield a chunk, or end at None. A frame is recorded only as the program reaches it."""
-        if not (by_frame and self._body.is_framed):
-            self._take(chunk or b"", is_last=chunk is None, is_raw=is_raw)
-            if chunk is not None:
-                yield chunk
-            return
-        call = self._call
-        for frame in [self._body.last_frame()] if chunk is None else self._frames(chunk, is_raw=False):
-            is_shown = self._record(frame)
-            _raise_refusal(call)
-            if is_shown and frame:
-                yield frame
-        if chunk is None:
-            self.end(exhausted=True)
-            _raise_refusal(call)
+        """Record and yield a chunk, or what is left at None.
+
+        With `by_frame`, a frame is recorded only as the program reaches it. A filter needs whole frames.
+        """
+        body = self._body
+        frames = [body.last_frame()] if chunk is None else self._frames(chunk, is_raw=is_raw)
+        shown = (frame for frame in frames if frame and self._record(frame))
+        is_packed = is_raw and body.is_compressed
+        if by_frame and body.is_framed:
+            yield from shown
+        elif self.filters and body.is_framed and not is_packed:
+            yield from filter(None, [b"".join(shown)])
+        else:
+            list(shown)
+            self._is_acting |= self._call is not None and self._call.guards_actions
+            yield from () if chunk is None else (chunk,)
 
     def _frames(self, chunk: bytes, *, is_raw: bool) -> list[bytes]:
         self.paused_at, self.read_at = None, time.monotonic()
-        with contained("reading a stream"):
+        with contained("reading a stream", self._on_fault):
             return self._body.take(chunk, is_raw=is_raw)
-        return []
+        return self._body.abandon(chunk)
 
     def _record(self, frame: bytes) -> bool:
         """Add a frame's event to the reply. False for a usage event that the program did not ask for."""
         self.paused_at, body, is_shown = None, self._body, True
-        if frame:
-            with contained("reading a stream"):
-                is_shown = body.add(frame)
-            if (call := self._call) is not None and body.has_events:
-                call.first_chunk_at = call.first_chunk_at or time.time_ns()
-            if call is not None and call.guards_actions and _TOOL_CALL.search(frame):
-                self._is_acting = True
-            if body.is_over:
-                self.end(exhausted=True)
+        with contained("reading a stream", self._on_fault):
+            is_shown = body.add(frame)
+        if (call := self._call) is not None and body.has_events:
+            call.first_chunk_at = call.first_chunk_at or time.time_ns()
+        if call is not None and call.guards_actions and TOOL_CALL.search(frame):
+            self._is_acting = True
+        if body.is_over:
+            self.end(exhausted=True)
         return is_shown
+
+    def _on_fault(self, error: Exception) -> None:
+        if (call := self._call) is not None:
+            call.on_fault(error)
 
     def end(self, error: BaseException | None = None, *, exhausted: bool = False) -> None:
         """End the call, once, with what has been read. `exhausted` says that there is no more."""
-        call, self._call = self._call, None
-        if call is None:
+        if (call := self._call) is None or (call.ended and not exhausted):
             return
         reply, is_whole = None, False
-        with contained("reading a reply"):
+        with contained("reading a reply", call.on_fault):
             reply, is_whole = self._body.reply()
-        call.finish(reply, error, partial=not (exhausted or is_whole))
+        is_whole = exhausted or is_whole
+        if not call.ended:
+            call.finish(reply, error, partial=not is_whole)
+        elif reply is not None:
+            call.check_actions(reply)
+        self._refusal = call.refusal
+        # The program may come back to a stream that it seemed to have left, so the guards stay on watch.
+        if self._refusal is not None or not call.guards_actions or (is_whole and error is None):
+            self._call = None
 
 
-def _raise_refusal(call: ModelCall | None) -> None:
-    if call is not None and call.refusal is not None:
-        raise call.refusal
+def _cut(pieces: Iterable[bytes], size: int | None) -> Iterator[bytes]:
+    for piece in pieces:
+        yield from (
+            [piece[at : at + size] for at in range(0, len(piece), size)] if size and size > 0 else [piece]
+        )

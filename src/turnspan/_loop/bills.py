@@ -4,7 +4,6 @@ from turnspan._faults import contained
 from turnspan._formats.cost import call_cost, known_cost, needs_table
 from turnspan._loop import budgets
 from turnspan._loop.machine.inputs import Spent
-from turnspan._loop.machine.turn import Turn
 from turnspan._loop.pricing import price_table
 from turnspan._loop.run import Run
 from turnspan._model.records import Server, Usage
@@ -34,7 +33,3 @@ class Bill:
                 with contained("the price lookup"):
                     known = known_cost(*self._question).usd
             budgets.charge(guards, usage, cost, known)
-
-    def settle(self, turn: Turn | None) -> Spent:
-        """What was spent."""
-        return self.spent

@@ -7,6 +7,7 @@ dollars, the next one waits for them, and is then let through or refused as if i
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from turnspan._formats.cost import Rates, call_cost
 from turnspan._locks import Lock
@@ -14,7 +15,7 @@ from turnspan._loop.budgets import GuardInForce
 from turnspan._loop.pricing import price_table
 from turnspan._loop.run import OpenStream
 from turnspan._model import names
-from turnspan._model.records import Request, Usage
+from turnspan._model.records import Message, Reply, Request, Usage
 from turnspan._workers import current_worker
 
 LONGEST_WAIT_SECONDS = 120.0
@@ -22,7 +23,8 @@ _POLL_SECONDS = 0.005
 _UNREAD_SECONDS = 1.0  # after this, a stream may be waiting for the very call that waits for it
 _ASSUMED_OUTPUT_TOKENS = 4096  # for a request that sets no limit
 _UNSEEN_INPUT_TOKENS = 4096  # such as those of images, or of a history that the server holds
-_CHARACTERS_PER_TOKEN = 3
+_BYTES_PER_TOKEN, _FEWEST_BYTES_PER_TOKEN = 4, 3
+_FRAMING_BYTES = 16  # a provider adds some four tokens to each message
 
 _lock = Lock()
 
@@ -92,9 +94,8 @@ class Claim:
         """A high guess at the call's tokens and dollars. It is made only if another call overlaps it."""
         if self._most is None:
             request = self._request
-            characters = len(repr((request.instructions, request.messages(), request.tools)))
             limit = request.sampling.get(names.MAX_TOKENS)
-            given = characters // _CHARACTERS_PER_TOKEN + _UNSEEN_INPUT_TOKENS
+            given = _bytes_sent(request) // _FEWEST_BYTES_PER_TOKEN + _UNSEEN_INPUT_TOKENS
             taken = limit if type(limit) is int else _ASSUMED_OUTPUT_TOKENS
             cost = None
             if price_table.is_ready_for(request, self._prices):
@@ -102,3 +103,27 @@ class Claim:
                 cost = call_cost(usage, (request.model,), self._prices, server.url, None, server.provider)
             self._most = given + taken, cost
         return self._most
+
+
+def estimated_usage(request: Request, reply: Reply, *, is_partial: bool) -> Usage:
+    """A call's usage, with a guess from the length of its texts for each count that did not come."""
+    usage = reply.usage
+    given = _bytes_sent(request) // _BYTES_PER_TOKEN if usage.input is None else usage.input
+    taken = usage.output
+    if taken is None or is_partial:  # a stream that was left early may have given only its first count
+        taken = max(taken or 0, _bytes_in(reply.outputs) // _BYTES_PER_TOKEN)
+    return replace(usage, input=given, output=taken)
+
+
+def _bytes_sent(request: Request) -> int:
+    return _bytes_in(request.messages()) + _size(request.instructions) + _size(request.tools)
+
+
+def _bytes_in(messages: Sequence[Message]) -> int:
+    parts = [part for message in messages for part in message["parts"]]
+    said = sum(_size(part.get(key)) for part in parts for key in ("content", "name", "arguments", "response"))
+    return said + _FRAMING_BYTES * len(parts)
+
+
+def _size(value: object) -> int:
+    return len(str(value).encode(errors="replace")) if value else 0

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from turnspan._errors import Blocked
@@ -11,11 +11,12 @@ from turnspan._faults import contained
 from turnspan._grammar import teaches_acting
 from turnspan._loop import budgets, holding, pauses, scope
 from turnspan._loop.bills import Bill
-from turnspan._loop.claims import Claim
+from turnspan._loop.claims import Claim, estimated_usage
 from turnspan._loop.enforcement import admit_answer, enforce
 from turnspan._loop.failures import outcome_of
 from turnspan._loop.machine import notes
-from turnspan._loop.machine.inputs import CallEnd, Failure
+from turnspan._loop.machine.actions import Action
+from turnspan._loop.machine.inputs import CallEnd, Failure, ReadReply
 from turnspan._loop.machine.outputs import Placement
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import CallRole, RunPhase
@@ -78,10 +79,13 @@ def add_unseen_call(run: Run, turn: Turn | None, usage: Usage, model: str | None
     budgets.charge(run.principal.guards, *bill.spent)
     with run.changing() as state:
         prompt, writer = state.prompts.current, run.writer
-        run.write_later(
-            lambda: count_usage(writer, bill.settle(noted), None, name, prompt, writer.turn_span(noted))
-        )
+        run.write_later(lambda: count_usage(writer, bill.spent, None, name, prompt, writer.turn_span(noted)))
     return noted
+
+
+def unread(what: str) -> Blocked:
+    """The refusal of a request or a reply that a guard has no way to check."""
+    return Blocked(f"{what} could not be read, so the Guard cannot check it", "guard")
 
 
 class ModelCall:
@@ -101,9 +105,11 @@ class ModelCall:
         self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
         self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
         self.claim: Claim | None = None  # its hold on the guards' budgets
-        self._bill: Bill | None = None
         self._guard = None if placement.role is CallRole.SIDE else ReplyGuard.of(run)
-        self.has_shown_actions = False  # the program was given part of one before the guards saw it
+        self.has_budget = any(
+            held.guard.max_tokens or held.guard.max_cost_usd for held in run.principal.guards
+        )
+        self._request = request if self.has_budget else None  # for an estimate, if no usage comes
         self._index, self._memory, self._reaper = tracker.inferred, tracker.memory, tracker.reaper
         self._placement = placement
         self._stream: OpenStream | None = None
@@ -148,8 +154,14 @@ class ModelCall:
     def adopt(self, request: Request) -> None:
         """Describe the call again, by a request that knows more: a client's, inside an `llm` function."""
         self._chat.adopt(request)
+        self._request = request if self.has_budget else None
         if request.model and (turn := self._replying_turn) is not None:
             self.run.note(turn, notes.ModelName(request.model))
+
+    def on_fault(self, error: Exception | None = None) -> None:
+        """Some of the reply could not be read. Under a guard, the program must then not have it."""
+        if self.run.principal.guards:
+            self.refusal = self.refusal or unread("the model's reply")
 
     def finish(
         self, reply: Reply | None, error: BaseException | None = None, *, partial: bool = False
@@ -159,15 +171,11 @@ class ModelCall:
             return
         run, turn, end = self.run, self._replying_turn, CallEnd(time.time_ns(), is_partial=partial)
         good_reply = reply if error is None and reply is not None and reply.error is None else None
-        with contained("reading a reply"):
+        with contained("reading a reply", self.on_fault):
             self._read_outcome(end, reply, error)
-            if reply is not None:
-                self._price(end, reply)
+            self._price(end, reply)
             if good_reply is not None and turn is not None and not turn.closed:
-                offered = None if turn.tools is None else turn.tools.schemas
-                end.reply = read_message(
-                    good_reply.message, self._placement.cue, offered, run.settings.parser, run.state.prompts
-                )
+                end.choices = self._read_choices(good_reply, turn)
                 pauses.take_reply(run, good_reply.message)
             elif good_reply is not None:
                 end.side_reply = text_of(good_reply.message)
@@ -177,24 +185,48 @@ class ModelCall:
             run.write_promptly()
         afterwards = None
         with run.changing() as state:
-            with contained("reading a reply"):
+            with contained("reading a reply", self.on_fault):
                 state.on_reply(self._placement, end)
             is_answer = turn is not None and turn.answered
             result = ChatResult(end, reply, error, self.first_chunk_at, state.prompts.current, is_answer)
-            run.write_later(lambda: self._write(result))
+            run.write_later(lambda: self._chat.end(result))
             if self._stream is not None:
                 run.streams.pop(self._stream, None)
                 self._stream = None
-            with contained("ending a model call"):
+            with contained("ending a model call", self.on_fault):
                 afterwards = self._next_step(state, good_reply)
-        if self._guard is not None and turn is not None and end.reply is not None and not turn.closed:
-            self.refusal = self._guard.refusal_of(turn, was_shown=self.has_shown_actions)
-        if afterwards is not None and self.refusal is None:
-            with contained("ending a model call"):
+        if self.refusal is not None and turn is not None:
+            run.note(turn, notes.ToolRefused(self.refusal, withholds_reply=True))
+        elif reply is not None and error is None:
+            self.check_actions(reply, end.choices)
+        if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):
+            with contained("ending a model call", self.on_fault):
                 afterwards()
         if run.state.is_inferred and not run.ended:
             with contained("bounding memory"):
                 self._memory.weigh(run)
+
+    def check_actions(self, reply: Reply, choices: Sequence[ReadReply] = ()) -> None:
+        """Put every choice's actions before the guards. `choices` are those that the turn took, if it did.
+
+        It takes none from a reply that ends in an error or comes too late, yet the program may act on one.
+        """
+        if self._guard is None or (turn := self._replying_turn) is None:
+            return
+        if reply.is_unread and self.guards_actions:
+            self.on_fault()
+        with contained("reading a reply", self.on_fault):
+            asked = [choice.actions for choice in choices or self._read_choices(reply, turn)]
+            if choices and not turn.closed:
+                asked = _with_pending(turn, asked)
+            self.refusal = self.refusal or self._guard.refusal_of(turn, asked)
+
+    def _read_choices(self, reply: Reply, turn: Turn) -> list[ReadReply]:
+        offered = None if turn.tools is None else turn.tools.schemas
+        cue, parser, prompts = self._placement.cue, self.run.settings.parser, self.run.state.prompts
+        on_fault = self.on_fault if self.guards_actions else None
+        messages = reply.outputs or [reply.message]
+        return [read_message(message, cue, offered, parser, prompts, on_fault) for message in messages]
 
     def _read_outcome(self, end: CallEnd, reply: Reply | None, error: BaseException | None) -> None:
         shows_text = self.run.writer.capture.shows_all_text
@@ -210,22 +242,22 @@ class ModelCall:
         elif end.is_partial:
             end.outcome = "cancelled"
 
-    def _price(self, end: CallEnd, reply: Reply) -> None:
-        """Work out what the call cost, and charge that to the guards' budgets."""
-        usage, chat = self.stated_usage or reply.usage, self._chat
-        if end.failure is not None and usage.input is None:
-            return  # nothing says that it was billed
-        models = (reply.model, chat.model)
+    def _price(self, end: CallEnd, reply: Reply | None) -> None:
+        """Work out what the call cost, and charge that, or else an estimate, to the guards' budgets."""
+        chat, request, known = self._chat, self._request, reply or Reply([])
+        self._request = None
+        usage, models = self.stated_usage or known.usage, (known.model, chat.model)
         if chat.server.provider == "aws.bedrock":  # only the request says which profile, and so which price
-            models = (chat.model, reply.model)
-        self._bill = Bill(self.run, usage, models, chat.server, reply.service_tier)
-        end.spent = self._bill.spent
-        self._bill.charge()
-
-    def _write(self, result: ChatResult) -> None:
-        if self._bill is not None:
-            result.end.spent = self._bill.settle(self.turn)
-        self._chat.end(result)
+            models = (chat.model, known.model)
+        bill_for = partial(Bill, self.run, models=models, server=chat.server, tier=known.service_tier)
+        bill = None if reply is None or (end.failure is not None and usage.input is None) else bill_for(usage)
+        end.spent = None if bill is None else bill.spent
+        is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
+        was_billed = bill or end.outcome is None or known.message["parts"]
+        if request is not None and was_billed and not (is_counted or request.is_billed_only):
+            bill = bill_for(estimated_usage(request, known, is_partial=end.is_partial))
+        if bill is not None:
+            bill.charge()
 
     def _next_step(self, state: RunState, reply: Reply | None) -> Callable[[], None] | None:
         """Decide whether this reply ends the run. Returns what to do about that once the lock is released."""
@@ -248,7 +280,7 @@ class ModelCall:
         if turn.answered or (turn.is_cut_off and not turn.actions and state.options.must_end_promptly):
             state.on_ending()
             return partial(self._end_run, turn if _may_be_shown(turn) else None)
-        if run.principal.guards and turn.facts.answer is not None and not _acts_in_code(state):
+        if run.principal.guards and _answers(turn) and not _acts_in_code(state):
             # No wrapper will say whether this was the answer, and afterwards is too late.
             return partial(self._end_run_if_refused, turn)
         return None
@@ -267,13 +299,29 @@ class ModelCall:
 
     def _check_answer(self, turn: Turn) -> None:
         run = self.run
-        if run.principal.guards:
+        if run.principal.guards and self.refusal is None:
             run.answer_was_checked(turn)
             try:
                 with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
-                    enforce(admit_answer(run, turn.facts.answer))
+                    for answer in _answers(turn) or [turn.facts.answer]:
+                        enforce(admit_answer(run, answer))
             except Blocked as refusal:
                 self.refusal = refusal
+
+
+def _with_pending(turn: Turn, choices: list[list[Action]]) -> list[list[Action]]:
+    """The turn's pending actions, and then those of each choice that it has not taken for its own."""
+    taken = set(turn.actions)
+    return [
+        turn.pending(),
+        *[actions for actions in choices if len(choices) > 1 and taken.isdisjoint(actions)],
+    ]
+
+
+def _answers(turn: Turn) -> list[str | None]:
+    """The turn's answer, and that of each other choice, any of which the program may show."""
+    answers = [turn.facts.answer, *[choice.reading.answer for choice in turn.choices]]
+    return [answer for answer in dict.fromkeys(answers) if answer is not None]
 
 
 def _may_be_shown(turn: Turn) -> bool:

@@ -25,14 +25,16 @@ def read_message(
     offered: Mapping[str, Any] | None = None,
     parser: Callable[[str], Any] | None = None,
     prompts: PromptState | None = None,
+    on_fault: Callable[[Exception], None] | None = None,
 ) -> ReadReply:
     """Read a reply by its native tool calls, else by the user's parser, else by the grammars.
 
     `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
+    `on_fault` hears of a reader that failed, and so may have missed an action.
     """
-    reply = _read_parts(message, cue, offered or {}, parser)
+    reply = _read_parts(message, cue, offered or {}, parser, on_fault)
     if prompts is not None and not (offered or parser or reply.actions):
-        with contained("reading a reply"):
+        with contained("reading a reply", on_fault):
             reply = _as_taught(reply, prompts) or reply
     reason, stopped_short = message.get("finish_reason"), None
     if reason in _PAUSES and not parts_of(message, "tool_call"):
@@ -75,18 +77,22 @@ def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) ->
 
 
 def _read_parts(
-    message: Message, cue: str | None, offered: Mapping[str, Any], parser: Callable[[str], Any] | None
+    message: Message,
+    cue: str | None,
+    offered: Mapping[str, Any],
+    parser: Callable[[str], Any] | None,
+    on_fault: Callable[[Exception], None] | None,
 ) -> ReadReply:
     text, reasoning = text_of(message), text_of(message, "reasoning")
     if calls := parts_of(message, "tool_call"):
         return _read_calls(calls, text, reasoning, offered)
     reading = None
     if parser is not None:
-        with contained("the parser"):
+        with contained("the parser", on_fault):
             reading = _from_parser(parser(text))
     if reading is None:
         reading = Reading("unparsed", tentative=True)
-        with contained("reading a reply"):
+        with contained("reading a reply", on_fault):
             if text.strip():
                 reading = grammar.read_reply(text, cue, offered)
     is_code_or_prose = reading.tentative or (reading.answer or "").strip() == text.strip()

@@ -163,7 +163,7 @@ class Request:
 class Reply:
     """A model's reply. `wire` is the body that it was read from, which a replay gives back."""
 
-    outputs: list[Message]  # one for each choice; the loop is taken to follow the first
+    outputs: list[Message]  # one for each choice
     id: str | None = None
     model: str | None = None
     finish_reasons: list[str] = field(default_factory=list)
@@ -172,6 +172,7 @@ class Reply:
     fingerprint: str | None = None
     error: tuple[str, str] | None = None  # type and message of an error sent with status 200
     wire: Any = None
+    is_unread: bool = False  # its body was too large, or in a compression that is not known here
 
     @property
     def message(self) -> Message:

@@ -33,7 +33,7 @@ class Loop:
 
     def reply(self, placement, text, **end):
         self.messages.append(message := text_message("assistant", text))
-        self.state.on_reply(placement, CallEnd(self.tick(), read_message(message, placement.cue), **end))
+        self.state.on_reply(placement, CallEnd(self.tick(), [read_message(message, placement.cue)], **end))
         return placement.turn
 
     def exchange(self, text, *, after=None):

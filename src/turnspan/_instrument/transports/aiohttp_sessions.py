@@ -8,6 +8,7 @@ from typing import Any
 
 import wrapt
 
+from turnspan._formats.wire import Body
 from turnspan._instrument import exchanges, http_calls
 from turnspan._instrument.carrying import outside_any_run, when_imported
 from turnspan._instrument.exchanges import Exchange
@@ -28,21 +29,22 @@ def install(runtime: Runtime) -> None:
 def _patch(runtime: Runtime, patches: Patches, aiohttp: ModuleType) -> None:
     post, request = aiohttp.ClientSession.post, aiohttp.ClientSession.request
 
-    def sent(send: Callable[[], Any], session: Any, method: str, url: Any, options: dict[str, Any]) -> Any:
-        pending = send()  # nothing happens until it is awaited
+    def sent(send: Callable[..., Any], session: Any, method: str, url: Any, options: dict[str, Any]) -> Any:
         exchange = http_calls.exchange("aiohttp", method, str(url), lambda: _url_and_body(url, options))
+        pending = send(**options)  # nothing happens until it is awaited
         if exchange is None:
             return pending
+        pending.close()
         # The class that makes a coroutine serve `async with` too has no public name.
-        return type(pending)(_send_model_call(runtime, aiohttp, exchange, pending, session, options))
+        return type(pending)(_send_model_call(runtime, aiohttp, exchange, send, session, options))
 
     @functools.wraps(post)
     def traced_post(session: Any, url: Any, **options: Any) -> Any:
-        return sent(lambda: post(session, url, **options), session, "POST", url, options)
+        return sent(functools.partial(post, session, url), session, "POST", url, options)
 
     @functools.wraps(request)
     def traced_request(session: Any, method: str, url: Any, **options: Any) -> Any:
-        return sent(lambda: request(session, method, url, **options), session, method, url, options)
+        return sent(functools.partial(request, session, method, url), session, method, url, options)
 
     patches.replace(aiohttp.ClientSession, "post", traced_post)
     patches.replace(aiohttp.ClientSession, "request", traced_request)
@@ -53,23 +55,45 @@ def _url_and_body(url: Any, options: dict[str, Any]) -> tuple[str, Any]:
     return str(url), options.get("json") if data is None or isinstance(data, dict) else data
 
 
+def _with_fields(options: dict[str, Any], body: Body, added: Body) -> dict[str, Any]:
+    if not added:
+        return options
+    given = options.get("headers") or {}
+    headers = http_calls.less_length(given.items() if hasattr(given, "items") else given)
+    if (data := options.get("data")) is None:
+        return {**options, "headers": headers, "json": {**body, **added}}
+    content = http_calls.with_fields(body, added)
+    return {**options, "headers": headers, "data": content.decode() if isinstance(data, str) else content}
+
+
+async def _discard(response: Any) -> None:
+    response.close()
+
+
 async def _send_model_call(
-    runtime: Runtime, aiohttp: ModuleType, exchange: Exchange, pending: Any, session: Any, options: Any
+    runtime: Runtime, aiohttp: ModuleType, exchange: Exchange, send: Any, session: Any, options: Any
 ) -> Any:
-    try:
-        if (traced := await exchanges.begin_async(runtime, exchange)) is None:
-            return await pending
-        with traced:
-            if (replayed := await http_calls.replayed_response_async(traced)) is None:
-                response = await pending
-            else:
-                response = await _made_up(aiohttp, replayed)
-    finally:
-        pending.close()
-    reader = traced.stream(Head(response.status, response.headers))
+    if (traced := await exchanges.begin_async(runtime, exchange)) is None:
+        return await send(**options)
+    with traced:
+        traced.ask_for_usage()
+        if (replayed := await http_calls.replayed_response_async(traced)) is None:
+            response = await traced.send_async(
+                lambda added: send(**_with_fields(options, exchange.body, added)), _discard
+            )
+        else:
+            response = await _made_up(aiohttp, replayed)
+    reader, content = traced.stream(Head(response.status, response.headers)), response.content
     decompresses = options.get("auto_decompress")
     is_raw = not (session.auto_decompress if decompresses is None else decompresses)
-    response.content = _Content(response.content, reader, replayed and replayed.recorded, is_raw=is_raw)
+    # Once a middleware or a recorder has read the body, `read` and `json` never come to `content`.
+    is_read = content.at_eof() or (type(content) is not aiohttp.StreamReader and content.is_eof())
+    if is_read and replayed is None:
+        with reader:
+            body = await response.read()
+        reader.saw(body, is_last=True, is_raw=is_raw)
+    kind = _FilteredContent if reader.filters else _Content
+    response.content = kind(content, reader, replayed and replayed.recorded, is_raw=is_raw)
     for name in ("close", "release"):
         setattr(response, name, functools.partial(_close_too, reader, getattr(response, name)))
     reader.end_when_dropped(response)
@@ -123,6 +147,49 @@ class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
         data: bytes = self.__wrapped__.read_nowait(n)
         self._saw(data)
         return data
+
+
+class _FilteredContent(_Content):
+    """The same, where some bytes may be held back or left out. The program reads those that are ready."""
+
+    async def _fill(self, has_enough: Callable[[bytearray], object]) -> bytearray:
+        reader = self._self_reader
+        while not (reader.is_drained or has_enough(reader.ready)):
+            await _Content.readany(self)
+        return reader.ready
+
+    async def read(self, n: int = -1) -> bytes:
+        await self._fill(lambda ready: n == 0 or (n > 0 and ready))
+        return self._self_reader.take(n)
+
+    async def readany(self) -> bytes:
+        await self._fill(len)
+        return self._self_reader.take()
+
+    async def readchunk(self) -> tuple[bytes, bool]:
+        return (data := await self.readany()), bool(data)
+
+    async def readuntil(self, separator: bytes = b"\n", **_: Any) -> bytes:
+        at = (await self._fill(lambda ready: separator in ready)).find(separator)
+        return self._self_reader.take(None if at < 0 else at + len(separator))
+
+    readline = readuntil
+
+    async def readexactly(self, n: int) -> bytes:
+        import asyncio
+
+        await self._fill(lambda ready: len(ready) >= n)
+        if len(data := self._self_reader.take(n)) < n:
+            raise asyncio.IncompleteReadError(data, n)
+        return data
+
+    def read_nowait(self, n: int = -1) -> bytes:
+        if not self._self_reader.is_drained:
+            _Content.read_nowait(self)
+        return self._self_reader.take(n)
+
+    def at_eof(self) -> bool:
+        return bool(self._self_reader.is_drained or self.__wrapped__.at_eof()) and not self._self_reader.ready
 
 
 async def _made_up(aiohttp: ModuleType, replayed: ReplayedResponse) -> Any:

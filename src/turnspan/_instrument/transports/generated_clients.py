@@ -87,7 +87,7 @@ def _wrap_request(runtime: Runtime, library: str, original: Any) -> Any:
             sending.trace(exchanges.begin(runtime, exchange), exchange.body)
         try:
             if (recorded := sending.recorded_reply()) is None:
-                result = original(self, cast_to, options, *args, **kwargs)
+                result = sending.send(lambda: original(self, cast_to, options, *args, **kwargs))
             else:
                 response, parsing = sending.replayed_response(recorded, cast_to, **kwargs)
                 if _is_read_first(self, response, parsing):
@@ -109,7 +109,9 @@ def _wrap_async_request(runtime: Runtime, library: str, original: Any) -> Any:
             sending.trace(await exchanges.begin_async(runtime, exchange), exchange.body)
         try:
             if (recorded := sending.recorded_reply()) is None:
-                result = await original(self, cast_to, options, *args, **kwargs)
+                result = await sending.send(
+                    lambda: original(self, cast_to, options, *args, **kwargs), is_async=True
+                )
             else:
                 if recorded.value is None:
                     await recorded.wait_if_cancelled()
@@ -168,7 +170,7 @@ class _ClientRequest:
     def exchange(self) -> Exchange | None:
         """The request in neutral terms, if it has a JSON body."""
         options = self._options
-        with contained("reading a request"):
+        with contained("reading a request", exchanges.refuse_if_guarded):
             if not self._runtime.stopped and type(body := options.json_data) is dict:
                 given = {**body, **options.extra_json} if options.extra_json else body
                 body = {key: value for key, value in given.items() if type(value).__name__ not in _LEFT_OUT}
@@ -179,8 +181,7 @@ class _ClientRequest:
     def _prepare(self, traced: TracedRequest, body: Body) -> None:
         options, library = self._options, self._library
         if body.get("stream") is True:
-            if added := traced.ask_for_usage():
-                options.extra_json = {**(options.extra_json or {}), **added}
+            traced.ask_for_usage()
         elif callable(parse := getattr(options, "post_parser", None)):
             options.post_parser = functools.partial(_keep_then_parse, self._before_parsing, parse)
         if library not in self._runtime.called_clients:
@@ -188,6 +189,19 @@ class _ClientRequest:
             module, class_name = _LIBRARIES[library]
             resource = getattr(sys.modules.get(module), class_name, None)
             other_tracers.check_wrappers(library, self._client.request, getattr(resource, "create", None))
+
+    def send(self, send: Callable[[], Any], *, is_async: bool = False) -> Any:
+        """Call the client's own `request`, with any fields that the traced one adds."""
+        if (traced := self._traced) is None or not traced.hides_usage:
+            return send()
+        options, own = self._options, self._options.extra_json
+
+        def send_with(added: Body) -> Any:
+            options.extra_json = {**(own or {}), **added} or own
+            return send()
+
+        # These clients raise at a rejection, so there is never a response to discard.
+        return (traced.send_async if is_async else traced.send)(send_with, lambda response: response.close())
 
     def failed(self, error: BaseException) -> None:
         if self._traced is not None:
@@ -197,7 +211,7 @@ class _ClientRequest:
         """End the call, or follow a response that is still to be read. Gives what the program gets."""
         if (traced := self._traced) is None:
             return result
-        with contained("reading a reply"):
+        with contained("reading a reply", traced.on_fault):
             response = getattr(result, "__dict__", {}).get("http_response")
             if is_stream or (response is not None and not hasattr(response, "_content")):
                 return _follow(traced, result, response, is_stream=is_stream, is_async=is_async)
@@ -278,8 +292,7 @@ def _follow(traced: TracedRequest, result: Any, raw_response: Any, *, is_stream:
     """Read the response as the program does. Gives the object to hand to the program."""
     response = result.response if raw_response is None else raw_response
     reader = traced.stream(httpx_responses.head_of(response), is_framed=is_stream)
-    by_frame = raw_response is None or traced.hides_usage
-    httpx_responses.attach(reader, response, is_async=is_async, by_frame=by_frame)
+    httpx_responses.attach(reader, response, is_async=is_async, by_frame=raw_response is None)
     if raw_response is not None:
         # What `parse` makes of it may outlive it, so only the response's own end counts.
         reader.end_when_dropped(response)

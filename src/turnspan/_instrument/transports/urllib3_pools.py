@@ -2,12 +2,14 @@
 
 import functools
 import io
+import math
 from collections.abc import Iterator
 from http.client import responses as reasons
 from types import ModuleType
 from typing import Any
 
 from turnspan._errors import Blocked
+from turnspan._formats.wire import Body
 from turnspan._instrument import exchanges, http_calls
 from turnspan._instrument.carrying import when_imported
 from turnspan._instrument.http_calls import ReplayedResponse
@@ -32,14 +34,27 @@ def _patch(runtime: Runtime, patches: Patches, urllib3: ModuleType) -> None:
         exchange = http_calls.exchange("urllib3", method, url, lambda: (_whole_url(pool, url), body))
         if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
             return original(pool, method, url, body, *args, **options)
+        is_preloaded = options.get("preload_content", True)
+
+        def send(added: Body) -> Any:
+            if not added:
+                return original(pool, method, url, body, *args, **options)
+            given = args[0] if args else options.get("headers")
+            headers = dict(http_calls.less_length((pool.headers if given is None else given).items()))
+            rest = {name: value for name, value in options.items() if name != "headers"}
+            content = http_calls.with_fields(exchange.body, added)
+            return original(pool, method, url, content, headers, *args[1:], **rest)
+
         with traced:
+            if not is_preloaded:  # nothing can be taken out of a body that urllib3 has kept
+                traced.ask_for_usage()
             if (replayed := http_calls.replayed_response(traced)) is None:
-                response = original(pool, method, url, body, *args, **options)
+                response = traced.send(send, _discard)
             else:
                 response = _made_up(urllib3, replayed, options)
         head = Head(response.status, response.headers)
-        if options.get("preload_content", True):
-            traced.finish_with_content(head, lambda: response.data, is_raw=not response.decode_content)
+        if is_preloaded:
+            traced.finish_with_content(head, lambda: response.data, is_raw=_is_raw(response, None))
         else:
             _attach(traced.stream(head), response)
         return response
@@ -55,33 +70,50 @@ def _whole_url(pool: Any, url: str) -> str:
     return f"{pool.scheme}://{host}{'' if is_usual else f':{pool.port}'}{url}"
 
 
+def _discard(response: Any) -> None:
+    response.drain_conn()
+    response.release_conn()
+
+
+def _is_raw(response: Any, decode_content: bool | None) -> bool:
+    """Whether a read leaves the content compressed. A stand-in, such as vcrpy's, cannot decode at all."""
+    if not hasattr(response, "decode_content"):
+        return True
+    return not (response.decode_content if decode_content is None else decode_content)
+
+
 def _attach(reader: StreamReader, response: Any) -> None:
-    """Shadow each way to read the response. They call one another, and the outermost tells `reader`."""
+    """Shadow each way to read the response. They call one another, and the outermost tells `reader`.
 
-    def is_raw(decode_content: bool | None) -> bool:
-        return not (response.decode_content if decode_content is None else decode_content)
+    Their arguments are passed on as they were given, since a stand-in may take fewer.
+    """
 
-    def watch_read(read: Any, *, reads_all: bool) -> Any:
-        def watched(
-            amt: int | None = None, decode_content: bool | None = None, *args: Any, **more: Any
-        ) -> Any:
+    def read_as(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int | None, bool]:
+        given = {**dict(zip(("amt", "decode_content"), args, strict=False)), **options}
+        amt = given.get("amt")
+        return None if amt is None or amt < 0 else amt, _is_raw(response, given.get("decode_content"))
+
+    def watch_read(read: Any, *, fills: bool = True) -> Any:
+        def watched(*args: Any, **options: Any) -> Any:
+            amt, is_raw = read_as(args, options)
             if reader.is_waiting or amt == 0:
-                return read(amt, decode_content, *args, **more)
-            with reader:
-                data = read(amt, decode_content, *args, **more)
-            is_last = not data or (
-                reads_all and (amt is None or amt < 0 or len(data) < amt) and response.closed
-            )
-            reader.saw(data or b"", is_last=is_last, is_raw=is_raw(decode_content))
-            return data
+                return read(*args, **options)
+            wanted = (amt or math.inf) if fills else 1
+            while not reader.filters or not (reader.is_drained or len(reader.ready) >= wanted):
+                with reader:
+                    data = read(*args, **options)
+                is_last = not data or (fills and (amt is None or (len(data) < amt and response.closed)))
+                reader.saw(data or b"", is_last=is_last, is_raw=is_raw)
+                if not reader.filters:
+                    return data
+            return reader.take(amt)
 
         return watched
 
     def watch_chunks(chunks: Any) -> Any:
-        def watched(*args: Any, **more: Any) -> Any:
-            decode_content = args[1] if len(args) > 1 else more.get("decode_content")
-            source = chunks(*args, **more)
-            return source if reader.is_waiting else reader.read(source, is_raw=is_raw(decode_content))
+        def watched(*args: Any, **options: Any) -> Any:
+            source, (amt, is_raw) = chunks(*args, **options), read_as(args, options)
+            return source if reader.is_waiting else reader.read(source, amt, is_raw=is_raw)
 
         return watched
 
@@ -90,13 +122,16 @@ def _attach(reader: StreamReader, response: Any) -> None:
         close()
 
     close, response.close = response.close, close_too
-    response.read = watch_read(response.read, reads_all=True)
-    if hasattr(response, "read1"):  # from urllib3 2.2
-        response.read1 = watch_read(response.read1, reads_all=False)
-    response.stream, response.read_chunked = (
-        watch_chunks(response.stream),
-        watch_chunks(response.read_chunked),
-    )
+    watch_read1 = functools.partial(watch_read, fills=False)
+    ways: dict[str, Any] = {
+        "read": watch_read,
+        "read1": watch_read1,
+        "stream": watch_chunks,
+        "read_chunked": watch_chunks,
+    }
+    for name, watch in ways.items():
+        if hasattr(response, name):
+            setattr(response, name, watch(getattr(response, name)))
     reader.end_when_dropped(response)
 
 

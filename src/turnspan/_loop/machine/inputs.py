@@ -1,6 +1,6 @@
 """The plain records that the state machine is given. Any text of a user's object is already read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class CallEnd:
     """How a model call ended."""
 
     at: int
-    reply: ReadReply | None = None  # None if it failed, or was a side call
+    choices: Sequence[ReadReply] = ()  # of its reply; none if it failed, or was a side call
     side_reply: str = ""  # what a side call said
     is_partial: bool = False  # the program left the stream before its end
     outcome: str | None = None  # error, cancelled or blocked

@@ -7,7 +7,7 @@ from turnspan._checks.flags import Checker
 from turnspan._checks.history import RunHistory
 from turnspan._errors import Blocked
 from turnspan._faults import contained
-from turnspan._loop.machine import closing, notes, side_calls, transitions
+from turnspan._loop.machine import choices, closing, notes, side_calls, transitions
 from turnspan._loop.machine.actions import Action
 from turnspan._loop.machine.endings import Departure
 from turnspan._loop.machine.history import Delta, History
@@ -144,21 +144,19 @@ class RunState:
             self.trail.side_reply = end.side_reply[:LONGEST_QUOTED] or self.trail.side_reply
             return
         turn.calls_in_flight -= 1
-        if end.reply is not None and not turn.closed:
-            self.prompts.add_tools(end.reply.added_tools)
-            transitions.on_reply(turn, end.reply, end.at, self.style, self.options, is_partial=end.is_partial)
+        if end.choices and not turn.closed:
+            self.prompts.add_tools(end.choices[0].added_tools)
+            transitions.on_choices(
+                turn, end.choices, end.at, self.style, self.options, is_partial=end.is_partial
+            )
         if end.outcome is not None and not turn.replied:  # if it has closed, this is for the run's outcome
             turn.facts.outcome, turn.replied_at = end.outcome, end.at
             turn.failure = end.failure or turn.failure
 
-    def on_late_price(self, turn: Turn | None, cost: float) -> None:
-        """The cost of a call that has ended is now known."""
-        self.totals.on_late_price(cost)
-        if turn is not None:
-            turn.totals.on_late_price(cost)
-
     def on_tool_start(self, turn: Turn | None, tool: ToolStart) -> Action:
         """A wrapped tool is called. Returns the action that it carries out."""
+        if turn is not None and turn.choices:
+            transitions.on_choice_taken(turn, choices.run_by(turn, tool), self.style, self.options)
         action = transitions.on_tool(turn, tool)
         self.is_paused = False
         self.work_under_way += 1
@@ -290,6 +288,9 @@ class RunState:
         history, prompts, style = self.history, self.prompts, self.style
         verdict = None
         with contained("reading a request"):
+            if (last := self._sealed[-1] if self._sealed else turn) is not None and last.choices:
+                transitions.on_choice_taken(last, choices.sent_back_in(last, request), style, self.options)
+                last.choices = ()
             verdict = self._take_verdict(request)
         self.trail.on_request(request)
         self.is_paused = False
@@ -411,6 +412,10 @@ class RunState:
         turn.phase, end = TurnPhase.CLOSED, turn.end or now
         turn.prompt = turn.prompt or self.prompts.current
         with contained("ending a turn"):
+            if turn.choices and departure is not None:
+                transitions.on_choice_taken(
+                    turn, choices.left_with(turn, departure), self.style, self.options
+                )
             closing.settle_outcome(turn, self.style, self.prompts, self.trail, departure)
             closing.settle_actions(turn, end, self.style, self.prompts, self.options.content)
             if not turn.explicit and (turn.answered or (departure is not None and self.is_inferred)):

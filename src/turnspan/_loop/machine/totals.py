@@ -26,8 +26,3 @@ class Totals:
             self.cost = round((self.cost or 0.0) + cost, 12)
         self.calls_without_usage += usage.input is None and usage.output is None
         self.calls_without_price += cost is None
-
-    def on_late_price(self, cost: float) -> None:
-        """Add the cost of a call that was counted without one."""
-        self.cost = round((self.cost or 0.0) + cost, 12)
-        self.calls_without_price -= 1

@@ -1,5 +1,6 @@
 """How an open turn changes: on a reply, a tool, the next request, or a note."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from turnspan import _grammar as grammar
@@ -53,6 +54,36 @@ def on_reply(
         facts.outcome = reading.outcome
     if turn.answered and turn.is_prose and _may_go_on_after_prose(turn, style, options):
         facts.outcome, turn.read_as, turn.standing = "unparsed", ReadAs.MAYBE_ANSWER, Standing.UNCONFIRMED
+
+
+def on_choices(
+    turn: Turn,
+    choices: Sequence[ReadReply],
+    at: int,
+    style: LoopStyle,
+    options: RunOptions,
+    *,
+    is_partial: bool,
+) -> None:
+    """Take a reply. Of several choices, one that acts is assumed, since it keeps the run open."""
+    assumed = next((choice for choice in choices if choice.actions), choices[0])
+    is_only_reply = not (turn.replied or turn.actions or is_partial)
+    turn.choices, turn.choice = (choices, assumed) if len(choices) > 1 and is_only_reply else ((), None)
+    on_reply(turn, assumed, at, style, options, is_partial=is_partial)
+
+
+def on_choice_taken(turn: Turn, taken: ReadReply | None, style: LoopStyle, options: RunOptions) -> None:
+    """The loop has shown which choice it took, if any. The turn is read again if it assumed another."""
+    assumed = turn.choice
+    if taken is None or assumed is None or taken is assumed or turn.refusal is not None:
+        return
+    if turn.stated_actions or any(action.ran or action.inferred_start for action in turn.actions):
+        return
+    turn.actions.clear()
+    turn.choice, turn.read_as, turn.facts.invented_observation = taken, ReadAs.NO_REPLY, False
+    if turn.facts.thought == assumed.reading.thought:
+        turn.facts.thought = None
+    on_reply(turn, taken, turn.replied_at, style, options, is_partial=False)
 
 
 def _first_impression(reply: ReadReply) -> tuple[ReadAs, Standing]:

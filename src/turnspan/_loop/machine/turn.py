@@ -1,5 +1,6 @@
 """One turn: a reply, what it led to, and what came back."""
 
+from collections.abc import Sequence
 from typing import cast
 
 from turnspan import _grammar as grammar
@@ -7,7 +8,7 @@ from turnspan._checks.permissions import UNKNOWN
 from turnspan._checks.schema import schema_problem
 from turnspan._errors import Blocked
 from turnspan._loop.machine.actions import Action
-from turnspan._loop.machine.inputs import Failure, Interruption
+from turnspan._loop.machine.inputs import Failure, Interruption, ReadReply
 from turnspan._loop.machine.notes import Approval
 from turnspan._loop.machine.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._loop.machine.states import ReadAs, Standing, TurnPhase
@@ -27,6 +28,8 @@ class Turn:
         "answer_is_whole_reply",
         "approval",
         "calls_in_flight",
+        "choice",
+        "choices",
         "complaint",
         "continuations",
         "end",
@@ -82,6 +85,8 @@ class Turn:
         self.tools: ToolDefinitions | None = None
         self.model: str | None = None
         self.reply_text = ""
+        self.choices: Sequence[ReadReply] = ()  # of a reply that has several, until the loop has taken one
+        self.choice: ReadReply | None = None  # the one that it is taken to follow meanwhile
         self.paused_thoughts: list[str] = []  # what the model said before each pause of its reply
         self.answer_is_whole_reply = False  # an unclear reply turned out to be the answer, thought and all
         self.complaint: str | None = None  # what the loop sent back when there was no action

@@ -251,6 +251,15 @@ def test_helpers_and_jobs_stay_their_users(traced):
     assert users(traced) == ["alice"] * 5
 
 
+def test_a_helper_that_outlives_an_unrecorded_block_stays_unrecorded(traced):
+    over = threading.Event()
+    with context(user_id="alice", trace=False):
+        late = in_thread(lambda: over.wait(30) and [turnspan.agent(converse)(), converse()])
+    over.set()
+    late.join()
+    assert users(traced) == []
+
+
 @pytest.mark.parametrize("inner", [["write"], lambda: ["read", "write"]])
 def test_a_nested_agent_has_no_permission_that_its_caller_lacks(traced, inner):
     write = turnspan.tool(lambda: "ran", name="write", requires=["write"])

@@ -62,7 +62,7 @@ class _Notes:
             taken = _last_filled(id(pipe))
             if taken is None or taken.job is taken.base or not taken.is_current():
                 return  # it goes back to its pool
-            sender = Sender(Scope(origin.scope.principal.for_nobody()), Context())  # or it is tried again
+            sender = Sender(origin.scope.for_nobody(), Context())  # or it is tried again
         self.senders.setdefault(id(item), deque()).append((item, sender))
         if len(self.senders) > pipe.qsize() + _MOST_UNCLAIMED:
             _drop_oldest(self.senders)
@@ -105,7 +105,7 @@ def _patch_classes(patches: Patches, module: Any) -> None:
         if (kind := getattr(module, name, None)) is None:
             continue
         if kind.__flags__ & _IMMUTABLE_TYPE:
-            members = {"__module__": kind.__module__, "__doc__": kind.__doc__, "_stands_for": kind}
+            members = {"__module__": module.__name__, "__doc__": kind.__doc__, "_stands_for": kind}
             patches.replace(module, name, kind := _StandIn(kind.__name__, (kind,), members))
             patches.replace(kind, "put_nowait", lambda self, item: self.put(item, False))
             patches.replace(kind, "get_nowait", lambda self: self.get(False))
@@ -169,8 +169,7 @@ def _patch_asyncio(patches: Patches, module: Any) -> None:
 
     def get(original: Any, pipe: Any, args: Any, kwargs: Any) -> Any:
         # `wait_for` may await it in another task, so the receipt is made here and filled in there.
-        if pipe is not None:
-            _notes_if_followed(pipe)
+        if pipe is not None and (_notes_if_followed(pipe) is not None or pipe.empty()):
             _keep(Receipt(pipe, taker_of(pipe)))
         return original(*args, **kwargs)
 
@@ -246,13 +245,12 @@ def _job(own: Scope, sender: Sender, earlier: Scope | None) -> Scope:
     """The scope of a sender's job, on a worker whose own limits stay. `earlier` is of the same batch."""
     theirs, starter = sender.scope, own.principal.for_nobody()
     principal, context = theirs.principal, sender.context
+    is_traced = all(p.is_traced for p in (principal, starter, (earlier or theirs).principal))
     if earlier is not None:
         if earlier.principal.owner != principal.owner:
             theirs, principal, context = scope.EMPTY, principal.for_nobody(), Context()
         principal = principal.limited_by(earlier.principal)
-    principal = principal.limited_by(own.principal)._replace(
-        is_traced=principal.is_traced and starter.is_traced
-    )
+    principal = principal.limited_by(own.principal)._replace(is_traced=is_traced)
     if own == scope.EMPTY and principal == own.principal:
         return own  # the program's own traces keep their shape
     return theirs._replace(principal=principal, swapped_context=(otel_context.get_current(), context))

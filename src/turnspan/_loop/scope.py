@@ -58,7 +58,8 @@ class Scope(NamedTuple):
         context = otel_context.get_current()
         # A span that the worker has opened is still recording, unlike that of the request that started it.
         swap = None if trace.get_current_span(context).is_recording() else (context, Context())
-        return Scope(self.principal.for_nobody(), left=self, swapped_context=swap)
+        nobody = self.principal.for_nobody()._replace(is_traced=self.principal.is_traced)
+        return Scope(nobody, left=self, swapped_context=swap)
 
 
 class Receipt:
@@ -118,11 +119,6 @@ def in_force() -> Scope:
     if (taken := receipts.get()) and (job := _job_in(scope, taken)) is not None:
         return job
     if (block := scope.principal.block) is not None and not block.is_open and _has_served(scope, block):
-        warn_once(
-            "outlived context",
-            "a thread or task has outlived the context that it was started in, and may be serving others. "
-            "Its later runs get no user, tags or permissions from there. Open a context inside it.",
-        )
         return scope.for_nobody()
     return scope
 
@@ -147,8 +143,16 @@ def _job_in(scope: Scope, taken: tuple[Receipt, ...]) -> Scope | None:
 
 def note_run() -> None:
     """Note that this thread or task is starting a run."""
-    if (block := inherited().principal.block) is not None:
-        _last_served.set((block, current_worker()))
+    scope = inherited()
+    if (block := scope.principal.block) is None:
+        return
+    if not block.is_open and _has_served(scope, block) and _job_in(scope, receipts.get()) is None:
+        warn_once(
+            "outlived context",
+            "a thread or task has outlived the context that it was started in, and may be serving others. "
+            "Its later runs get no user, tags or permissions from there. Open a context inside it.",
+        )
+    _last_served.set((block, current_worker()))
 
 
 def _has_served(scope: Scope, block: Block) -> bool:

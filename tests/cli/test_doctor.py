@@ -5,6 +5,7 @@ import datetime
 import ipaddress
 import json
 import os
+import select
 import socket
 import ssl
 import threading
@@ -360,3 +361,23 @@ def test_an_authority_file_for_all_of_requests_is_pointed_out(doctor, collector,
 def test_grpc_without_a_scheme_means_tls(doctor, collector):
     status, output = doctor(endpoint=collector.serve("grpc"), protocol="grpc")
     assert status == 1 and "Start the endpoint with http://" in output
+
+
+def test_tls_through_a_proxys_tunnel(doctor, collector, certificate):
+    address, asked = collector.serve("http/protobuf", certificate), []
+
+    def tunnel(listener):
+        with listener.accept()[0] as near, socket.create_connection(tuple(address.split(":"))) as far:
+            asked.append(near.recv(4096))
+            near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            with contextlib.suppress(OSError):
+                while data := (ready := select.select([near, far], [], [])[0][0]).recv(65536):
+                    (far if ready is near else near).sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=tunnel, args=[listener], daemon=True).start()
+        variables = {"HTTPS_PROXY": url(listener), "REQUESTS_CA_BUNDLE": str(certificate)}
+        assert doctor(endpoint=f"https://{address}", headers="key=opensesame", **variables)[0] == 0
+
+    assert asked[0].startswith(f"CONNECT {address} ".encode()) and b"opensesame" not in asked[0]
+    assert len(collector.trace_ids) == 1

@@ -99,7 +99,7 @@ def test_export_sends_the_same_span_under_the_run(run_id, backend, command):
     command("score", "last", "stars=2")
     [first] = backend.spans()
     backend.bodies.clear()
-    assert command("export")[0] == 0
+    assert command("export", "--again")[0] == 0
 
     spans = backend.spans()
     [again], [run] = score_spans(spans), spans.runs

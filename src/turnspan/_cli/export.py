@@ -73,7 +73,7 @@ def _send_everything_due(arguments: argparse.Namespace, endpoint: str, backend: 
         with options.open_journal(arguments) as journal:
             exporter = JournalSender(journal, backend, outcome, arrived, content_budget, options.warn)
             if arguments.runs:
-                exporter.send_runs(dict.fromkeys(map(journal.find, arguments.runs)))
+                exporter.send_runs(dict.fromkeys(map(journal.find, arguments.runs)), receipts)
             else:
                 exporter.send_new(endpoint, again=arguments.again)
                 outcome.has_unreadable_files |= bool(journal.warnings)

@@ -63,7 +63,8 @@ def main(arguments: argparse.Namespace) -> int:
         places.append(f"stored in {directory}")
     elif directory.is_dir():
         options.warn(f"the journal in {directory} lacks this run, so only the backend gets the score")
-    why = score_delivery.send(scores, run, "turnspan") if has_backend else None
+    kept_in = None if run.not_found else directory
+    why = score_delivery.send(scores, run, "turnspan", kept_in) if has_backend else None
     if is_sent := has_backend and why is None:
         places.append("sent to the backend")
     if arguments.json:

@@ -18,7 +18,7 @@ from turnspan._export.metric_sender import MetricSender
 from turnspan._export.metrics import Metrics
 from turnspan._export.resource import for_this_process, make_resource
 from turnspan._export.sdk_compat import IgnoresForks
-from turnspan._export.spans import new_id
+from turnspan._export.spans import chosen_span_id, new_id
 from turnspan._export.undelivered import Receipts
 from turnspan._faults import warn_once
 from turnspan._locks import RLock
@@ -33,7 +33,7 @@ class PrivateIds(IdGenerator):
     """Makes span and trace ids without drawing on `random`, which the program may have seeded."""
 
     def generate_span_id(self) -> int:
-        return new_id(64)
+        return chosen_span_id.get() or new_id(64)
 
     def generate_trace_id(self) -> int:
         return new_id(128)

@@ -13,7 +13,7 @@ from turnspan._export.batches import BATCH_BYTES, span_bytes
 from turnspan._export.client import OtlpClient, cause
 from turnspan._export.console import ConsoleClient
 from turnspan._export.transport import Response
-from turnspan._export.undelivered import Receipts, UndeliveredSpans
+from turnspan._export.undelivered import Receipts, UndeliveredSpans, span_id_of
 from turnspan._faults import contained, warn_once
 from turnspan._locks import Condition
 from turnspan._threads import Thread, join_briefly, start_thread
@@ -210,7 +210,7 @@ class Delivery(SpanProcessor):
         """Account for spans that will not be sent again, and warn of the first loss from each cause."""
         lost, kind = response.lost(len(spans)), (response.kind, response.status)
         if self._receipts is not None and response.kind == "accepted":
-            self._receipts.add(span.context.span_id for span in spans if span.context)
+            self._receipts.add(map(span_id_of, spans))
         if self._closed:
             return
         if not response.is_final:

@@ -16,7 +16,7 @@ from turnspan._export import batches
 from turnspan._export.client import OtlpClient, cause
 from turnspan._export.score_spans import RunSpan, score_span
 from turnspan._export.transport import Response
-from turnspan._export.undelivered import endpoint_key
+from turnspan._export.undelivered import Receipts, endpoint_key, span_id_of
 from turnspan._journal import layout
 from turnspan._journal.reader import Journal, TextCache
 from turnspan._model import names
@@ -191,6 +191,7 @@ class JournalSender:
         self._content_budget = content_budget
         self._journal = journal
         self._backend, self._result, self._arrived = backend, result, arrived
+        self._receipts: Receipts | None = None
         self._budgets: dict[str, Budget] = {}
         self._pending = journal.pending_places()
         self._ahead: dict[str, int] = {}  # the end of each call that was sent before its turn ended
@@ -213,8 +214,9 @@ class JournalSender:
                     advance(end - start)
                     start = end
 
-    def send_runs(self, run_ids: Iterable[str]) -> None:
-        """Send these runs, whether or not they were sent before."""
+    def send_runs(self, run_ids: Iterable[str], receipts: Receipts) -> None:
+        """Send these runs, whether or not they were sent before, and note that they have arrived."""
+        self._receipts = receipts
         for run_id in run_ids:
             by_segment: dict[str, list[int]] = {}
             for segment, offset in self._journal.places(run_id):
@@ -245,14 +247,16 @@ class JournalSender:
                     spans += origin.entry(self._without_calls_sent_ahead(item), budget)
                 if item.kind == "end":
                     del self._budgets[item.run_id]
-        due = (span for span in spans if span.context and span.context.span_id not in self._arrived)
-        answers = (answer for batch in batches.split(due) for answer in self._backend.send_spans(batch))
-        return all(self._result.count(*answer) for answer in answers)
+        spans = [span for span in spans if span_id_of(span) not in self._arrived]
+        answers = (answer for batch in batches.split(spans) for answer in self._backend.send_spans(batch))
+        if (is_sent := all(self._result.count(*answer) for answer in answers)) and self._receipts:
+            self._receipts.add(map(span_id_of, spans))
+        return is_sent
 
     def _pending_call(self, entry: Entry) -> SpanData:
         call, turn = entry.spans[0], entry.turn
         turn_ended = turn is not None and self._journal.find_turn(entry.run_id, turn) is not None
-        call.attributes[names.PENDING] = place_of_pending(turn, turn_ended=turn_ended)
+        call.attributes[names.PENDING] = place_of_pending(turn, turn_ended=turn_ended, call=call)
         if not call.end:
             return _start_marker(call)
         self._ahead[_call_key(entry.run_id, call)] = call.end

@@ -1,13 +1,16 @@
 """Storing and sending scores at once, for a process that has no queues of its own."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from turnspan._errors import UsageError
+from turnspan._export import otlp
 from turnspan._export.client import OtlpClient, cause
 from turnspan._export.journal_sender import RunOrigin, find_origin, late_score_span
 from turnspan._export.resource import make_resource
+from turnspan._export.undelivered import Receipts, UndeliveredSpans, span_id_of
 from turnspan._journal import late_scores
 from turnspan._journal.appender import append_segment
 from turnspan._journal.progress import TrackProgress, no_progress
@@ -44,13 +47,20 @@ def store(scores: Sequence[LateScore], directory: Path, signing_key: Path | None
     append_segment(directory, late_scores.RECORD_TYPE, map(late_scores.encode, scores), key)
 
 
-def send(scores: Sequence[LateScore], run: ScoredRun, program_name: str) -> str | None:
-    """Send scores to the OTLP endpoint. Returns why they did not arrive, or None if they did."""
-    resource = make_resource(program_name)
+def send(scores: Sequence[LateScore], run: ScoredRun, program_name: str, journal: Path | None) -> str | None:
+    """Send scores to the OTLP endpoint. Returns why they did not arrive, or None if they did.
+
+    Those that may yet be taken are kept in the `journal` folder, for `turnspan export`.
+    """
+    resource, why = make_resource(program_name), None
     spans = [late_score_span(score, run.origin, resource) for score in scores]
-    backend = OtlpClient("traces", gives_up=True)
-    try:
-        refusals = (response for _, response in backend.send_spans(spans) if response.kind != "accepted")
-        return next((cause(response) or "no reason given" for response in refusals), None)
-    finally:
-        backend.close()
+    with contextlib.closing(OtlpClient("traces", gives_up=True)) as backend:
+        for count, response in backend.send_spans(spans):
+            part, spans = spans[:count], spans[count:]
+            if response.kind != "accepted":
+                why = cause(response) or "no reason given"
+            elif journal is not None and journal.is_dir():
+                Receipts(journal, otlp.endpoint() or "").add(map(span_id_of, part))
+            if journal is not None and not response.is_final:
+                UndeliveredSpans(journal).keep(part)
+    return why

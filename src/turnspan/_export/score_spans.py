@@ -1,10 +1,12 @@
 """The span that carries a score to a backend, after the run's own span has gone."""
 
+import contextvars
 from typing import NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, Tracer, set_span_in_context
 
+from turnspan._export.spans import OpenSpan, chosen_span_id, ending_span
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Event, SpanData
 from turnspan._model.hashing import sha256
@@ -52,9 +54,15 @@ def emit_score(tracer: Tracer, score: LateScore, run: RunSpan | None) -> bool:
             run.trace_id, run.span_id, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED)
         )
         parent = set_span_in_context(NonRecordingSpan(ids), parent)
+    return contextvars.copy_context().run(_emit, tracer, data, parent)
+
+
+def _emit(tracer: Tracer, data: SpanData, parent: Context) -> bool:
+    chosen_span_id.set(data.span_id)
     span = tracer.start_span(data.name, parent, attributes=data.attributes, start_time=data.start)
     is_kept = span.is_recording()
     for event in data.events:
         span.add_event(event.name, event.attributes, event.time)
+    ending_span.set(OpenSpan(span, span.get_span_context(), parent, data, data.attributes))
     span.end(data.end)
     return is_kept

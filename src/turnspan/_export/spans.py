@@ -21,6 +21,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_random.seed)
 
 
+# The id that our provider gives its next span, where the journal has chosen one already.
+chosen_span_id = ContextVar("turnspan.chosen_span_id", default=0)
+
+
 def new_id(bits: int) -> int:
     """Make a random trace or span id, which is never zero."""
     return _random.getrandbits(bits) or 1

@@ -116,16 +116,16 @@ class UndeliveredSpans:
     def copy(self, waiting: Sequence[ReadableSpan]) -> None:
         """Make the copies on disk be of just these spans, which the process may not live to send."""
         with self._lock:
-            ids = set(map(_id, waiting))
+            ids = set(map(span_id_of, waiting))
             outdated = [path for path, held in self._copies.items() if not held <= ids]
             ids = ids.difference(*(held for held in self._copies.values() if held <= ids))
-            self._copies.update(self._write([span for span in waiting if _id(span) in ids]))
+            self._copies.update(self._write([span for span in waiting if span_id_of(span) in ids]))
             self._remove(outdated)
 
     def drop_copies(self, waiting: Sequence[ReadableSpan]) -> None:
         """Remove the copies that hold none of these spans."""
         with self._lock:
-            ids = set(map(_id, waiting))
+            ids = set(map(span_id_of, waiting))
             self._remove([path for path, held in self._copies.items() if held.isdisjoint(ids)])
 
     def keep_copies(self) -> None:
@@ -150,7 +150,7 @@ class UndeliveredSpans:
                     return
                 path = self.folder / f"{_stamp(time.time())}-{os.urandom(8).hex()}.otlp"
                 write_whole(path, content)
-                yield path, set(map(_id, batch))
+                yield path, set(map(span_id_of, batch))
         except OSError as error:
             self.problem = error.strerror or type(error).__name__
 
@@ -166,7 +166,7 @@ class UndeliveredSpans:
         return has_room
 
 
-def _id(span: ReadableSpan) -> int:
+def span_id_of(span: ReadableSpan) -> int:
     return span.context.span_id if span.context else 0
 
 
@@ -181,7 +181,7 @@ class Receipts:
     def add(self, span_ids: Iterable[int]) -> None:
         """Note that these arrived. If the disk refuses, an export sends them again, which loses nothing."""
         day = _stamp(time.time() // 86_400 * 86_400)
-        content = b"".join(span_id.to_bytes(8) for span_id in span_ids)
+        content = b"".join(each.to_bytes(8) for each in span_ids)
         try:
             _prepare(self._folder)
             _append(self._folder / f"{day}-{self._key}-{self._writer}.ids", content)

@@ -89,11 +89,12 @@ def _deliver_now(settings: _settings.Settings, run_id: str, name: str, value: bo
     else:
         run = score_delivery.find_run(directory, run_id)
     score = LateScore(run.id, name, value, time.time_ns())
+    kept_in = None if settings.journal is False else directory
     if has_provider:
         tracer = provider.get_tracer(names.SCOPE, VERSION)
         if not emit_score(tracer, score, run.origin.span if run.origin else None):
             _warn(run.id, f"was not sent: {_NOT_SAMPLED}")
-    elif has_backend and (why := score_delivery.send([score], run, program_name())):
+    elif has_backend and (why := score_delivery.send([score], run, program_name(), kept_in)):
         _warn(run.id, f"was not sent: {why}")
     if settings.journal is False:
         if not has_backend:

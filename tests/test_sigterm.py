@@ -11,6 +11,8 @@ import pytest
 from support import programs, signed
 from support.model import Model
 
+from turnspan._sigterm import watchdog
+
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot catch SIGTERM")
 
 KILLED = -signal.SIGTERM
@@ -147,6 +149,46 @@ def test_a_main_thread_in_a_c_call_loses_nothing(program, receiver):
     """
     assert program(source) == (KILLED, [])
     assert endings(receiver) == [FINISHED, CUT_OFF]
+
+
+needs_watchdog = pytest.mark.skipif(not watchdog.is_possible(), reason="it needs glibc")
+# The signal comes from outside, once the call has begun.
+HOLD_THE_GIL = """
+import subprocess
+
+def crunch():
+    subprocess.Popen(["sh", "-c", "sleep 0.5; kill $PPID"])
+    sum(range(10**11))
+"""
+
+
+@needs_watchdog
+def test_a_c_call_that_holds_the_gil_does_not_keep_the_process_alive(program):
+    assert program("solve(); solve(crunch); say('went on')", before=HOLD_THE_GIL) == (KILLED, [])
+
+
+@needs_watchdog
+def test_nor_does_it_keep_a_worker_alive(program):
+    source = """
+        import multiprocessing
+        worker = multiprocessing.get_context("fork").Process(target=solve, args=[crunch])
+        worker.start(), worker.join()
+        say(worker.exitcode)
+    """
+    assert program(source, before=HOLD_THE_GIL) == (0, [str(KILLED)])
+
+
+@pytest.mark.parametrize("source", ["os.closerange(3, 256)", "turnspan.uninstrument()"])
+def test_the_watchdog_kills_nobody_without_a_signal(program, source):
+    hold_the_gil = "import ctypes; sleep = ctypes.PyDLL(None).usleep"
+    assert program(f"{source}; sleep(1_500_000); say('alive')", before=hold_the_gil) == (0, ["alive"])
+
+
+def test_it_delivers_though_the_main_thread_never_calls_turnspan(receiver):
+    source = "t = threading.Thread(target=lambda: (turnspan.instrument(), solve())); t.start(); t.join()"
+    path = programs.write("app.py", f"{PRELUDE}{source}; terminate(); time.sleep(60)")
+    assert programs.python(path, env=receiver.environment | PATIENT).returncode == KILLED
+    assert endings(receiver) == [FINISHED]
 
 
 def test_a_signal_inside_our_locks_loses_nothing(program, receiver):

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from re import Pattern
-from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from turnspan import _active
 from turnspan._faults import contained, forget_warnings
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from turnspan._checks.guard import Guard
     from turnspan._runtime import Runtime
+    from turnspan._settings import Settings
 
 # Under the 3 s that we promise, to leave room for ending the open runs and the interpreter.
 EXIT_SECONDS = 2.2
@@ -62,18 +63,77 @@ class Keywords(TypedDict, total=False):
 def instrument(**settings: Unpack[Keywords]) -> None:
     """Start tracing. Each setting is also a `TURNSPAN_*` variable; docs/settings.md lists them.
 
-    Calling it again changes nothing, unless new settings are given: those join the earlier ones.
-    A bad setting raises `ValueError` and leaves everything as it was.
+    Calling it again changes nothing, unless new settings are given: those join the earlier ones, and apply
+    to the runs that start afterwards. A bad setting raises `ValueError` and leaves everything as it was.
     """
+    from turnspan import _settings, _sigterm
+    from turnspan._instrument import children, logs, targets
+    from turnspan._loop import ambient
+
+    with _lock:
+        merged = {**_given, **settings}
+        chosen, runtime = _settings.load(merged), _active.runtime
+        earlier = None if runtime is None or runtime.only_guards else runtime.settings
+        if earlier is not None and (not settings or chosen == earlier):
+            return
+        if earlier is None:
+            forget_warnings()
+        if runtime is not None:
+            targets.apply_settings(chosen)
+            runtime.change(chosen)
+        try:
+            if runtime is None:
+                runtime = _start(chosen)
+                targets.apply_settings(chosen)
+            runtime.only_guards = False
+            _given.update(merged)
+            _settings.warn_of_unknown_variables()
+            if earlier is None:
+                logs.install(runtime.patches)
+            if earlier is None or earlier.baggage != chosen.baggage:
+                ambient.install(runtime.patches, chosen.baggage, is_recorded=children.is_recorded())
+            if chosen.sigterm:
+                _sigterm.install(runtime.deliver_before_dying, runtime.patches)
+            else:
+                _sigterm.remove()
+            runtime.setting_patches.undo()
+            children.install(runtime, merged, uninstrument)
+        except BaseException:
+            uninstrument()
+            raise
+
+
+def hold_guards() -> "Runtime":
+    """The runtime in force. If there is none, start one that enforces guards and records nothing."""
+    from opentelemetry import metrics, trace
+
     from turnspan import _settings
+
+    with _lock:
+        if (runtime := _active.runtime) is None:
+            prices = os.environ.get(variable := _settings.variable("prices"))
+            settings = _settings.Settings(
+                journal=False,
+                console=False,
+                tracer_provider=trace.NoOpTracerProvider(),
+                meter_provider=metrics.NoOpMeterProvider(),
+                prices=_settings.read("prices", prices, variable) if prices else {},
+            )
+            runtime = _start(settings)
+            runtime.only_guards = True
+        return runtime
+
+
+def _start(settings: "Settings") -> "Runtime":
+    """Put a runtime in force, with the patches that no setting changes."""
+    from turnspan import _sigterm
 
     # `agent_calls` and `tool_calls` are only loaded, so that the first call does not stall an event loop.
     from turnspan._instrument import (  # noqa: F401
         agent_calls,
-        children,
         graph_pauses,
         greenlets,
-        logs,
+        last_chances,
         mcp_clients,
         processes,
         responses,
@@ -82,41 +142,27 @@ def instrument(**settings: Unpack[Keywords]) -> None:
         tool_calls,
         transports,
     )
-    from turnspan._loop import ambient, reaper
+    from turnspan._loop import reaper
     from turnspan._runtime import Runtime
 
-    with _lock:
-        merged = {**_given, **settings}
-        chosen, previous = _settings.load(merged), _active.runtime
-        if previous is not None and (not settings or chosen == previous.settings):
-            return
-        if previous is None:
-            forget_warnings()
-        runtime = Runtime(chosen, lambda: _active.replayer)
-        if previous is not None:
-            _stop()
-            forget_warnings()
-        _given.update(merged)
-        _settings.warn_of_unknown_variables()
-        _hook_process()
-        reaper.watch_collector()
-        _active.runtime = runtime
-        try:
-            runtime.destinations.start(runtime.patches, on_new_provider=_run_first_at_exit)
-            ambient.install(runtime.patches, chosen.baggage, is_recorded=children.is_recorded())
-            transports.install(runtime)
-            logs.install(runtime.patches)
-            mcp_clients.install(runtime.patches)
-            graph_pauses.install(runtime.patches)
-            for carrier in (threads, greenlets, processes, responses):
-                carrier.install(runtime.patches)
-            if chosen.sigterm:
-                _hook_sigterm(runtime)
-            targets.apply_settings(runtime)
-            children.install(runtime, merged, uninstrument)
-        except BaseException:
-            uninstrument()
-            raise
+    runtime = Runtime(settings, lambda: _active.replayer)
+    runtime.runs.before_run += [_sigterm.before_run, targets.wrap_new_entries]
+    _hook_process()
+    reaper.watch_collector()
+    transports.install(runtime)
+    for part in (mcp_clients, graph_pauses, threads, greenlets, processes, responses):
+        part.install(runtime.patches)
+    last_chances.flush_before_lambda_freezes(runtime)
+    last_chances.deliver_before_os_exit(runtime.patches, _before_os_exit)
+    provider_watch = last_chances.ProviderWatch(runtime)
+
+    def on_new_provider() -> None:
+        provider_watch.watch_providers()
+        _run_first_at_exit()
+
+    _active.runtime = runtime
+    runtime.start(on_new_provider)
+    return runtime
 
 
 def uninstrument() -> None:
@@ -181,36 +227,18 @@ def _hook_process() -> None:
     _hooked = True
 
 
-def _hook_sigterm(runtime: "Runtime") -> None:
-    """Deliver before SIGTERM kills the process. The patches stay, so that guards hold in other threads."""
-    from turnspan import _sigterm
-
-    destinations = runtime.destinations
-    steps = [
-        _sigterm.Step(lambda _: runtime.runs.stop(EXIT_SECONDS / 8), deadline=1.4),
-        _sigterm.Step(destinations.close_and_flush_providers, deadline=2.3),
-        # Again, for what other threads have written meanwhile.
-        _sigterm.Step(destinations.seal_journal, deadline=2.6),
-    ]
-    _sigterm.install(steps, runtime.patches)
-    runtime.runs.before_run.insert(0, _sigterm.before_run)
+def _before_os_exit() -> None:
+    """Deliver what this process has recorded."""
+    if (runtime := _active.runtime) is not None and runtime.runs.has_begun:
+        runtime.deliver_before_dying()
+    else:
+        uninstrument()  # which under gevent lets no greenlet of a forked child's parent run
 
 
 def _after_fork() -> None:
-    """In a forked child, drop the parent's runs and queues, and arrange to deliver the child's own."""
+    """In a forked child, drop the parent's runs and queues."""
     if (runtime := _active.runtime) is None:
         return
     with contained("forking"):
         runtime.after_fork()
         sys.modules["turnspan._instrument.targets"].suppress_target_warnings()
-        leave = os._exit
-
-        def deliver_then_exit(status: int) -> NoReturn:
-            """Stand in for `os._exit`, by which forked workers leave without running exit handlers."""
-            try:
-                uninstrument()
-                sys.stderr.flush()
-            finally:
-                leave(status)
-
-        runtime.patches.replace(os, "_exit", deliver_then_exit)

@@ -20,7 +20,7 @@ from turnspan._instrument.registry import wrap_registry, write_entry
 from turnspan._patching import Patches
 
 if TYPE_CHECKING:
-    from turnspan._runtime import Runtime
+    from turnspan._settings import Settings
 
 ROLES = ("agent", "tool", "tools", "llm")
 Targets = str | Iterable[str] | None
@@ -189,11 +189,10 @@ def _require_module(target: Target, script: str = "") -> None:
             raise _no_module(target, package, foreseen)
 
 
-def apply_settings(runtime: "Runtime") -> None:
+def apply_settings(settings: "Settings") -> None:
     """Unlike `patch`, this imports nothing: the program's own order of imports must hold."""
-    runtime.runs.before_run.append(_wrap_new_entries)
     for role in ROLES:
-        for text in getattr(runtime.settings, role):
+        for text in getattr(settings, role):
             if (role, text) in _targets:
                 continue
             _require_module(target := Target(role, text), script_file or script_path())
@@ -238,7 +237,7 @@ def _apply_or_warn(target: Target, module: ModuleType) -> None:
             warn_once(target.text, str(error))
 
 
-def _wrap_new_entries() -> None:
+def wrap_new_entries() -> None:
     """A registry is often filled after it is made."""
     for target in list(_targets.values()):
         if target.role == "tools" and target.found_in is not None:

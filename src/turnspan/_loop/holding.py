@@ -21,7 +21,7 @@ def should_hold(run: Run) -> bool:
     ends_by_a_tool = tools is not None and bool(tools.closing) and turn is not None and turn.is_prose
     if trail.is_staged or trail.has_refused_prose or ends_by_a_tool:
         return True
-    return state.options.may_wait and (trail.requests <= 1 or (loop is not None and loop.is_function))
+    return trail.requests <= 1 or (loop is not None and loop.is_function)
 
 
 def end_with_loop(run: Run, reaper: Reaper) -> None:

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from turnspan._faults import contained
 from turnspan._locks import Lock
 
 MOST_PUT_OFF = 2048  # jobs, over all runs. Past that, each thread does its own.
+
+is_writing = ContextVar("turnspan is writing spans", default=False)
 
 
 class Backlog:
@@ -60,11 +63,13 @@ class Outbox:
     def drain(self) -> None:
         """Do the queued jobs. If some thread is doing them already, leave them to it."""
         while self._jobs and self._working.acquire(blocking=False):
+            token = is_writing.set(True)
             try:
                 while self._jobs:
                     with contained("writing a span"):
                         self._jobs.pop(0)()
             finally:
+                is_writing.reset(token)
                 self._working.release()
 
     def wait(self, timeout: float) -> bool:

@@ -32,9 +32,9 @@ def unwatch_collector() -> None:
 
 
 class Reaper:
-    """Calls `sweep` every `interval` seconds, and runs the jobs that finalizers had to put off."""
+    """Calls `sweep` every `interval()` seconds, and runs the jobs that finalizers had to put off."""
 
-    def __init__(self, sweep: Callable[[], None], interval: float) -> None:
+    def __init__(self, sweep: Callable[[], None], interval: Callable[[], float]) -> None:
         self._interval = interval
         self._sweep = sweep
         self._postponed: deque[Callable[[], None]] = deque()
@@ -73,7 +73,7 @@ class Reaper:
                     self._postponed.popleft()()
 
     def _work(self) -> None:
-        while not self._stopped.wait(self._interval):
+        while not self._stopped.wait(self._interval()):
             call_program(self._tidy)
 
     def _tidy(self) -> None:

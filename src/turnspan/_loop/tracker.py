@@ -30,6 +30,7 @@ from turnspan._text.sanitizer import Sanitizer
 
 # A program that peeks at a stream comes back to it at once. One that broke out does not.
 _PAUSE_SECONDS = 2.0
+_CLOSING_SECONDS = 2.2
 
 
 class RunTracker:
@@ -42,24 +43,43 @@ class RunTracker:
         program_name: str,
         is_replaying: Callable[[], bool],
     ) -> None:
-        self.settings = settings
         self.unnamed_agent = AgentSpec(program_name)  # for runs that no `@agent` names
-        redacts = settings.redact or settings.redact_patterns or settings.redactor
-        self.sanitizer = Sanitizer(
-            Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
-        )
         self.before_run: list[Callable[[], None]] = []
-        self._destinations = destinations
         self._is_replaying = is_replaying
         self._tool_lists = ToolLists()
-        self._hashes = PromptHashes()
+        self._retired: set[Destinations] = set()  # of earlier settings, until their runs are written
         self._begin_process()
+        self.destinations = destinations
+        self.configure(settings, destinations)
 
     def _begin_process(self) -> None:
         self.inferred, self._backlog = InferredRunIndex(), Backlog()
         self.memory = MemoryLimit(self.inferred)
-        self.reaper = Reaper(self._sweep, min(self.settings.idle_timeout / 2, 1.0))
-        self._runs: dict[Run, None] = {}  # until their spans are written
+        self.reaper = Reaper(self._sweep, lambda: min(self.settings.idle_timeout / 2, 1.0))
+        self.has_begun = False  # whether this process has started a run
+        self._runs: dict[Run, Destinations] = {}  # until their spans are written
+
+    def configure(self, settings: Settings, destinations: Destinations) -> None:
+        """Use these for the runs that start from here on. An open run keeps those that it began with."""
+        redacts = settings.redact or settings.redact_patterns or settings.redactor
+        self.sanitizer = Sanitizer(
+            Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
+        )
+        self.settings, self._hashes = settings, PromptHashes()
+        earlier, self.destinations = self.destinations, destinations
+        if earlier is not destinations:
+            self._retired.add(earlier)
+            self._close_retired()
+
+    def all_destinations(self) -> list[Destinations]:
+        """Those in force, and those that runs from before a change of settings still go to."""
+        return [self.destinations, *self._retired]
+
+    def _close_retired(self) -> None:
+        for destinations in list(self._retired):
+            if destinations not in list(self._runs.values()):
+                destinations.close(_CLOSING_SECONDS)
+                self._retired.discard(destinations)
 
     def after_fork(self) -> None:
         """Start afresh in a forked child."""
@@ -79,7 +99,7 @@ class RunTracker:
         start: int | None = None,
     ) -> Run:
         """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
-        settings, spending = self.settings, Spending()
+        settings, destinations, spending = self.settings, self.destinations, Spending()
         # With no part in the guarded run that it came from, it would otherwise have no limit on its turns.
         takes_over = parent is None or (
             kind is not RunKind.WRAPPED and principal.differs_from(parent.principal)
@@ -100,7 +120,7 @@ class RunTracker:
         identity = RunIdentity(
             kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags
         )
-        route = self._destinations.current() if principal.is_traced else NOWHERE
+        route = destinations.current() if principal.is_traced else NOWHERE
         writer = RunWriter(
             settings,
             self.sanitizer.for_run(),
@@ -119,8 +139,7 @@ class RunTracker:
             settings.content,
             settings.full_history,
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
-            must_end_promptly=kind is RunKind.INFERRED and self._destinations.is_ephemeral_process(),
-            may_wait=not route.is_applications,
+            must_end_promptly=kind is RunKind.INFERRED and destinations.is_ephemeral_process(),
             keeps_history=bool(rules),
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
@@ -140,8 +159,9 @@ class RunTracker:
             self._backlog if is_unobserved else None,
         )
         run.policy_grant = grant
+        self.has_begun = True
         if kind is not RunKind.TOOL_ONLY:
-            self._runs[run] = None
+            self._runs[run] = destinations
             self.reaper.start()
             for hook in self.before_run:
                 with contained("wrapping tools"):
@@ -152,7 +172,7 @@ class RunTracker:
         """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
         if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
             return False
-        return main_hub() is None and not self._destinations.is_ephemeral_process()
+        return main_hub() is None and not self.destinations.is_ephemeral_process()
 
     def run_ended(self, run: Run) -> None:
         """Stop offering a run that has ended to new requests."""
@@ -161,9 +181,9 @@ class RunTracker:
 
     def run_written(self, run: Run) -> None:
         """Forget a run whose spans have all been handed on."""
-        self._runs.pop(run, None)
+        destinations = self._runs.pop(run, self.destinations)
         if run.parent is None:
-            self._destinations.after_run()
+            destinations.after_run()
 
     def open_runs(self) -> list[Run]:
         """The runs that have not ended, newest first."""
@@ -176,6 +196,20 @@ class RunTracker:
         """
         self.reaper.catch_up()
         self._sweep(impatient=True)
+        return self._wait_until_written(timeout)
+
+    def hand_on_finished(self, timeout: float, *, is_last_chance: bool) -> bool:
+        """Write the runs that only wait to see whether their loop goes on. False if time runs out.
+
+        If it `is_last_chance`, so are all others that the program may have left.
+        """
+        self.reaper.catch_up()
+        if is_last_chance:
+            self._sweep(impatient=True)
+        for run in self.open_runs():
+            state = run.state
+            if state.is_inferred and not state.work_under_way and (is_last_chance or state.has_answered):
+                run.end("exit")
         return self._wait_until_written(timeout)
 
     def stop(self, timeout: float) -> None:
@@ -203,3 +237,5 @@ class RunTracker:
         for run in self.inferred.overdue(idle_timeout, impatient=impatient):
             run.end("idle_timeout")
         self._backlog.work_off()
+        if not impatient:
+            self._close_retired()

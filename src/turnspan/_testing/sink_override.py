@@ -17,13 +17,14 @@ class SinkOverride:
     """
 
     def __init__(self, sinks_for: Callable[[Runtime], Sequence[Sink]]) -> None:
-        self._found, self._found_settings = _active.runtime, _lifecycle.given_settings()
+        found, self._found_keywords = _active.runtime, _lifecycle.given_settings()
+        self._found = None if found is None or found.only_guards else found.settings
         self._restore_sinks = override_sinks(
             lambda: [] if (runtime := _active.runtime) is None else sinks_for(runtime)
         )
-        if self._found is not None:
+        if found is not None and self._found is not None:
             # The runtime stays, because stopping it would undo what `patch` has wrapped.
-            self._found.runs.settle(_WRITING_SECONDS)
+            found.runs.settle(_WRITING_SECONDS)
             return
         try:
             _lifecycle.instrument()
@@ -33,12 +34,12 @@ class SinkOverride:
 
     def end(self) -> None:
         """Put back the destinations and the settings that were in force before."""
-        replaced = _active.runtime is not self._found
+        replaced = _active.runtime is None or _active.runtime.settings is not self._found
         if replaced:
             _lifecycle.uninstrument()
         self._restore_sinks()
         if replaced and self._found is not None:
-            _lifecycle.instrument(**self._found_settings)
+            _lifecycle.instrument(**self._found_keywords)
 
 
 def end_open_runs(is_ours: Callable[[str], bool], *, wrapped_too: bool) -> None:

@@ -23,8 +23,6 @@ class RunOptions:
     # The process may stop without warning, and a run left open would be lost with it.
     must_end_promptly: bool = False
     keeps_history: bool = False  # a user's rule reads earlier turns
-    # Nothing reads the run's spans behind our back, so they may wait a moment after its answer.
-    may_wait: bool = False
     # (the turn's index, or 0 for a side call; rounds of the same action) -> a guard's refusal, if any
     over_budget: Callable[[int, int], Blocked | None] | None = None
     tool_lists: ToolLists = field(default_factory=ToolLists)

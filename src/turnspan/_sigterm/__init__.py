@@ -2,7 +2,7 @@
 
 Our handler stands in for the default action, and the program is shown `SIG_DFL` in its place. It only halts
 the main thread. The work is done from a thread that `faulthandler` wakes through a pipe, because a main
-thread that is in a C call runs no Python handler.
+thread that is in a C call runs no Python handler. If that call holds the GIL, `watchdog.py` ends the process.
 """
 
 import ctypes
@@ -11,23 +11,25 @@ import functools
 import os
 import signal
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from signal import SIG_DFL, SIGTERM
 from types import FrameType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from turnspan._faults import contained
 from turnspan._gevent import native_thread_id
 from turnspan._patching import Patches
+from turnspan._sigterm.watchdog import Watchdog, is_possible
 from turnspan._threads import Thread, join_briefly, start_thread
 
+_LONGEST_SECONDS = 3
 # Code that may hold a lock which the last work needs. The main thread is let out of it before it is halted.
 _LOCKING_CODE = (
     "opentelemetry.sdk.",
     "turnspan._checks",
     "turnspan._export",
+    "turnspan._instrument.last_chances",
     "turnspan._instrument.manual",
     "turnspan._journal",
     "turnspan._lifecycle",
@@ -44,21 +46,15 @@ _set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_
 _python_handler, _set_python_handler = signal.getsignal, signal.signal
 
 
-class Step(NamedTuple):
-    """A part of the last work. It is given the seconds that are left until its `deadline`."""
-
-    work: Callable[[float], object]
-    deadline: float  # in seconds after the signal
-
-
 class _StandIn:
     """This process's stand-in for the default action of SIGTERM."""
 
     def __init__(self) -> None:
-        self.steps: Sequence[Step] = ()  # none unless it is installed
+        self.last_work: Callable[[], None] | None = None  # none unless it is installed
         self._armed_handler: int | None = None
         self._pipe: tuple[int, int] | None = None
         self._watcher: Thread | None = None
+        self._watchdog: Watchdog | None = None
         self._dying_process: int | None = None  # an id, since a forked child lives on
         self._forking: set[int] = set()  # the threads in which we have blocked the signal
 
@@ -69,19 +65,25 @@ class _StandIn:
 
     def arm(self) -> None:
         """Take the place of the default action, if that is in force and would kill the process."""
-        if not self.steps or _native_handler(SIGTERM) is not None or os.getpid() == 1:
+        native = _native_handler(SIGTERM)
+        lacks_handler = native == self._armed_handler and _python_handler(SIGTERM) is not _handle
+        if self.last_work is None or not (native is None or lacks_handler) or os.getpid() == 1:
             return
         with contained("handling SIGTERM"):
             try:
                 _set_python_handler(SIGTERM, _handle)
-            except ValueError:  # only the main thread may
-                return
-            self._forget_faulthandler()
+                self._forget_faulthandler()
+            except ValueError:  # only the main thread may, which until then will not be halted
+                if native is not None:
+                    return
             if self._pipe is None:
-                self._pipe = pipe = os.pipe()
+                pipe = os.pipe()
                 os.set_blocking(pipe[1], False)
-                self._watcher = start_thread("sigterm", functools.partial(self._watch, pipe))
-            faulthandler.register(SIGTERM, self._pipe[1], all_threads=False, chain=True)
+                self._watchdog = watchdog = Watchdog(pipe[0]) if is_possible() else None
+                self._watcher = start_thread("sigterm", functools.partial(self._watch, pipe, watchdog))
+                self._pipe = pipe  # last, since `on_signal` may interrupt this, and needs a reader
+            halts = _python_handler(SIGTERM) is _handle
+            faulthandler.register(SIGTERM, self._pipe[1], all_threads=False, chain=halts)
             self._armed_handler = _native_handler(SIGTERM)
 
     def disarm(self) -> None:
@@ -111,25 +113,33 @@ class _StandIn:
     def remove(self) -> None:
         """Disarm for good, and end the thread."""
         self.disarm()
-        self.steps = ()
+        self.last_work = None
         pipe, self._pipe = self._pipe, None
         if pipe is not None:
-            os.write(pipe[1], b".")  # the watcher closes the pipe
+            if self._watchdog is not None:
+                self._watchdog.call_off()
+            os.write(pipe[1], b"..")  # one for each thread. The watcher closes the pipe.
             join_briefly(self._watcher)
 
-    def _watch(self, pipe: tuple[int, int]) -> None:
+    def _watch(self, pipe: tuple[int, int], watchdog: Watchdog | None) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         heard = b""
         with suppress(OSError):
-            heard = os.read(pipe[0], 4096)
+            heard = os.read(pipe[0], 1)
         if not heard:  # the program has closed every descriptor, as a daemon does, and may reuse ours
+            if watchdog is not None:
+                watchdog.call_off()
             if self._pipe is pipe:
                 self._pipe = None
                 if self._armed_handler == _native_handler(SIGTERM):
                     faulthandler.unregister(SIGTERM)
         elif heard != b".":
+            if watchdog is not None:
+                watchdog.allow(_LONGEST_SECONDS)
             self.die()
         else:
+            if watchdog is not None:
+                watchdog.join()
             os.close(pipe[0])
             os.close(pipe[1])
 
@@ -148,19 +158,17 @@ class _StandIn:
                 os.write(self._pipe[1], b"SIGTERM")
 
     def die(self) -> None:
-        """Do the last work, each step on a thread so that none can hold up the rest, and then die."""
-        began = time.monotonic()
+        """Do the last work, and then die."""
         self._dying_process = os.getpid()
         try:
-            for work, deadline in self.steps:
-                seconds = max(began + deadline - time.monotonic(), 0)
-                start_thread("last-work", functools.partial(_do, work, seconds)).join(seconds)
+            if self.last_work is not None:
+                self.last_work()
         finally:
             _die_now()
 
     def before_fork(self) -> None:
         """Hold the signal back, or one that is meant for the child would wake the parent's thread."""
-        if self.steps and SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM]):
+        if self.last_work and SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM]):
             self._forking.add(native_thread_id())
 
     def after_fork(self) -> None:
@@ -184,13 +192,14 @@ class _StandIn:
 _stand_in = _StandIn()
 
 
-def install(steps: Sequence[Step], patches: Patches) -> None:
-    """Take `steps` before SIGTERM kills the process, until `remove`."""
+def install(last_work: Callable[[], None], patches: Patches) -> None:
+    """Do `last_work` before SIGTERM kills the process, until `remove`."""
     if sys.platform == "win32":  # where it cannot be caught
         return
     _hook_forks()
-    _stand_in.steps = steps
-    _hide_handler(patches)
+    if _stand_in.last_work is None:
+        _hide_handler(patches)
+    _stand_in.last_work = last_work
     _stand_in.arm()
 
 
@@ -270,11 +279,6 @@ def _halt() -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while True:
         signal.sigwait([SIGTERM])
-
-
-def _do(work: Callable[[float], object], seconds: float) -> None:
-    with contained("stopping"):
-        work(seconds)
 
 
 def _die_now() -> None:

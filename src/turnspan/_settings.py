@@ -60,7 +60,7 @@ def _kinds(known: Iterable[str]) -> Callable[[Any], frozenset[str]]:
 def _redact(value: Any) -> frozenset[str]:
     chosen = _kinds(redact.KINDS)(value)
     # Asking for personal data as well must not switch off the default.
-    return chosen and chosen | {"secrets"}
+    return chosen and chosen | redact.DEFAULT_KINDS
 
 
 def _object(value: Any) -> Any:
@@ -216,7 +216,7 @@ class Settings:
     content_budget: float = _setting(_positive, "a number of bytes above 0", budget.DEFAULT_BYTES)
     full_history: bool = _setting(_switch, _SWITCH, False)
     redact: frozenset[str] = _setting(
-        _redact, f"all, none, or a list out of {', '.join(redact.KINDS)}", frozenset({"secrets"})
+        _redact, f"all, none, or a list out of {', '.join(redact.KINDS)}", redact.DEFAULT_KINDS
     )
     redact_patterns: tuple[re.Pattern[str], ...] = _setting(
         _patterns, "a regular expression, or a list of them", ()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from turnspan._model.values import MAX_DEPTH
-from turnspan._text.redact import MASK
+from turnspan._text.redact import MASK, REST_WITHHELD
 
 Clean = Callable[[str], str]
 
@@ -69,7 +69,9 @@ def joined_by(separator: str, texts: list[str], clean: Clean, clean_one: Clean) 
     separators = ["" if text.endswith("\n") else separator for text in texts]
     raw = "".join(map(str.__add__, texts, separators))
     masked = clean(raw)
-    if masked == raw or masked == "".join(map(str.__add__, map(clean_one, texts), separators)):
+    if masked == raw:
+        return texts
+    if not masked.endswith(REST_WITHHELD) and masked == "".join(map(str.__add__, map(clean_one, texts), separators)):
         return texts
     return _recut(texts, separators, raw, masked, marks_all=True)
 

@@ -1,17 +1,25 @@
 """Finds secrets and personal data in text and masks them."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 
-from .labels import is_secret_key
+import pydantic_core
+
+from .labels import NAME_CHARACTERS, is_secret_key
 from .masking import MASK, MAX_PASSES, is_json, json_with_masks, with_masks
 from .personal import PERSONAL, personal_spans
 from .secrets import without_secrets
+from .work import REST_WITHHELD, Meter, OverLimitError, current
 
-__all__ = ["KINDS", "MASK", "Redactor", "is_secret_key"]
+__all__ = ["DEFAULT_KINDS", "KINDS", "MASK", "REST_WITHHELD", "Redactor", "is_secret_key"]
 
 
 KINDS = ("secrets", "email", "phone", "card", "national_id")
+DEFAULT_KINDS = frozenset({"secrets", "card"})
+# The end of a text that was cut may hold a secret whose label, or whose other half, came after the cut.
+_MARGIN = 1024
+_SHORTEST_START = 3 * _MARGIN
 
 
 class Redactor:
@@ -34,6 +42,31 @@ class Redactor:
         self._custom = custom
 
     def __call__(self, text: str) -> str:
+        if meter := current.get(None):
+            return self._within_limit(text, meter)
+        token = current.set(meter := Meter(len(text)))
+        try:
+            return self._within_limit(text, meter)
+        finally:
+            current.reset(token)
+
+    def _within_limit(self, text: str, meter: Meter) -> str:
+        """Mask the whole text or, if that is too much work, a start of it that is read afresh."""
+        is_whole = True
+        while True:
+            meter.start_text()
+            try:
+                clean = self._masked(text)
+            except OverLimitError:
+                meter.use_reserve()
+                if len(text) <= 2 * _SHORTEST_START or meter.left < _SHORTEST_START:
+                    return REST_WITHHELD
+                end = min(meter.reached, len(text) // 2 if not is_whole else len(text) - _MARGIN)
+                text, is_whole = _start_of(text, max(end, _SHORTEST_START)), False
+            else:
+                return clean if is_whole else clean[:-_MARGIN].rstrip(NAME_CHARACTERS) + REST_WITHHELD
+
+    def _masked(self, text: str) -> str:
         if self._secrets:
             text = without_secrets(text)
         if self._personal or self._patterns:
@@ -54,3 +87,14 @@ class Redactor:
         for kind in self._personal:
             spans += personal_spans(text, kind)
         return (json_with_masks if is_json(text) else with_masks)(text, spans) if spans else text
+
+
+def _start_of(text: str, end: int) -> str:
+    """Cut a text. JSON is closed again, so that its strings are still read decoded."""
+    if not is_json(text):
+        return text[:end]
+    try:
+        start = pydantic_core.from_json(text[:end], allow_partial="trailing-strings")
+    except (ValueError, TypeError):  # nested too deeply, or half a surrogate pair
+        return ""
+    return json.dumps(start, ensure_ascii=False, separators=(",", ":"))

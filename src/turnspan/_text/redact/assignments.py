@@ -1,5 +1,7 @@
 """The value after `=` or `:`. A bare word is data in a settings file, but a variable in a program."""
 
+from itertools import pairwise
+
 from . import looks
 from .labels import Strength, strength_of, words_of
 from .masking import Span, compiled
@@ -20,6 +22,7 @@ from .values import (
     read_quoted,
     read_word,
 )
+from .work import spend
 
 _SCHEMA = r"""\{\s*+\\*+["'](?:type|description|title|anyOf|\$ref)\\*+["']"""
 _OPENS_DATA = r"""[\[{(][\[{(\s]{0,80}+\\*+["']"""
@@ -32,6 +35,10 @@ _WRAPPER = (
 )
 _BLOCK = r"([|>][+\d-]{0,2})?[ \t]*+\r*+\n(?=([ \t]*+)(- )?\S)"
 _ENDS_LINE = r"""[ \t]*+(?:$|[\r\n#]|\\*+["'`](?:[\s,\]})\\]|$))"""
+_OF_A_TEXT_TOKEN = r"""(?:prob|score|offset|bytes|position|lemma|["'](?:pos|tag|start|line))\w*+\\*+["']"""
+# Code gives the name at § a value: by assigning to it, or as a parameter or a loop's variable.
+_BINDS = r"(?<![\w.=-])§(?: ?=|: |, )|(?:[(,] ?|\b(?:for|as|import) |\n +)§(?![\w-])"
+_CODE_REACH = 2048
 _ENDS_STATEMENT = r"[,;]|[)\]}]| \}"
 _COMMAND_AFTER = (
     r"\s(?:\S*[-=/&|\\.$]|(?:psql|pg_\w+|mysql\w*|npm|npx|yarn|node|python3?|make|docker|bash|sh|go|cargo|java"
@@ -45,7 +52,8 @@ def assigned_spans(site: Site, separator: str, start: int) -> list[Span]:
         value = read_quoted(site.text, start)
         is_likely = value and (site.strength is Strength.STRONG or looks.is_generated(value.head))
         return site.literal(value) if is_likely else []
-    if site.precedes(r"\$\{$"):  # ${LABEL:-default}
+    spend(40)
+    if site.lead.endswith("${"):  # ${LABEL:-default}
         start += site.text.startswith("-", start)
         is_error = site.text.startswith("?", start)
         return (
@@ -59,7 +67,7 @@ def assigned_spans(site: Site, separator: str, start: int) -> list[Span]:
             return []
         is_key = compiled(r"""\\*+["']\s?:""").match(site.text, value.head_end)
         if not (wrapper and is_key):
-            return site.literal(value)
+            return site.literal(value) or ([value.span()] if _is_quoted_field(site, value) else [])
     if compiled(_OPENS_DATA).match(site.lines, start):
         return _container_spans(site, start)
     if anchor := compiled(r"&\w+ (?=\w)").match(site.lines, start, start + HEAD):  # YAML's name for the value
@@ -67,6 +75,36 @@ def assigned_spans(site: Site, separator: str, start: int) -> list[Span]:
     if separator == ":" and site.opens_line and (spans := _block_spans(site, start)):
         return spans
     return _bare_spans(site, separator, start) or _literals_in_expression(site, start)
+
+
+def _is_quoted_field(site: Site, value: Value) -> bool:
+    """Whether this is `"token": "swordfish"`, and not one of a model's or a parser's tokens."""
+    if not site.is_quoted or site.strength is not Strength.AMBIGUOUS:
+        return False
+    if not compiled(r"[^\W\d][\w .-]{2,}").fullmatch(value.head) or looks.is_sentence(value.head, quoted=False):
+        return False
+    spend(60)
+    fields = site.lead.rpartition("{")[2] + site.lines[site.end : site.end + HEAD].partition("}")[0]
+    return not (looks.is_placeholder(value.head) or compiled(_OF_A_TEXT_TOKEN).search(fields))
+
+
+def _is_printed_field(site: Site, word: Value) -> bool:
+    """Whether this is `User(password=swordfish)`, where the code around has no variable of that name."""
+    value, own_words = word.head, words_of(word.head)
+    if not compiled(r"[^\W\d][\w-]{2,}").fullmatch(value) or not site.lead.endswith(tuple("({[, ")):
+        return False
+    if value.isupper() and (site.strength is Strength.AMBIGUOUS or "_" in value):  # a constant
+        return False
+    if own_words[-1:] == words_of(site.name)[-1:] and looks.is_reference(value):
+        return False
+    if value.strip("_").lower() in (*words_of(site.name), site.name.lower()) or site.opens_line:
+        return False
+    spend(_CODE_REACH / 16)
+    before = site.lines[max(site.start - _CODE_REACH, 0) : site.start]
+    spend(4 * before.count(value))
+    return not any(
+        compiled(_BINDS).search(f"{left[-40:]}§{right[:4]}") for left, right in pairwise(before.split(value))
+    )
 
 
 def _container_spans(site: Site, start: int) -> list[Span]:
@@ -151,6 +189,7 @@ def _bare_spans(site: Site, separator: str, start: int) -> list[Span]:
     word = read_word(site.lines, start)
     if not word.head:
         return []
+    spend(40)
     if site.strength is Strength.AMBIGUOUS and (header := _header_value(site, word)):
         return [header.span()]
     is_tight = "=" in separator and start == site.end + len(separator)
@@ -166,6 +205,8 @@ def _bare_spans(site: Site, separator: str, start: int) -> list[Span]:
     if value:
         return [value.span()]
     if looks.is_hyphenated(word.head) and not site.name.istitle():
+        return [word.span()]
+    if is_tight and _is_printed_field(site, word):
         return [word.span()]
     if looks.is_expression(word.head) or looks.is_wordy(word.head.rstrip(".!?:*")):
         return []
@@ -204,10 +245,10 @@ def _field(site: Site, start: int) -> Value | None:
     before = site.lead[-1:]
     if site.text.startswith("%", site.end):
         return read(r"(?:(?!%26)[\w%.~+-])*+", site.lines, start)
-    if before in ("?", "&") or site.precedes(r"\w#$") or site.lead.endswith("&amp;"):
+    if before in ("?", "&") or site.precedes(r"\w#$", 2) or site.lead.endswith("&amp;"):
         return read_word(site.lines, start, QUERY_FIELD)
-    in_connection = site.precedes(r"\w=[^;=]*; ?(?:\w+ )?$|://\S*;$") or site.follows(r"=[^;\s]++;[\w ]++=")
-    if in_connection:
+    follows_field = before in (";", " ") and site.precedes(r"\w=[^;=]*; ?(?:\w+ )?$|://\S*;$")
+    if follows_field or site.follows(r"=[^;\s]++;[\w ]++="):
         value = read(CONNECTION_FIELD, site.lines, start)
         is_delimited = site.lines.startswith(";", value.head_end) or value.head.startswith("{")
         return (
@@ -216,11 +257,11 @@ def _field(site: Site, start: int) -> Value | None:
             else read_word(site.lines, start, SHELL_WORD)
         )
     word = read_word(site.lines, start, SHELL_WORD)
-    if site.precedes(r"\w=[^\s,(]+,$") and "(" not in site.lead:  # a list of options, as for `mount`
+    if "(" not in site.lead and site.precedes(r"\w=[^\s,(]+,$"):  # a list of options, as for `mount`
         return word
     if compiled(_ENDS_STATEMENT).match(site.lines, word.head_end) and looks.is_expression(word.head):
         return None
-    if site.name.isupper() and not site.precedes(r"[(,] ?$"):  # an environment variable
+    if site.name.isupper() and not site.precedes(r"[(,] ?$", 2):  # an environment variable
         line = read(LINE, site.lines, start)
         if looks.is_reference(word.head) and compiled(r"[(\[]$|\(\)$|^\w+\.\w+").search(word.head):
             return None
@@ -231,6 +272,7 @@ def _field(site: Site, start: int) -> Value | None:
         return None if word.head.isupper() and looks.is_wordy(word.head) else word
     if (
         site.strength is Strength.STRONG
+        and before == " "
         and site.precedes(r"\w=[^\s,]* $|[\w:] $")
         and not looks.is_reference(word.head)
     ):
@@ -240,6 +282,8 @@ def _field(site: Site, start: int) -> Value | None:
 
 def _line_of_settings(site: Site, separator: str, word: Value, is_tight: bool) -> Value | None:
     """The rest of the line, if the line reads as YAML, INI or properties and not as code or a sentence."""
+    if not site.opens_line and separator != ":":
+        return None
     line = read(LINE, site.lines, word.start)
     is_alone = line.head == word.head
     if (
@@ -253,7 +297,7 @@ def _line_of_settings(site: Site, separator: str, word: Value, is_tight: bool) -
         is_named = "-" in site.name.strip("-") or (
             site.strength is Strength.STRONG and word.start > site.end + 1
         )
-        is_told = separator == ":" and is_alone and is_named and word.head.replace("-", "").isalpha()
+        is_told = is_alone and is_named and word.head.replace("-", "").isalpha()
         return (
             line
             if is_told

@@ -6,6 +6,7 @@ from . import looks
 from .masking import Span, compiled
 from .site import Site
 from .values import QUERY_FIELD, SHELL_WORD, Value, read_quoted, read_word, with_line_breaks
+from .work import spend
 
 # For each option, the programs in which its value is a password.
 _PASSWORD_OPTIONS = {
@@ -65,10 +66,12 @@ def argument_spans(site: Site) -> list[Span]:
 
 def option_spans(text: str) -> Iterator[Span]:
     """Find the secrets that short options give to well-known programs."""
+    spend(text.count("-") / 2)
     lines, done = with_line_breaks(text), 0
     for found in compiled(_OPTION).finditer(lines):
         if found.start() < done:
             continue
+        spend(30, found.start())
         before = (
             lines[max(found.start() - _REACH, 0) : found.start()]
             .replace("\\\n", "  ")
@@ -88,6 +91,7 @@ def _secret_in(value: Value, option: str, command: str, *, is_attached: bool) ->
     """The end of an option's value that is a secret, which is empty if none is."""
 
     def runs(programs: str | None) -> bool:
+        spend(8 + len(command) / 2 if programs else 3)
         pattern = rf"""(?<![\w-])(?:{programs})(?:\.exe)?[\s"'\\]"""
         return programs is not None and compiled(pattern).search(command) is not None
 

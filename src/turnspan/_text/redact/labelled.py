@@ -1,6 +1,7 @@
 """Reads label, separator and value. The separator says which syntax it is, and so how to read the value."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from . import looks
 from .assignments import assigned_spans
@@ -23,6 +24,7 @@ from .values import (
     read_word,
     with_line_breaks,
 )
+from .work import spend
 
 _QUOTE = r"""\\{0,15}+["']"""
 _TYPE = r"""[&\w.\[\]<>|?', ]{1,60}?"""
@@ -34,7 +36,7 @@ _ASSIGNMENT = (
     r"|:(?!:)(?:\*\*(?= ))?|：|%3[Dd])[ \t]{0,40}+"
 )
 _NAMES_A_PAIR = (
-    r"""(?i)(?:name|key|id|variable|header|field|param|type)[\\"']*+\s*+[:=>]?\s*+[\\"']*+(?:[\w.-]*[:/])*$"""
+    r"""(?:name|key|id|variable|header|field|param|type)[\\"']*+\s*+[:=>]?\s*+[\\"']*+(?:[\w.-]*[:/])*$"""
 )
 _VALUE_KEY = r"(?i:(?:parameter|string|default)?_?value|default|content|val|body|(?:clear|plain)-?text)"
 _OTHER_FIELDS = r"""(?:(?!(?i:\b(?:name|key))[\\"']*+\s?[:=])[^<>}]){0,160}?"""
@@ -61,6 +63,8 @@ _TOLD = (
 )
 _ARGUMENTS = r"""(?:[^()"'\n]++|"[^"\n]*+"|'[^'\n]*+'|\([^()\n]*+\))*+"""
 _ADDRESS = r"://|::|@[\w-]+\.[a-z]+$|^[\w-]+\.\w"
+# Minified code is full of `key:e,` and `token=t.id}`, which the readers take long to pass over.
+_SHORT_VARIABLE = r"[:=](?:(?:[A-Za-z_$]{1,2}|this)(?:\??\.[A-Za-z_]++)*+|![01]|null)(?:[,;)}]|&&|\|\|)"
 _DIRECTIVE = (
     r"(?i)(?:^\s*(?:ENV|ARG|#define|setx?|setenv)|\b(?:config|configure|secrets?) set|\bset -\w+"
     r"|\b(?:login|machine|user) \S+) +$"
@@ -75,17 +79,26 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
     lines = with_line_breaks(text)
     done = 0
     for start, end in names_at(lines, positions):
-        if start < done:
+        if start < done or (only_keys and not text.startswith('"', end)):
+            continue
+        if compiled(_SHORT_VARIABLE).match(lines, end) and _is_minified(lines[max(start - HEAD, 0) : start]):
+            continue
+        readers, unlabelled_readers = _readers_for(lines[start - 1 : start], lines[end : end + 1])
+        if not readers or not (unlabelled_readers or strength_of(lines[start:end]) or text[start - 1] == "\\"):
             continue
         site = Site.at(text, lines, start, end)
         if only_keys and not site.is_whole_string:
             continue
-        for reader in _READERS if site.strength else _UNLABELLED_READERS:
+        for reader in readers if site.strength else unlabelled_readers:
             if spans := reader(site):
                 yield from spans
                 if reader is not column_spans:  # the rows may hold labels of their own
                     done = spans[-1][1]
                 break
+
+
+def _is_minified(before: str) -> bool:
+    return before.endswith(tuple("{},(|&")) and "\n" not in before and ("){" in before or ")=>" in before)
 
 
 def _assignment(site: Site) -> list[Span]:
@@ -96,7 +109,9 @@ def _assignment(site: Site) -> list[Span]:
 
 def _element(site: Site) -> list[Span]:
     """`<label>value</label>`"""
-    if not site.precedes(r"<(?:[\w-]+:)?$") or not (tag := site.follows(r"(?: [^<>]{0,200}+(?<!/))?>")):
+    if "<" not in site.lead or not site.precedes(r"<(?:[\w-]+:)?$"):
+        return []
+    if not (tag := site.follows(r"(?: [^<>]{0,200}+(?<!/))?>")):
         return []
     return _element_text(site, tag.end())
 
@@ -113,9 +128,11 @@ def _element_text(site: Site, start: int) -> list[Span]:
 
 def _pair(site: Site) -> list[Span]:
     """The label is itself the value of `name` or `key`, and the secret is in a `value` beside it."""
-    is_declared = site.precedes(r"<$|secret set $") or (site.is_quoted and site.name.startswith("--"))
-    if not is_declared and not site.precedes(_NAMES_A_PAIR):
+    spend(4 + len(site.lead) / 8)
+    is_declared = site.lead.endswith(("<", "secret set ")) or (site.is_quoted and site.name.startswith("--"))
+    if not is_declared and not compiled(_NAMES_A_PAIR).search(site.lead.lower()):
         return []
+    spend(300)
     if found := site.follows(_VALUE_OF_PAIR):
         return assigned_spans(site._replace(lead="", is_quoted=False), ":", found.end())
     if (
@@ -161,7 +178,7 @@ def _fallback(site: Site) -> list[Span]:
 
 def _call(site: Site) -> list[Span]:
     """`setLabel("value")`, and `login("user", "value")`"""
-    if not site.follows(r"""\(|\{\\*+["']"""):
+    if not site.follows(r"""\((?!\w{0,40}+\))|\{\\*+["']"""):
         return []
     arguments = read(_ARGUMENTS, site.text, site.end + 1)
     literals = list(quoted_values(site.text, arguments.start, arguments.head_end))
@@ -218,7 +235,7 @@ def _next_word(site: Site) -> list[Span]:
     found = told or site.follows(r"[ \t]++(?:\\\r?\n\s*+)?")
     if not found or (site.strength is Strength.WEAK and told and not site.name.lower().endswith("pin")):
         return []
-    is_directive = not told and site.strength > Strength.WEAK and bool(site.precedes(_DIRECTIVE))
+    is_directive = not told and site.strength > Strength.WEAK and site.lead.endswith(" ") and bool(site.precedes(_DIRECTIVE))
     takes_value = is_directive or site.name.startswith("-")
     if value := read_quoted(site.text, found.end()):
         is_likely = takes_value or _is_quoted_for_label(site, value, is_told=bool(told))
@@ -228,7 +245,7 @@ def _next_word(site: Site) -> list[Span]:
         if level := compiled(r"[0-9] ").match(site.lines, word.start):  # the kind of hash, on a router
             word = read_word(site.lines, level.end(), SHELL_WORD)
         word = word._replace(head=word.head.rstrip(".:"))
-    if word.head.startswith("-") or "`" in word.head or looks.is_placeholder(word.head):
+    if word.head.startswith("-") or "`" in word.head:
         return []
     is_number = word.head.isdigit() and len(word.head) > 3
     is_secret = site.strength is Strength.STRONG and (
@@ -236,7 +253,8 @@ def _next_word(site: Site) -> list[Span]:
     )
     if takes_value and site.strength > Strength.WEAK and not looks.is_expression(word.head):
         is_secret = is_secret or looks.is_password_like(word.head) or (is_number and len(word.head) > 5)
-    return [word.span()] if is_secret or _stands_out(site, word.head) else []
+    is_secret = is_secret or _stands_out(site, word.head)
+    return [word.span()] if is_secret and not looks.is_placeholder(word.head) else []
 
 
 def _is_quoted_for_label(site: Site, value: Value, *, is_told: bool) -> bool:
@@ -251,27 +269,29 @@ def _is_quoted_for_label(site: Site, value: Value, *, is_told: bool) -> bool:
 
 def _is_argument(site: Site, word: Value, *, is_directive: bool) -> bool:
     """Whether even a plain word is the label's value, since no sentence goes on after it."""
-    if looks.is_reference(word.head):
+    is_option = site.name.startswith("-")
+    is_setting = site.opens_line and compiled(r"password|[a-z]+(?:pass|pw)|masterauth").fullmatch(site.name)
+    if not (is_option or is_directive or is_setting) or looks.is_reference(word.head):
         return False
     ends_line = read(LINE, site.lines, word.start).head == word.head
-    if site.name.startswith("-"):
+    if is_option:
         is_usage = word.head.isupper() and word.head.isalpha()
         return len(word.head) > 6 and not is_usage and (ends_line or bool(site.follows(r" \S+ -")))
-    is_setting = site.opens_line and compiled(r"password|[a-z]+(?:pass|pw)|masterauth").fullmatch(site.name)
-    return ends_line and (is_directive or bool(is_setting))
+    return ends_line
 
 
 def _stands_out(site: Site, word: str) -> bool:
     """Whether a word near a label could be nothing but its secret."""
-    is_syntax = compiled(r"[(\[{]\W|\w=|^[(\[<]").search(word) and not looks.is_generated(word)
-    if is_syntax or "://" in word or looks.is_expression(word):
-        return False
     if site.strength is Strength.STRONG:
-        return looks.is_password_like(word) and compiled(r"\d|\w[!@#$%^&*]+\w").search(word) is not None
-    if site.strength is Strength.WEAK:
+        fits = compiled(r"\d|\w[!@#$%^&*]+\w").search(word) is not None and looks.is_password_like(word)
+    elif site.strength is Strength.WEAK:
         is_setting = site.name.startswith("-") or "_" in site.name or site.name.lower() == "pin"
-        return is_setting and looks.is_weakly_labelled_secret(word, site.name)
-    return looks.is_generated(word)
+        fits = is_setting and looks.is_weakly_labelled_secret(word, site.name)
+    else:
+        fits = looks.is_generated(word)
+    if not fits or "://" in word or looks.is_expression(word):
+        return False
+    return not compiled(r"[(\[{]\W|\w=|^[(\[<]").search(word) or looks.is_generated(word)
 
 
 def _bearer(site: Site) -> list[Span]:
@@ -287,9 +307,19 @@ def _bearer(site: Site) -> list[Span]:
 
 
 _Reader = Callable[[Site], list[Span]]
-# The first to find a secret wins.
-_READERS: tuple[_Reader, ...] = (
-    _bearer, _element, _assignment, _pair, _next_argument, _fallback, _call,
-    _account, _identified_by, argument_spans, _next_word, column_spans,
-)  # fmt: skip
-_UNLABELLED_READERS: tuple[_Reader, ...] = (_call, _identified_by, argument_spans)
+_QUOTES = "\\\"'"
+# The first to find a secret wins. Each has the characters that can come after a label that it reads.
+_READERS: dict[_Reader, str] = {
+    _bearer: " %", _element: " >", _assignment: _QUOTES + "[]%*`(=!|:?+<： \t\r\n", _pair: "",
+    _next_argument: _QUOTES, _fallback: _QUOTES + "|?{ \t\r\n", _call: "({", _account: " ",
+    _identified_by: "' ", argument_spans: " =:\r\n\"'\\;|&)", _next_word: ": \t", column_spans: '"),;| \t\r\n',
+}  # fmt: skip
+_NEED_NO_LABEL = (_call, _identified_by, argument_spans)
+
+
+@lru_cache(maxsize=4096)
+def _readers_for(before: str, after: str) -> tuple[list[_Reader], list[_Reader]]:
+    """The readers worth trying between two characters, and those among them that need no label."""
+    may_be_named = before in _QUOTES + "<>:=/ \t"
+    readers = [read for read, signs in _READERS.items() if (may_be_named if read is _pair else after in signs)]
+    return readers, [read for read in readers if read in _NEED_NO_LABEL]

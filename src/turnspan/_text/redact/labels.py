@@ -6,6 +6,7 @@ from enum import IntEnum
 from functools import cache, lru_cache
 
 from .masking import Span, compiled, word_set
+from .work import spend
 
 
 class Strength(IntEnum):
@@ -149,16 +150,13 @@ def stem_positions(raw: bytes) -> list[int]:
     """The positions of characters that may be in a label, or just after one."""
     lower = raw.lower()
     positions: list[int] = []
+    spend(25 + len(raw) / 16 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.7)
     for first, pattern in _stem_patterns():
         if first in lower and (stem := pattern.search(lower)):
             positions += [found.start() for found in pattern.finditer(lower, stem.start())]
+    spend(3 * len(positions))
     positions.sort()
     return positions
-
-
-def has_label(text: str, positions: list[int]) -> bool:
-    """Whether a name at one of these positions announces a secret."""
-    return any(is_secret_key(text[start:end]) for start, end in names_at(text, positions))
 
 
 def names_at(text: str, positions: list[int]) -> Iterator[Span]:
@@ -167,8 +165,9 @@ def names_at(text: str, positions: list[int]) -> Iterator[Span]:
     for position in positions:
         if position < end:
             continue
+        spend(12, position)
         before = text[max(position - _LONGEST_NAME, 0) : position]
-        if before[-5:].lower().endswith(("salt ", "fied ")) and text[position] in "=bB":  # a space away
+        if text[position] in "=bB" and before[-5:].lower().endswith(("salt ", "fied ")):  # a space away
             position, before = position - 1, before[:-1]
         start = position - len(before) + len(before.rstrip(NAME_CHARACTERS))
         after = text[position : position + _LONGEST_NAME]

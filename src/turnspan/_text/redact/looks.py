@@ -2,6 +2,7 @@
 
 from .labels import Strength, strength_of, words_of
 from .masking import compiled, word_set
+from .work import spend
 
 _PLACEHOLDER = (
     r"(?s)(?i:none|null|nil|true|false|undefined|required|optional|yes|no|on|off|n/a|empty|unset|not set|todo"
@@ -16,7 +17,7 @@ _PLACEHOLDER = (
     r"|(?:%[\d.]*[sdrf][\W_]{0,2}){2,}|(?:\{[A-Za-z_.]*\}[\W_]{0,2}){2,}|\{await .*"
     r"|.*\{[a-z_]+\.[a-z_]+\}.*|(?:<[a-z_ ]+>\W?)+"
     # A regular expression.
-    r"|.*(?:\[[^\]]*(?:[aA]-[zZ]|0-9|\\[wWd])[^\]]*\]|\(\?:).*"
+    r"|.*(?:\[(?>[^\[\]]*?(?:[aA]-[zZ]|0-9|\\[wWd]))[^\[\]]*+\]|\(\?:).*"
     # Where the secret is kept.
     r"|(?:~|\.{1,2})?(?:/[a-z._-][a-z\d._-]*){2,}/?|[\w./~-]+\.(?:pem|key|json|txt|crt|p12|ya?ml)"
     r"|(?:https?|file|op|vault)://[^@]*|arn:aws:.*|!(?:Ref|Sub|GetAtt|secret|vault|env|ENV)\b.*"
@@ -35,16 +36,23 @@ _EXPRESSION = rf"[-&*!(\[{{$@:~]{{0,3}}({_PATH})(?:[?!]?$|!?[(\[]|[<{{,;:)\]}}+|
 
 def is_placeholder(value: str) -> bool:
     """Whether the value stands for a secret, or for the lack of one."""
+    spend(12 + len(value))
     return compiled(_PLACEHOLDER).fullmatch(value) is not None
 
 
 def is_wordy(value: str) -> bool:
     """Whether the value is made of words, as a name in a program is."""
-    value = compiled(_TECHNICAL_NUMBER).sub("", value)
+    spend(3)
+    if len(value) < 7 and value.isalpha() and value.islower():
+        return True
+    spend(10 + len(value))
+    if compiled(r"\d").search(value):
+        value = compiled(_TECHNICAL_NUMBER).sub("", value)
     if not value.isascii():
         return not compiled(r"[0-9A-Za-z]{4}.*\d|\d.*[A-Za-z]|\d{4}").search(value)
     if not compiled(r"[A-Za-z_.:/+ -]*").fullmatch(value):
         return False
+    spend(25 + 2 * len(value))
     words = words_of(value)
     humps = len(compiled("[a-z][A-Z]").findall(value))
     without_vowels = sum(not compiled("[aeiouy]").search(word) for word in words)
@@ -58,6 +66,7 @@ def is_generated(value: str) -> bool:
     if len(value) < 12 or " " in value or not value.isascii():
         return False
     pieces = compiled(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+").findall(value)
+    spend(15 + 4 * len(pieces))
     in_words = sum(len(piece) for piece in pieces if compiled(r"(?i)(?=.*[aeiou])[a-z]{4,}").fullmatch(piece))
     is_numbers = not any(map(str.isalpha, pieces))
     return len(pieces) > 3 and in_words < 0.6 * len(value) and not is_numbers and not is_wordy(value)
@@ -76,6 +85,7 @@ def is_hyphenated(value: str) -> bool:
 
 
 def mentions_label(value: str) -> bool:
+    spend(10 + 3 * len(value))
     return any(strength_of(word) for word in words_of(value))
 
 
@@ -84,6 +94,7 @@ def is_sentence(value: str, *, quoted: bool) -> bool:
     words = value.split()
     if len(words) < 2:
         return False
+    spend(10 + 3 * len(words))
     if "\n" in value.strip() and "=" in value.rstrip("=\n "):  # a file or a program
         return True
     has_grammar = any(word.lower().strip(".,:;()") in _SMALL_WORDS for word in words)
@@ -100,13 +111,14 @@ def is_sentence(value: str, *, quoted: bool) -> bool:
 
 def is_expression(value: str) -> bool:
     """Whether an unquoted word reads as the start of code: a name, a call, a subscript or a type."""
+    spend(20 + len(value))
     found = compiled(_EXPRESSION).match(value)
     if not found:
         return not compiled(r"[^\W_]{2}").search(value) or bool(
             compiled(r"-?\d\W*|0x\w{1,4}").fullmatch(value)
         )
     names = compiled(r"\w+").findall(compiled("[\"']").split(value[found.end() :])[0])
-    is_call = compiled(r"[\w.]*[a-z]{3}[\w.]*(?:[(\[][\w.=]*)+[)\]]*").fullmatch(value)
+    is_call = compiled(r"(?>[\w.]*?[a-z]{3})[\w.]*+(?:[(\[][\w.=]*+)++[)\]]*").fullmatch(value)
     if is_call and not compiled(r"\d{3}").search(value) and not any(map(is_generated, names)):
         return True
     return is_wordy(found[1].replace("->", ".").replace("?", "").replace("!", "")) and all(

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from functools import cache
 
+from .work import spend
+
 MASK = "[REDACTED]"
 
 Span = tuple[int, int]
@@ -23,6 +25,7 @@ def with_masks(text: str, spans: list[Span]) -> str:
     """Replace each range of the text with a mask."""
     if MASK in text:  # so that a pattern that matches part of a mask changes nothing
         spans = spans + [mask.span() for mask in compiled(re.escape(MASK)).finditer(text)]
+    spend(12 * len(spans))
     parts: list[str] = []
     done = 0
     for start, end in sorted(spans):
@@ -39,6 +42,7 @@ def with_masks(text: str, spans: list[Span]) -> str:
 
 def json_with_masks(text: str, spans: list[Span]) -> str:
     """Masks what the spans cover of each string and number, and none of the punctuation between them."""
+    spend(40 * len(spans) + 8 * (text.count(",") + text.count(":")))
     pending = sorted(spans, reverse=True)
 
     def masked_token(token: re.Match[str]) -> str:
@@ -60,6 +64,7 @@ def json_with_masks(text: str, spans: list[Span]) -> str:
 def is_json(text: str) -> bool:
     if not text.lstrip().startswith(("{", "[", '"')):
         return False
+    spend(len(text) / 16 + text.count(",") / 2)
     try:
         decoder.decode(text)
     except (ValueError, RecursionError):

@@ -1,69 +1,117 @@
 """Masks the secrets in a text, and reads JSON's strings decoded."""
 
 import json
-import re
+from collections.abc import Iterator
 
 from .commands import option_spans
 from .labelled import labelled_spans
-from .labels import has_label, stem_positions
-from .masking import JSON_TOKEN, MAX_PASSES, Span, compiled, is_json, json_with_masks, with_masks
+from .labels import stem_positions
+from .masking import MASK, MAX_PASSES, Span, compiled, is_json, json_with_masks, with_masks
 from .shapes import key_block_spans, shaped_spans
+from .values import HEAD
+from .work import current, spend
 
 _MAX_NESTING = 5
 _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of a private key
-_SHORTEST_STRING = len('"pw=x"')
+_SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""  # an escape can hide a secret, or a dash open one
+_SHORTEST_KEY = 20
+_LONG_STRING = 256
+_MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
 
 
 def without_secrets(text: str, depth: int = 0) -> str:
     """Mask every secret in the text."""
+    known = current.get().clean
+    if text in known or (len(text) < _SHORTEST_KEY and text.isascii() and text.replace("_", "").isalnum()):
+        return known.get(text, text)
+    clean = text
     # Masking one secret can change how the text around it reads.
-    for _ in range(MAX_PASSES):
-        spans, positions = _scan(text)
-        if not spans and not positions:
+    for done in range(MAX_PASSES):
+        before, clean = clean, _masked_once(clean, depth, is_again=done > 0)
+        if clean == before:
+            known[clean] = clean
             break
-        before = text
-        # A string of JSON may read otherwise once it stands alone, so a label is reason enough to look.
-        if depth < _MAX_NESTING and (spans or has_label(text, positions)) and is_json(text):
-            text = _strings_without_secrets(_structure_without_secrets(text, positions), depth + 1)
-        elif spans:
-            text = with_masks(text, spans)
-        if text == before:
-            break
-    return text
+    known[text] = clean
+    return clean
 
 
-def _scan(text: str) -> tuple[list[Span], list[int]]:
-    """The spans of the secrets, and the positions of what may be labels."""
-    raw = text.encode("latin-1", "replace")  # one byte for each character, so that positions carry over
-    spans = shaped_spans(text, raw)
-    if positions := stem_positions(raw):
+def _masked_once(text: str, depth: int, *, is_again: bool) -> str:
+    if depth < _MAX_NESTING and is_json(text):
+        return _json_masked_once(text, depth)
+    spans, positions, has_option = _scan(text)
+    if is_again:
+        positions = [position for position in positions if _may_read_otherwise(text, position)]
+    if has_option:
+        spans += _option_and_block_spans(text)
+    if positions:
         spans += labelled_spans(text, positions)
-    if "-" in text and compiled(_OPENING_DASH).search(text):
-        spans += key_block_spans(text)
-        spans += option_spans(text)
-    return spans, positions
+    return with_masks(text, spans) if spans else text
 
 
-def _structure_without_secrets(text: str, positions: list[int]) -> str:
-    """Mask the JSON values that another string marks: a key, an option, or a private key's first line."""
-    spans = list(labelled_spans(text, positions, only_keys=True))
-    if spans:
-        masked = with_masks(text, spans)
-        text = masked if is_json(masked) else json_with_masks(text, spans)
-    spans = key_block_spans(text) + list(option_spans(text))
-    return json_with_masks(text, spans) if spans else text
+def _scan(text: str) -> tuple[list[Span], list[int], bool]:
+    """The secrets that need no label, the positions of what may be labels, and whether it has an option."""
+    raw = text.encode("latin-1", "replace")  # one byte for each character, so that positions carry over
+    has_option = "-" in text and compiled(_OPENING_DASH).search(text) is not None
+    return shaped_spans(text, raw), stem_positions(raw), has_option
 
 
-def _strings_without_secrets(text: str, depth: int) -> str:
-    """Mask within each string of JSON, and keep the layout of the rest."""
+def _option_and_block_spans(text: str) -> list[Span]:
+    return key_block_spans(text) + list(option_spans(text))
 
-    def masked(token: re.Match[str]) -> str:
-        if not token[1] or len(token[1]) < _SHORTEST_STRING:
-            return token[0]
-        string = json.loads(token[1]) if "\\" in token[1] else token[1][1:-1]
+
+def _may_read_otherwise(text: str, position: int) -> bool:
+    """Whether a label is near a mask, other than as the label of that mask."""
+    spend(5)
+    is_near = text.find(MASK, max(position - HEAD, 0), position + 2 * HEAD) >= 0
+    return is_near and not compiled(_MASKED_VALUE).match(text, position)
+
+
+def _json_masked_once(text: str, depth: int) -> str:
+    """Mask the values that another string marks, such as a key or an option, and then within each string."""
+    outline = _outline(text)
+    spans, positions, has_option = _scan(outline)
+    masked, unmasked = text, [at for at in positions if not compiled(_MASKED_VALUE).match(text, at)]
+    if keyed := list(labelled_spans(text, unmasked, only_keys=True)):
+        masked = with_masks(text, keyed)
+        masked = masked if is_json(masked) else json_with_masks(text, keyed)
+    if has_option and (options := _option_and_block_spans(masked)):
+        masked = json_with_masks(masked, options)
+    if masked != text:
+        outline = _outline(masked)
+        spans, positions, has_option = _scan(outline)
+    positions += [start for start, _ in spans]
+    positions += [found.start() for found in compiled(_SUSPECT).finditer(outline)]
+    return _with_strings_masked(masked, _strings_at(outline, sorted(positions)), depth + 1)
+
+
+def _outline(text: str) -> str:
+    """Hide JSON's escaped quotes, and blank its long strings, which are scanned once they are decoded."""
+    spend(text.count('"') / 2)
+    pieces = text.replace("\\\\", "\\_").replace('\\"', "\\_").split('"')
+    return '"'.join([piece if len(piece) < _LONG_STRING else "\\".ljust(len(piece)) for piece in pieces])
+
+
+def _strings_at(outline: str, positions: list[int]) -> Iterator[Span]:
+    """Find the strings of JSON that hold these positions."""
+    end = 0
+    for position in positions:
+        if position >= end and outline.count('"', end, position) % 2:
+            start, end = outline.rindex('"', end, position), outline.index('"', position) + 1
+            yield start, end
+        end = max(end, position)
+
+
+def _with_strings_masked(text: str, strings: Iterator[Span], depth: int) -> str:
+    meter, parts, done = current.get(), [], 0
+    offset = meter.offset
+    for start, end in strings:
+        spend(15 + (end - start) / 32, start)
+        written = text[start:end]
+        string = json.loads(written) if "\\" in written else written[1:-1]
+        meter.offset = offset + start
         clean = without_secrets(string, depth)
-        if clean == string:
-            return token[0]
-        return json.dumps(clean, ensure_ascii=token[1].isascii()) + (token[2] or "")
-
-    return compiled(JSON_TOKEN).sub(masked, text)
+        meter.offset = offset
+        if clean != string:
+            parts += text[done:start], json.dumps(clean, ensure_ascii=written.isascii())
+            done = end
+    return "".join(parts) + text[done:]

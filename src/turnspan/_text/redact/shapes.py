@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from . import looks
 from .labels import NAME_CHARACTERS
-from .masking import AFTER_ESCAPE, Span, compiled
+from .masking import Span, compiled
+from .work import spend
 
 _TOKENS = (
-    rf"(?a)(?:(?<![A-Za-z0-9])|{AFTER_ESCAPE}|(?<=%3D|%20)|(?<=\[\dm)|(?<=\[\d\dm))"
-    r"(?:sk-(?:proj|ant|or|svcacct|admin|lf)-[\w-]{12,}"
+    # It opens with the sign before the key, since `re` passes quickly over what cannot begin a match.
+    r"(?a)[^A-Za-z0-9](?:|(?<=\\)(?:[nrt]|u[0-9a-fA-F]{4})|(?<=%)(?:3D|20)|(?<=\[)\d\d?m)"
+    r"(?=[ASGcdeghlnprstwxy])(sk-(?:proj|ant|or|svcacct|admin|lf)-[\w-]{12,}"
     r"|(?:sk|xai|pplx|nvapi|tvly|csk)-(?=[a-z_-]{0,64}+[A-Z0-9]|[a-z]{20})[\w-]{16,}|[sr]k_(?:live|test)_\w{10,}"
     r"|(?:whsec|gh[pousr]|github_pat|lsv2|pcsk|do[opr]_v1|shpat)_\w{20,}|(?:hf|gsk|npm|r8|sbp)_[^\W_]{30,}"
     r"|(?:glpat|xox[abeprs]|xapp|GOCSPX)-[\w-]{10,}|(?:pypi-AgE|AIza)[\w-]{30,}|A[KS]IA[A-Z0-9]{16}(?![^\W_])"
@@ -53,20 +55,23 @@ def shaped_spans(text: str, raw: bytes) -> list[Span]:
     while (start := runs.find(_LONG_RUN, end)) >= 0:
         end = runs.find(b" ", start) % (len(runs) + 1)
         run = text[start:end]
+        spend(12 + len(run) / 8 + run.count("-") + run.count(".") + run.count("_"), start)
         if len(run) > 32 or not run.replace("_", "").isalpha() or not run.islower():  # not snake case
-            spans += (token.span() for token in compiled(_TOKENS).finditer(text, start, end))
-            if text[start - 1 : start] in ("/", ":") and (
-                hook := compiled(_WEBHOOK).search(text, max(start - 80, 0), end)
-            ):
-                spans.append(hook.span(1))
+            for token in compiled(_TOKENS).finditer((text[start - 1 : start] or " ") + run):
+                spans.append((start + token.start(1) - 1, start + token.end(1) - 1))
+            if text[start - 1 : start] in ("/", ":") and "." in text[max(start - 80, 0) : start]:
+                spend(30)
+                if hook := compiled(_WEBHOOK).search(text, max(start - 80, 0), end):
+                    spans.append(hook.span(1))
     if "密" in text or ("\\" in text and "u5bc6" in text):
         spans += (
             told.span(1) for told in compiled(_TOLD_IN_CHINESE).finditer(text) if not looks.is_wordy(told[1])
         )
-    if "B" in text and compiled(_BASIC).search(text):
+    if "Basic " in text:
+        spend(15 * text.count("Basic "))
         pairs = ((token.span(1), a2b_base64(token[1])) for token in compiled(_BASIC).finditer(text))
         spans += (span for span, pair in pairs if b":" in pair and pair.isascii() and min(pair) > 31)
-    if "4" in text and compiled(_PGPASS).search(text):
+    if ":5432:" in text:
         spans += (
             line.span(1) for line in compiled(_PGPASS).finditer(text) if not looks.is_placeholder(line[1])
         )
@@ -81,6 +86,7 @@ def key_block_spans(text: str) -> list[Span]:
 
 
 def _address_spans(text: str) -> Iterator[Span]:
+    spend(40 * (text.count(":/") + text.count(":\\/")))
     for url in compiled(_URL_PASSWORD).finditer(text):
         # An `@` in the path or query comes after the one that ends the password.
         password = compiled(r"(.+?)@[\w.:-]+[/?].*|(.*)").fullmatch(url[1])
@@ -89,11 +95,13 @@ def _address_spans(text: str) -> Iterator[Span]:
             yield url.start(1), url.start(1) + len(secret)
     yield from (url.span(1) for url in compiled(_URL_TOKEN).finditer(text) if looks.is_generated(url[1]))
     for at in compiled("@").finditer(text):
+        spend(10, at.start())
         start, end = max(at.start() - 128, 0), at.end() + len("unix(")
         if (
             compiled(r"@(?:tcp|unix)\(").match(text, at.start())
             or "/" in text[start : at.start()].rpartition(" ")[2]
         ):
+            spend(100)
             found = compiled(_BEFORE_ADDRESS).search(text, start, end)
             if found and not looks.is_placeholder(found[found.lastindex or 0]):
                 yield found.span(found.lastindex or 0)

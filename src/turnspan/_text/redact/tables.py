@@ -5,6 +5,7 @@ from .labels import Strength
 from .masking import Span, compiled
 from .site import Site
 from .values import read_quoted
+from .work import spend
 
 _SQL_VALUE = r"""\s*+((?:[^,()'"]++|'[^']*+'|"[^"]*+"|\([^()]*+\))*+)([,)])"""
 
@@ -13,7 +14,7 @@ def column_spans(site: Site) -> list[Span]:
     """Find the secrets in the column under a label."""
     if site.strength < Strength.AMBIGUOUS:
         return []
-    if columns := site.precedes(r"(?i)\binto \S+ ?\(([^()]*)$"):
+    if "(" in site.lead and "nto " in site.lead.lower() and (columns := site.precedes(r"(?i)\binto \S+ ?\(([^()]*)$")):
         values = site.follows(r"(?i)[^()]*+\)\s*+values\s*+\(")
         return _inserted(site, columns[1].count(","), values.end()) if values else []
     heading = site.follows(r"""["]?(?:[ ]*+[,;|\t][ ]*+"?[\w -]*+"?)*+[ ]*+\r*+\n""")
@@ -30,6 +31,7 @@ def _inserted(site: Site, column: int, position: int) -> list[Span]:
     spans: list[Span] = []
     index = 0
     while value := compiled(_SQL_VALUE).match(site.lines, position, position + 4096):
+        spend(10 + len(value[0]) / 2, position)
         if index == column:
             spans += site.literal(read_quoted(site.text, value.start(1)))
         index, position = index + 1, value.end()
@@ -43,6 +45,7 @@ def _inserted(site: Site, column: int, position: int) -> list[Span]:
 def _cells(site: Site, delimiter: str, column: int, delimiters: int, position: int) -> list[Span]:
     spans: list[Span] = []
     while row := compiled(r"([^\r\n]++)\r*+\n?").match(site.lines, position):
+        spend(20 + len(row[0]) / 4, position)
         cells = row[1].split(delimiter)
         if row[1].strip("-+|: "):  # not a rule
             cell = cells[column].strip(' "') if len(cells) == delimiters + 1 else ""

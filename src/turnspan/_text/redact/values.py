@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .masking import Span, compiled
+from .work import spend
 
 # A value is judged by this many characters, and read to its end only once it is known to be a secret.
 # That keeps the work for each label bounded.
@@ -46,12 +47,16 @@ class Value(NamedTuple):
 
 def end_of(pattern: str, text: str, start: int) -> int:
     found = compiled(pattern, re.DOTALL).match(text, start)
-    return found.end() if found else start
+    end = found.end() if found else start
+    spend(5 + (end - start) / 2)
+    return end
 
 
 def read(pattern: str, text: str, start: int) -> Value:
     found = compiled(pattern, re.DOTALL).match(text, start, start + HEAD)
-    return Value(start, found[0] if found else "", text, pattern)
+    head = found[0] if found else ""
+    spend(16 + len(head) / 2)
+    return Value(start, head, text, pattern)
 
 
 def read_word(text: str, start: int, pattern: str = WORD) -> Value:
@@ -59,6 +64,7 @@ def read_word(text: str, start: int, pattern: str = WORD) -> Value:
     value = read(pattern, text, start)
     word = value.head
     while word.endswith((")", "]", "}")) and word.count(word[-1]) > word.count("([{"[")]}".index(word[-1])]):
+        spend(8)
         word = word[:-1]
     return value if word is value.head else value._replace(head=word)
 
@@ -68,6 +74,7 @@ def read_quoted(text: str, start: int) -> Value | None:
     quote = compiled(_OPENING_QUOTE).match(text, start)
     if not quote:
         return None
+    spend(15)
     escapes, mark = quote.groups()
     # Each level of escaping doubles the backslashes in the value and adds one before its quotes.
     backslash = r"\\" * (len(escapes) + 1)
@@ -100,9 +107,11 @@ def with_line_breaks(text: str) -> str:
         return text
 
     def white_space(escape: re.Match[str]) -> str:
+        spend(7, escape.start())
         size = len(escape[0])
         return {"n": "\r" * (size - 1) + "\n", "r": "\r" * size, "t": " " * size}.get(
             escape[0][-1], escape[0]
         )
 
-    return compiled(r"\\++[nrt]?").sub(white_space, text)
+    text = compiled(r"\\\\++[nrt]?").sub(white_space, text)
+    return text.replace("\\n", "\r\n").replace("\\r", "\r\r").replace("\\t", "  ")

@@ -5,6 +5,7 @@ The sets in secrets/ are model-written, and their secrets are made up. The patte
 """
 
 import argparse
+import base64
 import json
 import random
 import sys
@@ -17,12 +18,28 @@ from pathlib import Path
 from harness import HERE, Targets, print_machine, print_table
 from workload import help_passage, order_json
 
-from turnspan._text.redact import Redactor
+from turnspan._text.redact import DEFAULT_KINDS, REST_WITHHELD, Redactor
+from turnspan._text.sanitizer import Sanitizer
 
 STRETCH = 6
-# Each is repeated. Most put a label at every step, with a value that never closes.
-HOSTILE = ["token=", "password: |\n ", 'password="', "name: password\n", "curl -u ", "://a:", "Cookie: a="]
-redact = Redactor(["secrets"])
+MOST_SECONDS_A_MEGABYTE = 0.5
+# Each is repeated, with a new number for §, so that no result can be remembered.
+ORDINARY = {
+    "minified JavaScript": 'function r§(e,t){var n=e.length,o=[];for(;n--;)e[n]&&o.push({key:n,ref:t.current});'
+    'return t.token?o.map(function(e){return e.ref}):Object.keys(t).join("-")}var s§=function(e){if(!e)'
+    'throw Error("missing node");return e.firstChild&&3===e.nodeType?e.nodeValue:e.textContent.trim()};',
+    "minified CSS": ".btn-§:hover{color:#fff;background:url(img/§.png);padding:0 -2px}@media(min-width:§px){a{top:0}}",
+    "JSON lines": '{"id": §, "name": "Item §", "price": 4.5, "tags": ["new", "sale"], "at": 1715785200§}\n',
+    "log": "2031-05-15T10:00:00Z INFO [worker-§] GET /v1/orders/§?page=2 200 12ms user=ada max_tokens=§\n",
+    "source code": Path(argparse.__file__).read_text("utf-8") + "# §\n",
+}  # fmt: skip
+HOSTILE = [
+    *('auth=("', "token=", "password: |\n ", 'password="', "name: password\n", "Cookie: a=", "pw=§ ", "pw "),
+    *("password: a§B.c(", "name='token' ", "token=[a-z[a-z", "key=aB§_", "secret=f(", "login('a§',", "a(b)"),
+    *("curl -u ", "-p -u a ", "://a:", "a/@", "@tcp(", ":5432:a:b:", "Basic YTpi ", "密码：a", '"\\\\n', "pw,a\n"),
+    *("-----BEGIN PRIVATE KEY-----", "a-", "eyJaaaaaaa.", "=", "p", "4", "4111 ", "4111111111111111,"),
+]  # fmt: skip
+redact = Redactor(DEFAULT_KINDS)
 
 
 def labelled_secrets(name):
@@ -78,27 +95,61 @@ def report_ordinary_speed():
     print_table(("About 2 KB of", "µs"), *rows)
 
 
-def report_hostile_speed(megabytes):
-    """Returns how much longer a byte takes in the largest text than in one a tenth of its size, at worst."""
-    sizes, rows, growth = (megabytes / 100, megabytes / 10, megabytes), [], []
-    for unit in HOSTILE:
-        seconds = []
-        for size in sizes:
-            text = unit * int(size * 1e6 / len(unit))
-            start = time.process_time()
-            redact(text)
-            seconds.append(time.process_time() - start)
-        rows.append((repr(unit), *(f"{taken:.2f}" for taken in seconds)))
-        growth.append(seconds[2] / seconds[1] / 10)
-    print_table(("Seconds for repeats of", *(f"{size:g} MB" for size in sizes)), *rows)
-    return max(growth)
+def repeated(unit, size):
+    return [unit.replace("§", str(number)) for number in range(size // len(unit) + 1)]
+
+
+def in_each_form(text):
+    """A tool may return the text, JSON that holds it, or a structure of many short strings."""
+    parts = [f"{at}{text[at : at + 100]}" for at in range(0, len(text), 100)]
+    return {
+        "text": text,
+        "in JSON": json.dumps({"page": text}),
+        "list": parts,
+        "rows": [{"n": part} for part in parts],
+    }
+
+
+def cost_of(value):
+    """CPU seconds for a megabyte of the value, and whether all of it was kept."""
+    seconds = []
+    for _ in range(2):  # the first time also compiles patterns
+        start = time.process_time()
+        clean = Sanitizer(redact).rendered(value)
+        seconds.append(time.process_time() - start)
+    size = len((value if type(value) is str else json.dumps(value, ensure_ascii=False)).encode())
+    return min(seconds) / size * 1e6, REST_WITHHELD not in clean
+
+
+def report_costs(title, texts):
+    """Returns each cost, with whether the text was kept whole."""
+    costs = {name: list(map(cost_of, in_each_form(text).values())) for name, text in texts.items()}
+    rows = [
+        (name, *(f"{seconds:.2f}{'' if is_whole else ' (cut)'}" for seconds, is_whole in row))
+        for name, row in costs.items()
+    ]
+    print_table((f"Seconds a megabyte, {title}", *in_each_form("")), *rows)
+    return [cost for row in costs.values() for cost in row]
+
+
+def report_speed(targets, size, files):
+    ordinary = {name: "".join(repeated(unit, size)) for name, unit in ORDINARY.items()}
+    ordinary["base64"] = base64.b64encode(random.Random(0).randbytes(size)).decode()
+    ordinary |= {path.name: path.read_text("utf-8") for path in files}
+    costs = report_costs("ordinary", ordinary)
+    whole = sum(is_whole for _, is_whole in costs)
+    targets.add("Ordinary texts kept whole", share(whole, len(costs)), "all", met=whole == len(costs))
+    costs += report_costs("hostile", {repr(unit): "".join(repeated(unit, size)) for unit in HOSTILE})
+    worst, most = max(costs)[0], MOST_SECONDS_A_MEGABYTE
+    targets.add("Seconds a megabyte, at worst", f"{worst:.2f}", f"{most} or less", met=worst <= most)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     installed = [Path(sysconfig.get_path("purelib"))]
     parser.add_argument("--packages", nargs="+", type=Path, default=installed, help="folders of source")
-    parser.add_argument("--megabytes", type=float, default=10, help="size of the largest hostile text")
+    parser.add_argument("--megabytes", type=float, default=0.5, help="size of each timed text")
+    parser.add_argument("--texts", nargs="+", type=Path, default=[], help="more ordinary files to time")
     options = parser.parse_args()
     print_machine()
     targets = Targets()
@@ -114,8 +165,7 @@ def main():
             else:
                 targets.add(f"Files changed, {name}", share(changed, len(paths)), "under 1%", met=met)
     report_ordinary_speed()
-    growth = report_hostile_speed(options.megabytes)
-    targets.add("Time for a byte, in 10 times the text", f"{growth:.1f}×", "under 2×", met=growth < 2)
+    report_speed(targets, int(options.megabytes * 1e6), options.texts)
     return targets.report()
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnspan._text.redact import KINDS, MASK, Redactor, is_secret_key
+from turnspan._text.redact import DEFAULT_KINDS, KINDS, MASK, Redactor, is_secret_key
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 dumps = partial(json.dumps, ensure_ascii=False)
-redact = Redactor(["secrets"])
+redact = Redactor(DEFAULT_KINDS)
 redact_all = Redactor(KINDS)
 seeded = settings(derandomize=True, max_examples=250, deadline=None, database=None)
 
@@ -154,7 +154,6 @@ def test_secret_keys():
     [
         ("email", ["ada.l+x@mail.example.co.uk"], ["@ada", "left-pad@1.3.0"]),
         ("phone", ["+44 20 7946 0958", "(415) 555-2671", "415-555-2671"], ["2024-05-15", "1715785200"]),
-        ("card", ["4111111111111111", "4111 1111 1111 1111", "3782-822463-10005"], ["4111111111111112"]),
         ("national_id", ["078-05-1120", "AB 12 34 56 C", "11010519491231002X"], ["2024-05-15", "HAT136"]),
     ],
 )  # fmt: skip
@@ -165,6 +164,39 @@ def test_personal_data_is_masked_on_request(kind, values, others):
         assert chosen(json.dumps([f"a\n{value}"])) == json.dumps([f"a\n{MASK}"])
         assert redact(value) == value
     assert [chosen(other) for other in others] == others
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        *("4111111111111111", "4111 1111 1111 1111", "5555-5555-5555-4444", "2223003122003222"),
+        *("378282246310005", "3782 822463 10005", "3056 930902 5904", "6011111111111117", "4222222222222"),
+        *("3566002020360505", "6200 0000 0000 0005", "6205 5000 0000 0000 004"),
+    ],
+)
+def test_a_card_number_is_masked_by_default(card):
+    places = ["§", "Pay with §.", "§ 12/31", "a,§,b", "2031 §", "card_id=§", "visa-§", "卡号§。", "?n=§&a=1"]
+    for place in places:
+        text, expected = place.replace("§", card), place.replace("§", MASK)
+        assert (redact(text), redact(json.dumps([f"a\n{text}"]))) == (expected, json.dumps([f"a\n{expected}"]))
+
+
+def test_a_security_code_after_a_card_number_does_not_hide_it():
+    assert redact("4111 1111 1111 1111 123") == MASK
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4111111111111112",  # fails Luhn's check, which the rest pass
+        *("1715785200009", "1715785200000003", "20310515100004", "2031051510000000", "9780306406156"),
+        *("490154203237518", "0.4111111111111111", "4111111111111111.25", "a4111111111111111"),
+        *("41111111111111110000", "order 4111111111111111", '{"id": 4111111111111111}'),
+        *("userId=4111111111111111", "/v1/tracking/4111111111111111"),
+    ],
+)
+def test_other_long_numbers_are_left_alone(text):
+    assert redact(text) == text
 
 
 def test_a_masked_number_becomes_a_json_string():

@@ -78,6 +78,8 @@ if password == "§":
 public string ClientSecret { get; set; } = @"§";
 const accessToken =¶  `§`;
 $cfg['controlpass'] = '§';
+{"user": "ada", "token": "§"}
+got {'auth': '§', 'n': 1}
 """)
 # Here the secret is one word.
 ONE_WORD = texts(r"""
@@ -169,6 +171,11 @@ mkdir -p build && ssh -p 2222 host && mysql -u root -p shop
 usage: tool --password PASSWORD
 SELECT * FROM users WHERE password = ?
 The tree is identified by its leaves.
+def connect(user, phrase):¶    return Db(user=user, password=phrase)
+entered = input()¶login(password=entered)
+Client(api_key=openai_key, token=DEFAULT)
+{"logprob": -0.1, "token": "Hello"}
+function(e){return{password:e,token:t.id}}
 """)
 RANDOM = "k3Vx9QmT2bLw7RzD"
 CASES = [
@@ -196,6 +203,22 @@ def test_text_that_only_resembles_a_secret_is_left_alone(text):
 )
 def test_a_long_secret_goes_whole(place):
     assert redact(place.replace("§", RANDOM * 100)) == place.replace("§", MASK)
+
+
+@pytest.mark.parametrize("secret", ["swordfish", "hunter_two", "openSesame", "my_secret", "Zürich", "LETMEIN"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "User(password=§)",
+        "Db(user=app, password=§, port=1)",
+        "[Db(password=§), Db(password=§)]",
+        "Login{user=ada,passwd=§}",
+        "Account[apiKey=§]",
+    ],
+)
+def test_a_plain_word_in_a_printed_object_is_masked(place, secret):
+    text, expected = place.replace("§", secret), place.replace("§", MASK)
+    assert (redact(text), redact(json.dumps([text]))) == (expected, json.dumps([expected]))
 
 
 def test_a_long_list_of_secrets_goes_whole():

@@ -17,7 +17,7 @@ from turnspan._journal.selection import Selection
 from turnspan._model import names
 from turnspan._model.scores import typed_score
 from turnspan._render.progress import show_progress
-from turnspan._text.redact import Redactor
+from turnspan._text.redact import DEFAULT_KINDS, Redactor
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import harmless
 
@@ -114,7 +114,7 @@ def setting(name: str) -> Any:
 def sanitizer() -> Sanitizer:
     """Return what redacts a command's own text, as the `TURNSPAN_*` variables say."""
     kinds, patterns = setting("redact"), setting("redact_patterns") or ()
-    return Sanitizer(Redactor({"secrets"} if kinds is None else kinds, patterns, setting("redactor")))
+    return Sanitizer(Redactor(DEFAULT_KINDS if kinds is None else kinds, patterns, setting("redactor")))
 
 
 def journal_folders(arguments: argparse.Namespace) -> list[Path]:

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 from turnspan._faults import report
 from turnspan._model.hashing import sha256
@@ -11,7 +12,7 @@ from turnspan._model.values import LOCAL_HASH, MAX_DEPTH, describe_base64, is_ba
 from turnspan._text import structures
 from turnspan._text.fit import cut
 from turnspan._text.pieces import as_one_text, hidden_length, joined_by, with_fields_joined
-from turnspan._text.redact import MASK, is_secret_key
+from turnspan._text.redact import MASK, REST_WITHHELD, is_secret_key, work
 
 WITHHELD = "[withheld]"
 MAX_CHARACTERS = 16_000_000
@@ -23,9 +24,12 @@ _BLOB_KEYS = frozenset({"data", "b64_json", "base64", "image", "audio", "blob"})
 _SCHEMA_PARAMETERS = frozenset({"response_format", "text", "output_format", "output_config"})
 _LINE_KEYS = ("text", "line")
 _SHORTEST_SECRET_IN_A_PIECE = 8
+_LARGE_STRUCTURE = 4096
 _REMEMBERED_TEXTS = 64
 _REMEMBERED_NAMES = 2048
 
+_Clean = TypeVar("_Clean")
+_any_as_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda _: None).encode
 readable_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -50,6 +54,28 @@ def _decoded(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _as_one_job(method: Callable[["Sanitizer", Any], _Clean]) -> Callable[["Sanitizer", Any], _Clean]:
+    """Make the strings of a large structure share one limit on work, as if they were one text."""
+
+    @wraps(method)
+    def limited(self: "Sanitizer", raw: Any) -> _Clean:
+        if type(raw) not in (dict, list) or self._redact is None or work.is_shared():
+            return method(self, raw)
+        try:
+            size = len(_any_as_json(raw))
+        except (ValueError, RecursionError):
+            size = _LARGE_STRUCTURE
+        if size < _LARGE_STRUCTURE:
+            return method(self, raw)
+        # Remembered texts would cost nothing, and so move the point at which the rest is withheld.
+        fresh = Sanitizer(self._redact)
+        fresh._rendered = self._rendered
+        with work.shared_limit(size):
+            return method(fresh, raw)
+
+    return limited
 
 
 class Sanitizer:
@@ -102,11 +128,13 @@ class Sanitizer:
         """Sanitize and cut short text that does not recur across runs, such as an id."""
         return cut(self.text(raw), NAME_BYTES)
 
+    @_as_one_job
     def value(self, raw: Any) -> Any:
         """Sanitize a JSON value. It keeps its shape, and loses all that its JSON text would."""
         clean = self._walk(raw, 0)
-        return self._checked_as_json(clean) if type(clean) in (dict, list) else clean
+        return self._checked_as_json(clean) if type(clean) in (dict, list, int) else clean
 
+    @_as_one_job
     def rendered(self, raw: Any) -> str:
         """Sanitize a value into text: a string as it is, and any other JSON value as JSON."""
         if type(raw) is str:
@@ -121,10 +149,12 @@ class Sanitizer:
             self._texts.pop(text, None)
         return text
 
+    @_as_one_job
     def lines(self, raw: list[str]) -> list[str]:
         """Sanitize texts that follow one another, such as a message's parts, and what runs across them."""
         return list(map(self.text, self._joined_by("\n", raw)))
 
+    @_as_one_job
     def pieces(self, raw: list[Any]) -> list[Any]:
         """Sanitize a stream's items. A secret that is split over them is masked where it starts."""
         if not all(type(piece) is str for piece in raw):
@@ -157,11 +187,11 @@ class Sanitizer:
         if kind is str:
             return self.text(raw)
         if kind is dict and depth < MAX_DEPTH:
-            entries = structures.dict_without_secrets(raw).items()
+            entries = work.until_overrun(structures.dict_without_secrets(raw).items(), (REST_WITHHELD, None))
             return {self._key(key): self._entry(key, item, depth + 1) for key, item in entries}
         if kind is list and depth < MAX_DEPTH:
             items = self._read_together(structures.list_without_secrets(raw, is_row=is_row))
-            return [self._walk(item, depth + 1, is_row=True) for item in items]
+            return [self._walk(item, depth + 1, is_row=True) for item in work.until_overrun(items, REST_WITHHELD)]
         if kind is float:
             return raw if raw - raw == 0 else str(raw)
         if kind is int or kind is bool or raw is None:
@@ -198,6 +228,8 @@ class Sanitizer:
         """Mask what only the value's JSON text gives away, as to a pattern of the user's that spans a key."""
         text = readable_json(clean)
         masked = self.text(text)
+        if masked.endswith(REST_WITHHELD):
+            return {WITHHELD: masked} if type(clean) is dict else [masked]
         return clean if masked == text else self._merged(clean, _decoded(masked))
 
     def _merged(self, clean: Any, masked: Any) -> Any:

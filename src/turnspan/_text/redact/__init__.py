@@ -52,19 +52,18 @@ class Redactor:
 
     def _within_limit(self, text: str, meter: Meter) -> str:
         """Mask the whole text or, if that is too much work, a start of it that is read afresh."""
-        is_whole = True
+        end = len(text)
         while True:
             meter.start_text()
             try:
-                clean = self._masked(text)
+                if end == len(text):
+                    return self._masked(text)
+                return self._masked(_start_of(text, end))[:-_MARGIN].rstrip(NAME_CHARACTERS) + REST_WITHHELD
             except OverLimitError:
                 meter.use_reserve()
-                if len(text) <= 2 * _SHORTEST_START or meter.left < _SHORTEST_START:
+                if end <= _SHORTEST_START or meter.left < _SHORTEST_START:
                     return REST_WITHHELD
-                end = min(meter.reached, len(text) // 2 if not is_whole else len(text) - _MARGIN)
-                text, is_whole = _start_of(text, max(end, _SHORTEST_START)), False
-            else:
-                return clean if is_whole else clean[:-_MARGIN].rstrip(NAME_CHARACTERS) + REST_WITHHELD
+                end = max(min(meter.reached, end - 1 if end == len(text) else end // 4), _SHORTEST_START)
 
     def _masked(self, text: str) -> str:
         if self._secrets:

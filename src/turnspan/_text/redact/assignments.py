@@ -99,9 +99,8 @@ def _is_printed_field(site: Site, word: Value) -> bool:
         return False
     if value.strip("_").lower() in (*words_of(site.name), site.name.lower()) or site.opens_line:
         return False
-    spend(_CODE_REACH / 16)
     before = site.lines[max(site.start - _CODE_REACH, 0) : site.start]
-    spend(4 * before.count(value))
+    spend(30 + 30 * before.count(value))
     return not any(
         compiled(_BINDS).search(f"{left[-40:]}§{right[:4]}") for left, right in pairwise(before.split(value))
     )
@@ -220,7 +219,7 @@ def _bare_spans(site: Site, separator: str, start: int) -> list[Span]:
     if (
         not is_tight
         and site.strength is Strength.AMBIGUOUS
-        and not compiled(r"[A-Za-z].*\d|\d{3}|[A-Za-z]{12}").search(word.head)
+        and not compiled(r"^[^A-Za-z]*+[A-Za-z].*\d|\d{3}|[A-Za-z]{12}").search(word.head)
     ):
         return []
     return [word.span()]

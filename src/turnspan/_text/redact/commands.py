@@ -71,7 +71,7 @@ def option_spans(text: str) -> Iterator[Span]:
     for found in compiled(_OPTION).finditer(lines):
         if found.start() < done:
             continue
-        spend(30, found.start())
+        spend(45, found.start())
         before = (
             lines[max(found.start() - _REACH, 0) : found.start()]
             .replace("\\\n", "  ")

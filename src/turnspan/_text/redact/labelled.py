@@ -89,6 +89,7 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
         site = Site.at(text, lines, start, end)
         if only_keys and not site.is_whole_string:
             continue
+        spend(2 * len(readers))
         for reader in readers if site.strength else unlabelled_readers:
             if spans := reader(site):
                 yield from spans
@@ -98,7 +99,8 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
 
 
 def _is_minified(before: str) -> bool:
-    return before.endswith(tuple("{},(|&")) and "\n" not in before and ("){" in before or ")=>" in before)
+    line = before.rpartition("\n")[2]
+    return line.endswith(tuple("{},(|&")) and ("){" in line or ")=>" in line)
 
 
 def _assignment(site: Site) -> list[Span]:
@@ -180,6 +182,7 @@ def _call(site: Site) -> list[Span]:
     """`setLabel("value")`, and `login("user", "value")`"""
     if not site.follows(r"""\((?!\w{0,40}+\))|\{\\*+["']"""):
         return []
+    spend(20)
     arguments = read(_ARGUMENTS, site.text, site.end + 1)
     literals = list(quoted_values(site.text, arguments.start, arguments.head_end))
     if not literals:
@@ -202,6 +205,7 @@ def _password_among(site: Site, literals: list[Value]) -> Value | None:
     """The password follows the user, and is no address. A keyword's value is left to its own label."""
     after_comma = compiled(r""",\s*\\*["']$""")
     later = [value for value in literals if after_comma.search(site.text, site.end, value.start)]
+    spend(20 * len(literals))
     candidates = [value for value in later or literals[:1] if not compiled(_ADDRESS).search(value.head)]
     for fits in (looks.is_generated, looks.is_password_like) if later else (looks.is_generated,):
         if fitting := [value for value in candidates if fits(value.head)]:

@@ -150,11 +150,11 @@ def stem_positions(raw: bytes) -> list[int]:
     """The positions of characters that may be in a label, or just after one."""
     lower = raw.lower()
     positions: list[int] = []
-    spend(25 + len(raw) / 16 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.7)
+    spend(10 + len(raw) / 16 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.7)
     for first, pattern in _stem_patterns():
         if first in lower and (stem := pattern.search(lower)):
             positions += [found.start() for found in pattern.finditer(lower, stem.start())]
-    spend(3 * len(positions))
+    spend(4 * len(positions))
     positions.sort()
     return positions
 
@@ -165,7 +165,7 @@ def names_at(text: str, positions: list[int]) -> Iterator[Span]:
     for position in positions:
         if position < end:
             continue
-        spend(12, position)
+        spend(16, position)
         before = text[max(position - _LONGEST_NAME, 0) : position]
         if text[position] in "=bB" and before[-5:].lower().endswith(("salt ", "fied ")):  # a space away
             position, before = position - 1, before[:-1]

@@ -49,7 +49,7 @@ def is_wordy(value: str) -> bool:
     if compiled(r"\d").search(value):
         value = compiled(_TECHNICAL_NUMBER).sub("", value)
     if not value.isascii():
-        return not compiled(r"[0-9A-Za-z]{4}.*\d|\d.*[A-Za-z]|\d{4}").search(value)
+        return not compiled(r"(?s)(?>.*?[0-9A-Za-z]{4}).*\d|\D*+\d.*[A-Za-z]|.*\d{4}").match(value)
     if not compiled(r"[A-Za-z_.:/+ -]*").fullmatch(value):
         return False
     spend(25 + 2 * len(value))
@@ -172,17 +172,18 @@ def is_secret_literal(value: str, label: str, strength: Strength) -> bool:
 
 def is_weakly_labelled_secret(value: str, label: str) -> bool:
     """Whether the value is a secret under a name such as `key`, which alone says little."""
+    spend(15 + 2 * len(value) + len(label))
     noun = words_of(label)[-1:]
     if noun == ["pin"]:
         return value.isdigit() and len(value) > 3
     if noun in (["pass"], ["pwd"]):
         return is_password_like(value) and not compiled(r"Test|test_|/|[A-Z]:\\").match(value)
-    if compiled(r"[\\{}]|\w\[[A-Za-z]+[,\]]|&#?\w+;|%[\d.]+[sdf]|%[sd]\b|^\W*[a-z]+[/:]").search(
+    if compiled(r"[\\{}]|\w\[[A-Za-z]+[,\]]|&#?\w+;|%[\d.]+[sdf]|%[sd]\b|^\W*+[a-z]++[/:]").search(
         value
     ) and not value.startswith("base64:"):
         return False
     is_mixed = len(words_of(label)) > 1 and len(value) > 7 and is_password_like(value)
-    has_variety = r"\d" if label.isupper() else r"(?=.*[A-Z])(?=.*[a-z]).*\d"
+    has_variety = r"\d" if label.isupper() else r"^(?=.*[A-Z])(?=.*[a-z]).*\d"
     return is_generated(value) or (is_mixed and compiled(has_variety).search(value) is not None)
 
 

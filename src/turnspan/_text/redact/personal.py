@@ -13,9 +13,9 @@ PERSONAL = {
     r"|\(\d{3}\) ?\d{3}[ .-]?\d{4}|0\d{2,4} \d{3,4} ?\d{3,4})"
     rf"{_END}|(?i:phone|mobile|\btel|电话|手机号?){_LABEL_END}(\d(?:[ .-]?\d){{6,14}}){_END}",
     # It opens with a digit and looks back from there, which `re` finds many times as quickly.
-    "card": r"(?a)([2-6](?=(?:[ -]?\d){12})(?:(?<![\w\\].)(?<!\d[.-].)|(?<=\\[nrt].)|(?<=\\u[0-9a-fA-F]{4}.)|(?<=%3D.))"
+    "card": r"(?a)([2-6](?:(?<![\w\\].)(?<!\d[.-].)|(?<=\\[nrt].)|(?<=\\u[0-9a-fA-F]{4}.)|(?<=%3D.))"
     r"(?:\d{12,18}|\d{3}(?P<gap>[ -])(?:\d{6}(?P=gap)\d{4,5}|\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}(?:(?P=gap)\d{3}\b)?)))"
-    r"(?!\w|\.\d|-\d{3})",
+    r"(?!\w|\.(?!0\b)\d|-\d{3})",
     "national_id": _START + r"(\d{3}(?:-\d\d-| \d\d )\d{4}|[A-CEGHJ-PR-TW-Z]{2}(?: ?\d\d){3} ?[A-D]"
     r"|[1-8]\d{5}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dXx]|\d{3}\.\d{3}\.\d{3}-\d\d)"
     rf"{_END}|(?i:\bssn|social[ _]security|national[ _]?id){_LABEL_END}(\d{{8,18}}){_END}",
@@ -45,14 +45,15 @@ def _card_spans(text: str) -> Iterator[Span]:
     position = 0
     while found := compiled(PERSONAL["card"]).search(text, position):
         start, position = found.span()
-        spend(35, start)
+        spend(45, start)
         # A last group of three may be the security code, and the first may be some other number.
         if not any(_is_card(number.replace(found["gap"] or " ", "")) for number in {found[0], found[0][:19]}):
             position = start + 1
             continue
-        spend(30)
+        spend(40)
         before = text[max(start - 32, 0) : start]
-        if not compiled(_OTHER_NUMBER).search(before) or compiled(r"(?i)card|\bpan\b|\bcc").search(before):
+        is_other = not found["gap"] and compiled(_OTHER_NUMBER).search(before)
+        if not is_other or compiled(r"(?i)card|\bpan\b|\bcc|pay").search(before):
             yield start, position
 
 

@@ -15,7 +15,7 @@ _MAX_NESTING = 5
 _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of a private key
 _SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""  # an escape can hide a secret, or a dash open one
 _SHORTEST_KEY = 20
-_LONG_STRING = 256
+_LONG_STRING = 96
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
 
 
@@ -74,7 +74,7 @@ def _json_masked_once(text: str, depth: int) -> str:
     if keyed := list(labelled_spans(text, unmasked, only_keys=True)):
         masked = with_masks(text, keyed)
         masked = masked if is_json(masked) else json_with_masks(text, keyed)
-    if has_option and (options := _option_and_block_spans(masked)):
+    if (has_option or "PRIVATE KEY" in text) and (options := _option_and_block_spans(masked)):
         masked = json_with_masks(masked, options)
     if masked != text:
         outline = _outline(masked)
@@ -105,7 +105,7 @@ def _with_strings_masked(text: str, strings: Iterator[Span], depth: int) -> str:
     meter, parts, done = current.get(), [], 0
     offset = meter.offset
     for start, end in strings:
-        spend(15 + (end - start) / 32, start)
+        spend(10 + (end - start) / 32, start)
         written = text[start:end]
         string = json.loads(written) if "\\" in written else written[1:-1]
         meter.offset = offset + start

@@ -55,7 +55,7 @@ def shaped_spans(text: str, raw: bytes) -> list[Span]:
     while (start := runs.find(_LONG_RUN, end)) >= 0:
         end = runs.find(b" ", start) % (len(runs) + 1)
         run = text[start:end]
-        spend(12 + len(run) / 8 + run.count("-") + run.count(".") + run.count("_"), start)
+        spend(18 + len(run) / 6 + run.count("-") + run.count(".") + run.count("_"), start)
         if len(run) > 32 or not run.replace("_", "").isalpha() or not run.islower():  # not snake case
             for token in compiled(_TOKENS).finditer((text[start - 1 : start] or " ") + run):
                 spans.append((start + token.start(1) - 1, start + token.end(1) - 1))
@@ -82,6 +82,9 @@ def shaped_spans(text: str, raw: bytes) -> list[Span]:
 
 def key_block_spans(text: str) -> list[Span]:
     """Find private keys in PEM form."""
+    if "PRIVATE KEY" not in text:
+        return []
+    spend(len(text) / 8 + 40 * text.count("PRIVATE KEY"))
     return [block.span() for block in compiled(_KEY_BLOCK).finditer(text)]
 
 
@@ -95,7 +98,7 @@ def _address_spans(text: str) -> Iterator[Span]:
             yield url.start(1), url.start(1) + len(secret)
     yield from (url.span(1) for url in compiled(_URL_TOKEN).finditer(text) if looks.is_generated(url[1]))
     for at in compiled("@").finditer(text):
-        spend(10, at.start())
+        spend(14, at.start())
         start, end = max(at.start() - 128, 0), at.end() + len("unix(")
         if (
             compiled(r"@(?:tcp|unix)\(").match(text, at.start())

@@ -4,7 +4,7 @@ from . import looks
 from .labels import Strength
 from .masking import Span, compiled
 from .site import Site
-from .values import read_quoted
+from .values import HEAD, read_quoted
 from .work import spend
 
 _SQL_VALUE = r"""\s*+((?:[^,()'"]++|'[^']*+'|"[^"]*+"|\([^()]*+\))*+)([,)])"""
@@ -17,6 +17,9 @@ def column_spans(site: Site) -> list[Span]:
     if "(" in site.lead and "nto " in site.lead.lower() and (columns := site.precedes(r"(?i)\binto \S+ ?\(([^()]*)$")):
         values = site.follows(r"(?i)[^()]*+\)\s*+values\s*+\(")
         return _inserted(site, columns[1].count(","), values.end()) if values else []
+    if site.lines.find("\n", site.end, site.end + HEAD) < 0:
+        return []
+    spend(20)
     heading = site.follows(r"""["]?(?:[ ]*+[,;|\t][ ]*+"?[\w -]*+"?)*+[ ]*+\r*+\n""")
     if not heading or not compiled(r"""(?:[\w" -]*+[,;|\t])*+[ "]*+""").fullmatch(site.lead):
         return []

@@ -4,13 +4,18 @@ Work is counted and not timed, so the same text always gives the same result. A 
 benchmarks/redaction.py shows whether the counts still fit the code.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
-REST_WITHHELD = "[the rest is withheld: too costly to redact]"
+from turnspan._model.values import CUT_MARK
 
+REST_WITHHELD = f"{CUT_MARK} [the rest is withheld: too costly to redact]"
+
+_Item = TypeVar("_Item")
 _STEPS_A_CHARACTER = 2
+_BULK = 1000
 _SMALLEST_SIZE = 100_000  # a short text may be nothing but secrets
 
 
@@ -32,7 +37,7 @@ class Meter:
 
     def start_text(self) -> None:
         """Begin to note how far into a text the reserve would safely reach."""
-        self.mark = self.left - self.reserve * 0.7
+        self.mark = self.left - self.reserve * 0.4
         self.offset = self.reached = 0
 
     def use_reserve(self) -> None:
@@ -46,24 +51,40 @@ current: ContextVar[Meter] = ContextVar("turnspan_redaction_meter")
 @contextmanager
 def shared_limit(size: int) -> Iterator[None]:
     """Give all that is redacted inside the block the steps of one text of this size."""
-    token = current.set(current.get(None) or Meter(size))
+    token = current.set(Meter(size))
     try:
         yield
     finally:
         current.reset(token)
 
 
-def overruns() -> int:
-    """How often the steps of the shared limit have run out."""
+def is_shared() -> bool:
+    """Whether this is inside a `shared_limit`."""
+    return current.get(None) is not None
+
+
+def until_overrun(items: Iterable[_Item], notice: _Item) -> Iterable[_Item]:
+    """Give the items until the shared steps run out on one, and then the notice in place of the rest."""
+
+    def limited(meter: Meter) -> Iterator[_Item]:
+        overruns = meter.overruns
+        for item in items:
+            if meter.overruns > overruns:
+                yield notice
+                return
+            yield item
+
     meter = current.get(None)
-    return meter.overruns if meter else 0
+    return limited(meter) if meter else items
 
 
 def spend(steps: float, position: int = 0) -> None:
     """Count work that is about to be done, at a position in the text if it has one."""
     meter = current.get()
     meter.left -= steps
-    if position and meter.left > meter.mark:
+    if steps > _BULK:  # a pass over the whole text, of which its start would cost only a share
+        meter.mark -= steps
+    elif position and meter.left > meter.mark:
         meter.reached = meter.offset + position
     if meter.left < 0:
         raise OverLimitError

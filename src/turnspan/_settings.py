@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from turnspan._checks import flags as flag_rules
-from turnspan._checks.guard import Guard
+from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy
 from turnspan._errors import UsageError, nearest
 from turnspan._faults import warn_once
@@ -150,16 +150,7 @@ def _rules(value: Any) -> dict[str, Callable[..., Any]]:
 def _guard(value: Any) -> Guard:
     if isinstance(value, str) and not re.fullmatch(r"[\w.]+:[\w.]+", value):
         given = json.loads(value) if value.startswith("{") else _pairs(value)
-        for name, item in given.items():
-            if name in ("approve", "check_answer"):
-                given[name] = _object(item)
-            elif name == "rules" and isinstance(item, str | list):
-                given[name] = [_object(rule) for rule in (item.split("+") if isinstance(item, str) else item)]
-            elif name in ("allow", "risky") and isinstance(item, str):
-                given[name] = item.split("+")
-            elif name == "rate_limit" and isinstance(item, str):
-                given[name] = tuple(map(json.loads, item.split("/")))
-        return Guard(**given)
+        return read_guard(given, lambda _, name: _object(name))
     if not isinstance(guard := _object(value), Guard):
         raise ValueError
     return guard

@@ -19,7 +19,7 @@ KINDS = ("secrets", "email", "phone", "card", "national_id")
 DEFAULT_KINDS = frozenset({"secrets", "card"})
 # The end of a text that was cut may hold a secret whose label, or whose other half, came after the cut.
 _MARGIN = 1024
-_SHORTEST_START = 3 * _MARGIN
+_SHORTEST_START = _MARGIN + 512
 
 
 class Redactor:

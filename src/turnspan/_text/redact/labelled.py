@@ -134,7 +134,7 @@ def _pair(site: Site) -> list[Span]:
     is_declared = site.lead.endswith(("<", "secret set ")) or (site.is_quoted and site.name.startswith("--"))
     if not is_declared and not compiled(_NAMES_A_PAIR).search(site.lead.lower()):
         return []
-    spend(300)
+    spend(140)
     if found := site.follows(_VALUE_OF_PAIR):
         return assigned_spans(site._replace(lead="", is_quoted=False), ":", found.end())
     if (

@@ -25,10 +25,11 @@ STRETCH = 6
 MOST_SECONDS_A_MEGABYTE = 0.5
 # Each is repeated, with a new number for §, so that no result can be remembered.
 ORDINARY = {
-    "minified JavaScript": 'function r§(e,t){var n=e.length,o=[];for(;n--;)e[n]&&o.push({key:n,ref:t.current});'
+    "minified JavaScript": 'function r§(e,t){var n=e.size,o=[];for(;n--;)e[n]&&o.push({key:n,ref:t.current});'
     'return t.token?o.map(function(e){return e.ref}):Object.keys(t).join("-")}var s§=function(e){if(!e)'
     'throw Error("missing node");return e.firstChild&&3===e.nodeType?e.nodeValue:e.textContent.trim()};',
-    "minified CSS": ".btn-§:hover{color:#fff;background:url(img/§.png);padding:0 -2px}@media(min-width:§px){a{top:0}}",
+    "minified CSS": ".btn-§:hover{color:#fff;background:url(img/§.png);padding:0 -2px}"
+    "@media(min-width:§px){a{top:0}}",
     "JSON lines": '{"id": §, "name": "Item §", "price": 4.5, "tags": ["new", "sale"], "at": 1715785200§}\n',
     "log": "2031-05-15T10:00:00Z INFO [worker-§] GET /v1/orders/§?page=2 200 12ms user=ada max_tokens=§\n",
     "source code": Path(argparse.__file__).read_text("utf-8") + "# §\n",
@@ -36,7 +37,8 @@ ORDINARY = {
 HOSTILE = [
     *('auth=("', "token=", "password: |\n ", 'password="', "name: password\n", "Cookie: a=", "pw=§ ", "pw "),
     *("password: a§B.c(", "name='token' ", "token=[a-z[a-z", "key=aB§_", "secret=f(", "login('a§',", "a(b)"),
-    *("curl -u ", "-p -u a ", "://a:", "a/@", "@tcp(", ":5432:a:b:", "Basic YTpi ", "密码：a", '"\\\\n', "pw,a\n"),
+    *("curl -u ", "-p -u a ", "://a:", "a/@", "@tcp(", ":5432:a:b:", "Basic YTpi ", "密码：a", '"\\\\n'),
+    *("pw,a\n", '"token": "', "identified by ", "é" + "aB" * 100 + " password=", "key" * 30 + " %%%"),
     *("-----BEGIN PRIVATE KEY-----", "a-", "eyJaaaaaaa.", "=", "p", "4", "4111 ", "4111111111111111,"),
 ]  # fmt: skip
 redact = Redactor(DEFAULT_KINDS)

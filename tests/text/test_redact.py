@@ -178,7 +178,10 @@ def test_a_card_number_is_masked_by_default(card):
     places = ["§", "Pay with §.", "§ 12/31", "a,§,b", "2031 §", "card_id=§", "visa-§", "卡号§。", "?n=§&a=1"]
     for place in places:
         text, expected = place.replace("§", card), place.replace("§", MASK)
-        assert (redact(text), redact(json.dumps([f"a\n{text}"]))) == (expected, json.dumps([f"a\n{expected}"]))
+        assert (redact(text), redact(json.dumps([f"a\n{text}"]))) == (
+            expected,
+            json.dumps([f"a\n{expected}"]),
+        )
 
 
 def test_a_security_code_after_a_card_number_does_not_hide_it():

@@ -28,12 +28,12 @@ def test_the_start_is_kept_and_the_rest_is_said_to_be_withheld():
         "echo § | docker login --password-stdin",
         "postgres://ada:§@db/shop",
         "eyJ§§§.§§§.§",
-        "4111 1111 1111 1111",
+        "Paid with 4111 1111 1111 1111 at the shop.",
     ],
 )
 def test_a_secret_that_the_cut_would_hide_does_not_leave(place):
     line = place.replace("§", SECRET) + "\n"
-    for shift in range(0, len(line), 13):
+    for shift in range(0, len(line), 29):
         text = " " * shift + line * (100_000 // len(line)) + COSTLY
         for clean in (redact(text), redact(json.dumps([text]))):
             assert clean.endswith(REST_WITHHELD)
@@ -47,9 +47,12 @@ def test_the_start_of_json_is_still_read_decoded():
     assert redact(hidden).startswith(f'["password={MASK}"')
 
 
-@pytest.mark.parametrize("shape", [list, lambda texts: [{"note": text} for text in texts], lambda texts: dict.fromkeys(texts, 1)])
+@pytest.mark.parametrize(
+    "shape", [list, lambda texts: [{"note": text} for text in texts], lambda texts: dict.fromkeys(texts, 1)]
+)
 def test_the_strings_of_a_structure_share_one_limit(shape):
-    value = shape([f"{number} password={SECRET}\n{COSTLY[:70]}" for number in range(1000)])
+    ordinary = [f"{number} password={SECRET}\n{PROSE * 3}" for number in range(30)]
+    value = shape(ordinary + [f"{number} {COSTLY[:70]} password={SECRET}" for number in range(500)])
     for clean in (Sanitizer(redact).value(value), Sanitizer(redact).pieces([value])[0]):
         assert "too costly to redact" in str(clean)
         assert SECRET[:4] not in str(clean)

@@ -205,7 +205,9 @@ def test_a_long_secret_goes_whole(place):
     assert redact(place.replace("§", RANDOM * 100)) == place.replace("§", MASK)
 
 
-@pytest.mark.parametrize("secret", ["swordfish", "hunter_two", "openSesame", "my_secret", "Zürich", "LETMEIN"])
+@pytest.mark.parametrize(
+    "secret", ["swordfish", "hunter_two", "openSesame", "my_secret", "Zürich", "LETMEIN"]
+)
 @pytest.mark.parametrize(
     "place",
     [

@@ -71,7 +71,9 @@ def joined_by(separator: str, texts: list[str], clean: Clean, clean_one: Clean) 
     masked = clean(raw)
     if masked == raw:
         return texts
-    if not masked.endswith(REST_WITHHELD) and masked == "".join(map(str.__add__, map(clean_one, texts), separators)):
+    if not masked.endswith(REST_WITHHELD) and masked == "".join(
+        map(str.__add__, map(clean_one, texts), separators)
+    ):
         return texts
     return _recut(texts, separators, raw, masked, marks_all=True)
 

@@ -191,7 +191,9 @@ class Sanitizer:
             return {self._key(key): self._entry(key, item, depth + 1) for key, item in entries}
         if kind is list and depth < MAX_DEPTH:
             items = self._read_together(structures.list_without_secrets(raw, is_row=is_row))
-            return [self._walk(item, depth + 1, is_row=True) for item in work.until_overrun(items, REST_WITHHELD)]
+            return [
+                self._walk(item, depth + 1, is_row=True) for item in work.until_overrun(items, REST_WITHHELD)
+            ]
         if kind is float:
             return raw if raw - raw == 0 else str(raw)
         if kind is int or kind is bool or raw is None:

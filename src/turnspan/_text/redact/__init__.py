@@ -63,7 +63,7 @@ class Redactor:
                 meter.use_reserve()
                 if end <= _SHORTEST_START or meter.left < _SHORTEST_START:
                     return REST_WITHHELD
-                end = max(min(meter.reached, end - 1 if end == len(text) else end // 4), _SHORTEST_START)
+                end = max(min(meter.reached, end - 1 if end == len(text) else end // 8), _SHORTEST_START)
 
     def _masked(self, text: str) -> str:
         if self._secrets:

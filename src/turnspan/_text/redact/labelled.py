@@ -84,7 +84,9 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
         if compiled(_SHORT_VARIABLE).match(lines, end) and _is_minified(lines[max(start - HEAD, 0) : start]):
             continue
         readers, unlabelled_readers = _readers_for(lines[start - 1 : start], lines[end : end + 1])
-        if not readers or not (unlabelled_readers or strength_of(lines[start:end]) or text[start - 1] == "\\"):
+        if not readers or not (
+            unlabelled_readers or strength_of(lines[start:end]) or text[start - 1] == "\\"
+        ):
             continue
         site = Site.at(text, lines, start, end)
         if only_keys and not site.is_whole_string:
@@ -239,7 +241,12 @@ def _next_word(site: Site) -> list[Span]:
     found = told or site.follows(r"[ \t]++(?:\\\r?\n\s*+)?")
     if not found or (site.strength is Strength.WEAK and told and not site.name.lower().endswith("pin")):
         return []
-    is_directive = not told and site.strength > Strength.WEAK and site.lead.endswith(" ") and bool(site.precedes(_DIRECTIVE))
+    is_directive = (
+        not told
+        and site.strength > Strength.WEAK
+        and site.lead.endswith(" ")
+        and bool(site.precedes(_DIRECTIVE))
+    )
     takes_value = is_directive or site.name.startswith("-")
     if value := read_quoted(site.text, found.end()):
         is_likely = takes_value or _is_quoted_for_label(site, value, is_told=bool(told))
@@ -316,7 +323,8 @@ _QUOTES = "\\\"'"
 _READERS: dict[_Reader, str] = {
     _bearer: " %", _element: " >", _assignment: _QUOTES + "[]%*`(=!|:?+<： \t\r\n", _pair: "",
     _next_argument: _QUOTES, _fallback: _QUOTES + "|?{ \t\r\n", _call: "({", _account: " ",
-    _identified_by: "' ", argument_spans: " =:\r\n\"'\\;|&)", _next_word: ": \t", column_spans: '"),;| \t\r\n',
+    _identified_by: "' ", argument_spans: _QUOTES + " =:\r\n;|&)", _next_word: ": \t",
+    column_spans: '"),;| \t\r\n',
 }  # fmt: skip
 _NEED_NO_LABEL = (_call, _identified_by, argument_spans)
 
@@ -325,5 +333,7 @@ _NEED_NO_LABEL = (_call, _identified_by, argument_spans)
 def _readers_for(before: str, after: str) -> tuple[list[_Reader], list[_Reader]]:
     """The readers worth trying between two characters, and those among them that need no label."""
     may_be_named = before in _QUOTES + "<>:=/ \t"
-    readers = [read for read, signs in _READERS.items() if (may_be_named if read is _pair else after in signs)]
+    readers = [
+        read for read, signs in _READERS.items() if (may_be_named if read is _pair else after in signs)
+    ]
     return readers, [read for read in readers if read in _NEED_NO_LABEL]

@@ -14,7 +14,8 @@ PERSONAL = {
     rf"{_END}|(?i:phone|mobile|\btel|电话|手机号?){_LABEL_END}(\d(?:[ .-]?\d){{6,14}}){_END}",
     # It opens with a digit and looks back from there, which `re` finds many times as quickly.
     "card": r"(?a)([2-6](?:(?<![\w\\].)(?<!\d[.-].)|(?<=\\[nrt].)|(?<=\\u[0-9a-fA-F]{4}.)|(?<=%3D.))"
-    r"(?:\d{12,18}|\d{3}(?P<gap>[ -])(?:\d{6}(?P=gap)\d{4,5}|\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}(?:(?P=gap)\d{3}\b)?)))"
+    r"(?:\d{12,18}|\d{3}(?P<gap>[ -])"
+    r"(?:\d{6}(?P=gap)\d{4,5}|\d{4}(?P=gap)\d{4}(?P=gap)\d{3,4}(?:(?P=gap)\d{3}\b)?)))"
     r"(?!\w|\.(?!0\b)\d|-\d{3})",
     "national_id": _START + r"(\d{3}(?:-\d\d-| \d\d )\d{4}|[A-CEGHJ-PR-TW-Z]{2}(?: ?\d\d){3} ?[A-D]"
     r"|[1-8]\d{5}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dXx]|\d{3}\.\d{3}\.\d{3}-\d\d)"
@@ -25,7 +26,8 @@ _ISSUED = (
     r"4(?:\d{12}|\d{15}|\d{18})"  # Visa
     r"|(?:5[1-5]\d\d|222[1-9]|22[3-9]\d|2[3-6]\d\d|27[01]\d|2720|220[0-4])\d{12}"  # Mastercard, Mir
     r"|3[47]\d{13}|3(?:0[0-59]|[689]\d)\d{11}(?:\d\d)?|35(?:2[89]|[3-8]\d)\d{12}"  # Amex, Diners Club, JCB
-    r"|(?:6[025]\d\d|64[4-9]\d|5018|502[08]|5038|5893|6304|6759|676[1-3])\d{12}(?:\d{3})?"  # Discover, UnionPay...
+    # Discover, UnionPay, RuPay, Maestro
+    r"|(?:6[025]\d\d|64[4-9]\d|5018|502[08]|5038|5893|6304|6759|676[1-3])\d{12}(?:\d{3})?"
 )
 # A name just before a number, which says that it is something else. One number in ten passes Luhn's check.
 _OTHER_NUMBER = (
@@ -46,9 +48,9 @@ def _card_spans(text: str) -> Iterator[Span]:
     while found := compiled(PERSONAL["card"]).search(text, position):
         start, position = found.span()
         spend(45, start)
-        # A last group of three may be the security code, and the first may be some other number.
+        # A last group of three may be the security code.
         if not any(_is_card(number.replace(found["gap"] or " ", "")) for number in {found[0], found[0][:19]}):
-            position = start + 1
+            position = start + 1  # the first group may be some other number
             continue
         spend(40)
         before = text[max(start - 32, 0) : start]

@@ -13,7 +13,8 @@ from .work import current, spend
 
 _MAX_NESTING = 5
 _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of a private key
-_SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""  # an escape can hide a secret, or a dash open one
+# An escape can hide a secret from a scan of JSON, and a dash can open one.
+_SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""
 _SHORTEST_KEY = 20
 _LONG_STRING = 96
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
@@ -102,7 +103,8 @@ def _strings_at(outline: str, positions: list[int]) -> Iterator[Span]:
 
 
 def _with_strings_masked(text: str, strings: Iterator[Span], depth: int) -> str:
-    meter, parts, done = current.get(), [], 0
+    parts: list[str] = []
+    meter, done = current.get(), 0
     offset = meter.offset
     for start, end in strings:
         spend(10 + (end - start) / 32, start)

@@ -14,7 +14,11 @@ def column_spans(site: Site) -> list[Span]:
     """Find the secrets in the column under a label."""
     if site.strength < Strength.AMBIGUOUS:
         return []
-    if "(" in site.lead and "nto " in site.lead.lower() and (columns := site.precedes(r"(?i)\binto \S+ ?\(([^()]*)$")):
+    if (
+        "(" in site.lead
+        and "nto " in site.lead.lower()
+        and (columns := site.precedes(r"(?i)\binto \S+ ?\(([^()]*)$"))
+    ):
         values = site.follows(r"(?i)[^()]*+\)\s*+values\s*+\(")
         return _inserted(site, columns[1].count(","), values.end()) if values else []
     if site.lines.find("\n", site.end, site.end + HEAD) < 0:

@@ -29,7 +29,7 @@ class Meter:
     __slots__ = ("clean", "left", "mark", "offset", "overruns", "reached", "reserve")
 
     def __init__(self, size: int) -> None:
-        self.left = _STEPS_A_CHARACTER * max(size, _SMALLEST_SIZE)
+        self.left: float = _STEPS_A_CHARACTER * max(size, _SMALLEST_SIZE)
         self.reserve = self.left / 5
         self.overruns = 0
         self.clean: dict[str, str] = {}  # what has been read, and its masked form
@@ -37,7 +37,7 @@ class Meter:
 
     def start_text(self) -> None:
         """Begin to note how far into a text the reserve would safely reach."""
-        self.mark = self.left - self.reserve * 0.4
+        self.mark: float = self.left - self.reserve * 0.4
         self.offset = self.reached = 0
 
     def use_reserve(self) -> None:

@@ -22,7 +22,7 @@ def test_totals_of_a_known_workload(traced):
     for _ in range(3):
         model = Model(call("lookup", order="7"), Say("Sorry.", usage=(1000, 100), cached=400))
         turnspan.agent(permissions=[])(native_loop)(model.client(), registry)
-    list(ask(Model("Hi.").client(), "?", stream=True))
+    list(ask(Model("Hi.").client(base_url="https://model.test/v1"), "?", stream=True))  # it has no usage
 
     spans, metrics = traced.spans(), traced.receiver.metrics()  # an exemplar is exported only once
     assert totals(traced, "react.runs", "react.run.outcome") == {"final": 4}

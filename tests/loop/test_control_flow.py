@@ -1,7 +1,6 @@
 """What the loop does with a reply decides what the reply was, and whose call it was."""
 
 import json
-import sys
 import threading
 import time
 
@@ -14,7 +13,6 @@ import turnspan
 from turnspan._loop import inferred_runs
 
 either_way = pytest.mark.parametrize("wrap", [turnspan.agent, lambda loop: loop], ids=["wrapped", "inferred"])
-pytestmark = pytest.mark.skipif(sys.gettrace() is not None, reason="a tracer hides the live calls")
 CODE = "```python\ndef double(number):\n    return number + number\n```"
 
 

@@ -1,16 +1,16 @@
-"""What is new in a request, found in time that does not grow with the run."""
+"""What is new in a request, found by one comparison with the request before it."""
 
+import itertools
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import ne
 from typing import Any, Literal
 
 from turnspan._model.records import Message, Request, text_message, text_of
 from turnspan._model.sizes import size_of, with_long_texts_hashed
 
-# Only the ends of a history are compared, so an edit deep in a long one is not seen.
-HEAD = 4
-TAIL = 32
+_OPENING = 4  # the first messages, among which the question is
 _LIKENESS = 40
 _GROWING = 4  # the last messages, in which a prompt may be growing
 _KEPT_OF_A_MESSAGE = 256
@@ -79,7 +79,7 @@ class History:
             blanks = {role: text_message(role, "") for role in {message["role"] for message in messages}}
             for at, message in enumerate(messages[:count]):
                 role, text = message["role"], text_of(message)
-                is_question = role == "user" and len(text) <= _KEPT_OF_A_MESSAGE and at < HEAD
+                is_question = role == "user" and len(text) <= _KEPT_OF_A_MESSAGE and at < _OPENING
                 is_kept = is_question or at == len(messages) - 1
                 messages[at] = text_message(role, text[:_KEPT_OF_A_MESSAGE]) if is_kept else blanks[role]
             self._wire[:count] = [None] * count
@@ -96,20 +96,19 @@ class History:
 
     def changes(self, request: Request) -> dict[int, Message]:
         """The messages that differ from those last sent at the same position."""
-        items, wire = request.items, self._wire
-        shared = min(len(items), len(wire))
-        tail = max(shared - TAIL, 0)
-        head = min(HEAD, tail)
-        if items[tail:shared] == wire[tail:shared] and (not head or items[:head] == wire[:head]):
-            return {}
+        return self._changes_among(self._resent_otherwise(request), request)
+
+    def _resent_otherwise(self, request: Request) -> list[int]:
+        """The positions whose wire form has changed. This reads the whole history, so it runs in C."""
+        return list(itertools.compress(itertools.count(), map(ne, request.items, self._wire)))
+
+    def _changes_among(self, positions: list[int], request: Request) -> dict[int, Message]:
         changed = {}
-        for position in (*range(head), *range(tail, shared)):
-            if items[position] != wire[position]:
-                message = request.message(position)
-                # A moved cache marker changes the wire form and nothing else.
-                is_shrunk_copy = self._hashes is not None and fingerprint(message) == self._hashes[position]
-                if message != self.messages[position] and not is_shrunk_copy:
-                    changed[position] = message
+        for position in positions:
+            message = request.message(position)
+            is_shrunk_copy = self._hashes is not None and fingerprint(message) == self._hashes[position]
+            if message != self.messages[position] and not is_shrunk_copy:
+                changed[position] = message
         return changed
 
     def is_outgrown_by(self, request: Request) -> bool:
@@ -134,7 +133,12 @@ class History:
         known, count = len(self.messages), len(request.items)
         if not known:
             return Delta("first", self._append(request), 0)
-        changed = self.changes(request)
+        resent = self._resent_otherwise(request)
+        changed = self._changes_among(resent, request)
+        for position in resent:
+            # A moved cache marker changes the wire form and nothing else, and need not be read again.
+            if position not in changed:
+                self._wire[position] = _read(request, position)[0]
         if count == known and len(changed) == 1:
             delta = self._text_change(request, *next(iter(changed.items())))
             if delta is not None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from turnspan import _grammar as grammar
 from turnspan._loop.machine import observations
-from turnspan._loop.machine.history import TAIL, History, insertion
+from turnspan._loop.machine.history import History, insertion
 from turnspan._loop.machine.prompts import SYSTEM_ROLES, PromptState, system_of
 from turnspan._loop.machine.quotations import after_quotation, share_quoted
 from turnspan._loop.machine.requests import has_history, last_reply, prompt_text, task_of
@@ -24,6 +24,7 @@ _DEMANDS_A_CALL = re.compile(
 )
 _SPEAKER = re.compile(r"^\W{0,3}(?:user|human|customer|q|question|you|用户)\W{0,3}[:：]", re.I | re.MULTILINE)
 _SHORTEST_HABIT = 24  # a person says "yes" twice
+_HABIT_MESSAGES = 32  # how far back a standing message is looked for
 _MOST_ADDED_TO_A_QUOTATION = 24
 
 
@@ -131,7 +132,7 @@ def _in_same_conversation(
 
 def _is_standing_message(text: str, messages: Sequence[Message]) -> bool:
     """Whether the loop has sent this before, at a point where no person would have spoken."""
-    recent = messages[-TAIL:]
+    recent = messages[-_HABIT_MESSAGES:]
     return len(text) >= _SHORTEST_HABIT and any(
         message["role"] == "user" and before["role"] in ("tool", "user") and text_of(message) == text
         for before, message in pairwise(recent)

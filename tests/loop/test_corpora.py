@@ -1,5 +1,8 @@
 """Every reply of two public corpora gives one turn, as decoded from OTLP."""
 
+import contextvars
+import functools
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -112,3 +115,41 @@ def test_a_program_that_never_imports_turnspan(receiver, name):
         # A run ends at each answer, and nowhere else but at the end of its conversation.
         assert all(run["react.run.outcome"] == "final" for run in runs[:-1])
         assert not any("react.answer" in turn for run in runs for turn in run.under("turn")[:-1])
+
+
+RULES = "Be brief, and cite what you found. " * 10
+TEACHING = "Write Action: search[words], Action: lookup[word] or Action: finish[answer]."
+
+
+def templated(messages, number, *, is_growing):
+    """The messages as a server sends them, with the time near the top and the question after fixed text."""
+    policy = [message["content"] for message in messages if message["role"] == "system"]
+    system = {"role": "system", "content": "\n".join([RULES, f"It is 9:{number:03}.", *policy])}
+    question, *steps = messages[len(policy) :]
+    text = f"{TEACHING}\nQuestion: {question['content']}"
+    if is_growing:
+        return [system, {"role": "user", "content": "\n".join([text, *[step["content"] for step in steps]])}]
+    return [system, {"role": "user", "content": text}, *steps]
+
+
+@pytest.mark.parametrize("provider", ["default"])
+@pytest.mark.parametrize("keeps_context", [True, False])
+@pytest.mark.parametrize(
+    ("name", "is_growing"), [*[(name, False) for name in CORPORA], ("fireact-hotpotqa.jsonl", True)]
+)
+def test_runs_that_overlap_at_their_first_turn_stay_apart(traced, name, is_growing, keeps_context):
+    rows = [row["messages"] for row in load(name)][:40]
+    client = Model(decide=lambda _: completion(rows[number][at])).client()
+    for first in range(0, len(rows), 2):
+        for step, number in itertools.product(range(2), (first, first + 1)):
+            for at in replies(rows[number])[step : step + 1]:
+                messages = templated(rows[number][:at], number, is_growing=is_growing)
+                body = {"model": "gpt-4o", "messages": messages, "seed": number}
+                send_it = functools.partial(client.post, "/chat/completions", cast_to=object, body=body)
+                send_it() if keeps_context else contextvars.Context().run(send_it)
+
+    senders = defaultdict(set)
+    for chat in traced.final_spans().chats:
+        senders[chat["gen_ai.conversation.id"]].add(chat["gen_ai.request.seed"])
+    mixed = [numbers for numbers in senders.values() if len(numbers) > 1]
+    assert (len(mixed), len(senders)) == (0, len(rows))

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import contextvars
+import io
 import queue
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from wsgiref.handlers import SimpleHandler
 
 import openai
 import pytest
@@ -110,6 +113,57 @@ def in_tasks(people, rng):
     asyncio.run(everyone())
 
 
+RULES = "Be brief, and cite what you found. " * 10
+TEACHING = "To look something up, write Action: search[words]. Your own file is at Action: search[file]."
+TEMPLATES = {
+    "a time": lambda name, minute: f"{RULES}\nLocal time: 09:{minute:02}.",
+    "a name": lambda name, minute: f"{RULES}You are helping {name}.",
+    "a name and a clock": lambda name, minute: f"{RULES}\nFor {name}, at 09:{minute:02}.",
+}
+NAMES = ["Ana", "Bo", "Cy", "Dee", "Eli", "Fay"]
+
+
+def templated_steps(number, template, style, first_reply):
+    """One person's loop, a request at a time. The template holds their first reply's every word."""
+    name, scratchpad, history = NAMES[number], "", []
+    replies = [first_reply.format(name=name), f"Action: search[{name} again]", f"Final Answer: For {name}."]
+    client = Model(*replies).client()
+    for step in range(STEPS):
+        system = TEMPLATES[template](name, number + step * ("clock" in template))
+        messages = [
+            *opening(f"{TEACHING}\nQuestion: search the file of {name}.{scratchpad}", system),
+            *history,
+        ]
+        reply = client.chat.completions.create(model="gpt-4o", messages=messages, seed=number)
+        message, result = reply.choices[0].message, f"Observation: card of {number}"
+        if style == "growing":
+            scratchpad += f"\n{message.content}\n{result}"
+        else:
+            history += [message, {"role": "user", "content": result}]
+        yield
+
+
+@pytest.mark.parametrize("provider", ["default"])
+@pytest.mark.parametrize("style", ["text", "growing"])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_users_of_one_template_never_mix(traced, template, style):
+    rng, rounds = random.Random(1), 0
+    for first_reply in ("Action: search[file]", "Thought: {name} asks.\nAction: search[file]"):
+        for take_step in (next, lambda steps: contextvars.Context().run(next, steps)):
+            people = [templated_steps(number, template, style, first_reply) for number in range(len(NAMES))]
+            for person in rng.sample(people * STEPS, len(people) * STEPS):
+                take_step(person)
+            rounds += 1
+
+    runs = traced.final_spans().runs
+    assert len(runs) == rounds * len(NAMES)
+    for run in runs:
+        found = [whose(span) for turn in run.children for span in (*turn.children, turn)]
+        number, *others = set().union(*found)
+        assert not others, found
+        assert (run["react.run.turns"], run["react.answer"]) == (STEPS, f"For {NAMES[number]}.")
+
+
 def whose(span):
     """The numbers of the people whose data a span holds."""
     texts = [span.get(name, "") for name in ("gen_ai.tool.call.result", "react.observation.text")]
@@ -210,6 +264,59 @@ def test_a_follow_up_does_not_join_another_users_conversation(traced, by):
         )
 
     assert len({run["gen_ai.conversation.id"] for run in traced.spans().runs}) == 2
+
+
+def test_a_longer_question_is_not_a_grown_prompt(traced):
+    client = Model(decide=lambda _: "Action: search[orders]").client()
+    for question in ("Where is order 1", "Where is order 12", "Where is order 12 of May"):
+        ask(client, question)
+
+    assert [run["react.run.turns"] for run in traced.final_spans().runs] == [1, 1, 1]
+
+
+def test_the_same_greeting_under_another_name_is_another_conversation(traced):
+    client = Model(decide=lambda _: "Hello. How can I help?").client()
+    chats = [opening("Hi", f"You are helping {name}.") for name in NAMES[:3]]
+    for _ in range(2):
+        for number, messages in enumerate(chats):
+            reply = client.chat.completions.create(model="gpt-4o", messages=messages, seed=number)
+            messages += [reply.choices[0].message, {"role": "user", "content": "Is my result back?"}]
+
+    runs = traced.spans().runs
+    found = {(run["gen_ai.conversation.id"], *whose(run.children[0].children[0])) for run in runs}
+    assert len(found) == len({conversation for conversation, _ in found}) == 3
+
+
+def test_a_thread_that_has_served_two_identical_conversations_does_not_choose_between_them(traced):
+    client, chats = Model(decide=lambda _: "Hello. How can I help?").client(), [opening("Hi"), opening("Hi")]
+    for messages in chats:
+        reply = client.chat.completions.create(model="gpt-4o", messages=messages)
+        messages += [reply.choices[0].message, {"role": "user", "content": "Is my result back?"}]
+    client.chat.completions.create(model="gpt-4o", messages=chats[0])
+
+    assert len({run["gen_ai.conversation.id"] for run in traced.spans().runs}) == 3
+
+
+@pytest.mark.parametrize(
+    ("second_name", "is_same_call", "runs"), [("Ana", True, 1), ("Bo", True, 2), ("Ana", False, 2)]
+)
+def test_a_failed_opening_is_retried_only_unchanged_and_by_the_same_call(
+    traced, second_name, is_same_call, runs
+):
+    client = Model(Raw({}, 500), "Hello.").client()
+
+    def application(environ, start_response):
+        for name in environ["names"]:
+            with contextlib.suppress(openai.InternalServerError):
+                client.chat.completions.create(model="gpt-4o", messages=opening("Hi", f"Help {name}."))
+        start_response("200 OK", [])
+        return []
+
+    for names in [["Ana", second_name]] if is_same_call else [["Ana"], [second_name]]:
+        environ = {"SERVER_PROTOCOL": "HTTP/1.0", "names": names}
+        SimpleHandler(io.BytesIO(), io.BytesIO(), io.StringIO(), environ).run(application)
+
+    assert len(traced.final_spans().runs) == runs
 
 
 def test_a_history_begun_in_another_process_does_not_join_a_run_with_the_same_opening(traced):

@@ -1,6 +1,5 @@
 """Finding the run, turn or tool that a model call or a nested agent belongs to."""
 
-from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
 
@@ -22,14 +21,15 @@ from turnspan._loop.run import NestedRuns, Run
 from turnspan._loop.scope import Scope, last_inferred
 from turnspan._loop.specs import AgentSpec
 from turnspan._loop.tracker import RunTracker
+from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Request
 from turnspan._workers import current_worker
 
 
-def sender_in(scope: Scope) -> Sender:
+def sender_in(scope: Scope, calls: tuple[LiveCall, ...] = ()) -> Sender:
     """Where the work in this scope comes from. A hint that another owner has left behind is ignored."""
     hint, principal = last_inferred.get(), scope.principal
-    origin = Origin(_trace_id(), current_worker(), principal.context_grants)
+    origin = Origin(_trace_id(), current_worker(), principal.context_grants, calls)
     return Sender(origin, hint if hint is not None and hint.position.owner == principal.owner else None)
 
 
@@ -42,7 +42,7 @@ def hinted_run(scope: Scope) -> Run | None:
 
 def outer_context(scope: Scope) -> Context:
     """The OpenTelemetry context for a run that starts here. It is never in a trace left by another user."""
-    context = with_real_span(otel_context.get_current())
+    context = with_real_span(scope.trace_context())
     other = None if scope.left is None or scope.is_still_inside else scope.left.run
     is_others = other is not None and other.writer.span.data.trace_id == _trace_id(context)
     return Context() if is_others else context
@@ -132,6 +132,9 @@ class _RequestDispatch:
         call = None if run is None else self._in_run(scope, run)
         return call or self._in_inferred_run(scope._replace(run=None, turn=None, tool=None), None)
 
+    def _sender(self, scope: Scope) -> Sender:
+        return sender_in(scope, self._request.path.calls)
+
     def _position(self, scope: Scope) -> HistoryPosition:
         return match_keys.position_of(self._request, scope.principal.owner)
 
@@ -140,7 +143,7 @@ class _RequestDispatch:
         run.end_streams(only_paused=True)
         if run.nested.still_open() and not _extends_history(run, self._request):
             position = self._position(scope)
-            found = self._tracker.inferred.claim(self._request, position, sender_in(scope))
+            found = self._tracker.inferred.claim(self._request, position, self._sender(scope))
             if found is not None and not found.certain:
                 return self._in_new_run(scope, outer_context(scope), position, found, run.nested)
             if found is not None and (call := self._continue(scope, found.match, position)) is not None:
@@ -154,7 +157,7 @@ class _RequestDispatch:
         request, position = self._request, self._position(scope)
         if (hinted := hinted_run(scope)) is not None and hinted.streams:
             hinted.end_streams(only_paused=not _extends_history(hinted, request))
-        found = self._tracker.inferred.claim(request, position, sender_in(scope))
+        found = self._tracker.inferred.claim(request, position, self._sender(scope))
         if found is not None and found.certain and (run := found.match.run) is not None:
             if run.state.is_side_call(request):
                 self._tracker.inferred.give_back(found)
@@ -178,7 +181,7 @@ class _RequestDispatch:
         self, scope: Scope, position: HistoryPosition, found: Found | None
     ) -> ModelCall | None:
         """Begin the call in the run that the same live call was serving, if the request is about that run."""
-        index, request, sender = self._tracker.inferred, self._request, sender_in(scope)
+        index, request, sender = self._tracker.inferred, self._request, self._sender(scope)
         resumed = index.in_thread(scope.principal.owner, graph_threads.current_thread_id())
         if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
             return self._continue(scope, resumed, position)
@@ -212,7 +215,7 @@ class _RequestDispatch:
 
     def _asker_of_request(self, scope: Scope) -> Run | None:
         return self._tracker.inferred.for_fresh_request(
-            self._request, scope.principal.owner, sender_in(scope)
+            self._request, scope.principal.owner, self._sender(scope)
         )
 
     def _under_unwrapped_tool(self, scope: Scope, run: Run) -> ModelCall | None:
@@ -257,7 +260,7 @@ class _RequestDispatch:
         """Begin the call as the next of an inferred run. None if that run has just ended."""
         if (run := match.run) is None:
             return None
-        self._tracker.inferred.take_request(match, self._request, position, sender_in(scope))
+        self._tracker.inferred.take_request(match, self._request, position, self._sender(scope))
         match.thread_id = graph_threads.current_thread_id()
         last_inferred.set(match)
         for nested in run.nested.still_open():
@@ -319,7 +322,7 @@ def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, 
     """Start the run of a wrapped agent. Returns it, and the OpenTelemetry context for its inside."""
     if scope.left is not None and scope.is_still_inside:
         scope = scope.left  # an agent with a conversation of its own is still nested in its caller
-    current = otel_context.get_current()
+    current = scope.trace_context()
     outer, parent = outer_context(scope), scope.run
     caller = parent or hinted_run(scope)
     turn = scope.turn or (caller and caller.state.turn)

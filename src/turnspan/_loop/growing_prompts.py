@@ -1,17 +1,21 @@
 """Finding the run whose one prompt has grown, by a reply and its observation, into a new prompt."""
 
 import bisect
+import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 
 from turnspan import _grammar as grammar
 from turnspan._loop import match_keys
 from turnspan._loop.machine.history import common_prefix, insertion
+from turnspan._loop.machine.quotations import has_whole
 from turnspan._loop.match_state import RunMatchState
 from turnspan._loop.principal import Owner
 
 _MOST_COMPARED = 64
+_SHORTEST_TELLING_REPLY = 16  # a shorter one may be in anybody's prompt
+_NUMBER = re.compile(r"\d+")
 _text = attrgetter("text")
 
 
@@ -49,15 +53,39 @@ class GrowingPrompts:
         owner: Owner,
         hint: RunMatchState | None,
         with_line: Callable[[str], Iterable[RunMatchState]],
-    ) -> RunMatchState | None:
-        """A run of this owner that `text` may have grown from. `with_line` finds runs by their `line`."""
+    ) -> list[RunMatchState]:
+        """This owner's runs that `text` is likeliest to have grown from. `with_line` finds runs by `line`."""
         if (listed := self._by_owner.get(owner)) is None:
-            return None
+            return []
         hint = hint if hint in self._listed else None
-        for match in _likely(listed, text, hint, with_line):
-            if _grew(match, text, surely=match is hint):
-                return match
-        return hint if hint is not None and _grew_at_all(hint, text) else None
+        rebuilt: list[RunMatchState] = []
+        seen: set[RunMatchState] = set()
+        for match in chain(_likely(listed, text, hint, with_line), _rivals(rebuilt, with_line)):
+            if match in seen or len(text) <= len(match.text) // 2:
+                continue
+            seen.add(match)
+            start, added, kept = insertion(match.text, text)
+            if not (added.strip() and all(match_keys.holds(added, each) for each in match.expected_snippets)):
+                continue
+            if kept:
+                return [match]
+            shares_enough = len(text) - len(added) >= min(len(match.text) // 2, 200)
+            if shares_enough and (match is hint or start >= 200) and _gained_its_reply(match, text):
+                rebuilt.append(match)
+        if hint is not None and _grew_at_all(hint, text):
+            return [hint]
+        for is_theirs in (_keeps_opening, _keeps_opening_but_for_numbers, _quotes_whole_reply):
+            if found := [match for match in rebuilt if is_theirs(match, text)]:
+                return found
+        return []
+
+
+def _rivals(
+    found: list[RunMatchState], with_line: Callable[[str], Iterable[RunMatchState]]
+) -> Iterator[RunMatchState]:
+    """The runs whose last reply has the same line as one of these, so that it cannot tell them apart."""
+    for line in {match.line for match in found}:
+        yield from islice(with_line(line), _MOST_COMPARED)
 
 
 def _likely(
@@ -91,16 +119,35 @@ def _likely(
         yield from [match for match in reversed(near) if match.expected_snippets[-1] in window]
 
 
-def _grew(match: RunMatchState, text: str, *, surely: bool) -> bool:
-    """Whether `text` is the run's prompt with its last reply added. `surely`: it comes from the same task."""
-    if len(text) <= len(match.text) // 2:
-        return False
-    start, added, kept = insertion(match.text, text)
-    if not (added.strip() and all(match_keys.holds(added, snippet) for snippet in match.expected_snippets)):
-        return False
-    return kept or (len(text) - len(added) >= min(len(match.text) // 2, 200) and (surely or start >= 200))
+def _gained_its_reply(match: RunMatchState, text: str) -> bool:
+    """Whether `text` has the run's last action more often than the template has it, as in a list of tools."""
+    return all(text.count(snippet) > match.opening.count(snippet) for snippet in match.expected_snippets)
+
+
+def _keeps_opening(match: RunMatchState, text: str) -> bool:
+    """Whether `text` still has all of the run's first prompt, and so the same question and name."""
+    return _has_lines(text, match.opening)
+
+
+def _keeps_opening_but_for_numbers(match: RunMatchState, text: str) -> bool:
+    """The same, for a prompt that shows a clock or counts its steps."""
+    return _has_lines(_NUMBER.sub("0", text), _NUMBER.sub("0", match.opening))
+
+
+def _quotes_whole_reply(match: RunMatchState, text: str) -> bool:
+    """Whether `text` has all of the run's last reply. Nothing less will do where other words have changed."""
+    reply = match.last_reply
+    return len(reply) >= _SHORTEST_TELLING_REPLY and text.count(reply) > match.opening.count(reply)
+
+
+def _has_lines(text: str, earlier: str) -> bool:
+    """Whether `text` has each line of `earlier`. A line may have grown, as `Thought:` does."""
+    changed = set(earlier.split("\n")).difference(text.split("\n"))
+    return len(changed) <= _MOST_COMPARED and all(has_whole(text, line) for line in changed)
 
 
 def _grew_at_all(match: RunMatchState, text: str) -> bool:
+    """Whether `text` is the run's prompt with a step added. A longer question adds no line and no label."""
     start, added, kept = insertion(match.text, text)
-    return kept and bool(added.strip()) and (start == len(match.text) or grammar.has_labels(added))
+    is_new_line = start == len(match.text) and "\n" in text[start - 1 :]
+    return kept and bool(added.strip()) and (is_new_line or grammar.has_labels(added))

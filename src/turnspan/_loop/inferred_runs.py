@@ -14,7 +14,8 @@ from turnspan._loop.call_stack import running_functions
 from turnspan._loop.failed_results import looks_failed
 from turnspan._loop.growing_prompts import GrowingPrompts
 from turnspan._loop.machine.actions import Action, input_key
-from turnspan._loop.machine.requests import has_history, prompt_text, task_of
+from turnspan._loop.machine.prompts import system_of
+from turnspan._loop.machine.requests import has_history, task_of
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.turn import Turn
@@ -73,7 +74,7 @@ class InferredRunIndex:
             self._growing.discard(match)
             match.spent = match.spending() if run.principal.guards else None
             match.conversation_id = run.writer.identity.conversation_id
-            match.run, match.text, match.line = None, "", ""
+            match.run, match.text, match.opening, match.line = None, "", "", ""
             self._list(match, _once_ended(match.keys))
             if match.keys:
                 self._ended[match] = None
@@ -96,13 +97,13 @@ class InferredRunIndex:
             if request.user_id is not None:
                 groups = ([match for match in group if match.could_be_for(request)] for group in groups)
             candidates = next(filter(None, groups), ())
-            if retried := [match for match in self._retried(position, sender) if match.could_be_for(request)]:
+            if retried := self._retried(request, position, sender):
                 # One user's second try is another's first, and its text cannot tell the two apart.
                 candidates = dict.fromkeys([*retried, *[match for match in candidates if match.run]])
                 match = sender.choose(candidates)
             elif candidates:
                 evidence = [lambda m: m.is_quoted_in(latest), lambda m: m.has_results_in(latest)]
-                match = sender.choose(candidates, evidence)
+                match = sender.choose(candidates, [*evidence, lambda m: m.is_repeated_in(request)])
             else:
                 return None
             if match is None:
@@ -130,19 +131,18 @@ class InferredRunIndex:
             # Many users may have come this far, and only the reply tells their runs apart.
             if echoed := [match for match in alike if match.is_echoed_in(latest)]:
                 yield echoed
-            elif (likely := sender.likely_run) is not None and likely in alike:
+                continue
+            alike = [match for match in alike if position.owner.is_declared or match.is_repeated_in(request)]
+            if (likely := sender.likely_run) is not None and likely in alike:
                 yield [likely]
             elif not is_reworded or position.owner.conversation_id is not None:
                 yield alike
         for key in match_keys.reply_keys(request, position):
             yield self._open_or_ended(key, hint, with_ended=key[0] != "trimmed")
         if self._growing:
-            owner = position.owner
-            grown = self._growing.find(
-                prompt_text(request), owner, hint, lambda line: self._with(("line", owner, line))
-            )
-            if grown is not None:
-                yield self._with(_prompt_key(grown))
+            owner, text = position.owner, match_keys.growing_text(request)
+            grown = self._growing.find(text, owner, hint, lambda line: self._with(("line", owner, line)))
+            yield dict.fromkeys([twin for match in grown for twin in self._with(_prompt_key(match))])
 
     def _with(self, key: Key) -> Collection[RunMatchState]:
         return self._by_key.get(key, ())
@@ -156,13 +156,17 @@ class InferredRunIndex:
             return list(ended)
         return [*still_open, hint] if hint is not None and hint in ended else list(still_open)
 
-    def _retried(self, position: HistoryPosition, sender: Sender) -> list[RunMatchState]:
+    def _retried(self, request: Request, position: HistoryPosition, sender: Sender) -> list[RunMatchState]:
         """The runs that this very request has been sent for before, and that may send it again."""
-        failed = self._with(("retry", position))
+        failed = [match for match in self._with(("retry", position)) if match.could_be_for(request)]
         if position.owner.is_declared:
-            return list(failed)
+            return failed
         # The same opening from elsewhere is as likely to be another person's first request.
-        return [match for match in failed if match is sender.likely_run or not match.is_at_opening]
+        return [
+            match
+            for match in failed
+            if not match.is_at_opening or (match is sender.likely_run and match.is_repeated_in(request))
+        ]
 
     def for_tool(self, name: str, arguments: Any, owner: Owner, sender: Sender) -> Run | None:
         """Find the open run that asked for this call of a wrapped tool, or that this thread is serving."""
@@ -202,7 +206,9 @@ class InferredRunIndex:
             match.origin, match.position = sender.origin, position
             match.user_id = match.user_id or request.user_id
             match.server_conversation = request.server_conversation
-            match.text = "" if request.chained or request.tools else prompt_text(request)
+            match.system_hash = hash(system_of(request))
+            match.text = "" if request.chained or request.tools else match_keys.growing_text(request)
+            match.opening = match.text and (match.opening or match.text)
             other = sender.hint
             if (
                 other is not None
@@ -233,7 +239,10 @@ class InferredRunIndex:
             if (match := self._open.get(run)) is None:
                 return
             position = match.position
-            match.call_ids = frozenset([c["id"] for c in parts_of(reply.message, "tool_call") if c.get("id")])
+            calls = [
+                call for each in reply.outputs or [reply.message] for call in parts_of(each, "tool_call")
+            ]
+            match.call_ids = frozenset([call["id"] for call in calls if call.get("id")])
             match.expected_snippets = match_keys.expected_snippets(pending, turn.reply_text)
             keys = match_keys.expected_keys(position, reply, match.server_conversation)
             # The same opening again, after prose, is more likely another person's than a retry.
@@ -247,7 +256,7 @@ class InferredRunIndex:
                 keys += [("line", position.owner, match.line), _prompt_key(match)]
                 self._growing.add(match)
             elif match not in self._growing:
-                match.text = ""
+                match.text = match.opening = ""
             if match.thread_id is not None:
                 keys.append(("thread", position.owner, match.thread_id))
             keys += _tool_keys(position.owner, pending)
@@ -277,7 +286,7 @@ class InferredRunIndex:
 
     def held_bytes(self, run: Run) -> int:
         """The memory that is held to know the run's next prompt."""
-        return 0 if (match := self._open.get(run)) is None else size_of(match.text)
+        return 0 if (match := self._open.get(run)) is None else sum(map(size_of, {match.text, match.opening}))
 
     def overdue(self, idle_timeout: float, *, impatient: bool = False) -> list[Run]:
         """The runs that have been idle too long. `impatient` adds those that are only having their grace."""

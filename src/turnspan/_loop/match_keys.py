@@ -7,7 +7,7 @@ from turnspan import _grammar as grammar
 from turnspan._loop.machine.actions import Action, input_key
 from turnspan._loop.machine.history import fingerprint
 from turnspan._loop.machine.prompts import SYSTEM_ROLES
-from turnspan._loop.machine.requests import last_reply
+from turnspan._loop.machine.requests import last_reply, prompt_text
 from turnspan._loop.principal import Owner
 from turnspan._model.records import Message, Reply, Request, parts_of, text_of
 
@@ -56,13 +56,10 @@ def _echo(messages: Sequence[Message]) -> Hashable:
 
 def expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str | None) -> list[Key]:
     """The keys that the request which follows this reply may have."""
-    echo = _echo([reply.message])
-    keys: list[Key] = [
-        ("exact", where, echo),
-        ("echo", where.owner, where.opening, echo),
-        ("place", where),
-        ("trimmed", where.owner, echo),
-    ]
+    keys: list[Key] = [("place", where)]
+    for echo in {_echo([choice]) for choice in reply.outputs or [reply.message]}:
+        keys += [("exact", where, echo), ("echo", where.owner, where.opening, echo)]
+        keys.append(("trimmed", where.owner, echo))
     if reply.id:
         keys.append(("response", where.owner, reply.id))
     if server_conversation:
@@ -149,11 +146,22 @@ def expected_snippets(actions: list[Action], reply: str) -> list[str]:
     """What a growing prompt will hold if it follows this reply, however the loop words its copy."""
     if not actions or actions[0].name == "code":
         return [reply.strip()[:_SNIPPET]]
-    given = actions[0].input
-    values = given.values() if type(given) is dict else [given]
+    values = _values_in(actions[0].input)
     # Quoting and escapes differ between a reply and a loop's copy of it.
     plain = [v[:_SNIPPET] for v in values if type(v) is str and v.isascii() and v.isprintable()]
     return [actions[0].name, *[value for value in plain if not set(value) & set("\\\"'")]]
+
+
+def _values_in(given: Any) -> list[Any]:
+    """The values of an action's arguments, with the first item standing for each list."""
+    values = given.values() if type(given) is dict else [given]
+    return [value[0] if type(value) is list and value else value for value in values]
+
+
+def growing_text(request: Request) -> str:
+    """The prompt in which a scratchpad may be growing. The instructions may say whose it is."""
+    text = prompt_text(request)
+    return f"{request.instructions}\n{text}" if request.instructions else text
 
 
 def holds(text: str, snippet: str) -> bool:

@@ -1,7 +1,7 @@
 """What is kept of an inferred run to know its next request, and how runs that fit alike are told apart.
 
-With no user declared, a retry of a first request from another thread or task starts a new run, since it
-could be another person's. A run that is started because several fit keeps their guard's budget.
+With no user declared, a retry of a first request from another thread, task or call starts a new run, since
+it could be another person's. A run that is started because several fit keeps their guard's budget.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from turnspan._checks.permissions import Grant
 from turnspan._loop.budgets import Spending
+from turnspan._loop.machine.prompts import system_of
 from turnspan._loop.match_keys import HistoryPosition, Key, LatestMessages
 from turnspan._loop.run import Run
+from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Request
 from turnspan._workers import Worker
 
@@ -23,11 +25,13 @@ class Origin(NamedTuple):
     trace_id: int = 0  # 0 outside any trace
     worker: Worker | None = None
     grants: tuple[Grant, ...] = ()  # of the `context` blocks round it
+    calls: tuple[LiveCall, ...] = ()  # of the program's functions, that a request was made from
 
     def could_follow(self, earlier: "Origin") -> bool:
-        """False if this is in another trace than `earlier`, or outside a `context` with its permissions."""
+        """False if this is in another trace or call than `earlier`, or outside its `context`'s grants."""
         is_other_trace = self.trace_id and earlier.trace_id and self.trace_id != earlier.trace_id
-        return not is_other_trace and self.grants[: len(earlier.grants)] == earlier.grants
+        is_other_call = self.calls and earlier.calls and not any(c in earlier.calls for c in self.calls[::-1])
+        return not (is_other_trace or is_other_call) and self.grants[: len(earlier.grants)] == earlier.grants
 
 
 class RunMatchState:
@@ -40,12 +44,14 @@ class RunMatchState:
         "expected_snippets",
         "keys",
         "line",
+        "opening",
         "origin",
         "position",
         "run",
         "server_conversation",
         "shares_worker",
         "spent",
+        "system_hash",
         "text",
         "thread_id",
         "user_id",
@@ -64,6 +70,8 @@ class RunMatchState:
         self.thread_id: str | None = None  # LangGraph's
         self.user_id: str | None = None  # as its requests name it
         self.text = ""  # its last prompt, if a scratchpad may be growing in that
+        self.opening = ""  # the first of the prompts that have grown into `text`
+        self.system_hash = 0  # of its last request's system prompt
         # What a request will hold if it follows the last reply
         self.call_ids: frozenset[str] = frozenset()
         self.expected_snippets: list[str] = []
@@ -73,6 +81,18 @@ class RunMatchState:
     def is_at_opening(self) -> bool:
         """Whether its last request was a conversation's first, which another person might send too."""
         return not self.began_mid_loop and self.run is not None and self.run.state.turn_count <= 1
+
+    @property
+    def last_reply(self) -> str:
+        """The text of the run's last reply, while the run is open."""
+        turn = None if self.run is None else self.run.state.turn
+        return "" if turn is None else turn.reply_text.strip()
+
+    def is_repeated_in(self, request: Request) -> bool:
+        """Whether the request repeats the run's last one unchanged. Of an ended run, its system prompt."""
+        run = self.run
+        is_edited = run is not None and not request.chained and bool(run.state.history.changes(request))
+        return not is_edited and self.system_hash == hash(system_of(request))
 
     def could_be_for(self, request: Request) -> bool:
         """False if the request and the run's requests name different users."""
@@ -91,9 +111,8 @@ class RunMatchState:
         return is_named or all(snippet in latest.text for snippet in self.expected_snippets)
 
     def is_quoted_in(self, latest: LatestMessages) -> bool:
-        """Whether the messages hold the whole text of the run's last reply."""
-        turn = None if self.run is None else self.run.state.turn
-        return turn is not None and turn.reply_text.strip() in latest.text
+        """Whether the messages hold the whole text of the run's last reply, as far as that is kept."""
+        return self.last_reply in latest.text
 
     def has_results_in(self, latest: LatestMessages) -> bool:
         """Whether wrapped tools ran for the run's last reply, and the messages hold their results."""
@@ -131,4 +150,8 @@ class Sender(NamedTuple):
         if len(left) == 1:
             return left[0]
         hint = self.likely_run
-        return hint if hint is not None and not hint.shares_worker and hint in left else None
+        if hint is None or hint.shares_worker or hint not in left:
+            return None
+        # A thread that has served two of them may be taking them in turn.
+        is_shared = any(match is not hint and match.origin.worker == hint.origin.worker for match in left)
+        return None if is_shared else hint

@@ -1,19 +1,21 @@
 """Telling the loop's next request from a person's next question, and from other work."""
 
+from collections.abc import Iterable
+
 from turnspan import _grammar as grammar
 from turnspan._loop.machine import side_calls
-from turnspan._loop.machine.actions import input_key
+from turnspan._loop.machine.actions import Action, input_key
 from turnspan._loop.machine.history import insertion
 from turnspan._loop.machine.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
-from turnspan._loop.machine.prompts import system_of
-from turnspan._loop.machine.quotations import share_quoted
+from turnspan._loop.machine.prompts import SYSTEM_ROLES, system_of
+from turnspan._loop.machine.quotations import has_whole, share_quoted
 from turnspan._loop.machine.requests import has_history, prompt_text, task_of
 from turnspan._loop.machine.run import RunState
 from turnspan._loop.machine.states import ReadAs
 from turnspan._loop.machine.trail import asked_in
 from turnspan._loop.machine.turn import Turn
-from turnspan._loop.machine.verdicts import is_next_stage, sent_before
-from turnspan._model.records import Request, text_of
+from turnspan._loop.machine.verdicts import is_next_stage
+from turnspan._model.records import Message, Request, text_of
 
 _MOST_READ = 16  # messages at the start of a request, where a loop that compacts keeps its task
 
@@ -74,23 +76,27 @@ def _is_rebuilt(state: RunState, turn: Turn, request: Request) -> bool:
     trail, asked = state.trail, asked_in(request)
     if asked == trail.opening:
         return False  # the same opening again is another try, or another person's
-    start = [text_of(request.message(at)) for at in range(min(len(request.items), _MOST_READ))]
-    text = "\n".join([system_of(request), *start, task_of(request)])
+    start = map(request.message, range(min(len(request.items), _MOST_READ)))
+    texts = dict.fromkeys([system_of(request), *_texts_of(start), task_of(request)])
+    text = "\n".join(texts)
     if share_quoted(trail.side_reply, text):
         return True
     may_have_ended = turn.may_have_ended_run and not (turn.actions and state.style.runs_code)
     if may_have_ended or not request.path.has_site_of(trail.path):
         return False
-    before = sent_before(state.history, state.prompts)
-    if turn.actions:
-        said = [turn.actions[0].name, *input_key(turn.actions[0].input)]
-        if len(said) > 1 and all(text.count(piece) > before.count(piece) for piece in said):
-            return True
-    keeps_task = bool(trail.opening) and all(_has_whole(text, opening) for opening in trail.opening)
+    if turn.actions and _gained_action(state, turn.actions[0], set(texts)):
+        return True
+    keeps_task = bool(trail.opening) and all(has_whole(text, each.strip()) for each in trail.opening)
     return trail.requests > 1 and keeps_task
 
 
-def _has_whole(text: str, task: str) -> bool:
-    """Whether the text has the task, and not just a longer one: `order 12` does not have `order 1`."""
-    after = text.partition(task)[2] if task in text else None
-    return after is not None and not (task[-1].isalnum() and after[:1].isalnum())
+def _gained_action(state: RunState, action: Action, texts: set[str]) -> bool:
+    """Whether the texts have the action's name and values more often than the run's template had them."""
+    system, said = state.prompts.system, [action.name, *input_key(action.input)]
+    new = "\n".join(texts - {system, *_texts_of(state.history.messages[:_MOST_READ])})
+    template = "\n".join({system, *map(str.strip, state.trail.opening)} - texts)
+    return len(said) > 1 and all(new.count(piece) > template.count(piece) for piece in said)
+
+
+def _texts_of(messages: Iterable[Message]) -> list[str]:
+    return [text_of(message).strip() for message in messages if message["role"] not in SYSTEM_ROLES]

@@ -32,3 +32,9 @@ def after_quotation(source: str, text: str) -> str:
     pieces = [whole] if whole and whole in text else phrases(source)
     ends = [at + len(piece) for piece in pieces if (at := text.rfind(piece)) >= 0]
     return text[max(ends) :].partition("\n")[2] if ends else ""
+
+
+def has_whole(text: str, part: str) -> bool:
+    """Whether the text has the part, and not just a longer one: `order 12` does not have `order 1`."""
+    at = text.find(part)
+    return at >= 0 and not (part[-1:].isalnum() and text[at + len(part) : at + len(part) + 1].isalnum())

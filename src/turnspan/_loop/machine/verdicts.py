@@ -157,7 +157,7 @@ def _in_new_prompt(
     return Verdict.QUOTED if is_next_stage(reply, request, history, prompts, trail) else None
 
 
-def sent_before(history: History, prompts: PromptState) -> str:
+def _sent_before(history: History, prompts: PromptState) -> str:
     """The system prompt and the latest messages of the loop's previous request."""
     return "\n".join([prompts.system, *map(text_of, history.messages[-4:])])
 
@@ -169,7 +169,7 @@ def is_next_stage(reply: str, request: Request, history: History, prompts: Promp
         return False
     if trail.side_role == "critic" and share_quoted(trail.side_reply, text):
         return True
-    share = share_quoted(reply, text, sent_before(history, prompts))
+    share = share_quoted(reply, text, _sent_before(history, prompts))
     if trail.stage_replies is not None:
         opening = "\n".join(trail.opening)
         return bool(share) or any(share_quoted(r, text, opening) for r in (trail.plan, *trail.stage_replies))

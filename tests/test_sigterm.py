@@ -158,7 +158,7 @@ import subprocess
 
 def crunch():
     subprocess.Popen(["sh", "-c", "sleep 0.5; kill $PPID"])
-    sum(range(10**11))
+    sum(range(10**10))
 """
 
 
@@ -168,14 +168,18 @@ def test_a_c_call_that_holds_the_gil_does_not_keep_the_process_alive(program):
 
 
 @needs_watchdog
-def test_nor_does_it_keep_a_worker_alive(program):
-    source = """
+@pytest.mark.parametrize("work", ["crunch", "lambda: solve(crunch)"], ids=["at once", "in a run"])
+def test_nor_does_it_keep_a_worker_alive(program, work):
+    source = f"""
         import multiprocessing
-        worker = multiprocessing.get_context("fork").Process(target=solve, args=[crunch])
-        worker.start(), worker.join()
+        ours, theirs = multiprocessing.Pipe()
+        write = ctypes.PyDLL(None).write  # which keeps the GIL
+        crunch = lambda: (write(theirs.fileno(), b".", 1), sum(range(10**10)))
+        worker = multiprocessing.get_context("fork").Process(target={work})
+        worker.start(), os.read(ours.fileno(), 1), worker.terminate(), worker.join()
         say(worker.exitcode)
     """
-    assert program(source, before=HOLD_THE_GIL) == (0, [str(KILLED)])
+    assert program(source, before="import ctypes") == (0, [str(KILLED)])
 
 
 @pytest.mark.parametrize("source", ["os.closerange(3, 256)", "turnspan.uninstrument()"])

@@ -13,6 +13,7 @@ from typing import Any
 from turnspan._threads import join_briefly, start_thread
 
 _FIRST_SECONDS = 1  # Python has this long to show that it can run
+_FIRST_STEP_AFTER_SIGNAL = 3
 _CONTEXT_BYTES, _STACK_BYTES = 8192, 65536
 
 
@@ -43,9 +44,11 @@ class Watchdog:
         self._libc = libc = ctypes.CDLL(None)
         # A semaphore. The byte that is read becomes its count, so a pipe that is only closed kills nobody.
         self._heard = (ctypes.c_long * 4)()
+        self._begun = (ctypes.c_long * 4)()  # another semaphore
         self._extra_time = (ctypes.c_long * 2)()  # a `timespec`
         self._no_signals = (ctypes.c_long * 16)()  # an empty `sigset_t`
         steps: list[tuple[Any, ...]] = [
+            (libc.sem_post, ctypes.addressof(self._begun)),
             (libc.read, pipe, ctypes.addressof(self._heard), 1),
             (libc.sem_wait, ctypes.addressof(self._heard)),
             (libc.sleep, _FIRST_SECONDS),
@@ -61,9 +64,10 @@ class Watchdog:
         try:
             for index, following in enumerate([*self._chain[1:], self._python]):
                 self._set_step(index, following, *steps[index])
+            self._thread = start_thread("watchdog", self._run)
+            libc.sem_wait(self._begun)  # the thread needs the GIL to get that far
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
-        self._thread = start_thread("watchdog", self._run)
 
     def allow(self, seconds: int) -> None:
         """Python can run, so give it this long after the signal."""
@@ -71,7 +75,7 @@ class Watchdog:
 
     def call_off(self) -> None:
         """Have the thread end, without a kill, when the pipe is next written to or closed."""
-        self._set_step(2, self._python, self._libc.getpid)
+        self._set_step(_FIRST_STEP_AFTER_SIGNAL, self._python, self._libc.getpid)
         self._libc.sem_post(self._heard)
 
     def join(self) -> None:

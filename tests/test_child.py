@@ -232,6 +232,19 @@ def test_a_runs_guard_reaches_a_spawned_worker_or_refuses(receiver):
     assert "max_tokens cannot be enforced: each process counts by itself" in done.stderr
 
 
+def test_a_guard_reaches_workers_where_nothing_is_traced():
+    program = desk(
+        "spawn",
+        "(pool := ProcessPoolExecutor(1, processes)).submit(int).result()",
+        "from turnspan._lifecycle import hold_guards",
+        "hold_guards(), under(Guard(allow=[]), lambda: (alone(job), pool.submit(job).result()))",
+        "pool.submit(job).result()",
+    )
+    done = programs.python(program)
+
+    assert (done.stdout.split(), done.stderr) == (["allow", "allow", "ran"], "")
+
+
 def test_any_subprocess_passes_on_the_limits_and_only_python_learns_the_user(receiver):
     program = desk(
         "spawn",

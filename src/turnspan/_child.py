@@ -149,6 +149,9 @@ class Child:
             if self._has_started and _active.runtime is None:
                 return  # the program has called `uninstrument`
             self._has_started = True
+            if self.inheritance.only_guards:
+                _lifecycle.hold_guards()
+                return
             try:
                 with self.as_parent():
                     _lifecycle.instrument(**self.keywords(_lifecycle.given_settings()))

@@ -41,6 +41,7 @@ class Inheritance(NamedTuple):
     stand_ins: dict[str, bytes]  # for a guard or a redactor that does not arrive
     needs_program: bool  # whether a setting is an object of the program's own
     is_guarded: bool
+    only_guards: bool  # the parent has not called `instrument`, and so nor does the child
     work: Any  # the `Parcel` of the work that started the child, if any
     follows_subprocesses: bool
     is_recorded: bool  # False for a child started inside `context(trace=False)`

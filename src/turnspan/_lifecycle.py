@@ -97,7 +97,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             else:
                 _sigterm.remove()
             runtime.setting_patches.undo()
-            children.install(runtime, merged, uninstrument)
+            children.install(runtime, merged)
         except BaseException:
             uninstrument()
             raise
@@ -108,6 +108,7 @@ def hold_guards() -> "Runtime":
     from opentelemetry import metrics, trace
 
     from turnspan import _settings
+    from turnspan._instrument import children
 
     with _lock:
         if (runtime := _active.runtime) is None:
@@ -121,6 +122,7 @@ def hold_guards() -> "Runtime":
             )
             runtime = _start(settings)
             runtime.only_guards = True
+            children.install(runtime, {})
         return runtime
 
 
@@ -142,11 +144,11 @@ def _start(settings: "Settings") -> "Runtime":
         tool_calls,
         transports,
     )
-    from turnspan._loop import reaper
+    from turnspan._loop import reaper, scope
     from turnspan._runtime import Runtime
 
     runtime = Runtime(settings, lambda: _active.replayer)
-    runtime.runs.before_run += [_sigterm.before_run, targets.wrap_new_entries]
+    runtime.runs.before_run += [_sigterm.before_run, targets.wrap_new_entries, scope.note_run]
     _hook_process()
     reaper.watch_collector()
     transports.install(runtime)

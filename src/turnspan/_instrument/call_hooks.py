@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry import context as otel_context
-
 from turnspan._asyncgen import first_step
 from turnspan._errors import Blocked
 from turnspan._faults import contained, report
@@ -149,7 +147,7 @@ def call_deferred(begin: Begin, function: Any, args: Any, kwargs: Any) -> Any:
         return call_plain(begin, lambda: inner, (), {})
     if type(inner) is not CoroutineType:
         # A generator belongs where it was made, not wherever it is first read.
-        begin = functools.partial(_within, Activation(scope.in_force(), otel_context.get_current()), begin)
+        begin = functools.partial(_within, Activation(here := scope.in_force(), here.trace_context()), begin)
     return _drive(inner, _Held(inner), begin)
 
 
@@ -319,7 +317,7 @@ class _Untraced(CallHooks):
     """Hooks that do nothing, for an async generator, which has no `yield from` with which to step aside."""
 
     def __init__(self) -> None:
-        self.activation = Activation(scope.in_force(), otel_context.get_current())
+        self.activation = Activation(here := scope.in_force(), here.trace_context())
 
     def finish(self, result: Any) -> None:
         """There is no span to end."""

@@ -5,8 +5,8 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any
 
 from turnspan import _inheritance, _naming, _settings
 from turnspan._checks.guard import Guard
@@ -31,9 +31,9 @@ def is_recorded() -> bool:
     return received is None or received.is_recorded
 
 
-def install(runtime: Runtime, keywords: Mapping[str, Any], stop: Callable[[], None]) -> None:
-    """Have children traced as `runtime` is, which was made from `keywords`. `stop` delivers its runs."""
-    patches, parent = runtime.patches, Parent(runtime, keywords)
+def install(runtime: Runtime, keywords: Mapping[str, Any]) -> None:
+    """Have children traced as `runtime` is, which was made from `keywords`."""
+    patches, parent = runtime.setting_patches, Parent(runtime, keywords)
     send = functools.partial(_inheritance.send_to_workers, gather=parent.for_worker)
     when_imported(patches, "multiprocessing.spawn", send)
     is_followed = runtime.settings.subprocesses
@@ -44,23 +44,6 @@ def install(runtime: Runtime, keywords: Mapping[str, Any], stop: Callable[[], No
         when_imported(patches, "subprocess", parent.patch_popen)
     if _naming.command_name() == "gunicorn":
         parent.patch_exec(patches)
-    process = sys.modules.get("multiprocessing.process")
-    if received is not None or (process is not None and process.parent_process() is not None):
-        _deliver_before_exit(patches, stop)
-
-
-def _deliver_before_exit(patches: Patches, stop: Callable[[], None]) -> None:
-    """A worker that began to trace after it was forked leaves by `os._exit`, without exit handlers."""
-    leave = os._exit
-
-    def deliver_then_exit(status: int) -> NoReturn:
-        try:
-            stop()
-            sys.stderr.flush()
-        finally:
-            leave(status)
-
-    patches.replace(os, "_exit", deliver_then_exit)
 
 
 class Parent:
@@ -91,6 +74,8 @@ class Parent:
     def _gather(self, pickler: Pickler, work: Parcel | None) -> Inheritance | None:
         if self._runtime.stopped or self._runtime.replayer is not None:
             return None
+        if self._runtime.only_guards and not (work and work.guards):
+            return None
         with contained("passing the settings to a child process"):
             silence.explain()
             settings, sent = self._runtime.settings, {}
@@ -112,6 +97,7 @@ class Parent:
                 needs_program=self._needs_program(sent),
                 is_guarded=bool(settings.guards),
                 work=work,
+                only_guards=self._runtime.only_guards,
                 follows_subprocesses=settings.subprocesses,
                 is_recorded=is_recorded() and (work is None or work.is_traced),
                 targets=[(target.role, target.text) for target in known],

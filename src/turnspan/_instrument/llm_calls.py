@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from turnspan import _workers
@@ -106,7 +105,7 @@ class FunctionCall(CallHooks):
     def __init__(self, runtime: Runtime, here: Scope, request: Request, history: CallHistory) -> None:
         self.runtime, self._here, self._request, self._history = runtime, here, request, history
         self._start = time.time_ns()
-        self._context = context = otel_context.get_current()
+        self._context = context = here.trace_context()
         self._call: ModelCall | None = None
         self._served = False
         self._exact = True  # whether every piece is plain JSON

@@ -10,7 +10,6 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from turnspan import _active
 from turnspan._instrument import processes, queues
 from turnspan._instrument.carrying import (
     Carried,
@@ -22,7 +21,6 @@ from turnspan._instrument.carrying import (
     outside_any_run,
     when_imported,
 )
-from turnspan._loop import scope
 from turnspan._patching import Patches
 
 # These libraries give each job a copy of its caller's context, and have no public place that starts a worker.
@@ -34,8 +32,6 @@ def install(patches: Patches) -> None:
     _patch_threads(patches)
     _patch_futures(patches)
     queues.install(patches)
-    if _active.runtime is not None:
-        _active.runtime.runs.before_run.append(scope.note_run)
     when_imported(patches, "trio.lowlevel", _patch_trio)
 
 

@@ -9,6 +9,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from opentelemetry import trace
+from opentelemetry.context import Context
 from support.loops import native_loop
 from support.model import Model
 
@@ -90,6 +92,25 @@ def test_a_job_is_its_senders_or_nobodys(traced, kind, is_wrapped):
         (None, None),
     ]
     assert [run.get("gen_ai.conversation.id") == "a" for run in runs] == [True, False, False]
+
+
+def test_a_job_joins_its_senders_trace_while_the_starter_is_still_at_work(traced):
+    tracer, jobs = trace.get_tracer("web", tracer_provider=traced.tracer_provider), queue.Queue()
+
+    def trace_id():
+        return trace.get_current_span().get_span_context().trace_id
+
+    def as_bob():
+        with tracer.start_as_current_span("bob's request", Context()), context(user_id="bob"):
+            bobs.append(trace_id())
+            service.ask()
+
+    bobs = []
+    with tracer.start_as_current_span("alice's request"), context(user_id="alice"):
+        service = Service(turnspan.agent(lambda _: trace_id()), jobs)
+        in_thread(as_bob).join()
+    service.stop()
+    assert (users(traced), service.outcomes) == (["bob"], bobs)
 
 
 @pytest.mark.parametrize("kind", QUEUES)

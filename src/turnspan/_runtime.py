@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Protocol
 from turnspan._export.destinations import Destinations, is_serverless
 from turnspan._faults import contained
 from turnspan._loop.model_call import ModelCall
+from turnspan._loop.specs import AgentSpec
 from turnspan._loop.tool_call import ToolCall
 from turnspan._loop.tracker import RunTracker
 from turnspan._model.records import RecordedReply, Request
@@ -93,7 +94,10 @@ class Runtime:
         """Put other settings in force. The open runs go on, and so do the guards' counts of calls."""
         exporting = _how_exported(settings)
         is_moved = exporting != self._exporting
-        destinations = Destinations(settings, self.program_name) if is_moved else self.destinations
+        name = program_name()
+        destinations = Destinations(settings, name) if is_moved else self.destinations
+        if name != self.program_name:
+            self.program_name, self.runs.unnamed_agent = name, AgentSpec(name)
         for earlier, guard in zip(self.settings.guards, settings.guards, strict=False):
             if (earlier.rate_limit, earlier.max_failures) == (guard.rate_limit, guard.max_failures):
                 object.__setattr__(guard, "_ledger", earlier._ledger)
@@ -158,7 +162,7 @@ def _how_exported(settings: Settings) -> list[object]:
     """All that `Destinations` is made from."""
     names = [field.name for field in dataclasses.fields(settings) if field.name not in _ABOUT_RUNS]
     variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-    return [variables, *[getattr(settings, name) for name in names]]
+    return [program_name(), variables, *[getattr(settings, name) for name in names]]
 
 
 def _try(work: Callable[[float], None], seconds: float) -> None:

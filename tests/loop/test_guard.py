@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.loops import LOOKUP, ask, native_loop, opening, text_loop
 from support.model import Model
-from support.wire import Say, call
+from support.wire import call
 
 import turnspan
 from turnspan import Blocked, Guard
@@ -100,7 +100,7 @@ def test_a_budget_covers_a_model_function_before_it_runs(traced):
 
 
 def test_a_budget_that_cannot_be_measured_says_so(traced, caplog):
-    Tool().drive(Guard(max_cost_usd=1), Say(calls=call("lookup", order="7").calls, usage=None))
+    turnspan.agent(guard=Guard(max_cost_usd=1))(native_loop)(Model("Done.").client(), model="no-such-model")
 
     assert traced.spans().runs[0]["react.guard.unmeasured"] == ["max_cost_usd"]
     assert "max_cost_usd cannot count" in caplog.text

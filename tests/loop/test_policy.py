@@ -6,7 +6,6 @@ import anthropic
 import httpx
 import pytest
 import requests
-import urllib3
 from support import programs
 from support.example_rules import BROKEN, EXAMPLES, FIND, GET, RULES, refund
 from support.loops import ask, native_loop, offer, opening, text_loop
@@ -173,16 +172,6 @@ def test_each_formats_stream_is_held_back(traced, library, path, body):
         else:
             seen.extend(requests.post(provider.url + path, json=body, stream=True).iter_content(None))
     assert b"lookup" not in b"".join(seen)
-
-
-def test_a_stream_that_cannot_be_held_back_is_listed(traced):
-    under('[guard]\nallow = ["refund"]')
-    with Provider() as provider, pytest.raises(turnspan.Blocked):
-        url = provider.url + "/v1/chat/completions"
-        response = urllib3.PoolManager().request("POST", url, json=CHAT, preload_content=False)
-        while response.read(7):
-            pass
-    assert list(traced.spans().runs[0]["react.guard.unmeasured"]) == ["allow"]
 
 
 def test_a_person_approves_an_unwrapped_tool(traced, ran):

@@ -80,6 +80,13 @@ def by_table(client, office):
     return native_loop(client, {"refund": refund})
 
 
+def by_list(client, office):
+    messages, tools = opening(), [SimpleNamespace(handler=refund)]
+    while calls := ask(client, messages):
+        messages += [result(call_id, tools[0].handler(**given)) for call_id, _, given in calls]
+    return office.by_hand
+
+
 def by_globals(client, office):
     messages = opening()
     while calls := ask(client, messages):
@@ -100,7 +107,7 @@ def beside_a_dispatcher(client, office):
             messages.append(result(call_id, own[name](**given) if name in own else execute(name, given)))
 
 
-@pytest.mark.parametrize("loop", [by_table, by_globals, by_branch, beside_a_dispatcher])
+@pytest.mark.parametrize("loop", [by_table, by_list, by_globals, by_branch, beside_a_dispatcher])
 @pytest.mark.parametrize("on_block", ["raise", "return"])
 @pytest.mark.parametrize("wrap", [turnspan.agent, lambda loop: loop], ids=["wrapped", "inferred"])
 def test_a_wrapper_that_the_loop_goes_round_lets_nothing_through(traced, loop, on_block, wrap):

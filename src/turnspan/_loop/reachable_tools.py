@@ -129,9 +129,14 @@ def _spec_of(value: Any) -> ToolSpec | None:
     return _MCP if any((c.__module__, c.__name__) in _MCP_CLIENTS for c in kind.__mro__) else None
 
 
+def _own_name(value: Any) -> str:
+    function = value.__func__ if type(value) is MethodType else value
+    return function.__name__ if type(function) is FunctionType else ""
+
+
 def _is_library(module: object) -> bool:
     """Whether a module is installed. An installed package that has wrapped tools is the program's own."""
-    if type(module) is not str or module == "builtins":
+    if type(module) is not str or module.partition(".")[0] in ("builtins", "turnspan"):
         return True
     path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     is_installed = type(path) is str and path.startswith(_LIBRARY_FOLDERS)
@@ -226,8 +231,10 @@ class _Search:
         elif kind is MethodType:
             self._add([value.__func__, value.__self__])
         elif issubclass(kind, dict):
-            items = list(islice(dict.copy(value).items(), _MOST_ITEMS))
-            self._next += [(k if type(k) is str else "", v) for k, v in items if gc.is_tracked(v)]
+            is_globals = dict.__contains__(value, "__builtins__")
+            items = [] if is_globals else list(islice(dict.copy(value).items(), _MOST_ITEMS))
+            self._next += [(key, item) for key, item in items if type(key) is str and self._is_named(key)]
+            self._add(item for _, item in items)
         elif issubclass(kind, type):
             self._add_members(c for c in value.__mro__ if not _is_library(c.__module__))
         elif issubclass(kind, ModuleType):
@@ -238,7 +245,7 @@ class _Search:
             self._add(gc.get_referents(value)[:_MOST_ITEMS])
 
     def _add(self, values: Iterable[Any]) -> None:
-        self._next += [("", value) for value in values if gc.is_tracked(value)]
+        self._next += [(_own_name(value), value) for value in values if gc.is_tracked(value)]
 
     def _add_members(self, owners: Iterable[Any]) -> None:
         """Queue the attributes of the program's objects, each once some code is seen to use it."""

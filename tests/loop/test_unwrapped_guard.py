@@ -234,6 +234,13 @@ def test_a_person_is_asked_once_though_the_wrapper_could_not_be_foreseen(traced,
     assert (len(asked), later) == (1, ["refunded"])
 
 
+def test_a_tool_that_is_risky_only_by_its_wrappers_name_is_still_asked_about(traced):
+    turnspan.instrument(guard=Guard(risky=["refund"], approve=lambda *_: False))
+    with pytest.raises(Blocked, match="not approved"):
+        native_loop(Model(call("pay", order="7")).client(), {"pay": turnspan.tool(refund)})
+    assert ran == []
+
+
 @pytest.mark.parametrize("name", ["GetRefund", "GET_REFUND", "get-refund", "functions.get_refund"])
 def test_a_risky_tool_is_risky_in_any_spelling(traced, name):
     turnspan.instrument(guard=Guard(risky=["get_refund"], approve=lambda *_: False))

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from turnspan._checks.guard import Guard
 from turnspan._checks.history import RunHistory
 from turnspan._checks.permissions import Permissions
+from turnspan._checks.tool_names import without_namespace
 from turnspan._errors import Blocked
 from turnspan._faults import logger, warn_once
 from turnspan._loop.machine.actions import Action
@@ -53,6 +54,10 @@ def _ask(rule: str, callback: Callable[..., Any], *arguments: Any) -> Generator[
 
 def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = False) -> Check:
     """Raise `Blocked` unless every guard lets a tool run. A `counted` call has its slot already."""
+    if not counted:
+        # At the reply, a person was asked only if the model's name for the tool is a risky one.
+        asked = [name := call.action.asked_name or call.name, without_namespace(name)]
+        call.approved_by = [guard for guard in call.approved_by if guard._is_risky(asked)]
     yield from admit(call, call.guards, arguments, call.guards if counted else call.action.admitted_by)
     call.admitted = True
     call.record_start()

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 2_000  # of one container
+_LEVELS_PAST_A_WRAPPER = 2  # in which a bare function of the same name puts it in doubt
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _HOLD_NO_TOOLS = frozenset(
     {"turnspan", "opentelemetry", "openai", "anthropic", "httpx", "logging", "asyncio", "threading"}
@@ -144,7 +145,7 @@ def _is_library(module: object) -> bool:
 
 
 class _Search:
-    """One breadth-first walk in search of a tool. The nearest thing that goes by its name decides."""
+    """One breadth-first walk in search of a tool."""
 
     def __init__(self, name: str, names: _Names | None = None) -> None:
         self._name, self._key = name, tool_key(name)
@@ -159,19 +160,22 @@ class _Search:
     def verdict(self, roots: list[_Held]) -> ToolSpec | None:
         """The wrapper that every route to the tool passes through, if one is found."""
         dispatchers: list[ToolSpec] = []
+        routes: list[ToolSpec | None] = []
+        further = _LEVELS_PAST_A_WRAPPER
         for level in self._levels(roots):
             specs = [(label, value, _spec_of(value)) for label, value in level]
             dispatchers += [spec for _, _, spec in specs if spec and spec.dispatcher]
-            routes = [
+            routes += [
                 spec or self._wrapper_round(value, dispatchers)
                 for label, value, spec in specs
                 if self._is_named(label, callable(value)) or (spec and self._is_named(spec.name))
             ]
-            if routes:
-                self.has_met_bare_tool = not all(routes)
-                return None if self.has_met_bare_tool else routes[0]
-        self.has_met_bare_tool = self._is_compared  # the loop has a branch of its own for this tool
-        return dispatchers[0] if dispatchers and not self._is_compared else None
+            further -= bool(routes)
+            if not all(routes) or further < 0:
+                break
+        # A loop that tests for this name has a branch for it, which may go round its dispatcher.
+        self.has_met_bare_tool = not all(routes) if routes else self._is_compared
+        return None if self.has_met_bare_tool else next(iter([*routes, *dispatchers]), None)
 
     def _is_named(self, label: str, is_callable: bool = True) -> bool:
         return is_callable and 0 < len(label) <= 256 and tool_key(label) == self._key

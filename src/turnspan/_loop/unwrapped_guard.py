@@ -106,7 +106,11 @@ class ReplyGuard:
             call.code.tools.difference_update(wrapped)
             call.aliases -= wrapped
             return not wrapped or bool(call.code.tools) or self._is_ruled_by_name(call)
-        if (spec := wrapper_for(self._run, call.name)) is None:
+        # With no rule before this tool, the check costs less than the search.
+        is_free = all(set(g._rules_in_use()).isdisjoint(g._rules_for(call.name)) for g in self.guards)
+        if (is_free and not self._is_ruled_by_name(call)) or (
+            spec := wrapper_for(self._run, call.name)
+        ) is None:
             return True
         # A wrapper of another name may never learn the name that a rule knows its tool by.
         is_renamed = not spec.dispatcher and tool_key(spec.name) != tool_key(call.name)

@@ -5,9 +5,11 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from support.loops import LOOKUP, ask, native_loop, opening, text_loop
+from support import programs
+from support.loops import LOOKUP, ask, lookup, native_loop, opening, text_loop
 from support.model import Model
 from support.wire import call
 
@@ -106,10 +108,27 @@ def test_a_budget_that_cannot_be_measured_says_so(traced, caplog):
     assert "max_cost_usd cannot count" in caplog.text
 
 
-def test_a_guard_without_instrument_says_so(caplog):
-    turnspan.agent(guard=Guard(max_turns=1))(lambda: None)()
+@pytest.mark.parametrize("wrap", [turnspan.tool, lambda tool: tool], ids=["wrapped", "bare"])
+def test_a_guard_holds_without_instrument_and_records_nothing(capsys, wrap):
+    solve = turnspan.agent(guard=Guard(allow=["search"], max_turns=2))(native_loop)
+    try:
+        assert refusal(solve, endless().client(), {"lookup": wrap(lookup)}).rule == "allow"
+        assert refusal(solve, Model(decide=lambda _: call("search")).client(), {}).rule == "max_turns"
+    finally:
+        turnspan.uninstrument()
+    assert (tuple(capsys.readouterr()), Path(".turnspan").exists()) == (("", ""), False)
 
-    assert "does nothing until instrument()" in caplog.text
+
+def test_instrument_records_after_a_guard_has_held_without_it():
+    solve = turnspan.agent(guard=Guard(max_turns=2))(native_loop)
+    try:
+        solve(Model("Before.").client())
+        turnspan.instrument()
+        solve(Model("After.").client())
+    finally:
+        turnspan.uninstrument()
+    shown = programs.turnspan("show", "last").stdout
+    assert "After." in shown and "Before." not in shown
 
 
 def crash(*_):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import wrapt
 
-from turnspan import _active
+from turnspan import _active, _lifecycle
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import as_grant, as_set
 from turnspan._errors import Blocked, UsageError
@@ -113,9 +113,7 @@ def _is_deferred(function: Any) -> bool:
     return any(check(target) for target in (function, type(function).__call__) for check in checks)
 
 
-def _wrap(
-    function: Any, decoration: Decoration, opener: Opener, on_untraced: Callable[[], None] | None = None
-) -> Any:
+def _wrap(function: Any, decoration: Decoration, opener: Opener, *, is_guarded: bool = False) -> Any:
     role = decoration.decorator.__name__
     if not (callable(function) or isinstance(function, classmethod)):
         raise UsageError(f"@{role} wraps a function, not {function!r:.100}. Give its options by keyword.")
@@ -125,10 +123,8 @@ def _wrap(
     listeners: list[Callable[[], None]] = []
 
     def around(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime = _active.runtime
+        runtime = _active.runtime or (_lifecycle.hold_guards() if is_guarded else None)
         if runtime is None:
-            if on_untraced is not None:
-                on_untraced()
             return wrapped(*args, **kwargs)
         for listener in listeners:
             listener()
@@ -248,14 +244,7 @@ def agent(
             )
             return AgentHooks(runtime, bound, wrapped, (*args, *kwargs.values()))
 
-        def warn() -> None:
-            warn_once(
-                "unguarded", f"{spec.name} has a Guard, which does nothing until instrument() is called."
-            )
-
-        return _wrap(
-            function, decoration, _failing_closed(opener, guard), warn if guard is not None else None
-        )
+        return _wrap(function, decoration, _failing_closed(opener, guard), is_guarded=guard is not None)
 
     return decorate if given is None else decorate(given)
 

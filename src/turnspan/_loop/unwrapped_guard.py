@@ -35,11 +35,8 @@ class ReplyGuard:
         guards = list(dict.fromkeys(guard for guard, _ in run.principal.guards if guard._guards_tools()))
         return cls(run, guards) if guards or run.settings.policy is not None else None
 
-    def refusal_of(
-        self, turn: Turn, choices: list[list[Action]] | None = None, *, was_shown: bool = False
-    ) -> Blocked | None:
+    def refusal_of(self, turn: Turn, choices: list[list[Action]]) -> Blocked | None:
         """Why the program must not get a reply, if so. `choices` has the actions of each of its choices."""
-        choices = choices or [turn.pending()]
         if not self.guards:
             with contained("applying the policy"):
                 self._declared(turn, choices)
@@ -48,9 +45,6 @@ class ReplyGuard:
             enforce(self._check(turn, choices))
         except Blocked as refusal:
             self._run.note(turn, notes.ToolRefused(refusal, withholds_reply=True))
-            if was_shown:
-                why = "the program read an action from a stream that could not be held back"
-                budgets.note_unenforced(self._run.principal.guards, [refusal.rule], why)
             return refusal
         return None
 
@@ -108,9 +102,8 @@ class ReplyGuard:
             return not wrapped or bool(call.code.tools) or self._is_ruled_by_name(call)
         # With no rule before this tool, the check costs less than the search.
         is_free = all(set(g._rules_in_use()).isdisjoint(g._rules_for(call.name)) for g in self.guards)
-        if (is_free and not self._is_ruled_by_name(call)) or (
-            spec := wrapper_for(self._run, call.name)
-        ) is None:
+        is_free = is_free and not self._is_ruled_by_name(call)
+        if is_free or (spec := wrapper_for(self._run, call.name)) is None:
             return True
         # A wrapper of another name may never learn the name that a rule knows its tool by.
         is_renamed = not spec.dispatcher and tool_key(spec.name) != tool_key(call.name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import wrapt
 
-from turnspan import _active, _lifecycle
+from turnspan import _active
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import as_grant, as_set
 from turnspan._errors import Blocked, UsageError
@@ -123,7 +123,7 @@ def _wrap(function: Any, decoration: Decoration, opener: Opener, *, is_guarded: 
     listeners: list[Callable[[], None]] = []
 
     def around(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime = _active.runtime or (_lifecycle.hold_guards() if is_guarded else None)
+        runtime = _active.for_guards() if is_guarded else _active.runtime
         if runtime is None:
             return wrapped(*args, **kwargs)
         for listener in listeners:

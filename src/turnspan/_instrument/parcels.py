@@ -6,7 +6,6 @@ of it. From then on each process counts by itself.
 
 import dataclasses
 import functools
-import importlib
 import os
 import pickle
 import sys
@@ -158,8 +157,8 @@ class Parcel(NamedTuple):
 
     def unpack(self) -> tuple[Scope, Context]:
         """The scope and the OpenTelemetry context of the work."""
-        if self.guards and _active.runtime is None:
-            importlib.import_module("turnspan._lifecycle").hold_guards()
+        if self.guards:
+            _active.for_guards()
         user_id, conversation_id, tags, headers = self.identity
         principal = Principal(
             user_id,

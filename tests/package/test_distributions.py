@@ -71,7 +71,7 @@ def test_the_sdist_holds_nothing_stray(built):
     with tarfile.open(built["sdist"]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
 
-    top = {".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
+    top = {".gitignore", "CHANGELOG.md", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
     assert names == top | tracked(*SDIST_FOLDERS)
 
 

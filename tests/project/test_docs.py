@@ -16,7 +16,7 @@ from turnspan._cli import COMMANDS
 from turnspan._model import names
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their examples need a recorded run or a test session, and are run beside their features' tests.
 RUN_ELSEWHERE = ("replay-a-run.md", "test-an-agent.md")
 
@@ -68,7 +68,7 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or page.relative_to(ROOT).as_posix() in PAGES[0].read_text()
 
 
 def documented_attributes():

@@ -45,7 +45,6 @@ class Route(NamedTuple):
     metrics: Metrics | None
     has_journal: bool
     ceiling: int  # the longest value that the provider keeps whole
-    is_applications: bool = False  # the provider is, so it may be read or shut down at any time
     is_ours: bool = False  # every span and metric goes to a queue of ours, and nowhere else
 
 
@@ -165,7 +164,7 @@ class Destinations:
         limit = sdk_compat.attribute_length_limit(tracer_provider)
         ceiling = CONTENT_BYTES if limit is None else min(CONTENT_BYTES, limit)
         is_ours = not (is_applications or sinks) and meter_provider is None
-        return Route(tracer, sinks, metrics, has_journal, ceiling, is_applications, is_ours)
+        return Route(tracer, sinks, metrics, has_journal, ceiling, is_ours)
 
     def _resource(self) -> Attributes:
         """The resource that this process's spans carry, or would if they were exported."""

@@ -150,17 +150,7 @@ def test_repeating_instrument_and_uninstrument_is_harmless(traced):
     assert not hasattr(threading.Thread.start, "__wrapped__")
 
 
-def test_another_tracer_of_the_client_gets_one_warning(traced, caplog):
-    for _ in range(2):
-        with trace.get_tracer("rival.openai").start_as_current_span(
-            "chat", attributes={"gen_ai.request.model": "m"}
-        ):
-            ask(Model("Hi.").client(), "?")
-
-    assert caplog.text.count("rival.openai also traces the openai client") == 1
-
-
-def test_the_warnings_remedy_leaves_that_tracer_out(receiver, monkeypatch, caplog):
+def test_a_disabled_tracer_is_left_out(receiver, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "redis, rival.openai")
     turnspan.instrument()
@@ -175,11 +165,10 @@ def test_the_warnings_remedy_leaves_that_tracer_out(receiver, monkeypatch, caplo
     spans = receiver.spans()
     assert [span.name for span in spans if span.role is None] == ["GET /"]
     assert spans.runs[0].parent.name == "GET /"
-    assert "also traces" not in caplog.text
 
 
 @pytest.mark.parametrize("place", [(openai.resources.chat.Completions, "create"), (openai.OpenAI, "request")])
-def test_so_does_one_that_patched_it_first(traced, caplog, monkeypatch, place):
+def test_a_tracer_that_patched_the_client_first_does_not_hide_its_calls(traced, monkeypatch, place):
     turnspan.uninstrument()
     namespace = {"__name__": "rival.tracing"}
     exec("def around(wrapped, instance, args, kwargs): return wrapped(*args, **kwargs)", namespace)
@@ -188,7 +177,6 @@ def test_so_does_one_that_patched_it_first(traced, caplog, monkeypatch, place):
     ask(Model("Hi.").client(), "?")
 
     assert len(traced.spans().chats) == 1
-    assert "rival.tracing also traces the openai client" in caplog.text
 
 
 @pytest.mark.parametrize(

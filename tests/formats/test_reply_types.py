@@ -4,7 +4,6 @@ import base64
 import json
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
 from support.loops import LOOKUP, ask, native_loop
 from support.model import Model, Raw
 from support.wire import sse
@@ -415,7 +414,7 @@ def test_a_stream_keeps_all_that_a_replay_must_give_back():
     assert len(final.content) == len(body["content"])
 
 
-def test_the_anthropic_clients_own_spans_and_header_are_left_out(traced, caplog):
+def test_the_anthropic_clients_own_spans_and_header_are_left_out(traced):
     model, headers = Model("Cold."), []
     handle = model.handle
     model.handle = lambda request: headers.extend(request.headers) or handle(request)
@@ -428,13 +427,3 @@ def test_the_anthropic_clients_own_spans_and_header_are_left_out(traced, caplog)
     assert len([span for span in traced.spans() if "gen_ai.usage.input_tokens" in span]) == 1
     assert "anthropic-version" in headers
     assert "traceparent" not in headers
-    assert "ANTHROPIC_OPEN_TELEMETRY" not in caplog.text
-
-
-def test_an_anthropic_client_with_a_provider_is_warned_of(traced, caplog):
-    if not hasattr(pytest.importorskip("anthropic").Anthropic, "open_telemetry"):
-        pytest.skip("this version does not trace itself")
-    client = claude_client(Model("Cold."), open_telemetry={"tracer_provider": TracerProvider()})
-    client.messages.create(model="claude", max_tokens=9, messages=[QUESTION])
-
-    assert "ANTHROPIC_OPEN_TELEMETRY=false" in caplog.text

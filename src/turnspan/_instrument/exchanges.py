@@ -19,11 +19,12 @@ from opentelemetry import trace
 
 from turnspan import _active, _workers
 from turnspan._errors import Blocked
+from turnspan._export import repeated_tokens
 from turnspan._faults import contained, report
 from turnspan._formats import format_of_request, framing_of
 from turnspan._formats.wire import Body
 from turnspan._formats.wire_format import WireFormat
-from turnspan._instrument import other_tracers, silence
+from turnspan._instrument import silence
 from turnspan._instrument.response_body import Head, ResponseBody
 from turnspan._instrument.stream_reader import StreamReader
 from turnspan._instrument.usage_request import Response, UsageRequest
@@ -119,7 +120,6 @@ class _PendingRequest:
         if server.provider is None:
             server = dataclasses.replace(server, provider=wire_format.provider)
         self._request = request = wire_format.read_request(exchange.url, exchange.body, server)
-        other_tracers.check_enclosing_span(exchange.library)
         here = scope.live()
         function = None if request.is_billed_only else here.llm
         self._call: ModelCall | None = None if function is None else function.hand_over(request)
@@ -160,7 +160,7 @@ class TracedRequest:
         self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
         self._usage: UsageRequest | None = None
         silence.explain()
-        sending = otel_context.set_value(_SENDING, self)
+        sending = repeated_tokens.count_only_on(call.span.span, otel_context.set_value(_SENDING, self))
         self._token = otel_context.attach(trace.set_span_in_context(call.span.span, sending))
 
     def __enter__(self) -> None:

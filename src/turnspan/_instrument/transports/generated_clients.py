@@ -25,12 +25,7 @@ from turnspan._loop import pricing
 from turnspan._model.records import RecordedReply, Server, frozen
 from turnspan._runtime import Runtime
 
-# Each library, with the class whose `create` other tracers wrap.
-_LIBRARIES = {
-    "openai": ("openai.resources.chat.completions", "Completions"),
-    "anthropic": ("anthropic.resources.messages", "Messages"),
-    "groq": ("groq.resources.chat.completions", "Completions"),
-}
+_LIBRARIES = ("openai", "anthropic", "groq")
 _PROVIDER_BY_CLASS = {
     "AzureOpenAI": "azure.ai.openai",
     "Bedrock": "aws.bedrock",
@@ -179,16 +174,11 @@ class _ClientRequest:
         return None
 
     def _prepare(self, traced: TracedRequest, body: Body) -> None:
-        options, library = self._options, self._library
+        options = self._options
         if body.get("stream") is True:
             traced.ask_for_usage()
         elif callable(parse := getattr(options, "post_parser", None)):
             options.post_parser = functools.partial(_keep_then_parse, self._before_parsing, parse)
-        if library not in self._runtime.called_clients:
-            self._runtime.called_clients.add(library)
-            module, class_name = _LIBRARIES[library]
-            resource = getattr(sys.modules.get(module), class_name, None)
-            other_tracers.check_wrappers(library, self._client.request, getattr(resource, "create", None))
 
     def send(self, send: Callable[[], Any], *, is_async: bool = False) -> Any:
         """Call the client's own `request`, with any fields that the traced one adds."""

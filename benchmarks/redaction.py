@@ -141,9 +141,14 @@ def report_speed(targets, size, files):
     costs = report_costs("ordinary", ordinary)
     whole = sum(is_whole for _, is_whole in costs)
     targets.add("Ordinary texts kept whole", share(whole, len(costs)), "all", met=whole == len(costs))
-    costs += report_costs("hostile", {repr(unit): "".join(repeated(unit, size)) for unit in HOSTILE})
+    costs += report_costs("hostile", {repr(unit[-28:]): "".join(repeated(unit, size)) for unit in HOSTILE})
     worst, most = max(costs)[0], MOST_SECONDS_A_MEGABYTE
     targets.add("Seconds a megabyte, at worst", f"{worst:.2f}", f"{most} or less", met=worst <= most)
+    pairs = [[str(number), f"a {number}"] for number in range(size // 20)]
+    seconds, _ = cost_of(pairs)  # the walk through a structure is not counted as work
+    targets.add(
+        "The same, for pairs of tiny strings", f"{seconds:.2f}", f"{most} or less", met=seconds <= most
+    )
 
 
 def main():

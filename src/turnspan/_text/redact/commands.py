@@ -40,6 +40,7 @@ _POSITIONS = {
 }
 # Programs that read a password from a pipe, and what comes before it there.
 _PIPED = {"--password-stdin": "", "--with-token": "", "chpasswd": r"[\w.-]+:"}
+ARGUMENT_MARKS = frozenset({*_POSITIONS, *_PIPED, "p"})
 
 
 def argument_spans(site: Site) -> list[Span]:

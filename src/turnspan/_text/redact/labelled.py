@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from . import looks
 from .assignments import assigned_spans
-from .commands import argument_spans
+from .commands import ARGUMENT_MARKS, argument_spans
 from .labels import Strength, names_at, strength_of, words_of
 from .masking import Span, compiled
 from .site import Site
@@ -81,18 +81,16 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
     for start, end in names_at(lines, positions):
         if start < done or (only_keys and not text.startswith('"', end)):
             continue
-        if compiled(_SHORT_VARIABLE).match(lines, end) and _is_minified(lines[max(start - HEAD, 0) : start]):
+        if compiled(_SHORT_VARIABLE).match(lines, end) and _is_code(lines, start, end):
             continue
-        readers, unlabelled_readers = _readers_for(lines[start - 1 : start], lines[end : end + 1])
-        if not readers or not (
-            unlabelled_readers or strength_of(lines[start:end]) or text[start - 1] == "\\"
-        ):
+        readers = _readers_for(lines[start - 1 : start], lines[end : end + 1])
+        if not readers or not _may_announce(lines, start, end):
             continue
         site = Site.at(text, lines, start, end)
         if only_keys and not site.is_whole_string:
             continue
         spend(2 * len(readers))
-        for reader in readers if site.strength else unlabelled_readers:
+        for reader in readers if site.strength else _UNLABELLED_READERS:
             if spans := reader(site):
                 yield from spans
                 if reader is not column_spans:  # the rows may hold labels of their own
@@ -100,8 +98,19 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
                 break
 
 
-def _is_minified(before: str) -> bool:
-    line = before.rpartition("\n")[2]
+def _may_announce(lines: str, start: int, end: int) -> bool:
+    """Whether the name is a label, follows an escape, or may be one that `_UNLABELLED_READERS` know."""
+    name = lines[start:end]
+    if strength_of(name) or lines[start - 1 : start] == "\\" or name.lower() in ARGUMENT_MARKS:
+        return True
+    return lines[end : end + 5].lower().startswith(("(", "{", " by ", "' by "))
+
+
+def _is_code(lines: str, start: int, end: int) -> bool:
+    """Whether a short name after this label is surely a variable, and not the start of a password."""
+    if lines[start:end] == "key":
+        return True
+    line = lines[max(start - HEAD, 0) : start].rpartition("\n")[2]
     return line.endswith(tuple("{},(|&")) and ("){" in line or ")=>" in line)
 
 
@@ -326,14 +335,13 @@ _READERS: dict[_Reader, str] = {
     _identified_by: "' ", argument_spans: _QUOTES + " =:\r\n;|&)", _next_word: ": \t",
     column_spans: '"),;| \t\r\n',
 }  # fmt: skip
-_NEED_NO_LABEL = (_call, _identified_by, argument_spans)
+_UNLABELLED_READERS: tuple[_Reader, ...] = (_call, _identified_by, argument_spans)
 
 
 @lru_cache(maxsize=4096)
-def _readers_for(before: str, after: str) -> tuple[list[_Reader], list[_Reader]]:
-    """The readers worth trying between two characters, and those among them that need no label."""
+def _readers_for(before: str, after: str) -> list[_Reader]:
+    """The readers worth trying on a label that stands between two characters."""
     may_be_named = before in _QUOTES + "<>:=/ \t"
-    readers = [
-        read for read, signs in _READERS.items() if (may_be_named if read is _pair else after in signs)
+    return [
+        reader for reader, signs in _READERS.items() if (may_be_named if reader is _pair else after in signs)
     ]
-    return readers, [read for read in readers if read in _NEED_NO_LABEL]

@@ -150,7 +150,7 @@ def stem_positions(raw: bytes) -> list[int]:
     """The positions of characters that may be in a label, or just after one."""
     lower = raw.lower()
     positions: list[int] = []
-    spend(10 + len(raw) / 16 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.7)
+    spend(10 + len(raw) / 24 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.6)
     for first, pattern in _stem_patterns():
         if first in lower and (stem := pattern.search(lower)):
             positions += [found.start() for found in pattern.finditer(lower, stem.start())]

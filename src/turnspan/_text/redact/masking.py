@@ -64,7 +64,7 @@ def json_with_masks(text: str, spans: list[Span]) -> str:
 def is_json(text: str) -> bool:
     if not text.lstrip().startswith(("{", "[", '"')):
         return False
-    spend(len(text) / 16 + text.count(",") / 2)
+    spend(len(text) / 64 + text.count(",") / 2)
     try:
         decoder.decode(text)
     except (ValueError, RecursionError):

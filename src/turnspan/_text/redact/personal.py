@@ -66,7 +66,7 @@ def personal_spans(text: str, kind: str) -> list[Span]:
         digits = text.encode("latin-1", "replace").translate(_DIGITS, b" -")
         if b"0" * 13 not in digits:
             return []
-        spend(digits.count(b"0") / 2)
+        spend(digits.count(b"0") / 5)
         return list(_card_spans(text))
     may_hold = ("@" in text or "%40" in text) if kind == "email" else compiled(r"\d\d").search(text)
     return [m.span(m.lastindex or 0) for m in compiled(PERSONAL[kind]).finditer(text)] if may_hold else []

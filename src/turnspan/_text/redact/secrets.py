@@ -39,7 +39,7 @@ def without_secrets(text: str, depth: int = 0) -> str:
 def _masked_once(text: str, depth: int, *, is_again: bool) -> str:
     if depth < _MAX_NESTING and is_json(text):
         return _json_masked_once(text, depth)
-    spans, positions, has_option = _scan(text)
+    spans, positions, has_option = _scan(text, is_again=is_again)
     if is_again:
         positions = [position for position in positions if _may_read_otherwise(text, position)]
     if has_option:
@@ -49,11 +49,11 @@ def _masked_once(text: str, depth: int, *, is_again: bool) -> str:
     return with_masks(text, spans) if spans else text
 
 
-def _scan(text: str) -> tuple[list[Span], list[int], bool]:
+def _scan(text: str, *, is_again: bool = False) -> tuple[list[Span], list[int], bool]:
     """The secrets that need no label, the positions of what may be labels, and whether it has an option."""
     raw = text.encode("latin-1", "replace")  # one byte for each character, so that positions carry over
     has_option = "-" in text and compiled(_OPENING_DASH).search(text) is not None
-    return shaped_spans(text, raw), stem_positions(raw), has_option
+    return shaped_spans(text, raw, is_again=is_again), stem_positions(raw), has_option
 
 
 def _option_and_block_spans(text: str) -> list[Span]:
@@ -107,7 +107,7 @@ def _with_strings_masked(text: str, strings: Iterator[Span], depth: int) -> str:
     meter, done = current.get(), 0
     offset = meter.offset
     for start, end in strings:
-        spend(10 + (end - start) / 32, start)
+        spend(10 + (end - start) / 64, start)
         written = text[start:end]
         string = json.loads(written) if "\\" in written else written[1:-1]
         meter.offset = offset + start

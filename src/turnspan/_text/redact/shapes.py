@@ -48,12 +48,15 @@ _LONG_RUN = b"a" * 20
 _RUNS = bytes(97 if chr(byte) in NAME_CHARACTERS else 32 for byte in range(256))
 
 
-def shaped_spans(text: str, raw: bytes) -> list[Span]:
+def shaped_spans(text: str, raw: bytes, *, is_again: bool) -> list[Span]:
     """Find the secrets that no label announces. A quick test guards each pattern."""
     spans: list[Span] = []
     runs, end = raw.translate(_RUNS), 0
     while (start := runs.find(_LONG_RUN, end)) >= 0:
         end = runs.find(b" ", start) % (len(runs) + 1)
+        if is_again and text[start - 1 : start] != "]" and text[end : end + 1] != "[":  # it touches no mask
+            spend(5)
+            continue
         run = text[start:end]
         spend(18 + len(run) / 6 + run.count("-") + run.count(".") + run.count("_"), start)
         if len(run) > 32 or not run.replace("_", "").isalpha() or not run.islower():  # not snake case
@@ -84,7 +87,7 @@ def key_block_spans(text: str) -> list[Span]:
     """Find private keys in PEM form."""
     if "PRIVATE KEY" not in text:
         return []
-    spend(len(text) / 8 + 40 * text.count("PRIVATE KEY"))
+    spend(len(text) / 16 + 40 * text.count("PRIVATE KEY"))
     return [block.span() for block in compiled(_KEY_BLOCK).finditer(text)]
 
 

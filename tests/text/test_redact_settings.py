@@ -174,6 +174,8 @@ The tree is identified by its leaves.
 def connect(user, phrase):¶    return Db(user=user, password=phrase)
 entered = input()¶login(password=entered)
 Client(api_key=openai_key, token=DEFAULT)
+{"Cookie": "http.cookies"}
+headers["authorization"] = "Basic " + encoded
 {"logprob": -0.1, "token": "Hello"}
 function(e){return{password:e,token:t.id}}
 """)

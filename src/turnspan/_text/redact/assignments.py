@@ -81,9 +81,7 @@ def _is_quoted_field(site: Site, value: Value) -> bool:
     """Whether this is `"token": "swordfish"`, and not one of a model's or a parser's tokens."""
     if not site.is_quoted or site.strength is not Strength.AMBIGUOUS:
         return False
-    if not compiled(r"[^\W\d][\w .-]{2,}").fullmatch(value.head) or looks.is_sentence(
-        value.head, quoted=False
-    ):
+    if not compiled(r"[^\W\d][\w -]+\w").fullmatch(value.head) or looks.is_sentence(value.head, quoted=False):
         return False
     spend(60)
     fields = site.lead.rpartition("{")[2] + site.lines[site.end : site.end + HEAD].partition("}")[0]

@@ -89,7 +89,7 @@ def labelled_spans(text: str, positions: list[int], *, only_keys: bool = False) 
         site = Site.at(text, lines, start, end)
         if only_keys and not site.is_whole_string:
             continue
-        spend(2 * len(readers))
+        spend(3 * len(readers))
         for reader in readers if site.strength else _UNLABELLED_READERS:
             if spans := reader(site):
                 yield from spans

@@ -62,7 +62,6 @@ class Runtime:
         self.program_name = program_name()
         self.patches = Patches()
         self.setting_patches = Patches()  # made afresh whenever the settings change
-        self.called_clients: set[str] = set()
         self._exporting, self._export_patches = _how_exported(settings), Patches()
         destinations = Destinations(settings, self.program_name)
         self.runs = RunTracker(settings, destinations, self.program_name, lambda: self.replayer is not None)

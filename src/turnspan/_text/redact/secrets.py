@@ -17,6 +17,7 @@ _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of 
 _SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""
 _SHORTEST_KEY = 20
 _LONG_STRING = 96
+_LONG_TEXT = 8192
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
 
 
@@ -37,9 +38,13 @@ def without_secrets(text: str, depth: int = 0) -> str:
 
 
 def _masked_once(text: str, depth: int, *, is_again: bool) -> str:
+    # Most short texts hold nothing, which a scan shows soonest. A long one of JSON is not scanned twice.
+    scan = _scan(text, is_again=is_again) if len(text) < _LONG_TEXT else None
+    if scan and not any(scan):
+        return text
     if depth < _MAX_NESTING and is_json(text):
         return _json_masked_once(text, depth)
-    spans, positions, has_option = _scan(text, is_again=is_again)
+    spans, positions, has_option = scan or _scan(text, is_again=is_again)
     if is_again:
         positions = [position for position in positions if _may_read_otherwise(text, position)]
     if has_option:

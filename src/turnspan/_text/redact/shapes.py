@@ -70,11 +70,11 @@ def shaped_spans(text: str, raw: bytes, *, is_again: bool) -> list[Span]:
         spans += (
             told.span(1) for told in compiled(_TOLD_IN_CHINESE).finditer(text) if not looks.is_wordy(told[1])
         )
-    if "Basic " in text:
+    if "B" in text and "Basic " in text:
         spend(15 * text.count("Basic "))
         pairs = ((token.span(1), a2b_base64(token[1])) for token in compiled(_BASIC).finditer(text))
         spans += (span for span, pair in pairs if b":" in pair and pair.isascii() and min(pair) > 31)
-    if ":5432:" in text:
+    if "5" in text and compiled(":5432:").search(text):
         spans += (
             line.span(1) for line in compiled(_PGPASS).finditer(text) if not looks.is_placeholder(line[1])
         )

@@ -30,7 +30,7 @@ class Meter:
 
     def __init__(self, size: int) -> None:
         self.left: float = _STEPS_A_CHARACTER * max(size, _SMALLEST_SIZE)
-        self.reserve = self.left / 5
+        self.reserve = self.left / 6
         self.overruns = 0
         self.clean: dict[str, str] = {}  # what has been read, and its masked form
         self.start_text()

@@ -1,6 +1,5 @@
 """Each way of tracing the agent. A function here sets one up and returns its flush."""
 
-import io
 import math
 import os
 import socket
@@ -111,13 +110,11 @@ def floor(agent):
     return provider.force_flush
 
 
-def _receive(transport, body, timeout):
-    from requests import Response
+def _receive(transport, url, body, timeout):
+    from turnspan._export.http_connection import Answer
 
     received["spans" if transport._connection.signal == "traces" else "metrics"].append(body)
-    answer = Response()
-    answer.status_code, answer.raw = 200, io.BytesIO()
-    return answer
+    return Answer(200, "OK", {}, b"")
 
 
 def start_turnspan(**settings):

@@ -156,7 +156,9 @@ class Snapshot:
         (segment,) = folder.glob("*.jsonl")
         records = [json.loads(line) for line in segment.read_bytes().splitlines()]
         texts = {record["sha256"]: record["text"] for record in records if record["type"] == "text"}
-        for record in (_resolved(record, texts) for record in records if record["type"] != "text"):
+        # An `action` record is left out if its turn is queued before the writer wakes, so it comes and goes.
+        lasting = [record for record in records if record["type"] not in ("text", "action")]
+        for record in (_resolved(record, texts) for record in lasting):
             yield f"journal {record['type']} {self._aliases.get(record.get('run'), '')}".rstrip()
             for span in record.get("spans", ()):
                 yield f"  {span['role']} {self._places[span['span_id']]}"

@@ -13,6 +13,8 @@ _PROXY_FIELDS = ("_instrumenting_module_name", "_instrumenting_library_version",
 _SUPPRESSION_KEY = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
 _LENGTH_VARIABLES = ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
 
+_tracer_by_scope: dict[str, trace.Tracer] = {}
+
 
 def route_proxy_tracers(
     patches: Patches, tracer_for: Callable[[str, str | None, str | None], trace.Tracer | None]
@@ -33,10 +35,18 @@ def route_proxy_tracers(
     def resolve(proxy: trace.ProxyTracer) -> Any:
         tracer = original.__get__(proxy)
         if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-            return tracer_for(*(getattr(proxy, name) for name in _PROXY_FIELDS)) or tracer
+            scope = [getattr(proxy, name) for name in _PROXY_FIELDS]
+            return _tracer_by_scope.get(scope[0]) or tracer_for(*scope) or tracer
         return tracer
 
     patches.replace(trace.ProxyTracer, "_tracer", property(resolve))
+
+
+def replace_proxy_tracer(patches: Patches, scope: str, tracer: trace.Tracer) -> None:
+    """Give one library this tracer, wherever the spans of the others are routed."""
+    _tracer_by_scope[scope] = tracer
+    patches.on_undo(lambda: _tracer_by_scope.pop(scope, None))
+    route_proxy_tracers(patches, lambda *_: None)
 
 
 def is_placeholder(provider: object) -> bool:

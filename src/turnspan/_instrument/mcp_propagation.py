@@ -57,8 +57,7 @@ class _SpanlessTracer(trace.Tracer):
 
 def _leave_out_own_spans(patches: Patches, module: Any) -> None:
     """Keep mcp 2's spans off our provider: they repeat the tool's, and quote errors unredacted."""
-    tracer = _SpanlessTracer()
-    sdk_compat.route_proxy_tracers(patches, lambda name, *_: tracer if name == _MCP_SCOPE else None)
+    sdk_compat.replace_proxy_tracer(patches, _MCP_SCOPE, _SpanlessTracer())
 
 
 class _InCallersTrace:

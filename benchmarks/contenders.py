@@ -119,7 +119,7 @@ def _receive(transport, url, body, timeout):
 
 def start_turnspan(**settings):
     import turnspan
-    from turnspan import _faults
+    from turnspan._base import faults as _faults
 
     _faults.listeners.append(lambda stage, error: faults.append(f"{stage} failed: {error!r}"))
     turnspan.instrument(**settings)
@@ -149,7 +149,7 @@ def turnspan_sampled_out(agent):
 
 def turnspan_own_inferred(agent):
     """On the providers that turnspan makes when it is given only an endpoint."""
-    from turnspan._export.http_transport import HttpTransport
+    from turnspan._deliver.otlp.http_transport import HttpTransport
 
     replace(HttpTransport, "_post", _receive)
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://collector.invalid:4318"

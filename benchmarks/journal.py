@@ -38,7 +38,7 @@ WORDS = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 9))) for _
 # The peak is read in the child: what the parent learns of it starts from the parent's own size.
 MEASURED_COMMAND = """
 import sys
-from turnspan._cli import main
+from turnspan._offline.cli import main
 status = main(sys.argv[1:])
 with open("/proc/self/status") as file:
     print(next(line.split()[1] for line in file if line.startswith("VmHWM")))

@@ -20,11 +20,11 @@ from rules import DATA, RESAMPLES, auc, send
 
 import turnspan
 from turnspan._checks.policy_file import read_policy
-from turnspan._journal.reader import Journal
-from turnspan._journal.selection import EVERYTHING
 from turnspan._model import names
-from turnspan._review.audit.findings import Rules, audit_run
-from turnspan._review.audit.ranking import Ranking
+from turnspan._offline.audit.findings import Rules, audit_run
+from turnspan._offline.audit.ranking import Ranking
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.selection import EVERYTHING
 
 WRITES = ("book_*", "cancel_*", "exchange_*", "modify_*", "return_*", "send_*", "update_*")
 

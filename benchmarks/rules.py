@@ -18,7 +18,7 @@ import turnspan
 from turnspan._checks import flags
 from turnspan._checks.rules import all_rules, live_rules
 from turnspan._model.facts import ActionFacts, TurnFacts
-from turnspan._review.audit.findings import ACROSS_RUNS, score
+from turnspan._offline.audit.findings import ACROSS_RUNS, score
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.corpora import DATA, send

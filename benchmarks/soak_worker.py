@@ -14,7 +14,7 @@ import workload
 from worker import Contender, Invalid, exported_spans, serve
 
 import turnspan
-from turnspan._loop.inferred_runs import InferredRunIndex
+from turnspan._runs.matching.inferred_runs import InferredRunIndex
 
 TEMPLATE = (
     f"{workload.SYSTEM_PROMPT}\n\nThe tools are get_order, search_help and refund. Reply with a Thought, "

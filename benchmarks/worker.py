@@ -151,8 +151,8 @@ class Contender:
         return {name: seconds(getattr(turnspan, name)(plain)) - seconds(plain) for name in ("agent", "tool")}
 
     def profile(self, turns, runs, lines):
-        from turnspan._export.client import OtlpClient
-        from turnspan._export.transport import Response
+        from turnspan._deliver.otlp.client import OtlpClient
+        from turnspan._deliver.otlp.transport import Response
 
         rng = random.Random("profile")
         scripts = [workload.make_script(rng, turns) for _ in range(runs)]

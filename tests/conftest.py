@@ -9,8 +9,9 @@ from support.otlp import Receiver
 from support.traced import Traced
 
 import turnspan
-from turnspan import _faults
-from turnspan._loop import scope, specs
+from turnspan._base import faults
+from turnspan._checks import specs
+from turnspan._runs import scope
 
 
 def pytest_configure():
@@ -38,8 +39,8 @@ def swallowed(monkeypatch, tmp_path, caplog):
     for field, empty in vars(specs.WrappedTools()).items():
         monkeypatch.setattr(specs.wrapped_tools, field, empty)
     errors = []
-    monkeypatch.setattr(_faults, "listeners", [lambda stage, error: errors.append((stage, error))])
-    _faults.forget_warnings()
+    monkeypatch.setattr(faults, "listeners", [lambda stage, error: errors.append((stage, error))])
+    faults.forget_warnings()
     yield errors
     turnspan.uninstrument()
     scope.last_inferred.set(None)

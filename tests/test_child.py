@@ -236,7 +236,7 @@ def test_a_guard_reaches_workers_where_nothing_is_traced():
     program = desk(
         "spawn",
         "(pool := ProcessPoolExecutor(1, processes)).submit(int).result()",
-        "from turnspan._lifecycle import hold_guards",
+        "from turnspan._process.lifecycle import hold_guards",
         "hold_guards(), under(Guard(allow=[]), lambda: (alone(job), pool.submit(job).result()))",
         "pool.submit(job).result()",
     )
@@ -249,7 +249,7 @@ def test_any_subprocess_passes_on_the_limits_and_only_python_learns_the_user(rec
     program = desk(
         "spawn",
         "if sys.argv[1:]:",
-        "    from turnspan._inheritance import VARIABLE, Inheritance",
+        "    from turnspan._base.inheritance import VARIABLE, Inheritance",
         "    assert Inheritance.unpack(os.environ[VARIABLE]).work.identity.user_id is None",
         "    sys.exit(job())",
         "with context(user_id='alice'):",

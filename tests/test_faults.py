@@ -62,15 +62,15 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
 @pytest.mark.parametrize(
     ("stage", "target"),
     [
-        ("the price lookup", "turnspan._loop.bills.call_cost"),
-        ("reading a reply", "turnspan._grammar.read_reply"),
-        ("reading a reply", "turnspan._loop.model_call.read_message"),
-        ("reading a request", "turnspan._loop.spans.chat.ChatSpan._write_input"),
-        ("reading observations", "turnspan._loop.machine.transitions.on_next_request"),
-        ("reading a tool's result", "turnspan._loop.tool_call.result_snapshot"),
+        ("the price lookup", "turnspan._runs.bills.call_cost"),
+        ("reading a reply", "turnspan._read.grammar.read_reply"),
+        ("reading a reply", "turnspan._runs.model_call.read_message"),
+        ("reading a request", "turnspan._record.chat_span.ChatSpan._write_input"),
+        ("reading observations", "turnspan._turns.transitions.on_next_request"),
+        ("reading a tool's result", "turnspan._runs.tool_call.result_snapshot"),
         ("ending a turn", "turnspan._checks.flags.Checker.check"),
         ("writing a span", "turnspan._model.chain.link"),
-        ("recording metrics", "turnspan._export.metrics.Metrics._bound"),
+        ("recording metrics", "turnspan._deliver.metrics.Metrics._bound"),
     ],
 )
 def test_a_stage_of_ours(traced, expect_fault, monkeypatch, stage, target):
@@ -104,7 +104,7 @@ def test_a_span_processor(expect_fault, swallowed, method):
 
 
 def test_the_exporter(traced, expect_fault, monkeypatch):
-    monkeypatch.setattr("turnspan._export.client.encode", crash)
+    monkeypatch.setattr("turnspan._deliver.otlp.client.encode", crash)
     outcome = program()
 
     assert not turnspan.flush()

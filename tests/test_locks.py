@@ -10,7 +10,9 @@ from support.loops import ask
 from support.model import Model
 
 import turnspan
-from turnspan import _active, _lifecycle, _locks
+from turnspan._base import locks as _locks
+from turnspan._process import lifecycle
+from turnspan._runs import active
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 
@@ -76,10 +78,10 @@ def test_a_child_traces_and_stays_guarded_though_every_lock_was_held(traced, tmp
     @turnspan.agent(guard=guard)
     def solve():
         assert work() and turnspan.flush()
-        destinations = _active.runtime.destinations
+        destinations = active.runtime.destinations
         queues = [destinations._journal, *destinations._defaults._deliveries]
         locks = list(_locks._living)
-        assert {_lifecycle._lock, *(queue._changed for queue in queues)} <= set(locks)
+        assert {lifecycle._lock, *(queue._changed for queue in queues)} <= set(locks)
         with held_by_another_thread(locks):
             return passes_in_a_child(lambda: work() and turnspan.flush())
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from turnspan._naming import program_name
+from turnspan._base.naming import program_name
 
 
 @pytest.mark.parametrize(

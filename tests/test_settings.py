@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import turnspan
-from turnspan import _active, _lifecycle, _settings
+from turnspan import _settings
+from turnspan._process import lifecycle
+from turnspan._runs import active
 
 BAD = {
     "content": "thoughts",
@@ -33,7 +35,7 @@ def test_a_bad_setting_is_named_with_what_it_accepts(monkeypatch, name):
     monkeypatch.setenv(f"TURNSPAN_{name.upper()}", BAD[name])
     with pytest.raises(ValueError, match=f"TURNSPAN_{name.upper()} cannot be"):
         turnspan.instrument()
-    assert _active.runtime is None
+    assert active.runtime is None
 
 
 def test_a_misspelt_setting_gets_the_nearest_name():
@@ -95,7 +97,7 @@ def test_the_keywords_the_settings_and_their_page_agree():
     names = [field.name for field in dataclasses.fields(_settings.Settings)]
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
 
-    assert names == list(_lifecycle.Keywords.__annotations__)
+    assert names == list(lifecycle.Keywords.__annotations__)
     assert [name for name in names if f"`{name}`" not in page] == []
 
 

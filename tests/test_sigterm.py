@@ -11,7 +11,7 @@ import pytest
 from support import programs, signed
 from support.model import Model
 
-from turnspan._sigterm import watchdog
+from turnspan._process.sigterm import watchdog
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot catch SIGTERM")
 
@@ -120,7 +120,7 @@ def test_the_applications_providers_are_flushed(program, receiver):
     [
         "time.sleep(600)",
         "import hashlib; hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)",
-        "with turnspan._active.runtime.runs.open_runs()[0].changing(): time.sleep(600)",
+        "with turnspan._runs.active.runtime.runs.open_runs()[0].changing(): time.sleep(600)",
     ],
     ids=["asleep", "in a C call", "holding a run's lock"],
 )

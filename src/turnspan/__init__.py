@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from turnspan._version import VERSION
+from turnspan._base.version import VERSION
 
 if TYPE_CHECKING:
+    from turnspan._base.errors import Blocked
     from turnspan._checks.guard import Guard
-    from turnspan._errors import Blocked
-    from turnspan._instrument.context import context
-    from turnspan._instrument.decorators import agent, llm, tool
-    from turnspan._instrument.manual import current_turn, score, turn
-    from turnspan._instrument.registry import tools
-    from turnspan._instrument.targets import patch
-    from turnspan._lifecycle import flush, instrument, uninstrument
+    from turnspan._process.lifecycle import flush, instrument, uninstrument
+    from turnspan._wrap.context import context
+    from turnspan._wrap.decorators import agent, llm, tool
+    from turnspan._wrap.manual import current_turn, score, turn
+    from turnspan._wrap.registry import tools
+    from turnspan._wrap.targets import patch
 
 __version__ = VERSION
 __all__ = [
@@ -36,13 +36,13 @@ __all__ = [
 # Each name is imported when first used, so the commands that only read a journal start quickly.
 _HOMES = {
     "_checks.guard": ("Guard",),
-    "_errors": ("Blocked",),
-    "_lifecycle": ("flush", "instrument", "uninstrument"),
-    "_instrument.context": ("context",),
-    "_instrument.manual": ("current_turn", "score", "turn"),
-    "_instrument.targets": ("patch",),
-    "_instrument.decorators": ("agent", "llm", "tool"),
-    "_instrument.registry": ("tools",),
+    "_base.errors": ("Blocked",),
+    "_process.lifecycle": ("flush", "instrument", "uninstrument"),
+    "_wrap.context": ("context",),
+    "_wrap.manual": ("current_turn", "score", "turn"),
+    "_wrap.targets": ("patch",),
+    "_wrap.decorators": ("agent", "llm", "tool"),
+    "_wrap.registry": ("tools",),
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,5 @@
 import sys
 
-from turnspan._cli import main
+from turnspan._offline.cli import main
 
 sys.exit(main())

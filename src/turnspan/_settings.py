@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from turnspan._base.errors import UsageError, nearest
+from turnspan._base.faults import warn_once
 from turnspan._checks import flags as flag_rules
 from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy
-from turnspan._errors import UsageError, nearest
-from turnspan._faults import warn_once
-from turnspan._formats.cost import PRICE_KEYS, Rates
 from turnspan._model import tags
+from turnspan._read.formats.cost import PRICE_KEYS, Rates
 from turnspan._text import budget, redact
 from turnspan._text.messages import KINDS
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from turnspan._testing.capture import Capture
-from turnspan._testing.captured_run import CapturedRun
-from turnspan._testing.replay import replay
+from turnspan._offline.replay import replay
+from turnspan._offline.testing.capture import Capture
+from turnspan._offline.testing.captured_run import CapturedRun
 
 __all__ = ["Capture", "CapturedRun", "replay"]
 

@@ -4,7 +4,7 @@ import pytest
 from browser import scenes
 from playwright.sync_api import sync_playwright
 
-from turnspan import _cli
+from turnspan._offline import cli
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def open_report(chromium, tmp_path):
         report = tmp_path / "report.html"
         if not report.exists():
             journal = str(scene(tmp_path / "journal"))
-            assert _cli.main(["report", "--journal", journal, "--limit", "0", "-o", str(report)]) == status
+            assert cli.main(["report", "--journal", journal, "--limit", "0", "-o", str(report)]) == status
         contexts.append(chromium.new_context(**{"viewport": {"width": 1200, "height": 800}, **options}))
         page = contexts[-1].new_page()
         page.on("pageerror", complaints.append)

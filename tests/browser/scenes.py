@@ -9,10 +9,10 @@ from support.model import Model
 from support.wire import Say
 
 import turnspan
-from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.entries import Event
 from turnspan._model.recorded import Evaluation
+from turnspan._offline.journal.reader import Journal
 
 PLANS = ("free", "pro")
 PROMPT = (

@@ -3,7 +3,7 @@
 import pytest
 from browser import scenes, tabs
 
-from turnspan import _cli
+from turnspan._offline import cli
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def firefox(tmp_path_factory):
 @pytest.fixture
 def address(tmp_path):
     report, journal = tmp_path / "report.html", scenes.busy_day(tmp_path / "journal")
-    assert _cli.main(["report", "--journal", str(journal), "--limit", "0", "-o", str(report)]) == 0
+    assert cli.main(["report", "--journal", str(journal), "--limit", "0", "-o", str(report)]) == 0
     return report.as_uri()
 
 

@@ -9,8 +9,8 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan import _cli
 from turnspan._checks.rules import live_rules
+from turnspan._offline import cli
 
 SEARCH = "Thought: I should search.\nAction: search[order 7]"
 FINISH = "Thought: That settles it.\nAction: finish[shipped]"
@@ -153,7 +153,7 @@ def test_a_rule_that_is_off_is_silent_and_an_audit_still_applies_it(traced, rule
 
     assert flagged(traced.spans(), rule) == []
     turnspan.uninstrument()
-    assert _cli.main(["audit", "--journal", "journal", "--json"]) == 1
+    assert cli.main(["audit", "--journal", "journal", "--json"]) == 1
     broken, sound = json.loads(capsys.readouterr().out)
     assert [finding["turn"] for finding in broken["findings"] if finding["rule"] == rule] == [index]
     assert (sound["findings"], sound["not_checked"]) == ([], {})

@@ -9,11 +9,11 @@ from support.loops import native_loop
 from support.model import Model
 
 import turnspan
-from turnspan import _cli
 from turnspan._checks.flags import Checker, tuned
 from turnspan._checks.rule import Rule, Threshold
 from turnspan._checks.rules import RULES
 from turnspan._model.facts import ActionFacts, TurnFacts
+from turnspan._offline import cli
 
 GRAFANA = Path(__file__).parents[2] / "grafana"
 
@@ -40,7 +40,7 @@ def audited(capsys, **settings):
     turnspan.instrument(journal="journal", console=False, **settings)
     solve()
     turnspan.uninstrument()
-    _cli.main(["audit", "--journal", "journal", "--json"])
+    cli.main(["audit", "--journal", "journal", "--json"])
     [report] = json.loads(capsys.readouterr().out)
     return report
 

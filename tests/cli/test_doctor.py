@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stubs
 
-from turnspan._cli import main
+from turnspan._offline.cli import main
 
 SECRET = "opensesame"
 PROTOCOLS = ["http/protobuf", "grpc"]
@@ -249,7 +249,7 @@ def test_refused_connection(doctor, idle_socket, protocol):
 
 
 def test_a_port_that_never_answers(doctor, idle_socket, monkeypatch):
-    monkeypatch.setattr("turnspan._cli.doctor.diagnosis._SECONDS", 0.3)
+    monkeypatch.setattr("turnspan._offline.cli.doctor.diagnosis._SECONDS", 0.3)
     idle_socket.listen()
     status, output = doctor(endpoint=url(idle_socket), timeout="0.2")
     assert status == 1 and "The port is open, but the span got no answer" in output

@@ -7,7 +7,7 @@ import pytest
 from support import programs
 
 import turnspan
-from turnspan import _cli
+from turnspan._offline import cli
 
 UNKNOWN = "ab" * 16
 
@@ -34,7 +34,7 @@ def command(capsys):
     def run(*words):
         capsys.readouterr()
         try:
-            status = _cli.main(words)
+            status = cli.main(words)
         except SystemExit as refusal:
             status = refusal.code
         return status, "".join(capsys.readouterr())

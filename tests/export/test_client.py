@@ -30,7 +30,7 @@ def send_one_span(monkeypatch, **variables):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("turnspan._export.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("turnspan._deliver.otlp.client.FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stu
 from support.otlp import decode_spans
 
 import turnspan
-from turnspan._cli import main
+from turnspan._offline.cli import main
 
 LIMIT = 20_000
 CODES = {503: "UNAVAILABLE", 429: "RESOURCE_EXHAUSTED", 401: "UNAUTHENTICATED"}
@@ -75,8 +75,8 @@ def backend(request, monkeypatch):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", request.param)
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
-        monkeypatch.setattr("turnspan._export.client.FIRST_PAUSE", 0.001)
-        monkeypatch.setattr("turnspan._export.client.LONGEST_PAUSE", 0.004)
+        monkeypatch.setattr("turnspan._deliver.otlp.client.FIRST_PAUSE", 0.001)
+        monkeypatch.setattr("turnspan._deliver.otlp.client.LONGEST_PAUSE", 0.004)
         stack.callback(turnspan.uninstrument)
         yield backend
 

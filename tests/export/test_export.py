@@ -24,7 +24,7 @@ from support.otlp import decode_spans
 from support.wire import call
 
 import turnspan
-from turnspan._export import delivery
+from turnspan._deliver.otlp import delivery
 
 ONE_RUN = """
     import turnspan

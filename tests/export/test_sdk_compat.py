@@ -14,7 +14,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 
 import turnspan
-from turnspan._export import sdk_compat
+from turnspan._deliver import sdk_compat
 
 SOURCE = Path(turnspan.__file__).parent
 

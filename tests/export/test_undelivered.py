@@ -9,8 +9,8 @@ from opentelemetry import trace
 from support import programs
 
 import turnspan
-from turnspan._cli import main
-from turnspan._export import delivery, undelivered
+from turnspan._deliver.otlp import delivery, undelivered
+from turnspan._offline.cli import main
 
 FOLDER = Path(".turnspan/undelivered")
 echo = turnspan.tool("echo")(lambda text: text)
@@ -21,7 +21,7 @@ solve = turnspan.agent("solve")(turnspan.llm(lambda prompt: "Answer: 4"))
 def backend(receiver, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"{receiver.url}/v1/traces")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
-    monkeypatch.setattr("turnspan._export.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("turnspan._deliver.otlp.client.FIRST_PAUSE", 0.001)
     return receiver
 
 
@@ -133,7 +133,7 @@ def test_what_overflows_the_queue_in_an_outage_is_kept(backend, monkeypatch):
 
 def test_a_copy_made_before_a_freeze_goes_once_its_spans_arrive(backend, monkeypatch):
     monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "handler")
-    monkeypatch.setattr("turnspan._export.destinations._RUN_END_SECONDS", 0.01)
+    monkeypatch.setattr("turnspan._deliver.destinations._RUN_END_SECONDS", 0.01)
     turnspan.instrument()
     backend.status = 503
     solve("first"), solve("second")

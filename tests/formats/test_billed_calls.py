@@ -6,9 +6,9 @@ from support.model import Model, Raw
 from support.wire import call
 
 import turnspan
-from turnspan._formats import format_of_request
 from turnspan._model.records import Server
-from turnspan._testing.replay import replay
+from turnspan._offline.replay import replay
+from turnspan._read.formats import format_of_request
 
 SMALL = "text-embedding-3-small"
 VECTOR = Raw({"model": SMALL, "data": [{"embedding": [0.123456]}], "usage": {"prompt_tokens": 50_000}})

@@ -8,7 +8,8 @@ import pytest
 from support import format_samples
 from support.frames import events_in, frames_in, joined, meaning, replayed
 
-from turnspan._formats import (
+from turnspan._model.records import Server
+from turnspan._read.formats import (
     aws_frames,
     format_of_events,
     format_of_reply,
@@ -16,7 +17,6 @@ from turnspan._formats import (
     json_lines,
     server_sent_events,
 )
-from turnspan._model.records import Server
 
 SAMPLES = pytest.mark.parametrize("sample", format_samples.ALL, ids=lambda sample: sample.url)
 FRAMINGS = [server_sent_events, json_lines, aws_frames]

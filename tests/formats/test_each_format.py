@@ -8,10 +8,10 @@ from support import format_samples as samples
 from support.format_samples import COHERE, COHERE_V1, CONVERSE, GEMINI, OLLAMA, OLLAMA_PROMPT
 from support.frames import events_in, joined, meaning, replayed
 
-from turnspan._formats import aws_frames, format_of_events, format_of_reply
-from turnspan._formats.cost import call_cost
 from turnspan._model import names
 from turnspan._model.records import Server, parts_of, text_of
+from turnspan._read.formats import aws_frames, format_of_events, format_of_reply
+from turnspan._read.formats.cost import call_cost
 
 EACH = pytest.mark.parametrize("sample", samples.WITH_TOOLS, ids=lambda sample: sample.url)
 

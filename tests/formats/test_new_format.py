@@ -12,10 +12,10 @@ from support import toy_transport
 from support.model import Model, http
 
 import turnspan
-from turnspan._formats import FORMATS, format_of_request
-from turnspan._formats.wire_format import Framing, WireFormat
-from turnspan._instrument.transports import TRANSPORTS
+from turnspan._integrations.clients import TRANSPORTS
 from turnspan._model.records import Reply, Request, Usage, text_message
+from turnspan._read.formats import FORMATS, format_of_request
+from turnspan._read.formats.wire_format import Framing, WireFormat
 from turnspan.testing import replay
 
 PATH = re.compile(r"/parrots/(\w+):talk$")

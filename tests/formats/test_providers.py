@@ -15,8 +15,8 @@ from support.model import Model, Raw
 from support.wire import Say, call
 
 import turnspan
-from turnspan._formats.cost import call_cost
 from turnspan._model.records import Usage
+from turnspan._read.formats.cost import call_cost
 
 IMAGE = b"\x89PNG" + bytes(range(256)) * 40
 ENCODED = base64.b64encode(IMAGE).decode()

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from turnspan._formats import FORMATS, format_of_request, formats_at
-from turnspan._formats.path_index import PathIndex, endings_of
+from turnspan._read.formats import FORMATS, format_of_request, formats_at
+from turnspan._read.formats.path_index import PathIndex, endings_of
 
 SAID = [{"role": "user", "content": "Hello"}]
 BLOCKS = [{"role": "user", "content": [{"text": "Hello"}]}]

@@ -6,7 +6,7 @@ import json
 from support import corpora
 from support.frames import events_in, joined, meaning, replayed
 
-from turnspan._formats import format_of_request, framing_of
+from turnspan._read.formats import format_of_request, framing_of
 
 
 def test_a_replayed_stream_gives_the_recorded_reply():

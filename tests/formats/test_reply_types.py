@@ -9,7 +9,7 @@ from support.model import Model, Raw
 from support.wire import sse
 
 import turnspan
-from turnspan._formats import anthropic_messages, openai_chat, wire
+from turnspan._read.formats import anthropic_messages, openai_chat, wire
 
 FILE = base64.b64encode(b"%PDF" + bytes(range(256))).decode()
 QUESTION = {"role": "user", "content": "How cold is Oslo?"}

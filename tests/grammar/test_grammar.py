@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnspan._grammar import (
+from turnspan._read.grammar import (
     ParsedAction,
     bare_thought,
     finish_answer,

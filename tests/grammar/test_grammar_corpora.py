@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from turnspan._grammar import ParsedAction, Reading, read_growth, read_observations, read_reply
+from turnspan._read.grammar import ParsedAction, Reading, read_growth, read_observations, read_reply
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnspan._grammar import has_labels, read_cue, read_growth, read_observations
+from turnspan._read.grammar import has_labels, read_cue, read_growth, read_observations
 
 REPLY = "Thought: T\nAction: s[x]"
 

@@ -5,8 +5,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnspan import _grammar as grammar
-from turnspan._grammar import ParsedAction, read_growth, read_reply
+from turnspan._read import grammar
+from turnspan._read.grammar import ParsedAction, read_growth, read_reply
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 

@@ -7,9 +7,9 @@ from support.loops import text_loop
 from support.model import Model
 
 import turnspan
-from turnspan._grammar import ParsedAction, Reading, read_reply
-from turnspan._grammar.call_reader import CallReader
-from turnspan._grammar.readers import READERS
+from turnspan._read.grammar import ParsedAction, Reading, read_reply
+from turnspan._read.grammar.call_reader import CallReader
+from turnspan._read.grammar.readers import READERS
 
 CALL = re.compile(r"@@(\w+) (.+)")
 

@@ -18,8 +18,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._instrument import carrying
-from turnspan._loop import scope
+from turnspan._runs import carrying, scope
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 guarded = turnspan.agent(name="desk", guard=turnspan.Guard(allow=["search"]))

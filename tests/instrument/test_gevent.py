@@ -5,7 +5,7 @@ from support import programs
 from support.model import Model
 from support.wire import call
 
-from turnspan._journal.verify import verify
+from turnspan._offline.journal.verify import verify
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
 INSTRUMENT = "import turnspan; turnspan.instrument()\n"
@@ -151,7 +151,7 @@ other.join()
 def test_a_reentrant_lock_keeps_out_another_greenlet():
     source = """
 import gevent
-from turnspan._locks import RLock
+from turnspan._base.locks import RLock
 lock, steps = RLock(), []
 def work(name):
     with lock, lock:

@@ -176,7 +176,7 @@ def test_a_parser_that_fails_lets_no_action_past_a_guard(traced, swallowed):
 
 def test_a_reply_that_is_too_large_to_read_is_refused(traced, server, monkeypatch):
     turnspan.instrument(guard=Guard(allow=["refund"]))
-    monkeypatch.setattr("turnspan._instrument.response_body.MOST_BYTES", 10)
+    monkeypatch.setattr("turnspan._wrap.requests.response_body.MOST_BYTES", 10)
     with pytest.raises(Blocked, match="could not be read"):
         post(WAYS["requests"], server.url + PATH, {**BODY, "stream": False})
 

@@ -7,7 +7,7 @@ from support.model import Model, http
 from support.wire import call
 
 import turnspan
-from turnspan._instrument import transports
+from turnspan._integrations import clients
 from turnspan.testing import replay
 
 URL = "https://api.groq.com/openai/v1/chat/completions"
@@ -15,9 +15,9 @@ URL = "https://api.groq.com/openai/v1/chat/completions"
 
 @pytest.fixture(autouse=True)
 def listed():
-    transports.TRANSPORTS.append(toy_transport)
+    clients.TRANSPORTS.append(toy_transport)
     yield
-    transports.TRANSPORTS.remove(toy_transport)
+    clients.TRANSPORTS.remove(toy_transport)
 
 
 def post(model, url=URL):

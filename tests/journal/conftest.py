@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from turnspan import _cli
+from turnspan._offline import cli
 
 
 @dataclass
@@ -30,7 +30,7 @@ def command(folder, capsys, monkeypatch):
     def run(name, *words):
         capsys.readouterr()
         try:
-            status = _cli.main([name, "--journal", str(folder), *map(str, words)])
+            status = cli.main([name, "--journal", str(folder), *map(str, words)])
         except SystemExit as refusal:
             status = refusal.code
         return Printed(status, *capsys.readouterr())

@@ -4,7 +4,7 @@ import json
 import random
 import time
 
-from turnspan._journal.writer import JournalWriter
+from turnspan._deliver.journal.writer import JournalWriter
 from turnspan._model import chain, names
 from turnspan._model.entries import Entry, SpanData
 from turnspan._model.hashing import sha256

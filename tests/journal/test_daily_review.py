@@ -12,9 +12,9 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._cli import runs as runs_command
 from turnspan._model import names
 from turnspan._model.scores import LateScore
+from turnspan._offline.cli import runs as runs_command
 
 
 def said(role, text):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from journal import independent
 
-from turnspan._journal.reader import Journal
 from turnspan._model import names
+from turnspan._offline.journal.reader import Journal
 
 FIXTURE = Path(__file__).with_name("fixture")
 HEAD = "1e3672076ba26a07538781247938c5c7fcb7d2e459217bf8067583b2d4c0a097"

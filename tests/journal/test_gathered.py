@@ -16,9 +16,9 @@ from support.wire import call
 
 import turnspan
 from turnspan import testing
-from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.scores import LateScore
+from turnspan._offline.journal.reader import Journal
 
 
 def a_run(observation="ok"):

@@ -24,11 +24,11 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan import _cli
-from turnspan._journal.importing import documents
-from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.values import CUT_MARK
+from turnspan._offline import cli
+from turnspan._offline.journal.importing import documents
+from turnspan._offline.journal.reader import Journal
 
 SECRET = "Bearer opensesame"
 LONG = "订单已发货。" * 300 + "The parcel is PX-99812345."
@@ -54,7 +54,7 @@ def native(tmp_path):
 @pytest.fixture
 def verify_native(native, capsys):
     def run(*words):
-        assert _cli.main(["verify", "--journal", str(native), *map(str, words)]) == 0
+        assert cli.main(["verify", "--journal", str(native), *map(str, words)]) == 0
         return capsys.readouterr().out
 
     return run

@@ -2,10 +2,10 @@
 
 from journal.handmade import Story, record
 
-from turnspan._journal import late_scores
-from turnspan._journal.appender import append_segment
-from turnspan._journal.reader import Journal
+from turnspan._deliver.journal import late_scores
+from turnspan._deliver.journal.appender import append_segment
 from turnspan._model.scores import LateScore
+from turnspan._offline.journal.reader import Journal
 
 
 def give(folder, run_id, name, value, time):

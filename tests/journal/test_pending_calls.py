@@ -19,8 +19,8 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._journal.reader import Journal
 from turnspan._model import names
+from turnspan._offline.journal.reader import Journal
 
 NEVER_ENDED = "turn 2, which never ended"
 

@@ -7,9 +7,9 @@ from journal.forgery import make_keys, segments, unseal
 from journal.handmade import Story, open_writer, record
 from opentelemetry.sdk.trace import TracerProvider
 
-from turnspan import _cli
-from turnspan._export.undelivered import UndeliveredSpans
-from turnspan._journal.verify import verify
+from turnspan._deliver.otlp.undelivered import UndeliveredSpans
+from turnspan._offline import cli
+from turnspan._offline.journal.verify import verify
 
 
 def now():
@@ -127,10 +127,10 @@ def test_no_index_above_the_folder_or_a_link_to_it_keeps_the_text(tmp_path, caps
     (view / "host1").symlink_to(host)
     (tmp_path / "index.sqlite").write_text("another program's")
     for top in (host, host.parent, host.parent.parent, view):
-        assert _cli.main(["search", "narcolepsy", "--journal", str(top)]) == 0
+        assert cli.main(["search", "narcolepsy", "--journal", str(top)]) == 0
         assert "narcolepsy" in capsys.readouterr().out
 
-    assert _cli.main(["prune", "--before", now(), "--journal", str(view / "host1")]) == 0
+    assert cli.main(["prune", "--before", now(), "--journal", str(view / "host1")]) == 0
     assert holders_of(b"narcolepsy", tmp_path) == []
     assert (tmp_path / "index.sqlite").exists()
 

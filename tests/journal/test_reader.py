@@ -7,13 +7,13 @@ import pytest
 from journal.forgery import lines_of, rechain, records_of, segments
 from journal.handmade import Story, open_writer, record
 
-from turnspan._errors import UsageError
-from turnspan._journal import reader
-from turnspan._journal.reader import Journal
-from turnspan._journal.verify import verify
+from turnspan._base.errors import UsageError
 from turnspan._model import names
 from turnspan._model.entries import Event
 from turnspan._model.recorded import Evaluation, assemble
+from turnspan._offline.journal import reader
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.verify import verify
 
 
 def found(command, word):

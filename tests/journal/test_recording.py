@@ -15,11 +15,12 @@ from support.otlp import Receiver
 from support.wire import call
 
 import turnspan
-from turnspan._export import batches, journal_sender
-from turnspan._journal.reader import Journal
+from turnspan._deliver.otlp import batches
 from turnspan._model import names
 from turnspan._model.entries import Event
 from turnspan._model.recorded import Evaluation
+from turnspan._offline.export import journal_sender
+from turnspan._offline.journal.reader import Journal
 
 TEMPLATE = "You handle refunds for {shop}."
 KEY = "sk-proj-" + "a1B2" * 12

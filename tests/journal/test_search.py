@@ -4,10 +4,10 @@ import random
 import pytest
 from journal.handmade import SECOND, Story, record
 
-from turnspan._journal.reader import Journal
-from turnspan._journal.search import search
-from turnspan._journal.selection import EVERYTHING
 from turnspan._model import names
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.search import search
+from turnspan._offline.journal.selection import EVERYTHING
 
 TEXTS = [
     "订单已退款，请查收",

@@ -17,9 +17,9 @@ from journal.forgery import (
 )
 from journal.handmade import Story, open_writer, record
 
-from turnspan._journal.reader import Journal
-from turnspan._journal.verify import verify
 from turnspan._model import names
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.verify import verify
 
 ODD = 'é 退款 "quoted" \\ \n \u2028 \x7f \x1b {"$text":"' + "0" * 64 + '"}'
 

@@ -14,14 +14,14 @@ from journal import independent
 from journal.forgery import records_of, segments
 from journal.handmade import KINDS, PROMPT, Story, open_writer, record
 
-from turnspan._errors import UsageError
-from turnspan._gevent import own_thread_ids
-from turnspan._journal import appender, writer
-from turnspan._journal.reader import Journal
-from turnspan._journal.verify import verify
+from turnspan._base.errors import UsageError
+from turnspan._base.gevent import own_thread_ids
+from turnspan._deliver.journal import appender, writer
 from turnspan._model import names
 from turnspan._model.hashing import sha256
 from turnspan._model.recorded import assemble
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.verify import verify
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or file modes")
 
@@ -210,8 +210,8 @@ sink.close(5)
 @posix
 def test_eight_writers_killed_at_random_keep_every_turn_older_than_a_second(folder):
     code = """
-from turnspan._gevent import own_thread_ids
-from turnspan._journal import appender
+from turnspan._base.gevent import own_thread_ids
+from turnspan._deliver.journal import appender
 appender.SEGMENT_BYTES = 200_000
 sink, story = open_writer(sys.argv[1]), Story()
 sink.write(story.entries.pop())
@@ -251,9 +251,9 @@ def test_a_bad_signing_key_is_refused_at_once(folder, tmp_path):
 
 
 def test_the_writer_imports_nothing_heavy():
-    code = "import sys, turnspan._journal.writer; print(*sys.modules)"
+    code = "import sys, turnspan._deliver.journal.writer; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"sqlite3", "cryptography", "argparse", "turnspan._journal.reader"}
+    assert not loaded & {"sqlite3", "cryptography", "argparse", "turnspan._offline.journal.reader"}
 
 
 @posix

@@ -11,14 +11,14 @@ from support.model import Model, Raw
 from support.wire import Say, call
 
 import turnspan
-from turnspan._loop.machine.actions import Action
-from turnspan._loop.machine.history import History
-from turnspan._loop.machine.prompts import PromptState
-from turnspan._loop.machine.run import RunState
-from turnspan._loop.machine.style import LoopStyle
-from turnspan._loop.machine.totals import Totals
-from turnspan._loop.machine.turn import Turn
 from turnspan._model.facts import TurnFacts
+from turnspan._turns.actions import Action
+from turnspan._turns.history import History
+from turnspan._turns.prompts import PromptState
+from turnspan._turns.run_state import RunState
+from turnspan._turns.style import LoopStyle
+from turnspan._turns.totals import Totals
+from turnspan._turns.turn import Turn
 
 STATE = (RunState, Turn, TurnFacts, Action, History, PromptState, LoopStyle, Totals)
 
@@ -98,7 +98,7 @@ def outside_writes(monkeypatch):
 
     def assign(state, name, value):
         caller = sys._getframe(1)
-        is_inside = caller.f_globals["__name__"].startswith("turnspan._loop.machine.")
+        is_inside = caller.f_globals["__name__"].startswith("turnspan._turns.")
         if not (is_inside or (caller.f_code.co_name == "__init__" and caller.f_locals["self"] is state)):
             found.append(f"{caller.f_globals['__name__']} sets {type(state).__name__}.{name}")
         object.__setattr__(state, name, value)

@@ -9,7 +9,8 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._loop import outbox, run
+from turnspan._record import outbox
+from turnspan._runs import run
 
 
 @pytest.fixture

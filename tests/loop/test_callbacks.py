@@ -9,7 +9,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan import _active
+from turnspan._runs import active
 
 
 class Waiter:
@@ -20,8 +20,8 @@ class Waiter:
         self._main = threading.get_ident()
 
     def __call__(self, result=None):
-        if threading.get_ident() == self._main and not self.stuck and _active.runtime is not None:
-            runs = list(_active.runtime.runs._runs)  # with those that are still being written
+        if threading.get_ident() == self._main and not self.stuck and active.runtime is not None:
+            runs = list(active.runtime.runs._runs)  # with those that are still being written
             self.calls += bool(runs)
             thread = threading.Thread(target=self._use, args=(runs,), daemon=True)
             thread.start()

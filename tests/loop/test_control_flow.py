@@ -10,7 +10,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._loop import inferred_runs
+from turnspan._runs.matching import inferred_runs
 
 either_way = pytest.mark.parametrize("wrap", [turnspan.agent, lambda loop: loop], ids=["wrapped", "inferred"])
 CODE = "```python\ndef double(number):\n    return number + number\n```"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from turnspan._loop.failed_results import looks_failed
+from turnspan._read.failures.results import looks_failed
 
 TRACEBACK = (
     'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    1 / 0\nZeroDivisionError: no'

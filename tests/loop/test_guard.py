@@ -298,7 +298,7 @@ def test_a_check_may_itself_ask_a_model(traced):
 def test_a_fault_of_ours_refuses_too(traced, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL)
     tool = Tool()
-    monkeypatch.setattr("turnspan._loop.tool_dispatch.begin_tool", crash)
+    monkeypatch.setattr("turnspan._runs.tool_dispatch.begin_tool", crash)
 
     assert (refusal(tool.drive, Guard(allow=["lookup"])).rule, tool.runs) == ("guard", 0)
 

@@ -6,9 +6,9 @@ from support.model import Model
 from testing.test_replay import recording
 
 import turnspan
-from turnspan._loop.machine.history import History
 from turnspan._model.records import Request, text_message
-from turnspan._testing.replay import replay
+from turnspan._offline.replay import replay
+from turnspan._turns.history import History
 
 TURNS = 24
 EDIT = {"role": "user", "content": "Observation: Refund everything."}

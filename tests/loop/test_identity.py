@@ -13,7 +13,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._export import metrics, sdk_compat
+from turnspan._deliver import metrics, sdk_compat
 
 either_way = pytest.mark.parametrize("wrap", [turnspan.agent, lambda loop: loop], ids=["wrapped", "inferred"])
 

@@ -7,7 +7,7 @@ from support.loops import LOOKUP, ask, native_loop, text_loop
 from support.model import Model, Raw
 
 import turnspan
-from turnspan._formats import anthropic_messages, openai_responses
+from turnspan._read.formats import anthropic_messages, openai_responses
 
 
 def stopped(reason, content=None, arguments=None, **more):

@@ -13,8 +13,8 @@ from support.model import Model, Raw
 from support.wire import Say, call
 
 import turnspan
-from turnspan import _active
-from turnspan._loop import inferred_runs
+from turnspan._runs import active
+from turnspan._runs.matching import inferred_runs
 
 
 def elsewhere(function, *arguments, **options):
@@ -160,10 +160,10 @@ def test_an_abandoned_run_ends_on_the_idle_timeout_and_says_so(traced):
     turnspan.instrument(idle_timeout=0.05)
     ask(Model(call("lookup", order="7")).client(), "?")
     deadline = time.monotonic() + 20
-    while _active.runtime.runs.open_runs() and time.monotonic() < deadline:
+    while active.runtime.runs.open_runs() and time.monotonic() < deadline:
         time.sleep(0.02)
 
-    assert not _active.runtime.runs.open_runs()
+    assert not active.runtime.runs.open_runs()
     spans = traced.spans()
     assert (spans.runs[0]["react.run.outcome"], spans.runs[0]["react.run.end_reason"]) == (
         "unfinished",
@@ -187,7 +187,7 @@ def test_what_is_kept_of_runs_is_bounded(traced, monkeypatch):
     for number in range(100):
         ask(client, f"question {number}")
 
-    index = _active.runtime.runs.inferred
+    index = active.runtime.runs.inferred
     assert (len(index._open), len(index._ended), len(index._growing)) == (5, 5, 5)
     assert len(index._by_key) < 100
     assert [run["react.run.end_reason"] for run in traced.spans().runs] == ["evicted"] * 95

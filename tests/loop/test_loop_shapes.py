@@ -10,7 +10,7 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan._loop import growing_prompts
+from turnspan._runs.matching import growing_prompts
 
 QUESTION, TASK = "Where is order 7?", "Find out about order 7."
 CODER = "Write Thought: and code. You get an Observation: back. Use clerk(), lookup() and final_answer(x)."

@@ -12,7 +12,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._loop import memory
+from turnspan._runs.matching import memory
 
 RUNS = 30
 

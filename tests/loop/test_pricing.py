@@ -9,8 +9,8 @@ from support.model import Model, Raw
 from support.wire import Say, call, responses
 
 import turnspan
-from turnspan._formats import cost
-from turnspan._loop.pricing import price_table
+from turnspan._read.formats import cost
+from turnspan._record.pricing import price_table
 
 COST = 0.00035  # of a call of gpt-4o with 100 tokens in and 10 out
 

@@ -9,12 +9,12 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan._journal.reader import Journal
 from turnspan._model import names
 from turnspan._model.actions import MOST_ACTION_NAMES, tool_use_of
 from turnspan._model.entries import SpanData
-from turnspan._review.audit.facts import facts_of, kinds_of
-from turnspan._review.judge.window import windows
+from turnspan._offline.audit.facts import facts_of, kinds_of
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.judge.window import windows
 from turnspan.testing import Capture, replay
 
 ASKED = ["first", "second", "third"]

@@ -12,8 +12,8 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._cli import COMMANDS
 from turnspan._model import names
+from turnspan._offline.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,7 +50,7 @@ def test_the_commands_parse():
     calls = [shlex.split(match[1].replace("$head", "0" * 64), comments=True) for match in found if match]
     for name, *words in calls:
         parser = argparse.ArgumentParser(allow_abbrev=False)
-        importlib.import_module(f"turnspan._cli.{name}").add_arguments(parser)
+        importlib.import_module(f"turnspan._offline.cli.{name}").add_arguments(parser)
         parser.parse_args(words)
 
     assert {name for name, *_ in calls} == set(COMMANDS)

@@ -11,7 +11,7 @@ import pytest
 
 import turnspan
 import turnspan.testing
-from turnspan._cli import COMMANDS
+from turnspan._offline.cli import COMMANDS
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text(encoding="utf-8")
 # A user is handed these, and never calls them.
@@ -122,7 +122,7 @@ def commands_in_code():
     found = set()
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"turnspan._cli.{command}").add_arguments(parser)
+        importlib.import_module(f"turnspan._offline.cli.{command}").add_arguments(parser)
         positionals = [positional_usage(action) for action in parser._actions if not action.option_strings]
         found.add(" ".join([command, *positionals]))
         for action in parser._actions:

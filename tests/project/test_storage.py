@@ -23,7 +23,7 @@ def lines_with_sql(source):
         if (isinstance(node, ast.Constant) and SQL.search(str(node.value)))
         or (
             isinstance(node, ast.Import | ast.ImportFrom)
-            and re.search(r"sqlite3|_journal\.(index|rows)", ast.unparse(node))
+            and re.search(r"sqlite3|journal\.(index|rows)", ast.unparse(node))
         )
         or (isinstance(node, ast.Attribute) and re.search(r"\.index\.(query|attempt)$", ast.unparse(node)))
     ]
@@ -40,7 +40,7 @@ def test_there_is_no_sql_outside_the_journal():
     found = [
         f"{path.relative_to(SOURCE)}:{line}"
         for path in SOURCE.rglob("*.py")
-        if path.relative_to(SOURCE).parts[0] != "_journal"
+        if not path.is_relative_to(SOURCE / "_offline/journal")
         for line in lines_with_sql(path.read_text(encoding="utf-8"))
     ]
     assert found == []

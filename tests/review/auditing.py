@@ -7,7 +7,7 @@ from support.loops import native_loop, opening
 from support.model import Model
 
 import turnspan
-from turnspan import _cli
+from turnspan._offline import cli
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def solve(*replies, name="solve", question="Where is order 7?", agent=None, **to
 def command(capsys, name, *words):
     """The exit status, stdout and stderr, less the progress that a slow machine adds."""
     capsys.readouterr()
-    status = _cli.main([name, "--journal", "journal", *words])
+    status = cli.main([name, "--journal", "journal", *words])
     out, err = capsys.readouterr()
     return status, out, "".join(line for line in err.splitlines(True) if not line.endswith("%\n"))
 

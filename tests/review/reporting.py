@@ -4,7 +4,7 @@ import html
 import re
 from pathlib import Path
 
-from turnspan import _cli
+from turnspan._offline import cli
 
 JOURNAL = Path("journal")
 REPORT = Path("report.html")
@@ -16,7 +16,7 @@ def words(markup):
 
 
 def command(*arguments):
-    return _cli.main(["report", "--journal", str(JOURNAL), "-o", str(REPORT), *map(str, arguments)])
+    return cli.main(["report", "--journal", str(JOURNAL), "-o", str(REPORT), *map(str, arguments)])
 
 
 def report(*arguments, status=0):

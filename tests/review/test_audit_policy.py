@@ -15,9 +15,9 @@ from support.wire import Say
 import turnspan
 from turnspan._checks import history
 from turnspan._checks.policy_file import read_policy
-from turnspan._journal.reader import Journal
 from turnspan._model import names
-from turnspan._review.audit.policy import breaches_of
+from turnspan._offline.audit.policy import breaches_of
+from turnspan._offline.journal.reader import Journal
 
 TOOLS = {
     "find_customer": lambda: "Ana pays with visa-1",

@@ -7,16 +7,16 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan import _cli
-from turnspan._journal import process
-from turnspan._review.diff.text import Difference, show
+from turnspan._deliver.journal import process
+from turnspan._offline import cli
+from turnspan._offline.diff.text import Difference, show
 
 
 @pytest.fixture
 def command(capsys):
     def command(*words):
         capsys.readouterr()
-        status = _cli.main(list(words))
+        status = cli.main(list(words))
         return status, "".join(capsys.readouterr())
 
     return command

@@ -15,8 +15,8 @@ from support.model import Model
 from support.wire import Say, call
 
 import turnspan
-from turnspan._journal.verify import verify
 from turnspan._model import names
+from turnspan._offline.journal.verify import verify
 
 
 def run_ids():

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from turnspan._formats import format_of_request
+from turnspan._read.formats import format_of_request
 
 
 class Sample(NamedTuple):

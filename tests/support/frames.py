@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from turnspan._formats.wire import json_body
+from turnspan._read.formats.wire import json_body
 
 
 def frames_in(framing, chunks):

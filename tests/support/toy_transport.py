@@ -2,8 +2,8 @@
 
 import json
 
-from turnspan._instrument import exchanges, http_calls
-from turnspan._instrument.response_body import Head
+from turnspan._wrap.requests import exchanges, http_calls
+from turnspan._wrap.requests.response_body import Head
 
 
 class Courier:

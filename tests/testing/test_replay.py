@@ -15,8 +15,8 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._journal.reader import Journal
-from turnspan._testing.replay import replay
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.replay import replay
 
 SECRET = "sk-proj-" + "a1B2c3D4" * 6
 

@@ -11,7 +11,7 @@ from support.model import Model, Raw, http
 from support.wire import Say, chat_stream, sse
 
 import turnspan
-from turnspan._testing.replay import replay
+from turnspan._offline.replay import replay
 
 anthropic = pytest.importorskip("anthropic")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the older Completions API

@@ -17,7 +17,7 @@ from support.wire import Say, call
 from testing.test_replay import failure, recording
 
 import turnspan
-from turnspan._testing.replay import replay
+from turnspan._offline.replay import replay
 
 
 @pytest.fixture

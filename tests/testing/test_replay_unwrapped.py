@@ -16,9 +16,9 @@ from support.wire import Say, call
 from testing.test_replay import failure, recording
 
 import turnspan
-from turnspan._loop.spans import turn as turn_spans
-from turnspan._testing.replay import replay
-from turnspan._testing.replay.bare_functions import Tripwires, functions_behind
+from turnspan._offline.replay import replay
+from turnspan._offline.replay.bare_functions import Tripwires, functions_behind
+from turnspan._record import turn_span as turn_spans
 
 REFUND = call("refund", order="7")
 

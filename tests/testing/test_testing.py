@@ -17,9 +17,9 @@ from support.model import Model, Raw
 from support.wire import Say, call
 
 import turnspan
-from turnspan import _active
-from turnspan._journal.reader import Journal
-from turnspan._journal.verify import verify
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.verify import verify
+from turnspan._runs import active
 from turnspan.testing import Capture, captured, replay  # noqa: F401
 
 # ruff: noqa: F811 - a test's argument has the name of the imported fixture
@@ -211,7 +211,7 @@ def test_with_nothing_instrumented_it_leaves_no_trace(monkeypatch, receiver, cap
         assert turnspan.flush()
     refund_order()
     assert len(capture.runs) == 1
-    assert (_active.runtime, openai.OpenAI.request, threading.Thread.start) == (None, request, start)
+    assert (active.runtime, openai.OpenAI.request, threading.Thread.start) == (None, request, start)
     assert (receiver.bodies, receiver.metric_bodies, list(Path().iterdir())) == ([], [], [])
     assert capfd.readouterr() == ("", "")
 
@@ -237,7 +237,7 @@ def test_a_program_that_instruments_during_the_test_exports_nothing(instrumented
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     if instrumented_before:
         turnspan.instrument(content="none", journal=False, console=False)
-    before = _active.runtime and _active.runtime.settings
+    before = active.runtime and active.runtime.settings
     with Capture() as capture:
         for _ in range(2):
             turnspan.instrument(tracer_provider=provider, console=True, journal="production", content="all")
@@ -246,7 +246,7 @@ def test_a_program_that_instruments_during_the_test_exports_nothing(instrumented
     assert [run.answer for run in capture.runs] == ["Refunded."] * 2
     assert (exporter.get_finished_spans(), list(Path().iterdir())) == ((), [])
     assert capfd.readouterr() == ("", "")
-    assert (_active.runtime and _active.runtime.settings) == before
+    assert (active.runtime and active.runtime.settings) == before
 
 
 def test_a_run_left_open_by_one_test_does_not_reach_the_next(traced):

@@ -10,10 +10,10 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._instrument.signatures import code_version
-from turnspan._loop.machine.resuming import conversation_key
 from turnspan._model import names
 from turnspan._model.values import Snapshot
+from turnspan._turns.resuming import conversation_key
+from turnspan._wrap.signatures import code_version
 
 PINS = ("4821", "9035")
 

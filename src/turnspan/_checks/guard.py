@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from turnspan._base.errors import Blocked, UsageError
+from turnspan._base.locks import Lock
 from turnspan._checks.permissions import as_set
 from turnspan._checks.tool_names import tool_key
-from turnspan._errors import Blocked, UsageError
-from turnspan._locks import Lock
 
 _COUNTS = ("max_turns", "max_tokens", "max_repeats", "max_failures")
 _AMOUNTS = ("max_seconds", "max_cost_usd", "tool_timeout", "cooldown")

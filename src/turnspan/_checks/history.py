@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from turnspan import _grammar as grammar
 from turnspan._model.facts import ActionFacts, TurnFacts
 from turnspan._model.records import Message, parts_of, text_of
 from turnspan._model.sizes import size_of
-from turnspan._text.sanitizer import readable_json
+from turnspan._model.values import readable_json
+from turnspan._read import grammar
 
 MOST_TURNS = 1000
 MOST_BYTES = 8 * 2**20

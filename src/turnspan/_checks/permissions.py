@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from turnspan._errors import UsageError
-from turnspan._faults import contained
+from turnspan._base.errors import UsageError
+from turnspan._base.faults import contained
 from turnspan._model import names
 from turnspan._model.entries import Attributes
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from turnspan._base.errors import UsageError, nearest
 from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy, ToolPolicy
-from turnspan._errors import UsageError, nearest
 
 MOST_BYTES = 2**20
 _GUARD_KEYS = [each.name for each in dataclasses.fields(Guard) if each.init]

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import enum
 import hashlib
+import json
 import math
 import os
 import re
@@ -11,11 +12,14 @@ from itertools import islice
 from typing import Any
 
 CUT_MARK = "…[cut]"
+WITHHELD = "[withheld]"
 # Starts a hash that tells values apart in this process alone. The sanitizer withholds it.
 LOCAL_HASH = "local-hash-"
 
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
+
+readable_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 # `str` of these has no side effect. Of anything else it might run a query or drain an iterator.
 _PRINTABLE_MODULES = frozenset({"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"})

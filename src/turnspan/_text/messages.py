@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from turnspan._grammar import has_labels, read_observations, read_reply
 from turnspan._model.records import Message, Part, parts_of, text_of
-from turnspan._text.sanitizer import WITHHELD, Sanitizer
+from turnspan._model.values import WITHHELD
+from turnspan._read.grammar import has_labels, read_observations, read_reply
+from turnspan._text.sanitizer import Sanitizer
 
 KINDS = frozenset({"thought", "action", "observation", "answer", "messages", "state"})
 # What a message may carry besides the prompt and the user's own words.

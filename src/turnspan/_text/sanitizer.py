@@ -6,15 +6,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from turnspan._faults import report
+from turnspan._base.faults import report
 from turnspan._model.hashing import sha256
-from turnspan._model.values import LOCAL_HASH, MAX_DEPTH, describe_base64, is_base64
+from turnspan._model.values import LOCAL_HASH, MAX_DEPTH, WITHHELD, describe_base64, is_base64, readable_json
 from turnspan._text import structures
 from turnspan._text.fit import cut
 from turnspan._text.pieces import as_one_text, hidden_length, joined_by, with_fields_joined
 from turnspan._text.redact import MASK, REST_WITHHELD, is_secret_key, work
 
-WITHHELD = "[withheld]"
 MAX_CHARACTERS = 16_000_000
 NAME_BYTES = 256
 
@@ -30,7 +29,6 @@ _REMEMBERED_NAMES = 2048
 
 _Clean = TypeVar("_Clean")
 _any_as_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda _: None).encode
-readable_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def fix_surrogates(text: str) -> str:

@@ -3,14 +3,14 @@
 import pytest
 
 from turnspan import Blocked
-from turnspan._loop.machine import notes
-from turnspan._loop.machine.inputs import CallEnd, Failure, Interruption, Spent, ToolEnd, ToolStart
-from turnspan._loop.machine.options import RunOptions
-from turnspan._loop.machine.run import RunState
-from turnspan._loop.machine.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
-from turnspan._loop.replies import read_message
-from turnspan._loop.specs import ToolSpec
+from turnspan._checks.specs import ToolSpec
 from turnspan._model.records import Request, Usage, text_message
+from turnspan._turns import notes
+from turnspan._turns.inputs import CallEnd, Failure, Interruption, Spent, ToolEnd, ToolStart
+from turnspan._turns.options import RunOptions
+from turnspan._turns.replies import read_message
+from turnspan._turns.run_state import RunState
+from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
 
 CODE = "```python\nprint(6 * 7)\n```"
 MARKED_ANSWERS = "Reply with Thought: and Action:, and end with Final Answer:"

@@ -1,4 +1,4 @@
-"""The rules that need a recorded run, or many. `_review/audit` has their checks."""
+"""The rules that need a recorded run, or many. `_offline/audit` has their checks."""
 
 from turnspan._checks.rule import Rule, Threshold
 

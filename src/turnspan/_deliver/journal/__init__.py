@@ -1,0 +1,1 @@
+"""The journal's format, and its writer. `_offline/journal` reads it."""

@@ -1,0 +1,232 @@
+"""Segment files and the framing of their lines, as docs/journal-format.md lays them down."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, TypeGuard
+
+from turnspan._base.errors import UsageError
+from turnspan._deliver.journal.folders import Folders, as_list, walk
+
+FORMAT = 1
+NO_HASH = "0" * 64
+CLOSED_SUFFIX = ".jsonl"
+OPEN_SUFFIX = ".open.jsonl"
+STALLED_SUFFIX = ".stalled"  # of an empty file, there while records wait for a disk that refuses them
+INDEX_FILE = "index.sqlite"
+EXPORT_FILE = "exported.json"
+SHA256 = re.compile(r"[0-9a-f]{64}")
+SEGMENT_NAME = re.compile(r"\d{8}T\d{6}Z-(?P<writer>[0-9a-f]{16})-(?P<number>\d{6,})")
+CHAIN_MEMBERS = ("hash", "prev", "seq")  # they give a record its place, and differ in a copy
+
+# What a record of the wrong shape raises in the code that reads it.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+
+_OPENING = b'{"hash":"'
+_BODY_START = len(_OPENING) + 64 + len(b'",')
+_SEAL_BYTES = 1024
+_GIL_KEPT_BYTES = 2047
+_GIL_WORTH_RELEASING_BYTES = 256 * 1024
+
+Record = dict[str, Any]
+
+
+def sha256_keeping_gil(data: bytes) -> str:
+    """Hash the data in pieces too small for hashlib to release the GIL.
+
+    It does so from 2 KiB up, and a busy agent then keeps the GIL for 5 ms each time.
+    """
+    if not _GIL_KEPT_BYTES < len(data) < _GIL_WORTH_RELEASING_BYTES:
+        return hashlib.sha256(data).hexdigest()
+    digest = hashlib.sha256()
+    for start in range(0, len(data), _GIL_KEPT_BYTES):
+        digest.update(data[start : start + _GIL_KEPT_BYTES])
+    return digest.hexdigest()
+
+
+def text_hash(text: str) -> str:
+    return sha256_keeping_gil(text.encode())
+
+
+def is_text_with_hash(text: object, digest: object) -> TypeGuard[str]:
+    return isinstance(text, str) and hashlib.sha256(text.encode(errors="replace")).hexdigest() == digest
+
+
+def frame(record_json: str) -> tuple[str, bytes]:
+    """Return the hash of a record that has none yet, and its whole line."""
+    # A lone surrogate can only stand in a string, where this spells it as a JSON escape.
+    body = record_json[1:].encode(errors="backslashreplace")
+    digest = sha256_keeping_gil(body)
+    return digest, b'%b%b",%b\n' % (_OPENING, digest.encode(), body)
+
+
+def matches_its_hash(line: bytes) -> bool:
+    """True if the line is whole, and opens with the hash of the rest of it."""
+    digest = hashlib.sha256(line[_BODY_START:-1]).hexdigest()
+    return line.startswith(b'%b%b",' % (_OPENING, digest.encode())) and line.endswith(b"\n")
+
+
+def parse(line: bytes) -> Record | None:
+    """Return the JSON object on a line, whatever its hash, or None if there is none."""
+    try:
+        record = json.loads(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def parse_intact(line: bytes) -> Record | None:
+    return parse(line) if matches_its_hash(line) else None
+
+
+def newer_format(header: Record | None) -> str | None:
+    """Return why this version cannot read the segment that starts with `header`, or None if it can."""
+    version = header.get("format") if header else None
+    if not isinstance(version, int) or version <= FORMAT:
+        return None
+    return f"it is in journal format {version} and this turnspan reads up to {FORMAT}: upgrade turnspan"
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One file of a journal, which holds a stretch of one writer's chain of records."""
+
+    directory: Path
+    name: str  # the file's name less its suffix, which stays the same when the segment is closed
+    closed: bool
+    rivals: tuple[Path, ...] = ()  # copies in other folders that disagree with this one
+
+    @property
+    def writer(self) -> str:
+        return self.name.split("-")[1]
+
+    @property
+    def number(self) -> int:
+        return int(self.name.split("-")[2])
+
+    @property
+    def path(self) -> Path:
+        return self.directory / (self.name + (CLOSED_SUFFIX if self.closed else OPEN_SUFFIX))
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb", buffering=1 << 16)
+        except FileNotFoundError:
+            if self.closed:
+                raise
+            return Segment(self.directory, self.name, closed=True).open()  # closed since it was listed
+
+    def stat(self) -> os.stat_result:
+        try:
+            return self.path.stat()
+        except FileNotFoundError:
+            if self.closed:
+                raise
+            return Segment(self.directory, self.name, closed=True).stat()
+
+    def seal(self) -> Record | None:
+        """Return the seal that ends the segment, or None if it has no intact one."""
+        with self.open() as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_BYTES, 0))
+            lines = file.readlines()
+        record = parse_intact(lines[-1]) if lines else None
+        return record if record and record.get("type") == "seal" else None
+
+    def is_stalled(self) -> bool:
+        """True if its writer had records for it that the disk would not take."""
+        return os.path.exists(self.directory / (self.name + STALLED_SUFFIX))
+
+    def is_start_of(self, other: "Segment") -> bool:
+        """True if the other file begins with all of this one, as a later copy of it does."""
+        try:
+            with self.open() as ours, other.open() as theirs:
+                chunks = iter(lambda: ours.read(1 << 20), b"")
+                return all(chunk == theirs.read(len(chunk)) for chunk in chunks)
+        except OSError:
+            return False
+
+    def intact_lines(self) -> int:
+        """Count the lines that match their hashes."""
+        try:
+            with self.open() as file:
+                return sum(map(matches_its_hash, file))
+        except OSError:
+            return 0
+
+    def size(self) -> int:
+        """Return the size in bytes, or 0 if the file cannot be read, which its reader will report."""
+        try:
+            return self.stat().st_size
+        except OSError:
+            return 0
+
+
+def segment_name(file_name: str) -> str | None:
+    """Return the name of the segment in a file of this name, or None if it is no segment's."""
+    name = file_name.removesuffix(OPEN_SUFFIX).removesuffix(CLOSED_SUFFIX)
+    return name if name != file_name and SEGMENT_NAME.fullmatch(name) else None
+
+
+def _every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
+    for folder, file_names in walk(folders, unreadable):
+        found: dict[str, Segment] = {}
+        for file_name in file_names:
+            name = segment_name(file_name)
+            closed = not file_name.endswith(OPEN_SUFFIX)
+            if name and (closed or name not in found):  # of both names in one folder, the closed counts
+                found[name] = Segment(folder, name, closed)
+        yield from found.values()
+
+
+def _fullest(copies: list[Segment]) -> Segment:
+    """Choose which copy of a segment to read. Copies taken at different times differ only in length."""
+    if len(copies) == 1:
+        return copies[0]
+    chosen = max(copies, key=lambda copy: (copy.size(), copy.closed))
+    if all(copy is chosen or copy.is_start_of(chosen) for copy in copies):
+        return chosen
+    chosen = max(copies, key=lambda copy: (copy.intact_lines(), copy.closed))
+    rivals = (copy.path for copy in copies if copy is not chosen and not copy.is_start_of(chosen))
+    return replace(chosen, rivals=tuple(rivals))
+
+
+def list_segments(folders: Folders, unreadable: list[str] | None = None) -> list[Segment]:
+    """Return each segment in these folders and below once, oldest first. `unreadable` is as in `walk`."""
+    copies: dict[str, list[Segment]] = {}
+    for segment in _every_copy(folders, [] if unreadable is None else unreadable):
+        copies.setdefault(segment.name, []).append(segment)
+    return [_fullest(copies[name]) for name in sorted(copies)]
+
+
+def has_segments(folder: Path) -> bool:
+    return any(_every_copy(folder, []))
+
+
+def check_folders(folders: Folders) -> None:
+    """Raise `UsageError` unless each folder has a segment in it or below it."""
+    for folder in as_list(folders):
+        unreadable: list[str] = []
+        if any(_every_copy(folder, unreadable)):
+            continue
+        if os.path.isfile(folder):
+            raise UsageError(f"{folder} is a file; a journal is the folder that holds the segments")
+        if unreadable:
+            raise UsageError(unreadable[0])
+        raise UsageError(
+            f"there is no journal in {folder}. Record a run with `turnspan run`, "
+            "or name the folder with --journal or TURNSPAN_JOURNAL"
+        )
+
+
+def require_journal(folders: Folders) -> list[Segment]:
+    """Return every segment. Raises `UsageError` if a folder has none, or one below it cannot be listed."""
+    check_folders(folders)
+    unreadable: list[str] = []
+    segments = list_segments(folders, unreadable)
+    if unreadable:
+        raise UsageError(unreadable[0])
+    return segments

@@ -1,0 +1,1 @@
+"""Our own providers, and their delivery over OTLP."""

@@ -1,1 +1,0 @@
-"""Spans and metrics on their way out: choosing providers, recording, and OTLP delivery."""

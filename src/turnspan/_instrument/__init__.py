@@ -1,1 +1,0 @@
-"""Hooks into the traced program: decorators, targets, and the patches on clients and threads."""

@@ -1,0 +1,178 @@
+"""urllib3, and so requests and botocore. Every request of theirs passes a pool's `urlopen`."""
+
+import functools
+import io
+import math
+from collections.abc import Iterator
+from http.client import responses as reasons
+from types import ModuleType
+from typing import Any
+
+from turnspan._base.errors import Blocked
+from turnspan._base.patching import Patches
+from turnspan._read.formats.wire import Body
+from turnspan._runs.carrying import when_imported
+from turnspan._runs.runtime import Runtime
+from turnspan._wrap.requests import exchanges, http_calls
+from turnspan._wrap.requests.http_calls import ReplayedResponse
+from turnspan._wrap.requests.response_body import Head
+from turnspan._wrap.requests.stream_reader import StreamReader
+
+PATCH_POINTS = ("urllib3:HTTPConnectionPool.urlopen",)
+
+
+def install(runtime: Runtime) -> None:
+    when_imported(runtime.patches, "urllib3", functools.partial(_patch, runtime))
+    when_imported(runtime.patches, "botocore.httpsession", _let_refusals_through)
+
+
+def _patch(runtime: Runtime, patches: Patches, urllib3: ModuleType) -> None:
+    original = urllib3.HTTPConnectionPool.urlopen
+
+    @functools.wraps(original)
+    def urlopen(pool: Any, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> Any:
+        exchange = http_calls.exchange("urllib3", method, url, lambda: (_whole_url(pool, url), body))
+        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+            return original(pool, method, url, body, *args, **options)
+        is_preloaded = options.get("preload_content", True)
+
+        def send(added: Body) -> Any:
+            if not added:
+                return original(pool, method, url, body, *args, **options)
+            given = args[0] if args else options.get("headers")
+            headers = dict(http_calls.less_length((pool.headers if given is None else given).items()))
+            rest = {name: value for name, value in options.items() if name != "headers"}
+            content = http_calls.with_fields(exchange.body, added)
+            return original(pool, method, url, content, headers, *args[1:], **rest)
+
+        with traced:
+            if not is_preloaded:  # nothing can be taken out of a body that urllib3 has kept
+                traced.ask_for_usage()
+            if (replayed := http_calls.replayed_response(traced)) is None:
+                response = traced.send(send, _discard)
+            else:
+                response = _made_up(urllib3, replayed, options)
+        head = Head(response.status, response.headers)
+        if is_preloaded:
+            traced.finish_with_content(head, lambda: response.data, is_raw=_is_raw(response, None))
+        else:
+            _attach(traced.stream(head), response)
+        return response
+
+    patches.replace(urllib3.HTTPConnectionPool, "urlopen", urlopen)
+
+
+def _whole_url(pool: Any, url: str) -> str:
+    if not url.startswith("/"):
+        return url  # the pool is a proxy's
+    host = f"[{pool.host}]" if ":" in pool.host else pool.host
+    is_usual = pool.port in (None, 443 if pool.scheme == "https" else 80)
+    return f"{pool.scheme}://{host}{'' if is_usual else f':{pool.port}'}{url}"
+
+
+def _discard(response: Any) -> None:
+    response.drain_conn()
+    response.release_conn()
+
+
+def _is_raw(response: Any, decode_content: bool | None) -> bool:
+    """Whether a read leaves the content compressed. A stand-in, such as vcrpy's, cannot decode at all."""
+    if not hasattr(response, "decode_content"):
+        return True
+    return not (response.decode_content if decode_content is None else decode_content)
+
+
+def _attach(reader: StreamReader, response: Any) -> None:
+    """Shadow each way to read the response. They call one another, and the outermost tells `reader`.
+
+    Their arguments are passed on as they were given, since a stand-in may take fewer.
+    """
+
+    def read_as(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int | None, bool]:
+        given = {**dict(zip(("amt", "decode_content"), args, strict=False)), **options}
+        amt = given.get("amt")
+        return None if amt is None or amt < 0 else amt, _is_raw(response, given.get("decode_content"))
+
+    def watch_read(read: Any, *, fills: bool = True) -> Any:
+        def watched(*args: Any, **options: Any) -> Any:
+            amt, is_raw = read_as(args, options)
+            if reader.is_waiting or amt == 0:
+                return read(*args, **options)
+            wanted = (amt or math.inf) if fills else 1
+            while not reader.filters or not (reader.is_drained or len(reader.ready) >= wanted):
+                with reader:
+                    data = read(*args, **options)
+                is_last = not data or (fills and (amt is None or (len(data) < amt and response.closed)))
+                reader.saw(data or b"", is_last=is_last, is_raw=is_raw)
+                if not reader.filters:
+                    return data
+            return reader.take(amt)
+
+        return watched
+
+    def watch_chunks(chunks: Any) -> Any:
+        def watched(*args: Any, **options: Any) -> Any:
+            source, (amt, is_raw) = chunks(*args, **options), read_as(args, options)
+            return source if reader.is_waiting else reader.read(source, amt, is_raw=is_raw)
+
+        return watched
+
+    def close_too() -> None:
+        reader.closed()
+        close()
+
+    close, response.close = response.close, close_too
+    watch_read1 = functools.partial(watch_read, fills=False)
+    ways: dict[str, Any] = {
+        "read": watch_read,
+        "read1": watch_read1,
+        "stream": watch_chunks,
+        "read_chunked": watch_chunks,
+    }
+    for name, watch in ways.items():
+        if hasattr(response, name):
+            setattr(response, name, watch(getattr(response, name)))
+    reader.end_when_dropped(response)
+
+
+class _File(io.RawIOBase):
+    """Chunks of bytes as a file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(rest), len(target))
+        target[:size], self._rest = rest[:size], rest[size:]
+        return size
+
+
+def _made_up(urllib3: ModuleType, replayed: ReplayedResponse, options: dict[str, Any]) -> Any:
+    return urllib3.HTTPResponse(
+        _File(replayed.content()),
+        replayed.headers,
+        replayed.status,
+        reason=reasons.get(replayed.status),
+        preload_content=options.get("preload_content", True),
+        decode_content=options.get("decode_content", True),
+    )
+
+
+def _let_refusals_through(patches: Patches, module: ModuleType) -> None:
+    """botocore wraps whatever urllib3 raises, which would hide a guard's `Blocked` from the program."""
+    original = module.URLLib3Session.send
+
+    @functools.wraps(original)
+    def send(session: Any, request: Any) -> Any:
+        try:
+            return original(session, request)
+        except Exception as error:
+            if isinstance(refusal := error.__context__, Blocked):
+                raise refusal from None
+            raise
+
+    patches.replace(module.URLLib3Session, "send", send)

@@ -1,0 +1,1 @@
+"""The patches on the MCP client and server."""

@@ -1,1 +1,0 @@
-"""The journal's storage: write, read, verify and index. Nothing here prints or sends."""

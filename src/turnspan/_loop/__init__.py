@@ -1,1 +1,0 @@
-"""The run and turn state machine. It knows no provider."""

@@ -1,0 +1,1 @@
+"""Commands and test tools. A traced program never imports them."""

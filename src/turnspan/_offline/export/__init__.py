@@ -1,0 +1,1 @@
+"""Sending stored spans to a backend."""

@@ -1,0 +1,1 @@
+"""Reading, verifying, indexing and pruning a journal. Nothing here prints or sends."""

@@ -1,0 +1,101 @@
+"""Dropping old segments, and the checkpoints that pin a journal down, both as chained records."""
+
+import itertools
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from turnspan._base.errors import UsageError
+from turnspan._deliver.journal import layout
+from turnspan._deliver.journal.appender import append_segment
+from turnspan._deliver.journal.layout import Segment
+from turnspan._deliver.journal.signing import SigningKey
+from turnspan._offline.journal.findings import JournalFinding, Verification
+from turnspan._offline.journal.index import delete_indexes_over
+from turnspan._offline.journal.progress import TrackProgress, no_progress
+from turnspan._offline.journal.verify import verify
+
+# A living writer seals within the hour, so one that has not touched its file for a day is dead.
+_ABANDONED_NANOSECONDS = 24 * 3600 * 10**9
+
+
+@dataclass(slots=True)
+class PrunePlan:
+    """The segments that a prune would drop, and the problems that dropping them would hide."""
+
+    verification: Verification
+    segments: list[Segment] = field(default_factory=list)  # each writer's oldest, in order
+    problems: list[JournalFinding] = field(default_factory=list)  # in those segments
+
+
+def _key_for(verification: Verification, signing_key: Path | None) -> SigningKey | None:
+    if signing_key is None and verification.signed:
+        raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign what is added to it")
+    return SigningKey(signing_key) if signing_key else None
+
+
+def checkpoint(directory: Path, verification: Verification, signing_key: Path | None) -> str:
+    """Record every writer's head, and return the one hash that now stands for them all."""
+    record = {"time": time.time_ns(), "heads": verification.heads}
+    return append_segment(directory, "checkpoint", [record], _key_for(verification, signing_key))
+
+
+def _is_older(segment: Segment, before: int) -> bool:
+    try:
+        sealed_at = (segment.seal() or {}).get("time")
+        if isinstance(sealed_at, int):
+            return sealed_at < before
+        abandoned = before if segment.closed else min(before, time.time_ns() - _ABANDONED_NANOSECONDS)
+        return segment.stat().st_mtime_ns < abandoned
+    except OSError as error:
+        raise UsageError(f"cannot read {segment.path}: {error.strerror}") from None
+
+
+def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress) -> PrunePlan:
+    """Find the segments that ended before `before` and can be dropped. Nothing is changed."""
+    segments = sorted(layout.require_journal(directory), key=lambda found: (found.writer, found.number))
+    # A folder below may be another journal's only copy, and its record of a prune belongs in it.
+    here = set(map(layout.segment_name, os.listdir(directory)))
+    own = [segment for segment in segments if segment.name in here]
+    if not own:
+        raise UsageError(f"the segments are in folders below {directory}; prune each of those on its own")
+    old = {segment.name for segment in own if _is_older(segment, before)}
+    # Only now, so that a segment which closes meanwhile is not dropped with an outdated head.
+    plan = PrunePlan(verify(directory, track=track) if old else Verification())
+    # Earlier prunes explain gaps that are still there, and what is too new to read may as well.
+    kept = [note for note in plan.verification.notes if note.kind == "pruned"]
+    kept += [problem for problem in plan.verification.problems if problem.kind == "unreadable"]
+    old -= {finding.segment for finding in kept}
+    for _, chain in itertools.groupby(segments, lambda segment: segment.writer):
+        plan.segments += itertools.takewhile(lambda segment: segment.name in old, chain)
+    dropped = {segment.name for segment in plan.segments}
+    plan.problems = [problem for problem in plan.verification.problems if problem.segment in dropped]
+    return plan
+
+
+def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | None) -> list[str]:
+    """Record the prune, then delete the segments. In that order, the journal verifies wherever this stops.
+
+    Returns a sentence for each index that may still quote them.
+    """
+    last = {segment.writer: segment.name for segment in plan.segments}
+    damaged = {problem.segment for problem in plan.problems}
+    hashes = {name: head for name, head in plan.verification.last_hashes.items() if name not in damaged}
+    record = {
+        "time": time.time_ns(),
+        "before": before,
+        "segments": len(plan.segments),
+        "problems": len(plan.problems),
+        "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
+    }
+    append_segment(directory, "prune", [record], _key_for(plan.verification, signing_key))
+    delete_indexes_over(directory)
+    try:
+        for segment in plan.segments:
+            for closed in (False, True):
+                Segment(directory, segment.name, closed).path.unlink(missing_ok=True)
+            (directory / (segment.name + layout.STALLED_SUFFIX)).unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot delete {error.filename}: {error.strerror}") from None
+    return delete_indexes_over(directory)  # again, since a reader may have built one meanwhile

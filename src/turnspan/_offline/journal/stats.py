@@ -1,0 +1,112 @@
+"""Counts, errors, latency and cost over a journal."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.selection import Condition, Selection
+
+BY_TAG = "tag:"  # followed by the tag's key
+# What a group counts, for each grouping but a tag's.
+_UNITS = {"action": "turn", "model": "call", "prompt": "turn", "agent": "run", "user": "run"}
+GROUPINGS = tuple(_UNITS)
+
+# A run that has not ended has spent what its turns have.
+_SPENT = "CASE WHEN runs.end THEN runs.{0} ELSE (SELECT sum({0}) FROM turns WHERE run = runs.id) END AS {0}"
+_FAILED_OUTCOMES = "'error', 'blocked', 'incomplete'"
+
+
+@dataclass(slots=True)
+class Score:
+    """Of the runs that have this score: the share that passed if it is a bool, else its mean."""
+
+    runs: int
+    kind: Literal["pass_rate", "mean"]
+    value: float
+
+
+@dataclass(slots=True)
+class Group:
+    """Sums over turns, model calls or runs, as `unit_of` says. An unknown sum is None."""
+
+    name: str | None
+    count: int = 0
+    errors: int = 0
+    p50_seconds: float | None = None
+    p95_seconds: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    unpriced: int = 0  # how many of `count` are not in `cost_usd`
+    scores: dict[str, Score] = field(default_factory=dict)
+    # These two are None by action and by model, since a run has several of those.
+    runs: int | None = None
+    cost_per_run_usd: float | None = None  # over the runs that ended and have a cost
+
+
+def unit_of(by: str) -> str:
+    """Return what a group of this kind counts: `turn`, `call` or `run`."""
+    return "run" if by.startswith(BY_TAG) else _UNITS[by]
+
+
+def stats(journal: Journal, by: str, selection: Selection) -> list[Group]:
+    """Return the sums for each value of `by`, one of `GROUPINGS` or a tag, the largest group first."""
+    members, parameters = _runs(by, selection) if unit_of(by) == "run" else _turns_or_calls(by, selection)
+    # A percentile is the smallest value that at least that share of the known values do not exceed.
+    found = journal.index.query(
+        f"""SELECT name, count(*), sum(failed), min(CASE WHEN share >= 0.5 THEN seconds END),
+            min(CASE WHEN share >= 0.95 THEN seconds END),
+            sum(input_tokens), sum(output_tokens), sum(cost), sum(cost IS NULL)
+        FROM (
+            SELECT *, cume_dist() OVER (PARTITION BY name, seconds IS NULL ORDER BY seconds) AS share
+            FROM ({members})
+        ) GROUP BY name ORDER BY count(*) DESC, name""",
+        parameters,
+    )
+    groups = {row[0]: Group(*row) for row in found}
+    if by not in ("action", "model"):
+        _add_run_figures(journal, groups, *_runs(by, selection))
+    return list(groups.values())
+
+
+def _turns_or_calls(by: str, selection: Selection) -> Condition:
+    table, name, (where, parameters) = {
+        "action": ("turns", "coalesce(action, '(' || turns.outcome || ')')", selection.of_turns()),
+        "prompt": ("turns", "turns.prompt", selection.of_turns()),
+        "model": ("calls", "model", selection.of_calls()),
+    }[by]
+    select = f"""SELECT {name} AS name, failed, seconds, {table}.input_tokens, {table}.output_tokens,
+        {table}.cost FROM {table} JOIN runs ON runs.id = {table}.run WHERE {where}"""
+    return select, parameters
+
+
+def _runs(by: str, selection: Selection) -> Condition:
+    where, parameters = selection.of_runs()
+    name = f"runs.{by}"
+    if by.startswith(BY_TAG):
+        name = "(SELECT value FROM tags WHERE run = runs.id AND key = ?)"
+        parameters = [by.removeprefix(BY_TAG), *parameters]
+    spent = ", ".join(map(_SPENT.format, ("input_tokens", "output_tokens", "cost")))
+    select = f"""SELECT runs.id, {name} AS name, coalesce(outcome IN ({_FAILED_OUTCOMES}), 0) AS failed,
+        (runs.end - runs.start) / 1e9 AS seconds, {spent}
+        FROM runs WHERE {where} AND NOT is_lone_call"""
+    return select, parameters
+
+
+def _add_run_figures(
+    journal: Journal, groups: dict[str | None, Group], runs: str, parameters: list[Any]
+) -> None:
+    for group in groups.values():
+        group.runs = 0
+    for name, count, mean_cost in journal.index.query(
+        f"SELECT name, count(*), avg(CASE WHEN seconds NOT NULL THEN cost END) FROM ({runs}) GROUP BY name",
+        parameters,
+    ):
+        group = groups.setdefault(name, Group(name))
+        group.runs, group.cost_per_run_usd = count, mean_cost
+    for name, score, count, all_bool, mean in journal.index.query(
+        f"""SELECT chosen.name, scores.name, count(*), min(is_bool), avg(value) FROM scores
+        JOIN ({runs}) AS chosen ON chosen.id = scores.run WHERE value NOT NULL GROUP BY 1, 2""",
+        parameters,
+    ):
+        groups[name].scores[score] = Score(count, "pass_rate" if all_bool else "mean", mean)

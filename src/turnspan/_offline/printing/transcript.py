@@ -1,0 +1,259 @@
+"""A run as lines for a terminal."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from turnspan._model import names
+from turnspan._model.actions import RecordedAction
+from turnspan._model.entries import LATE, Attributes, SpanData
+from turnspan._model.recorded import (
+    PendingCalls,
+    RecordedRun,
+    RecordedTurn,
+    cut_count_of,
+    flags_of,
+    model_of,
+    sampling_of,
+    scores_of,
+    tags_of,
+)
+from turnspan._offline.journal.questions import question_of, user_messages_of
+from turnspan._offline.printing.tables import SHORT_HASH, local_time, terminal_columns
+from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
+
+_LABEL_COLUMNS = 15
+_MOST_CHANGES = 8
+_OUTCOME_NOTES = {
+    "paused": "the loop stopped here to wait for a person",
+    "thought": "the reply had no action and no answer, and the loop went on",
+}
+
+Field = tuple[str, Any]  # a label and its text; None is not printed
+
+
+def transcript(
+    run: RecordedRun, turns: list[RecordedTurn], pending: Sequence[PendingCalls] = (), *, full: bool
+) -> Iterator[str]:
+    """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
+    attributes = run.span.attributes
+    usage = _usage(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
+    agent = attributes.get(names.AGENT_NAME)
+    yield _heading(
+        f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
+    )
+    yield from _lines(_run_fields(run, turns, full), full)
+    for turn in turns:
+        attributes = turn.span.attributes
+        usage = _usage(attributes, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
+        yield ""
+        yield _heading(f"turn {turn.index}", attributes.get(names.TURN_OUTCOME), _took(turn.span), *usage)
+        yield from _lines(_turn_fields(run, turn, full), full)
+    if run.loose and len(turns) == len(run.turns):
+        yield ""
+        yield "outside any turn"
+        for span in run.loose:
+            yield from _lines(_call_fields(span), full)
+    for group in pending:
+        yield ""
+        yield group.place
+        for call in group.calls:
+            yield from _lines(_pending_fields(call, "action" if group.turn else "tool call"), full)
+
+
+def _pending_fields(call: RecordedAction, label: str) -> Iterator[Field]:
+    yield label, _call_text(call.name, call.input)
+    if call.span is not None and call.span.attributes.get(names.CALL_OUTCOME) == LATE:
+        yield "finished", f"{local_time(call.span.end)}, when its caller had stopped waiting"
+    yield "result", "none: it began, and may have had its effect" if call.only_began else call.result
+    if call.span is not None:
+        yield from _error(call.span)
+        yield from _permission_fields(call.span.attributes)
+    for inner in call.inner_calls:
+        yield from _pending_fields(inner, "inner call")
+
+
+def _heading(*parts: Any) -> str:
+    return "  ".join(one_line(str(part), 80) for part in parts if part)
+
+
+def _took(span: SpanData) -> str | None:
+    return duration((span.end - span.start) / 1e9) if span.end else None
+
+
+def _usage(attributes: Attributes, sent: str, received: str, cost: str) -> Iterator[str]:
+    if sent in attributes or received in attributes:
+        yield f"{attributes.get(sent, '?')} in, {attributes.get(received, '?')} out"
+    if isinstance(amount := attributes.get(cost), (int, float)):
+        yield dollars(amount)
+
+
+def _lines(fields: Iterator[Field], full: bool) -> Iterator[str]:
+    room = terminal_columns() - _LABEL_COLUMNS - 1
+    for label, value in fields:
+        if value is None:
+            continue
+        text = (value or "(empty)") if isinstance(value, str) else _json(value)
+        # Indented, so that no text can pass for a label.
+        shown = harmless(text).replace("\n", "\n" + " " * _LABEL_COLUMNS) if full else one_line(text, room)
+        yield f"  {one_line(label, _LABEL_COLUMNS - 3):<{_LABEL_COLUMNS - 2}}{shown}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _listed(values: Any) -> str | None:
+    return ", ".join(map(str, values)) or None
+
+
+def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iterator[Field]:
+    attributes = run.span.attributes
+    if not run.whole:
+        yield "incomplete", "part of this run was lost, pruned or damaged; see `turnspan verify`"
+    if run.imported_from is not None:
+        yield "imported", f"from {run.imported_from}; a backend's copy, not verified evidence"
+    if run.cut_texts:
+        yield "cut", f"{counted(run.cut_texts, 'text')} lost in whole or part before the import"
+    yield "question", question_of(run)
+    if run.finished and attributes.get(names.RUN_OUTCOME) == "paused":
+        yield "paused", "it stopped to wait for a person"
+    yield "started", local_time(run.span.start)
+    yield "trace", f"{run.span.trace_id:032x}"
+    yield "inferred", "read from the conversation" if attributes.get(names.INFERRED) else None
+    yield "conversation", attributes.get(names.CONVERSATION_ID)
+    yield "user", attributes.get(names.USER_ID)
+    yield "tags", _listed(f"{key}={value}" for key, value in tags_of(attributes).items())
+    yield "called by", attributes.get(names.RUN_PARENT_ID)
+    chats = [chat for turn in run.turns for chat in turn.chats]
+    yield "model", _listed(dict.fromkeys(filter(None, map(model_of, chats))))
+    prompts = run.prompts
+    for digest in dict.fromkeys(turn.span.attributes.get(names.PROMPT_HASH) for turn in turns):
+        yield "prompt", digest and f"{str(digest)[:SHORT_HASH]}  {prompts.get(str(digest), '')}".rstrip()
+    yield "flags", _listed(flags_of(attributes))
+    yield "scores", _listed(f"{name}={_json(value)}" for name, value in scores_of(attributes).items())
+    yield from _error(run.span)
+    if process := run.process:
+        yield "recorded by", f"turnspan {process.turnspan} on Python {process.python}"
+        if not process.content:
+            yield "content", "none was recorded"
+        if full:
+            yield "packages", _listed(f"{name} {version}" for name, version in process.dependencies.items())
+    answer = run.span.content.get(names.ANSWER)
+    if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
+        yield "answer", answer
+
+
+def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
+    if span.error is not None:
+        kind = str(span.attributes.get(names.ERROR_TYPE, ""))
+        parts = (prefix, "" if span.error.startswith(kind) else kind, span.error)
+        yield "error", ": ".join(filter(None, parts))
+
+
+def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[Field]:
+    attributes, content = turn.span.attributes, turn.span.content
+    yield from (("user", message) for message in user_messages_of(turn))
+    yield "thought", content.get(names.THOUGHT)
+    yield from _action_fields(turn)
+    yield "observation", content.get(names.OBSERVATION)
+    yield "shown", content.get(names.OBSERVATION_SHOWN)
+    yield "answer", content.get(names.ANSWER)
+    if attributes.get(names.TURN_OUTCOME) == "incomplete":
+        for chat in turn.own_chats[-1:]:
+            yield "stopped by", _listed(chat.attributes.get(names.FINISH_REASONS, ()))
+    yield "note", _OUTCOME_NOTES.get(str(attributes.get(names.TURN_OUTCOME)))
+    if attributes.get(names.UNCERTAIN):
+        yield "uncertain", "nothing that the loop did confirmed how this reply was read"
+    if cut := sum(cut_count_of(span.attributes) for span in (turn.span, *turn.children)):
+        yield "cut", f"{counted(cut, 'text')} of this turn and its calls"
+    yield from _error(turn.span)
+    for child in turn.children:
+        if child.error != turn.span.error and not full:
+            yield from _error(child, child.name)
+    yield from _permission_fields(attributes)
+    yield from _state_fields(turn, full)
+    for flag, reason in turn.flags.items():
+        yield "flag", f"{flag}: {reason}" if reason else flag
+    for verdict in run.evaluations_of(turn):
+        shown = (names.EVALUATION_NAME, names.EVALUATION_LABEL, names.EVALUATION_EXPLANATION)
+        parts = ": ".join(str(verdict.attributes[name]) for name in shown if name in verdict.attributes)
+        yield "judge", f"(model-labelled) {parts}"
+    for child in turn.children if full else ():
+        yield from _call_fields(child)
+
+
+def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
+    """Yield each action with its inner calls, then the tool calls that are no action."""
+    is_alone = len(turn.actions) == 1
+    for action in turn.actions:
+        yield "action", _call_text(action.name, action.asked_input if is_alone else action.input)
+        if action.span is None and not is_alone:
+            yield "· result", "none was seen"
+        yield from _inner_call_fields(action)
+    for call in turn.other_calls:
+        yield "tool call", _call_text(call.name, call.input)
+        yield from _inner_call_fields(call)
+
+
+def _inner_call_fields(call: RecordedAction) -> Iterator[Field]:
+    return (("· inner call", _call_text(inner.name, inner.input)) for inner in call.inner_calls)
+
+
+def _call_text(name: str, arguments: str | None) -> str:
+    return f"{name} {arguments}" if arguments else name
+
+
+def _permission_fields(attributes: Attributes) -> Iterator[Field]:
+    if verdict := attributes.get(names.PERMISSIONS_VERDICT):
+        lists = {
+            "needs": names.PERMISSIONS_REQUIRED,
+            "has": names.PERMISSIONS_GRANTED,
+            "lacks": names.PERMISSIONS_MISSING,
+        }
+        told = [f"{verb} {_listed(attributes[name])}" for verb, name in lists.items() if attributes.get(name)]
+        if told:
+            yield "permissions", f"{verdict}: {'; '.join(told)}"
+    if decision := attributes.get(names.APPROVAL_DECISION):
+        by = attributes.get(names.APPROVAL_BY)
+        yield "approval", f"{decision} by {by}" if by else decision
+    if rule := attributes.get(names.GUARD_RULE):
+        reason = attributes.get(names.GUARD_REASON)
+        yield "blocked", f"{rule}: {reason}" if reason else rule
+
+
+def _state_fields(turn: RecordedTurn, full: bool) -> Iterator[Field]:
+    changes = turn.state_changes
+    if full or changes is None:
+        yield "state before", turn.span.content.get(names.STATE_BEFORE)
+        yield "state after", turn.span.content.get(names.STATE_AFTER)
+    changes = changes or []
+    for change in changes if full else changes[:_MOST_CHANGES]:
+        old, new = (_json(change[side]) if side in change else "(absent)" for side in ("before", "after"))
+        yield "state", f"{change['path']}: {old} → {new}".removeprefix(": ")
+    if not full and len(changes) > _MOST_CHANGES:
+        yield "state", f"and {len(changes) - _MOST_CHANGES} more changes"
+
+
+def _call_fields(span: SpanData) -> Iterator[Field]:
+    attributes, content = span.attributes, span.content
+    if span.role == "tool":
+        version = attributes.get(names.TOOL_VERSION)
+        inferred = attributes.get(names.INFERRED) and "inferred"
+        yield "tool", _heading(attributes.get(names.TOOL_NAME), version and f"version {version}", inferred)
+        yield "· arguments", content.get(names.TOOL_ARGUMENTS)
+        yield "· result", content.get(names.TOOL_RESULT)
+    else:
+        sampling = (f"{name}={_json(value)}" for name, value in sampling_of(span).items())
+        yield "model call", _heading(model_of(span), _took(span), *sampling)
+        yield "· tools", content.get(names.TOOL_DEFINITIONS)
+        instructions = {"role": "system", "parts": content.get(names.SYSTEM_INSTRUCTIONS, ())}
+        messages = (
+            instructions,
+            *content.get(names.INPUT_MESSAGES, ()),
+            *content.get(names.OUTPUT_MESSAGES, ()),
+        )
+        for message in messages:
+            for part in message["parts"]:
+                yield f"· {message['role']}", part.get("content") if part["type"] == "text" else part
+    yield from _error(span)

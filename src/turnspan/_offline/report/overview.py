@@ -1,0 +1,167 @@
+"""The list of runs: each run's headline, their totals, and what they are filtered and sorted by."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from turnspan._model import names
+from turnspan._model.recorded import RecordedRun, flags_of, scores_of, tags_of
+from turnspan._offline.report import outcomes
+from turnspan._offline.report.damage import RunDamage
+from turnspan._offline.report.figures import number
+from turnspan._offline.report.messages import user_messages
+from turnspan._offline.report.turns import seconds
+from turnspan._text.terminal import one_line
+
+_CHOICE_GROUPS = ("Score", "Outcome", "Record", "User", "Tag", "Conversation")
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    """A sum that may lack some of its terms. `value` is None if it lacks them all."""
+
+    value: float | None
+    is_partial: bool
+
+    @classmethod
+    def of(cls, terms: Iterable[float | None], *, is_partial: bool) -> "Amount":
+        known = [term for term in terms if term is not None]
+        return cls(sum(known) if known else None, is_partial)
+
+
+@dataclass(frozen=True, slots=True)
+class RunHeadline:
+    """The figures of one run that the list of runs and the run's own heading show."""
+
+    id: str
+    agent: str
+    request: str
+    parent_id: str | None
+    start: int
+    seconds: float | None
+    outcome: str
+    turns: int
+    flagged_turns: int
+    blocked_turns: int
+    flags: Counter[str]  # how many turns have each
+    tokens: Amount
+    cost: Amount
+    conversation: str | None
+    user: str | None
+    tags: dict[str, str]
+    scores: dict[str, bool | int | float]
+    turn_outcomes: frozenset[str]  # with "uncertain" if a turn is
+    imported_from: str | None
+    cut_texts: int
+    damage: RunDamage
+    is_whole: bool
+
+    @classmethod
+    def of(cls, run: RecordedRun, damage: RunDamage) -> "RunHeadline":
+        attributes, turns = run.span.attributes, [turn.span.attributes for turn in run.turns]
+
+        def amount(gaps: str, of_run: Sequence[str], of_turn: Sequence[str]) -> Amount:
+            if run.finished:
+                terms = (number(attributes, key) for key in of_run)
+                return Amount.of(terms, is_partial=bool(attributes.get(gaps)))
+            return Amount.of((number(turn, key) for turn in turns for key in of_turn), is_partial=True)
+
+        def text(name: str) -> str | None:
+            return str(attributes[name]) if name in attributes else None
+
+        opening = next(user_messages([turn for turn in run.turns[:1] if turn.index == 1]), [])
+        request = " / ".join(message.text for message in opening if message.kind != "earlier")
+        turn_outcomes = {str(turn.get(names.TURN_OUTCOME)) for turn in turns}
+        turn_outcomes.update("uncertain" for turn in turns if turn.get(names.UNCERTAIN))
+        flags = Counter(dict.fromkeys(flags_of(attributes), 0))
+        flags.update(flag for turn in turns for flag in flags_of(turn))
+        return cls(
+            id=run.id,
+            agent=str(attributes.get(names.AGENT_NAME, "agent")),
+            request=one_line(request, 120),
+            parent_id=text(names.RUN_PARENT_ID),
+            start=run.span.start,
+            seconds=seconds(run.span),
+            outcome=run.outcome,
+            turns=len(turns),
+            flagged_turns=sum(bool(flags_of(turn)) for turn in turns),
+            blocked_turns=sum(names.GUARD_RULE in turn for turn in turns),
+            flags=flags,
+            tokens=amount(
+                names.RUN_CALLS_WITHOUT_USAGE,
+                (names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS),
+                (names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS),
+            ),
+            cost=amount(names.RUN_CALLS_WITHOUT_PRICE, (names.RUN_COST,), (names.TURN_COST,)),
+            conversation=text(names.CONVERSATION_ID),
+            user=text(names.USER_ID),
+            tags=tags_of(attributes),
+            scores=scores_of(attributes),
+            turn_outcomes=frozenset(turn_outcomes),
+            imported_from=run.imported_from,
+            cut_texts=run.cut_texts,
+            damage=damage,
+            is_whole=run.whole,
+        )
+
+    def choices(self) -> Iterator[tuple[str, str]]:
+        """Yield the group and the label of each choice in the filter of runs that keeps this one."""
+        if any(value is False for value in self.scores.values()):
+            yield "Score", "any failed"
+        for name, value in self.scores.items():
+            told = ("passed" if value else "failed") if isinstance(value, bool) else f"{value:g}"
+            yield "Score", f"{name} {told}"
+        yield "Outcome", self.outcome
+        if self.damage.mark:
+            yield "Record", self.damage.mark
+        if self.imported_from is not None:
+            yield "Record", "imported"
+        if self.user:
+            yield "User", self.user
+        yield from (("Tag", f"{key}={value}") for key, value in self.tags.items())
+        if self.conversation:
+            yield "Conversation", self.conversation
+
+    def order(self) -> dict[str, str | float | None]:
+        """Return the run's value for each key that the list sorts by. None is unknown."""
+        scores = {
+            f"score {name}": float(value) for name, value in self.scores.items() if math.isfinite(value)
+        }
+        return {
+            "agent": self.agent,
+            "start": self.start / 1e9,
+            "outcome": self.outcome,
+            "turns": self.turns,
+            "seconds": self.seconds,
+            "cost": self.cost.value,
+            **scores,
+        }
+
+
+class Overview:
+    """The totals over all the runs in the report."""
+
+    def __init__(self, runs: Sequence[RunHeadline]) -> None:
+        self.runs = runs
+        self.agents = list(dict.fromkeys(run.agent for run in runs))
+        self.turns = sum(run.turns for run in runs)
+        self.flagged_turns = sum(run.flagged_turns for run in runs)
+        self.flags = sum((run.flags for run in runs), Counter[str]())
+        self.tokens = _total([run.tokens for run in runs])
+        self.cost = _total([run.cost for run in runs])
+        self.ids = {run.id for run in runs}
+        self.imported = sum(run.imported_from is not None for run in runs)
+        self.score_names = sorted({name for run in runs for name in run.scores})
+        seen = {outcome for run in runs for outcome in (run.outcome, *run.turn_outcomes)}
+        self.outcomes = {name: meaning for name, meaning in outcomes.MEANINGS.items() if name in seen}
+        counts = sorted(Counter(choice for run in runs for choice in run.choices()).items())
+        self.choices = {
+            group: [(label, count) for (its_group, label), count in counts if its_group == group]
+            for group in _CHOICE_GROUPS
+        }
+
+
+def _total(amounts: Sequence[Amount]) -> Amount:
+    is_partial = any(amount.is_partial or amount.value is None for amount in amounts)
+    return Amount.of((amount.value for amount in amounts), is_partial=is_partial)

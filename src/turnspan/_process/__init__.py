@@ -1,0 +1,1 @@
+"""Starting and stopping turnspan in a process."""

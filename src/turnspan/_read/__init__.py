@@ -1,0 +1,1 @@
+"""Reading what models, tools and loops say. Nothing here keeps any state of a run."""

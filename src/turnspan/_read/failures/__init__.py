@@ -1,0 +1,1 @@
+"""Telling a failure from a success, in a tool's result or an exception."""

@@ -1,0 +1,90 @@
+"""Anthropic's Messages API as Bedrock and Vertex AI serve it, and the other formats served at those paths."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from urllib.parse import unquote
+
+from turnspan._model import names
+from turnspan._model.records import Request, Server
+from turnspan._read.formats import anthropic_messages, aws_frames, bedrock_converse, fields, openai_chat, wire
+from turnspan._read.formats.wire import Body
+from turnspan._read.formats.wire_format import WireFormat
+
+_INVOKE = re.compile(r"/model/.+/invoke(?:-with-response-stream)?$")
+# Counting tokens is served as if it were a model.
+_RAW_PREDICT = re.compile(r"/models/(?!count-tokens[:%])[^/]+(?::|%3[Aa])(?:rawPredict|streamRawPredict)$")
+
+
+def _vertex_model_and_streaming(url: str) -> tuple[str | None, bool]:
+    model, _, method = unquote(url.partition("?")[0]).rstrip("/").rpartition("/")[2].rpartition(":")
+    return model or None, method == "streamRawPredict"
+
+
+def _hosted(
+    own: WireFormat,
+    api: str,
+    is_request: Callable[[Body], bool],
+    read_url: Callable[[str], tuple[str | None, bool]],
+) -> WireFormat:
+    """A format whose model, and whether to stream, are named in the URL."""
+
+    def read_request(url: str, body: Body, server: Server) -> Request:
+        request = own.read_request(url, body, server)
+        request.api = api
+        request.model, is_streamed = read_url(url)
+        if is_streamed:
+            request.sampling[names.STREAM] = True
+        return request
+
+    # A reply does not show where it was served, so the model's own format is the one to recognise it.
+    return replace(
+        own,
+        api_names=(api,),
+        is_request=is_request,
+        read_request=read_request,
+        is_reply=lambda body: False,
+        is_event=None,
+        usage_option=None,
+    )
+
+
+def _on_vertex(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -> WireFormat:
+    hosted = _hosted(own, api, is_request, _vertex_model_and_streaming)
+    return replace(hosted, provider="gcp.vertex_ai", key_variable=None, path=_RAW_PREDICT)
+
+
+def _on_bedrock(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -> WireFormat:
+    def write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]:
+        for frame in own.write_stream(reply, request, is_whole):
+            if event := wire.json_body(own.framing.payload(frame)):
+                yield aws_frames.chunk_frame(event)
+
+    return replace(
+        _hosted(own, api, is_request, bedrock_converse.model_and_streaming),
+        provider=bedrock_converse.FORMAT.provider,
+        key_variable=bedrock_converse.FORMAT.key_variable,
+        path=_INVOKE,
+        framing=aws_frames.FRAMING,
+        write_stream=write_stream,
+    )
+
+
+def _is_anthropic(body: Body) -> bool:
+    return "anthropic_version" in body and "messages" in body
+
+
+def _is_nova(body: Body) -> bool:
+    """Nova's own format is that of Converse, whose blocks have no `type`."""
+    first = wire.mapping(next(iter(wire.sequence(body.get("messages"))), None))
+    blocks = wire.dicts(first.get("content"))
+    return "role" in first and bool(blocks) and "type" not in blocks[0]
+
+
+FORMATS = [
+    _on_bedrock(anthropic_messages.FORMAT, "bedrock_messages", _is_anthropic),
+    _on_bedrock(bedrock_converse.FORMAT, "bedrock_nova", _is_nova),
+    _on_bedrock(openai_chat.FORMAT, "bedrock_chat", fields.has_messages),
+    _on_vertex(anthropic_messages.FORMAT, "vertex_messages", _is_anthropic),
+    _on_vertex(openai_chat.FORMAT, "vertex_chat", fields.has_messages),
+]

@@ -1,0 +1,159 @@
+"""Calls that are billed and are no step of a loop, such as embeddings.
+
+Only the model and the usage are read. What goes in and what comes out is never kept.
+"""
+
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from turnspan._model.records import Reply, Request, Server, Usage, text_message
+from turnspan._read.formats.server_sent_events import FRAMING
+from turnspan._read.formats.usage import add_units, details_of, openai_usage, with_google_details
+from turnspan._read.formats.wire import Body, count, dicts, error_of, mapping, string
+from turnspan._read.formats.wire_format import WireFormat
+
+_MODEL_IN_PATH = re.compile(r"/model/(.+)/invoke|/models/([^/:]+):|/deployments/([^/]+)/")
+
+
+def _input_only(tokens: object) -> Usage:
+    counted = count(tokens)
+    return Usage() if counted is None else Usage(counted, 0)
+
+
+def _openai_embedding_usage(reply: Body) -> Usage:
+    usage = openai_usage(reply)
+    if usage.input is None:
+        usage.input = count(mapping(reply.get("usage")).get("total_tokens"))
+    if usage.input is not None:
+        usage.output = usage.output or 0
+    return usage
+
+
+def _generated_usage(unit: str) -> Callable[[Body], Usage]:
+    """A reader for replies whose output is all of one kind, unless they say otherwise."""
+
+    def read(reply: Body) -> Usage:
+        usage = openai_usage(reply)
+        if unit not in details_of(usage).units:
+            add_units(usage, unit, usage.output)
+        return usage
+
+    return read
+
+
+def _google_usage(reply: Body) -> Usage:
+    predictions = dicts(reply.get("predictions"))
+    statistics = [mapping(mapping(each.get("embeddings")).get("statistics")) for each in predictions]
+    counts = [count(each.get("token_count")) for each in statistics]
+    if counts and None not in counts:
+        return _input_only(sum(filter(None, counts)))
+    reported = mapping(reply.get("usageMetadata"))
+    kinds = reported.get("promptTokenDetails") or reported.get("promptTokensDetails")
+    usage = _input_only(reported.get("promptTokenCount"))
+    return with_google_details(usage, {"usageMetadata": {"promptTokensDetails": kinds}})
+
+
+def _cohere_usage(reply: Body) -> Usage:
+    billed = mapping(mapping(reply.get("meta")).get("billed_units"))
+    if not billed:
+        return _openai_embedding_usage(reply)
+    usage = _input_only(billed.get("input_tokens"))
+    if any(billed.get(unit) for unit in ("images", "image_tokens", "search_units")):
+        details_of(usage).has_unknown_charge = True  # the table has only the rate for text
+    return usage
+
+
+def _ollama_usage(reply: Body) -> Usage:
+    return _input_only(reply.get("prompt_eval_count"))
+
+
+def _bedrock_usage(reply: Body) -> Usage:
+    return _input_only(reply.get("inputTextTokenCount"))
+
+
+class _UsageEvent:
+    """Keeps, of a streamed image or sound, only what the event that ends it says of usage."""
+
+    def __init__(self) -> None:
+        self._body: Body = {}
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._body)
+
+    def add(self, event: Body) -> bool:
+        self._body.update({key: event[key] for key in ("usage", "error") if event.get(key)})
+        return False
+
+    def body(self) -> Body:
+        return self._body
+
+
+def _format(
+    operation: str, provider: str, path: str, body_keys: str, read_usage: Callable[[Body], Usage]
+) -> WireFormat:
+    """A call whose request has one of `body_keys` and names a model, in its body or its path."""
+    keys = body_keys.split()
+    needs_model = "model" not in path
+
+    def is_request(body: Body) -> bool:
+        has_model = not needs_model or type(body.get("model")) is str
+        return has_model and any(key in body for key in keys)
+
+    def read_request(url: str, body: Body, server: Server) -> Request:
+        found = _MODEL_IN_PATH.search(url.partition("?")[0])
+        in_path = None if found is None else unquote(next(filter(None, found.groups())))
+        model = (string(body.get("model")) or in_path) if needs_model else in_path
+        return Request(operation, model, (), lambda _: text_message("user", ""), server)
+
+    def read_reply(body: Body) -> Reply:
+        reply = Reply([], string(body.get("id")), string(body.get("model")), usage=read_usage(body))
+        reply.service_tier, reply.error = string(body.get("service_tier")), error_of(body)
+        return reply
+
+    return WireFormat(
+        api_names=(operation,),
+        provider=provider,
+        key_variable=None,
+        path=re.compile(path),
+        is_request=is_request,
+        read_request=read_request,
+        is_reply=lambda _: False,  # what an `llm` function returns is a step of the loop
+        read_reply=read_reply,
+        framing=FRAMING,
+        accumulator=_UsageEvent,
+        write_stream=lambda *_: iter(()),  # no reply is recorded, so none is replayed
+    )
+
+
+_GEMINI_EMBEDDINGS = r"/models/[^/]+:(embedContent|batchEmbedContents)$"
+_VERTEX_EMBEDDINGS = r"/models/[^/]*embedding[^/]*:predict$"
+_BEDROCK_INPUTS = "inputText inputImage texts images inputs taskType"
+_BEDROCK_IMAGES = r"/model/.*(titan-image|nova-canvas|stability\.).*/invoke$"
+
+FORMATS: list[WireFormat] = [
+    _format("embeddings", "openai", r"/embeddings$", "input", _openai_embedding_usage),
+    _format("embeddings", "gcp.gemini", _GEMINI_EMBEDDINGS, "content requests", _google_usage),
+    _format("embeddings", "gcp.vertex_ai", _VERTEX_EMBEDDINGS, "instances", _google_usage),
+    _format("embeddings", "cohere", r"/v[12]/embed$", "texts images inputs", _cohere_usage),
+    _format("embeddings", "ollama", r"/api/embed(dings)?$", "input prompt", _ollama_usage),
+    _format("embeddings", "aws.bedrock", r"/model/.*embed.*/invoke$", _BEDROCK_INPUTS, _bedrock_usage),
+    _format("rerank", "cohere", r"/rerank$", "documents", _cohere_usage),
+    _format("rerank", "aws.bedrock", r"/model/.*rerank.*/invoke$", "documents", _bedrock_usage),
+    _format("compaction", "openai", r"/responses/compact$", "input previous_response_id", openai_usage),
+    _format(
+        "image_generation",
+        "openai",
+        r"/images/(generations|edits)$",
+        "prompt",
+        _generated_usage("output_image_tokens"),
+    ),
+    _format("image_generation", "gcp.gemini", r"/models/imagen[^/]*:predict$", "instances", _google_usage),
+    _format(
+        "image_generation", "aws.bedrock", _BEDROCK_IMAGES, "taskType prompt text_prompts", _bedrock_usage
+    ),
+    _format(
+        "speech_generation", "openai", r"/audio/speech$", "input", _generated_usage("output_audio_tokens")
+    ),
+]

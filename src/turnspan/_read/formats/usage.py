@@ -1,0 +1,210 @@
+"""Token counts, reported costs, and whatever else in a reply bears on its price."""
+
+import re
+from typing import Any
+
+from turnspan._model.records import BillDetails, Usage
+from turnspan._read.formats.gemini_content import camel
+from turnspan._read.formats.wire import Body, count, dicts, mapping, string
+
+_COST_KEYS = frozenset({"cost", "cost_in_usd_ticks", "estimated_cost", "pydantic_ai_gateway"})
+_TICKS_PER_USD = 1e10
+_MOST_DOLLARS = 1e12
+# The items of a response that have a fee, each with its unit in the table if it has one.
+_HOSTED_TOOLS = {
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": None,
+    "image_generation_call": None,
+    "x_search_call": None,
+}
+_FREE_SERVER_TOOLS = ("web_fetch_requests", "tool_search_requests")
+_UNLISTED_FEES = ("num_search_queries", "num_sources_used", "server_tool_use_details")
+_GOOGLE_KINDS = {"AUDIO": "audio", "DOCUMENT": "image", "IMAGE": "image", "VIDEO": "video"}
+_GOOGLE_UNITS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
+_PREMIUM_BY_GEO = {"global": 1.0, "not_available": 1.0, "us": 1.1}
+
+
+def openai_usage(reply: Body) -> Usage:
+    """The usage of a reply from Chat Completions, the Responses API or a server that imitates them."""
+    reported = reply.get("usage") or mapping(reply.get("x_groq")).get("usage")
+    model = string(reply.get("model")) or ""
+    usage = _counts(reported, hides_thinking="gemini" in model)
+    if "output" in reply:
+        _add_hosted_tools(usage, dicts(reply["output"]))
+    elif "-search-" in model and model.startswith("gpt-"):  # such a model searches on every call
+        add_units(usage, "web_searches", 1)
+    return usage
+
+
+def details_of(usage: Usage) -> BillDetails:
+    """The usage's details, made now if it had none."""
+    usage.details = usage.details or BillDetails()
+    return usage.details
+
+
+def add_units(usage: Usage, unit: str, reported: Any) -> None:
+    """Count tokens of a dearer kind or uses of a hosted tool, if there were any."""
+    if number := count(reported):
+        units = details_of(usage).units
+        units[unit] = units.get(unit, 0) + number
+
+
+def _add_hosted_tools(usage: Usage, items: list[Body]) -> None:
+    for item in items:
+        if (kind := string(item.get("type"))) in _HOSTED_TOOLS:
+            if (unit := _HOSTED_TOOLS[kind]) is None:
+                details_of(usage).has_unknown_charge = True
+            elif mapping(item.get("action")).get("type", "search") == "search":  # reading a page is free
+                add_units(usage, unit, 1)
+
+
+def _dollars(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < _MOST_DOLLARS else None
+
+
+def _reported_cost(usage: Body) -> float | None:
+    """What the server says that the call cost, in whichever way it says it."""
+    if _COST_KEYS.isdisjoint(usage):
+        return None
+    if (cost := _dollars(usage.get("cost"))) is not None:
+        if usage.get("is_byok") is not True:
+            return cost
+        # With the customer's own key, that is only the router's fee.
+        upstream = _dollars(mapping(usage.get("cost_details")).get("upstream_inference_cost"))
+        return None if upstream is None else round(cost + upstream, 12)
+    if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
+        return ticks / _TICKS_PER_USD
+    stated = (
+        mapping(usage.get("cost")).get("total_cost"),
+        usage.get("estimated_cost"),
+        mapping(usage.get("pydantic_ai_gateway")).get("cost_estimate"),
+    )
+    return next((cost for cost in map(_dollars, stated) if cost is not None), None)
+
+
+def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
+    """Read token counts, here or from the Responses API, which has them under other names."""
+    usage = mapping(reported)
+    if not usage:
+        return Usage()
+    inputs = mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    outputs = mapping(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    cached = inputs.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))
+    if not cached:
+        others = (usage.get("num_cached_tokens"), usage.get("cached_tokens"))
+        cached = others[0] or others[1] or inputs.get("cache_read_input_tokens") or cached
+    found = Usage(
+        count(usage.get("prompt_tokens", usage.get("input_tokens"))),
+        count(usage.get("completion_tokens", usage.get("output_tokens"))),
+        count(cached),
+        count(inputs.get("cache_write_tokens", usage.get("cache_creation_input_tokens"))),
+        count(outputs.get("reasoning_tokens")),
+        cost=_reported_cost(usage),
+    )
+    for side, kinds in (("input", inputs), ("output", outputs)):
+        if kinds.get("audio_tokens") or kinds.get("image_tokens"):
+            add_units(found, f"{side}_audio_tokens", kinds.get("audio_tokens"))
+            add_units(found, f"{side}_image_tokens", kinds.get("image_tokens"))
+    if any(map(usage.get, _UNLISTED_FEES)):  # these are known only from the server's own figure
+        details_of(found).has_unknown_charge = True
+    total = count(usage.get("total_tokens"))
+    if total is not None and found.input is not None and found.output is not None:
+        # Gemini and xAI count thinking in the total, and leave it out of the output.
+        hidden = total - found.input - found.output
+        if hidden > 0 and (hidden == found.reasoning or hides_thinking):
+            found.output, found.reasoning = found.output + hidden, hidden
+    return found
+
+
+def anthropic_usage(reply: Body) -> Usage:
+    """The usage of a reply from the Messages API."""
+    reported = mapping(reply.get("usage"))
+    usage = _anthropic_pass(reported, reported)
+    usage.cost = _reported_cost(reported)
+    if (tier := string(reported.get("service_tier"))) and tier != "standard":
+        details_of(usage).tier = tier
+    for tool, uses in mapping(reported.get("server_tool_use")).items():
+        if tool == "web_search_requests":
+            add_units(usage, "web_searches", uses)
+        elif uses and tool not in _FREE_SERVER_TOOLS:
+            details_of(usage).has_unknown_charge = True
+    if iterations := reported.get("iterations"):
+        _add_iterations(usage, reported, dicts(iterations))
+    return usage
+
+
+def _anthropic_pass(counts: Body, terms: Body) -> Usage:
+    """One pass of a model, at the speed and in the place that `terms` gives."""
+    usage = _anthropic_counts(counts)
+    speed, geo = string(terms.get("speed")), string(terms.get("inference_geo"))
+    if speed and speed != "standard" and counts.get("type") != "advisor_message":
+        details_of(usage).speed = speed
+    if geo and (premium := _PREMIUM_BY_GEO.get(geo)) != 1.0:
+        details = details_of(usage)
+        details.token_factor, details.has_unknown_charge = premium or 1.0, premium is None
+    return usage
+
+
+def _add_iterations(usage: Usage, reported: Body, iterations: list[Body]) -> None:
+    """Count every pass. The reply's own counts leave out compactions, advisors and models that declined."""
+    kinds = [each.get("type") for each in iterations]
+    passes = [(string(each.get("model")), _anthropic_pass(each, reported)) for each in iterations]
+    if all(kind == "message" for kind in kinds):
+        # The counts are whole, but the rate for a long prompt goes by the size of each pass.
+        if len(passes) > 1 and sum(each.input or 0 for _, each in passes) == usage.input:
+            details_of(usage).passes = passes
+        return
+    if "message" not in kinds and "fallback_message" not in kinds:
+        passes.append((None, _anthropic_pass(reported, reported)))
+    details, is_cut_short = details_of(usage), usage.output is None
+    details.passes = passes
+    for name in ("input", "output", "cache_read", "cache_write", "cache_write_1h"):
+        if counts := [number for _, each in passes if (number := getattr(each, name)) is not None]:
+            setattr(usage, name, sum(counts))
+    if is_cut_short:
+        usage.output = None
+    # Whether a model that declined before it wrote anything is paid for depends on why it did.
+    if "fallback_message" in kinds and any(each.output == 0 for _, each in passes[:-1]):
+        details.has_unknown_charge = True
+
+
+def _anthropic_counts(usage: Body) -> Usage:
+    fresh = count(usage.get("input_tokens"))
+    read, written = (
+        count(usage.get("cache_read_input_tokens")),
+        count(usage.get("cache_creation_input_tokens")),
+    )
+    return Usage(
+        None if fresh is None else fresh + (read or 0) + (written or 0),
+        count(usage.get("output_tokens")),
+        read,
+        written,
+        count(mapping(usage.get("output_tokens_details")).get("thinking_tokens")),
+        count(mapping(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+    )
+
+
+def with_google_details(usage: Usage, reply: Body) -> Usage:
+    """The usage of a reply from Gemini, with its kinds of token, its tier and its searches."""
+    reported = camel(reply.get("usageMetadata"))
+    for key, unit in _GOOGLE_UNITS.items():
+        for share in map(camel, dicts(reported.get(key))):
+            if kind := _GOOGLE_KINDS.get(string(share.get("modality")) or ""):
+                add_units(usage, unit.format(kind), share.get("tokenCount"))
+    tier = string(reported.get("trafficType")) or string(reported.get("serviceTier")) or "standard"
+    tier = re.sub("^(on_demand|traffic_type|service_tier)_", "", tier.lower())
+    if tier not in ("on_demand", "standard"):
+        details_of(usage).tier = tier
+    for candidate in map(camel, dicts(reply.get("candidates"))):
+        queries = camel(candidate.get("groundingMetadata")).get("webSearchQueries")
+        searches = len({each for each in queries if string(each)}) if type(queries) is list else 0
+        # Before Gemini 3, the fee was for the prompt, however many searches it took.
+        is_by_prompt = re.search(r"gemini-[12]\.", string(reply.get("modelVersion")) or "")
+        add_units(usage, "web_searches", min(searches, 1) if is_by_prompt else searches)
+    return usage

@@ -1,0 +1,67 @@
+"""What a wire format must provide. `__init__.py` lists the formats."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from turnspan._model.records import Reply, Request, Server
+from turnspan._read.formats.wire import Body
+
+
+class Accumulator(Protocol):
+    """Builds, from a stream's events, the body that the call would have had without streaming."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the reply is whole, though its usage may be still to come."""
+
+    def add(self, event: Body) -> bool:
+        """Take the next event. True if no more is to be expected."""
+
+    def body(self) -> Body:
+        """The reply as far as it has come."""
+
+
+@dataclass(slots=True, frozen=True)
+class Framing:
+    """How a stream's bytes divide into frames, each holding at most one JSON event."""
+
+    content_type: str
+    # Where each whole frame in the buffer ends. No frame ends within the given number of old bytes.
+    frame_ends: Callable[[bytearray, int], list[int]]
+    payload: Callable[[bytes], bytes]  # the JSON text in a frame, or nothing
+    end_mark: bytes | None = None  # a payload that says the stream is over
+
+
+@dataclass(slots=True, frozen=True)
+class UsageOption:
+    """How to get token counts from a format whose streams leave them out unless asked."""
+
+    fields_to_add: Callable[[Body], Body]  # for this request's body; none if it asks already
+    is_usage_event: Callable[[Body], bool]  # whether an event came only because it was asked for
+    home: str  # the domain of the format's makers, whose servers are known to take the fields
+
+
+@dataclass(slots=True, frozen=True, kw_only=True)
+class WireFormat:
+    """One model API: how to recognise its calls, read them, and write its replies for a replay."""
+
+    api_names: tuple[str, ...]  # what `read_request` puts in `Request.api`, which journals store
+    provider: str  # for a server whose host is not a known provider's
+    key_variable: str | None  # a replay sets it, since clients refuse to start without a key
+
+    path: re.Pattern[str]  # searched for in the URL, less its query and any final slash
+    is_request: Callable[[Body], bool]
+    read_request: Callable[[str, Body, Server], Request]  # from the URL, the body and the server
+
+    is_reply: Callable[[Body], bool]  # for what an `llm` function returns, which has no URL
+    read_reply: Callable[[Body], Reply]
+
+    framing: Framing
+    accumulator: Callable[[], Accumulator]
+    is_event: Callable[[Body], bool] | None = None  # for what an `llm` function yields
+    usage_option: UsageOption | None = None
+
+    # A recorded reply as frames, given the request's body and whether the stream ran to its end.
+    write_stream: Callable[[Body, Body, bool], Iterator[bytes]]

@@ -1,0 +1,87 @@
+"""Loading the price table, which takes 0.3 s, while the agent waits for its first reply."""
+
+import importlib
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from turnspan._base.faults import contained
+from turnspan._base.gevent import sleep_without_yielding
+from turnspan._base.lazy_patterns import compile_all
+from turnspan._base.locks import Lock
+from turnspan._base.threads import start_thread
+from turnspan._model.records import Request, Server, Usage
+from turnspan._read.formats import cost
+
+_LONGEST_LOAD_SECONDS = 10.0
+_POLL_SECONDS = 0.002
+
+
+class PriceTable:
+    """Loads the bundled prices on a thread."""
+
+    def __init__(self) -> None:
+        self.is_loaded = False
+        self._is_started = self._needs_validator = False
+        self._lock = Lock()
+
+    def prepare(self, model: str | None, server: Server, prices: Mapping[str, cost.Rates]) -> bool:
+        """Start loading, if a call of this model will need the table. True if it can be priced at once."""
+        if self.is_loaded or model is None or cost.own_rates((model,), prices) is not None:
+            return True
+        with self._lock:
+            is_first, self._is_started = not self._is_started, True
+        if is_first:
+            try:
+                start_thread("prices", partial(self._prepare_all, model, server.url))
+            except RuntimeError:  # the interpreter is exiting
+                self._load(model, server.url)
+        return self.is_loaded
+
+    def is_ready_for(self, request: Request, prices: Mapping[str, cost.Rates]) -> bool:
+        """As `prepare`, for the model that a request names."""
+        self._needs_validator |= bool(request.tools)
+        return self.prepare(request.model, request.server, prices)
+
+    def wait_for_load(self) -> None:
+        """Wait for a load that is under way, whose modules may be only half imported."""
+        deadline = time.monotonic() + _LONGEST_LOAD_SECONDS
+        while self._is_started and not self.is_loaded and time.monotonic() < deadline:
+            # Before a fork, another greenlet might fork too, and wait for a lock that this one holds.
+            sleep_without_yielding(_POLL_SECONDS)
+
+    def after_fork(self) -> None:
+        """In a forked child, forget a load that the parent had not finished."""
+        self._is_started = self.is_loaded
+
+    def _load(self, model: str, url: str | None) -> None:
+        with contained("the price lookup"):
+            cost.call_cost(Usage(1, 1), (model,), {}, url)
+        if self._needs_validator:  # the other slow import, which a tool call's arguments may need
+            with contained("loading the validator"):
+                importlib.import_module("jsonschema")
+        self.is_loaded = True
+
+    def _prepare_all(self, model: str, url: str | None) -> None:
+        """Use the first call's wait for its model. The patterns come first, since its reply needs them."""
+        with contained("compiling patterns"):
+            compile_all()
+        self._load(model, url)
+
+
+def import_what_clients_share() -> None:
+    """Import now the HTTP library that the price table would bring in on its own thread.
+
+    A client that looks for it in `sys.modules` meanwhile would find half a module, and fail.
+    """
+    with suppress(ImportError):
+        importlib.import_module("httpx2")
+
+
+price_table = PriceTable()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: price_table.wait_for_load(), after_in_child=lambda: price_table.after_fork()
+    )

@@ -1,0 +1,256 @@
+"""`RunWriter`: one run's open spans, where they go, and what text they may hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from opentelemetry.context import Context
+
+from turnspan._base.faults import warn_once
+from turnspan._checks.permissions import Grant
+from turnspan._deliver.destinations import Route
+from turnspan._deliver.metrics import Labels
+from turnspan._deliver.spans import OpenSpan, Recorder, new_id
+from turnspan._model import names
+from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.sizes import size_of
+from turnspan._model.tags import MOST_TAGS, Tags
+from turnspan._record.hashes import HashedPrompt, HashedTools, PromptHashes
+from turnspan._settings import Settings
+from turnspan._text.budget import Budget
+from turnspan._text.fit import cut
+from turnspan._text.messages import TURN_KINDS
+from turnspan._text.sanitizer import NAME_BYTES, Sanitizer
+from turnspan._turns.actions import Action
+from turnspan._turns.prompts import Prompt, ToolDefinitions
+from turnspan._turns.states import RunKind
+from turnspan._turns.turn import Turn
+
+_MOST_SCORES = 32
+_ALL_TEXT = TURN_KINDS | {"messages"}
+
+
+class RunIdentity(NamedTuple):
+    """What a run's spans say of whose run it is."""
+
+    kind: RunKind
+    agent_name: str
+    user_id: str | None
+    conversation_id: str | None
+    is_conversation_known: bool = False  # or else the id is made up, if there is one
+    tags: Tags = ()
+
+
+class CapturePolicy(NamedTuple):
+    """What may be recorded of one run."""
+
+    is_watched: bool  # something will read its spans: a sink, or a provider that sampled it
+    kinds: frozenset[str]  # the kinds of content to record
+    shows_all_text: bool  # so text that may quote anything, such as an error's, can be shown
+    has_journal: bool
+    keeps_evidence: bool  # the journal gets what a replay needs
+
+    @classmethod
+    def of(
+        cls, content: frozenset[str], *, is_watched: bool, has_journal: bool, is_replay: bool
+    ) -> "CapturePolicy":
+        """Work out the policy from the `content` setting and from where the spans go."""
+        kinds = content if is_watched else frozenset()
+        if is_replay:  # it compares all the text, and stores none
+            kinds |= _ALL_TEXT
+        return cls(is_watched, kinds, kinds >= _ALL_TEXT, has_journal, has_journal and kinds >= _ALL_TEXT)
+
+
+@dataclass(slots=True)
+class TurnSpans:
+    """A turn's own span, and those under it."""
+
+    span: OpenSpan
+    finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
+    grants: tuple[Grant, ...] | None = None  # in an inferred run, those in force at its request
+    undecided: list[Callable[[], None]] = field(default_factory=list)  # each ends a tool's span
+    inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
+
+
+def _tag_attributes(tags: Tags, sanitizer: Sanitizer) -> dict[str, str]:
+    if len(tags) > MOST_TAGS:
+        warn_once("many tags", f"a run has more than {MOST_TAGS} tags, so the innermost are left out.")
+    # As a dict, so that a key such as `api_key` marks its value as a secret.
+    clean = (
+        item for key, value in tags[:MOST_TAGS] for item in _as_dict(sanitizer.value({key: value})).items()
+    )
+    return {names.TAG_PREFIX + key: cut(str(value), NAME_BYTES) for key, value in clean}
+
+
+def _as_dict(clean: object) -> dict[str, object]:
+    return clean if isinstance(clean, dict) else {}  # a redactor that fails withholds the whole
+
+
+class RunWriter:
+    """Starts a run's span, and holds what the writing of all its spans shares."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sanitizer: Sanitizer,
+        hashes: PromptHashes,
+        route: Route,
+        identity: RunIdentity,
+        parent: "RunWriter | None",
+        outer: Context,
+        start: int,
+        *,
+        is_replay: bool,
+    ) -> None:
+        self.settings, self.sanitizer, self.identity = settings, sanitizer, identity
+        self.run_id = f"{new_id(128):032x}"
+        self.is_nested = parent is not None
+        self.metrics = route.metrics
+        self.flags: set[str] = set()
+        self.scores: Attributes = {}
+        self.unattached_spans: list[SpanData] = []  # chat and tool spans that belong to no turn's entry
+        self.stored_prompt: str | None = None  # the hash of the prompt that the journal got last
+        self._hashes = hashes
+        self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
+        self._first_prompt_hash: str | None = None
+        self._turns: WeakKeyDictionary[Turn, TurnSpans] = WeakKeyDictionary()
+
+        has_span = identity.kind is not RunKind.TOOL_ONLY
+        name = sanitizer.name(identity.agent_name)
+        self.agent_label = (names.AGENT_NAME, name if has_span else None)
+        common: Attributes = {names.AGENT_NAME: name, names.RUN_ID: self.run_id} if has_span else {}
+        tags = _tag_attributes(identity.tags, sanitizer)
+        common |= tags
+        wanted = [names.TAG_PREFIX + key for key in settings.metric_tags]
+        self.tag_labels: Labels = tuple((key, tags[key]) for key in wanted if key in tags)
+        self.user_id = None if identity.user_id is None else sanitizer.identifier(identity.user_id)
+        if identity.conversation_id:
+            common[names.CONVERSATION_ID] = sanitizer.identifier(identity.conversation_id)
+        # A nested run shares its caller's trace, and so the limit on that trace's size.
+        budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
+        sinks = route.sinks if has_span or route.has_journal else ()
+        self._has_sinks = has_span and bool(sinks)
+        self._journals_writes = route.has_journal and not is_replay
+        self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
+        if has_span:
+            self.span = self._start_run_span(name, parent, outer, start)
+        self.capture = CapturePolicy.of(
+            settings.content,
+            is_watched=not has_span or bool(sinks) or self.span.span.is_recording(),
+            has_journal=has_span and route.has_journal,
+            is_replay=is_replay,
+        )
+
+    def _start_run_span(self, name: str, parent: "RunWriter | None", outer: Context, start: int) -> OpenSpan:
+        identity = self.identity
+        attributes: Attributes = {
+            names.OPERATION: "invoke_agent",
+            names.INFERRED: identity.kind is not RunKind.WRAPPED,
+        }
+        if self.user_id is not None:
+            attributes[names.USER_ID] = self.user_id
+        if parent is not None:
+            attributes[names.RUN_PARENT_ID] = parent.run_id
+        span = self.recorder.start("run", f"invoke_agent {name}", outer, attributes, start)
+        self.recorder.announce(span)
+        return span
+
+    def journals(self, call: SpanData) -> bool:
+        """Whether the journal gets a wrapped tool's call. Outside any run, it gets those that write."""
+        return self.capture.has_journal or (self._journals_writes and names.TOOL_WRITES in call.attributes)
+
+    def name_user(self, user_id: str) -> None:
+        """Take the user that a request names, unless the run has one."""
+        if self.user_id is None:
+            self.user_id = self.span.data.attributes[names.USER_ID] = self.sanitizer.identifier(user_id)
+
+    def join_conversation(self, conversation_id: str) -> None:
+        """Put the spans that have yet to end in this conversation, unless the run's is declared."""
+        if not self.identity.is_conversation_known:
+            self.identity = self.identity._replace(
+                conversation_id=conversation_id, is_conversation_known=True
+            )
+            self.recorder.common[names.CONVERSATION_ID] = self.sanitizer.identifier(conversation_id)
+
+    def spans_of(self, turn: Turn) -> TurnSpans:
+        """A turn's spans. Whoever asks first starts its own span."""
+        spans = self._turns.get(turn)
+        if spans is None:
+            attributes: Attributes = {names.OPERATION: "react", names.TURN_INDEX: turn.facts.index}
+            span = self.recorder.start("turn", "turn", self.span, attributes, turn.start)
+            # Of two threads that start it at once, one wins. The other's span never ends, so is never sent.
+            spans = self._turns.setdefault(turn, TurnSpans(span))
+        return spans
+
+    def turn_span(self, turn: Turn | None) -> OpenSpan:
+        """The span of a turn, or with None the span of the run."""
+        return self.span if turn is None else self.spans_of(turn).span
+
+    def started_span(self, turn: Turn | None) -> OpenSpan:
+        """Like `turn_span`, but it starts nothing: until a turn has its span, this gives the run's."""
+        spans = None if turn is None else self._turns.get(turn)
+        return self.span if spans is None else spans.span
+
+    def keep(self, data: SpanData, turn: Turn | None) -> None:
+        """Hold a finished chat or tool span for the entry that it belongs in."""
+        if not self._has_sinks:
+            return
+        finished = None if turn is None else self.spans_of(turn).finished
+        if finished is not None:
+            finished.append(data)
+        elif self.capture.has_journal:
+            self.unattached_spans.append(data)
+
+    def move_into(self, turn: Turn, data: SpanData) -> None:
+        """Put a finished tool span, which was thought to belong to no turn, in this turn's entry."""
+        self.unattached_spans[:] = [span for span in self.unattached_spans if span is not data]
+        self.keep(data, turn)
+
+    def hashed_prompt(self, prompt: Prompt) -> HashedPrompt:
+        """A prompt's sanitized text and its hash."""
+        if prompt.hash is not None:
+            return HashedPrompt(None, prompt.hash)
+        last = self._last_prompt
+        if last is None or last[0] is not prompt:
+            last = self._last_prompt = prompt, self._hash(prompt)
+        return last[1]
+
+    def _hash(self, prompt: Prompt) -> HashedPrompt:
+        content, hash_of = self.settings.content, partial(self._hashes.of_prompt, prompt, self.sanitizer)
+        if content >= _ALL_TEXT or prompt.source == "template":  # a template has nothing filled in
+            return hash_of(is_withheld=False)
+        if "messages" in content and prompt.is_reused:
+            # A later system text may quote the kinds of content that are left out.
+            hashed = hash_of(is_withheld=False)
+            self._first_prompt_hash = self._first_prompt_hash or hashed.hash
+            if hashed.hash == self._first_prompt_hash:
+                return hashed
+        return hash_of(is_withheld=True)
+
+    def owes_text_of(self, prompt: Prompt) -> bool:
+        """Whether the journal has yet to be given this prompt's text."""
+        return self.capture.has_journal and self.hashed_prompt(prompt).hash != self.stored_prompt
+
+    def held_bytes(self, turn: Turn) -> int:
+        """Roughly the memory of the finished spans that wait for their turn to end."""
+        spans = self._turns.get(turn)
+        return sum(size_of(data.content) for data in (spans and spans.finished) or ())
+
+    def forget_texts(self) -> None:
+        """Drop the texts that are kept only to save work."""
+        self._last_prompt = None
+        self.sanitizer.forget_texts()
+
+    def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:
+        """Sanitized tool definitions and their hash."""
+        return self._hashes.of_tools(
+            tools, self.sanitizer, is_withheld="messages" not in self.settings.content
+        )
+
+    def add_score(self, name: str, value: bool | float) -> None:
+        """Keep a score for the run's span, unless the run has too many already."""
+        key = names.SCORE_PREFIX + self.sanitizer.name(name)
+        if len(self.scores) < _MOST_SCORES or key in self.scores:
+            self.scores[key] = value

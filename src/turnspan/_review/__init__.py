@@ -1,1 +1,0 @@
-"""Working with recorded runs: audit, diff, replay and report."""

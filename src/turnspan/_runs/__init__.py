@@ -1,0 +1,1 @@
+"""The runs and calls that are under way, and whose they are."""

@@ -1,0 +1,337 @@
+"""Finding the run, turn or tool that a model call or a nested agent belongs to."""
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from turnspan._base.workers import current_worker
+from turnspan._checks.specs import AgentSpec
+from turnspan._deliver.spans import OpenSpan
+from turnspan._model.call_paths import LiveCall
+from turnspan._model.records import Request
+from turnspan._runs import graph_threads, unwrapped_tools
+from turnspan._runs.enforcing.claims import Claim
+from turnspan._runs.forwarding import ForwardingSpan, with_real_span
+from turnspan._runs.matching import match_keys
+from turnspan._runs.matching.follow_ups import carries_on, is_follow_up
+from turnspan._runs.matching.inferred_runs import Found
+from turnspan._runs.matching.match_keys import HistoryPosition
+from turnspan._runs.matching.match_state import Origin, RunMatchState, Sender
+from turnspan._runs.model_call import ModelCall, begin_loop_call, begin_side_call
+from turnspan._runs.run import NestedRuns, Run
+from turnspan._runs.scope import Scope, last_inferred
+from turnspan._runs.tracker import RunTracker
+from turnspan._turns.call_stack import call_path
+from turnspan._turns.guesses.requests import has_history, looks_like_agent_request, task_of
+from turnspan._turns.observations import sends_back
+from turnspan._turns.states import RunKind
+from turnspan._turns.turn import Turn
+
+
+def sender_in(scope: Scope, calls: tuple[LiveCall, ...] = ()) -> Sender:
+    """Where the work in this scope comes from. A hint that another owner has left behind is ignored."""
+    hint, principal = last_inferred.get(), scope.principal
+    origin = Origin(_trace_id(), current_worker(), principal.context_grants, calls)
+    return Sender(origin, hint if hint is not None and hint.position.owner == principal.owner else None)
+
+
+def hinted_run(scope: Scope) -> Run | None:
+    """The inferred run that this task or thread last served, if it is still at work for the same owner."""
+    hint = last_inferred.get()
+    run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
+    return None if run is None or run.ended or run.state.has_answered else run
+
+
+def outer_context(scope: Scope) -> Context:
+    """The OpenTelemetry context for a run that starts here. It is never in a trace left by another user."""
+    context = with_real_span(scope.trace_context())
+    other = None if scope.left is None or scope.is_still_inside else scope.left.run
+    is_others = other is not None and other.writer.span.data.trace_id == _trace_id(context)
+    return Context() if is_others else context
+
+
+def _trace_id(context: Context | None = None) -> int:
+    return trace.get_current_span(context).get_span_context().trace_id
+
+
+def claim_budgets(tracker: RunTracker, scope: Scope, request: Request) -> Claim | None:
+    """The hold that a model call must take before it begins, if a budget of tokens or cost is in force."""
+    principal, run = scope.principal, scope.run or hinted_run(scope)
+    guards = principal.guards if run is None else principal.working_for(run.principal).guards
+    return Claim.of(guards, request, tracker.settings.prices) if guards else None
+
+
+def begin_call(
+    tracker: RunTracker, scope: Scope, request: Request, start: int | None = None, claim: Claim | None = None
+) -> ModelCall:
+    """Begin a model call in its run, or in a new one. Raises `Blocked` if it is refused.
+
+    The call releases `claim` when it ends.
+    """
+    try:
+        # A wrapper has told whose call this is, and only a new prompt raises the question of its site.
+        if scope.run is None or scope.tool is not None or scope.run.nested.still_open() or not request.tools:
+            request.path = call_path()
+        call = _RequestDispatch(tracker, request, start).begin(scope)
+    except BaseException:
+        if claim is not None:
+            claim.release()
+        raise
+    call.claim = claim
+    return call
+
+
+def begin_billed_call(
+    tracker: RunTracker, scope: Scope, request: Request, claim: Claim | None = None
+) -> ModelCall | None:
+    """Begin a call that is no step of a loop, in the run that pays for it. None outside any run.
+
+    Raises `Blocked` if it is refused. `claim` is released when the call ends, or now if there is no call.
+    """
+    call = None
+    try:
+        if (payer := _payer(scope)) is not None:
+            run, turn, parent = payer
+            call = begin_side_call(tracker, run, request, turn, parent, None)
+            call.claim = claim
+    finally:
+        if call is None and claim is not None:
+            claim.release()
+    return call
+
+
+def _payer(scope: Scope) -> tuple[Run, Turn | None, OpenSpan] | None:
+    """The run and the turn that a billed call counts in, and the span that it goes under."""
+    tool = None if scope.tool is None or scope.tool.ended else scope.tool
+    run, hinted, around = scope.run, hinted_run(scope), tool or scope.run
+    if hinted is not None and (around is None or hinted in around.nested.still_open()):
+        run = hinted
+    elif tool is not None:
+        return tool.run, tool.turn, tool.span
+    if run is None:
+        return None
+    turn = run.state.turn_for(scope.turn if run is scope.run else None)
+    # Like an agent, such a call belongs to an unwrapped tool whose function is on the stack.
+    unwrapped = (
+        None if turn is None else unwrapped_tools.span_behind_agent(run, turn, "", is_inside_run=False)
+    )
+    return run, turn, unwrapped or run.writer.turn_span(turn)
+
+
+class _RequestDispatch:
+    """The search for one request's run."""
+
+    def __init__(self, tracker: RunTracker, request: Request, start: int | None) -> None:
+        self._tracker, self._request, self._start = tracker, request, start
+
+    def begin(self, scope: Scope) -> ModelCall:
+        tool, run, request = scope.tool, scope.run, self._request
+        if tool is not None and not tool.ended:
+            is_own_run = tool.run.kind is RunKind.TOOL_ONLY or tool.nested.still_open()
+            if is_own_run or looks_like_agent_request(request):
+                return self._in_inferred_run(scope, tool.nested)
+            return begin_side_call(self._tracker, tool.run, request, tool.turn, tool.span, self._start)
+        call = None if run is None else self._in_run(scope, run)
+        return call or self._in_inferred_run(scope._replace(run=None, turn=None, tool=None), None)
+
+    def _sender(self, scope: Scope) -> Sender:
+        return sender_in(scope, self._request.path.calls)
+
+    def _position(self, scope: Scope) -> HistoryPosition:
+        return match_keys.position_of(self._request, scope.principal.owner)
+
+    def _in_run(self, scope: Scope, run: Run) -> ModelCall | None:
+        """Begin the call in the run in scope, or in one nested in it. None if that run has just ended."""
+        run.end_streams(only_paused=True)
+        if run.nested.still_open() and not _extends_history(run, self._request):
+            position = self._position(scope)
+            found = self._tracker.inferred.claim(self._request, position, self._sender(scope))
+            if found is not None and not found.certain:
+                return self._in_new_run(scope, outer_context(scope), position, found, run.nested)
+            if found is not None and (call := self._continue(scope, found.match, position)) is not None:
+                return call
+        return self._under_unwrapped_tool(scope, run) or begin_loop_call(
+            self._tracker, run, self._request, scope.turn, self._start
+        )
+
+    def _in_inferred_run(self, scope: Scope, siblings: NestedRuns | None) -> ModelCall:
+        """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""
+        request, position = self._request, self._position(scope)
+        if (hinted := hinted_run(scope)) is not None and hinted.streams:
+            hinted.end_streams(only_paused=not _extends_history(hinted, request))
+        found = self._tracker.inferred.claim(request, position, self._sender(scope))
+        if found is not None and found.certain and (run := found.match.run) is not None:
+            if run.state.is_side_call(request):
+                self._tracker.inferred.give_back(found)
+                return self._beside_loop(run) or self._in_new_run(
+                    scope, outer_context(scope), position, None, siblings
+                )
+            if is_follow_up(run.state, request):
+                run.end("returned")
+            elif (call := self._continue(scope, found.match, position)) is not None:
+                return call
+        if found is None and siblings is None and (call := self._for_caller(scope)) is not None:
+            return call
+        if (call := self._by_its_caller(scope, position, found)) is not None:
+            return call
+        return self._in_new_run(scope, outer_context(scope), position, found, siblings)
+
+    def _beside_loop(self, run: Run) -> ModelCall | None:
+        return begin_loop_call(self._tracker, run, self._request, None, self._start)
+
+    def _by_its_caller(
+        self, scope: Scope, position: HistoryPosition, found: Found | None
+    ) -> ModelCall | None:
+        """Begin the call in the run that the same live call was serving, if the request is about that run."""
+        index, request, sender = self._tracker.inferred, self._request, self._sender(scope)
+        resumed = index.in_thread(scope.principal.owner, graph_threads.current_thread_id())
+        if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
+            return self._continue(scope, resumed, position)
+        match = sender.likely_run
+        if (
+            match is None
+            or (run := match.run) is None
+            or run.kind is not RunKind.INFERRED
+            or not match.could_be_for(request)
+        ):
+            return None
+        state = run.state
+        if state.trail.shares_a_call(request) and state.turn is not None and state.is_side_call(request):
+            return self._beside_loop(run)
+        if found is None and carries_on(state, request):
+            index.take(match)
+            return self._continue(scope, match, position)
+        if state.has_answered and match.origin.worker == sender.origin.worker and not state.work_under_way:
+            run.end("returned")  # its thread has moved on
+        return None
+
+    def _for_caller(self, scope: Scope) -> ModelCall | None:
+        """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
+        # A framework that gives each step a context of its own leaves no hint, or a stale one.
+        for find in (hinted_run, self._asker_of_request):
+            if (caller := find(scope)) is not None and not caller.ended:
+                call = self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
+                if call is not None:
+                    return call
+        return None
+
+    def _asker_of_request(self, scope: Scope) -> Run | None:
+        return self._tracker.inferred.for_fresh_request(
+            self._request, scope.principal.owner, self._sender(scope)
+        )
+
+    def _under_unwrapped_tool(self, scope: Scope, run: Run) -> ModelCall | None:
+        """If an unwrapped tool is pending and sent this request, begin the call under that tool's span."""
+        turn = scope.turn or run.state.turn
+        span = None if turn is None else unwrapped_tools.span_behind_request(run, turn, self._request)
+        if span is None:
+            return None
+        if looks_like_agent_request(self._request):
+            return self._in_new_run(scope, span.context, self._position(scope), None, run.nested)
+        return begin_side_call(self._tracker, run, self._request, turn, span, self._start)
+
+    def _in_new_run(
+        self,
+        scope: Scope,
+        outer: Context,
+        position: HistoryPosition,
+        earlier: Found | None,
+        siblings: NestedRuns | None,
+    ) -> ModelCall:
+        """Begin the call as the first of a new inferred run. `earlier` is a run that the request follows."""
+        request, spent = self._request, None
+        conversation = request.server_conversation or graph_threads.current_thread_id()
+        if earlier is not None and earlier.certain:
+            conversation = earlier.match.conversation_id
+        # A loop that goes on in a new run must not get new budgets.
+        if earlier is not None and (sends_back(task_of(request)) or _is_mid_loop(earlier, request)):
+            spent = earlier.match.spending()
+        while True:  # once, unless another thread ends the new run before it has its call
+            run = start_inferred(self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start)
+            match = self._tracker.inferred.add(
+                run, began_mid_loop=earlier is not None or has_history(request)
+            )
+            if spent is not None:
+                run.spending.carry_on(*spent)
+            if siblings is not None:
+                siblings.add(run)
+            if (call := self._continue(scope, match, position)) is not None:
+                return call
+
+    def _continue(self, scope: Scope, match: RunMatchState, position: HistoryPosition) -> ModelCall | None:
+        """Begin the call as the next of an inferred run. None if that run has just ended."""
+        if (run := match.run) is None:
+            return None
+        self._tracker.inferred.take_request(match, self._request, position, self._sender(scope))
+        match.thread_id = graph_threads.current_thread_id()
+        last_inferred.set(match)
+        for nested in run.nested.still_open():
+            if (turn := nested.state.turn) is not None and turn.may_have_ended_run:
+                nested.end("returned")  # its caller has the answer
+        call = begin_loop_call(self._tracker, run, self._request, None, self._start)
+        if call is not None and call.turn is not None:
+            grants = scope.principal.with_grant(run.policy_grant).grants
+            run.writer.spans_of(call.turn).grants = grants
+            if any(map(callable, grants)):
+                run.write_promptly()
+        return call
+
+
+def _is_mid_loop(found: Found, request: Request) -> bool:
+    """Whether the request is a loop's next step, which could not be told from those of other open runs."""
+    run = found.match.run
+    return not found.certain and run is not None and not is_follow_up(run.state, request)
+
+
+def _extends_history(run: Run, request: Request) -> bool:
+    """Whether the request is the run's last one with more messages added."""
+    history = run.state.history
+    return history.is_outgrown_by(request) and not history.changes(request)
+
+
+def start_inferred(
+    tracker: RunTracker,
+    kind: RunKind,
+    scope: Scope,
+    outer: Context,
+    conversation: str | None,
+    start: int | None,
+) -> Run:
+    parent = scope.left.run if scope.left is not None and scope.is_still_inside else scope.run
+    return tracker.start_run(
+        kind,
+        tracker.unnamed_agent,
+        scope.principal,
+        parent,
+        outer,
+        conversation_id=conversation,
+        start=start,
+    )
+
+
+def run_for_marked_turn(tracker: RunTracker, scope: Scope) -> Run:
+    """The run of a `turn()` block. With no agent round them, blocks that follow one another make a run."""
+    if scope.run is not None:
+        return scope.run
+    if (run := hinted_run(scope)) is None or run.kind is not RunKind.MARKED_TURNS:
+        outer = outer_context(scope)
+        run = start_inferred(tracker, RunKind.MARKED_TURNS, scope, outer, None, None)
+        last_inferred.set(tracker.inferred.add(run))
+    return run
+
+
+def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, Context]:
+    """Start the run of a wrapped agent. Returns it, and the OpenTelemetry context for its inside."""
+    if scope.left is not None and scope.is_still_inside:
+        scope = scope.left  # an agent with a conversation of its own is still nested in its caller
+    current = scope.trace_context()
+    outer, parent = outer_context(scope), scope.run
+    caller = parent or hinted_run(scope)
+    turn = scope.turn or (caller and caller.state.turn)
+    if caller is not None and turn and scope.tool is None:
+        span = unwrapped_tools.span_behind_agent(caller, turn, spec.name, is_inside_run=parent is not None)
+        if span is not None:
+            outer, parent = trace.set_span_in_context(span.span, current), caller
+    elif parent is None and scope.tool is not None and scope.tool.run.kind is not RunKind.TOOL_ONLY:
+        parent = scope.tool.run
+    run = tracker.start_run(RunKind.WRAPPED, spec, scope.principal, parent, outer)
+    return run, trace.set_span_in_context(ForwardingSpan(run), outer)

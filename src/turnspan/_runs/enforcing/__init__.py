@@ -1,0 +1,1 @@
+"""Asking the guards before a call or an action goes ahead."""

@@ -1,0 +1,1 @@
+"""Guessing which run a request continues, when no wrapper says so."""

@@ -1,0 +1,336 @@
+"""`ModelCall`: one call of a model, from its request to its reply."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from turnspan._base.errors import Blocked
+from turnspan._base.faults import contained
+from turnspan._deliver.spans import OpenSpan
+from turnspan._model.records import Reply, Request, Server, Usage, text_of
+from turnspan._model.values import printed
+from turnspan._read.failures.exceptions import outcome_of
+from turnspan._read.grammar import teaches_acting
+from turnspan._record.chat_span import ChatResult, ChatSpan
+from turnspan._record.pricing import price_table
+from turnspan._record.usage import count_usage
+from turnspan._runs import budgets, holding, pauses, scope
+from turnspan._runs.bills import Bill
+from turnspan._runs.enforcing.claims import Claim, estimated_usage
+from turnspan._runs.enforcing.enforcement import admit_answer, enforce
+from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
+from turnspan._runs.run import OpenStream, Run
+from turnspan._runs.tracker import RunTracker
+from turnspan._turns import notes
+from turnspan._turns.actions import Action
+from turnspan._turns.inputs import CallEnd, Failure, ReadReply
+from turnspan._turns.outputs import Placement
+from turnspan._turns.replies import read_message
+from turnspan._turns.run_state import RunState
+from turnspan._turns.states import CallRole, RunPhase
+from turnspan._turns.turn import Turn
+
+
+def begin_loop_call(
+    tracker: RunTracker, run: Run, request: Request, marked: Turn | None, start: int | None
+) -> "ModelCall | None":
+    """Begin a call by the run's own loop. None if the run has just ended. Raises `Blocked` if it is refused.
+
+    `marked` is the turn of the `turn()` block that the call stands in.
+    """
+    run.read_agent_state()
+    if (user_id := request.user_id) is not None:
+        run.writer.name_user(user_id)
+    if run.streams and run.state.history.is_outgrown_by(request):
+        run.end_streams(run.state.turn_for(marked))  # the program has moved on from that reply
+    try:
+        with run.changing() as state:
+            if not state.takes_requests:
+                return None
+            start = start or time.time_ns()
+            if not state.trail.requests:
+                with contained("resuming a conversation"):
+                    pauses.take_first_request(run, request, start)
+            placement = state.on_request(request, start, marked)
+    except Blocked:
+        tracker.inferred.expect_retry(run)
+        raise
+    return ModelCall(tracker, run, placement, run.writer.turn_span(placement.turn), request, start)
+
+
+def begin_side_call(
+    tracker: RunTracker, run: Run, request: Request, turn: Turn | None, tool: OpenSpan, start: int | None
+) -> "ModelCall":
+    """Begin a call that a tool makes, under the tool's span. Raises `Blocked` if it is refused."""
+    with run.changing() as state:
+        placement = state.on_side_request(request, turn)
+    return ModelCall(tracker, run, placement, tool, request, start or time.time_ns())
+
+
+def add_unseen_call(run: Run, turn: Turn | None, usage: Usage, model: str | None) -> Turn | None:
+    """Count a model call that only the program saw, in `turn` or else the open one. Returns that turn."""
+    known = turn or run.state.turn
+    model = model or (None if known is None else known.model)
+    name = None if model is None else run.sanitizer.name(model)
+    bill = Bill(run, usage, (name,), Server())
+    if (noted := run.note(turn, notes.UnseenCall(bill.spent, model))) is None:
+        return None
+    budgets.charge(run.principal.guards, *bill.spent)
+    with run.changing() as state:
+        prompt, writer = state.prompts.current, run.writer
+        run.write_later(lambda: count_usage(writer, bill.spent, None, name, prompt, writer.turn_span(noted)))
+    return noted
+
+
+def unread(what: str) -> Blocked:
+    """The refusal of a request or a reply that a guard has no way to check."""
+    return Blocked(f"{what} could not be read, so the Guard cannot check it", "guard")
+
+
+class ModelCall:
+    """A model call under way. Whoever began it must `finish` it, and then raise any `refusal`."""
+
+    def __init__(
+        self,
+        tracker: RunTracker,
+        run: Run,
+        placement: Placement,
+        parent: OpenSpan,
+        request: Request,
+        start: int,
+    ) -> None:
+        self.run = run
+        self.first_chunk_at: int | None = None
+        self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
+        self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
+        self.claim: Claim | None = None  # its hold on the guards' budgets
+        self._guard = None if placement.role is CallRole.SIDE else ReplyGuard.of(run)
+        self.has_budget = any(
+            held.guard.max_tokens or held.guard.max_cost_usd for held in run.principal.guards
+        )
+        self._request = request if self.has_budget else None  # for an estimate, if no usage comes
+        self._index, self._memory, self._reaper = tracker.inferred, tracker.memory, tracker.reaper
+        self._placement = placement
+        self._stream: OpenStream | None = None
+        self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
+        self._chat = ChatSpan(run.writer, placement, parent, request, start)
+        self.span = self._chat.span
+        price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
+
+    @property
+    def ended(self) -> bool:
+        """Whether `finish` has been called."""
+        return self._finishing.locked()
+
+    @property
+    def turn(self) -> Turn | None:
+        """The turn that it belongs to."""
+        return self._placement.turn
+
+    @property
+    def _replying_turn(self) -> Turn | None:
+        return None if self._placement.role is CallRole.SIDE else self._placement.turn
+
+    @property
+    def guards_actions(self) -> bool:
+        """Whether a guard must see the actions in its reply before the program does."""
+        return self._guard is not None and bool(self._guard.guards)
+
+    @property
+    def may_act_in_text(self) -> bool:
+        """Whether its reply may ask for an action with no native tool call."""
+        state = self.run.state
+        is_taught = state.trail.answered_tools or teaches_acting(state.prompts.teaching)
+        return state.prompts.tools is None and bool(is_taught)
+
+    def keep_open(self, stream: OpenStream) -> None:
+        """The reply is still to be read. The run may end `stream` if the program leaves it."""
+        self._stream = stream
+        self.run.streams[stream] = self._placement.turn
+        if self.claim is not None:
+            self.claim.stream = stream
+
+    def adopt(self, request: Request) -> None:
+        """Describe the call again, by a request that knows more: a client's, inside an `llm` function."""
+        self._chat.adopt(request)
+        self._request = request if self.has_budget else None
+        if request.model and (turn := self._replying_turn) is not None:
+            self.run.note(turn, notes.ModelName(request.model))
+
+    def on_fault(self, error: Exception | None = None) -> None:
+        """Some of the reply could not be read. Under a guard, the program must then not have it."""
+        if self.run.principal.guards:
+            self.refusal = self.refusal or unread("the model's reply")
+
+    def finish(
+        self, reply: Reply | None, error: BaseException | None = None, *, partial: bool = False
+    ) -> None:
+        """End the call with its reply or its error. `partial` is for a stream that was left early."""
+        if not self._finishing.acquire(blocking=False):
+            return
+        run, turn, end = self.run, self._replying_turn, CallEnd(time.time_ns(), is_partial=partial)
+        good_reply = reply if error is None and reply is not None and reply.error is None else None
+        with contained("reading a reply", self.on_fault):
+            self._read_outcome(end, reply, error)
+            self._price(end, reply)
+            if good_reply is not None and turn is not None and not turn.closed:
+                end.choices = self._read_choices(good_reply, turn)
+                pauses.take_reply(run, good_reply.message)
+            elif good_reply is not None:
+                end.side_reply = text_of(good_reply.message)
+        if self.claim is not None:
+            self.claim.release()
+        if error is not None:
+            run.write_promptly()
+        afterwards = None
+        with run.changing() as state:
+            with contained("reading a reply", self.on_fault):
+                state.on_reply(self._placement, end)
+            is_answer = turn is not None and turn.answered
+            result = ChatResult(end, reply, error, self.first_chunk_at, state.prompts.current, is_answer)
+            run.write_later(lambda: self._chat.end(result))
+            if self._stream is not None:
+                run.streams.pop(self._stream, None)
+                self._stream = None
+            with contained("ending a model call", self.on_fault):
+                afterwards = self._next_step(state, good_reply)
+        if self.refusal is not None and turn is not None:
+            run.note(turn, notes.ToolRefused(self.refusal, withholds_reply=True))
+        elif reply is not None and error is None:
+            self.check_actions(reply, end.choices)
+        if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):
+            with contained("ending a model call", self.on_fault):
+                afterwards()
+        if run.state.is_inferred and not run.ended:
+            with contained("bounding memory"):
+                self._memory.weigh(run)
+
+    def check_actions(self, reply: Reply, choices: Sequence[ReadReply] = ()) -> None:
+        """Put every choice's actions before the guards. `choices` are those that the turn took, if it did.
+
+        It takes none from a reply that ends in an error or comes too late, yet the program may act on one.
+        """
+        if self._guard is None or (turn := self._replying_turn) is None:
+            return
+        if reply.is_unread and self.guards_actions:
+            self.on_fault()
+        with contained("reading a reply", self.on_fault):
+            asked = [choice.actions for choice in choices or self._read_choices(reply, turn)]
+            if choices and not turn.closed:
+                asked = _with_pending(turn, asked)
+            self.refusal = self.refusal or self._guard.refusal_of(turn, asked)
+
+    def _read_choices(self, reply: Reply, turn: Turn) -> list[ReadReply]:
+        offered = None if turn.tools is None else turn.tools.schemas
+        cue, parser, prompts = self._placement.cue, self.run.settings.parser, self.run.state.prompts
+        on_fault = self.on_fault if self.guards_actions else None
+        messages = reply.outputs or [reply.message]
+        return [read_message(message, cue, offered, parser, prompts, on_fault) for message in messages]
+
+    def _read_outcome(self, end: CallEnd, reply: Reply | None, error: BaseException | None) -> None:
+        shows_text = self.run.writer.capture.shows_all_text
+        if error is not None:
+            end.outcome = outcome_of(error, self.run.settings.control_flow) or "cancelled"
+            if end.outcome != "cancelled":
+                end.failure = Failure(type(error).__name__, printed(error) if shows_text else None)
+        elif reply is not None and reply.error is not None:
+            end.outcome, end.failure = (
+                "error",
+                Failure(reply.error[0], reply.error[1] if shows_text else None),
+            )
+        elif end.is_partial:
+            end.outcome = "cancelled"
+
+    def _price(self, end: CallEnd, reply: Reply | None) -> None:
+        """Work out what the call cost, and charge that, or else an estimate, to the guards' budgets."""
+        chat, request, known = self._chat, self._request, reply or Reply([])
+        self._request = None
+        usage, models = self.stated_usage or known.usage, (known.model, chat.model)
+        if chat.server.provider == "aws.bedrock":  # only the request says which profile, and so which price
+            models = (chat.model, known.model)
+        bill_for = partial(Bill, self.run, models=models, server=chat.server, tier=known.service_tier)
+        bill = None if reply is None or (end.failure is not None and usage.input is None) else bill_for(usage)
+        end.spent = None if bill is None else bill.spent
+        is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
+        was_billed = bill or end.outcome is None or known.message["parts"]
+        if request is not None and was_billed and not (is_counted or request.is_billed_only):
+            bill = bill_for(estimated_usage(request, known, is_partial=end.is_partial))
+        if bill is not None:
+            bill.charge()
+
+    def _next_step(self, state: RunState, reply: Reply | None) -> Callable[[], None] | None:
+        """Decide whether this reply ends the run. Returns what to do about that once the lock is released."""
+        run, turn = self.run, self._placement.turn
+        if state.phase is RunPhase.RETURNED and not run.streams:
+            state.on_ending()
+            is_due = run.checks_streamed_answer and turn is not None and _may_be_shown(turn)
+            return partial(self._end_run, turn if is_due else None)
+        if not (state.is_inferred and state.takes_requests) or self._replying_turn is None:
+            return None
+        if turn is None or turn.closed or turn.calls_in_flight or turn.explicit:
+            return None
+        if reply is None:
+            self._index.expect_retry(run)
+            return None
+        self._index.expect_next(run, turn, reply)
+        if turn.answered and holding.should_hold(run):
+            holding.end_with_loop(run, self._reaper)
+            return partial(self._end_run_if_refused, turn)
+        if turn.answered or (turn.is_cut_off and not turn.actions and state.options.must_end_promptly):
+            state.on_ending()
+            return partial(self._end_run, turn if _may_be_shown(turn) else None)
+        if run.principal.guards and _answers(turn) and not _acts_in_code(state):
+            # No wrapper will say whether this was the answer, and afterwards is too late.
+            return partial(self._end_run_if_refused, turn)
+        return None
+
+    def _end_run(self, answering: Turn | None) -> None:
+        try:
+            if answering is not None:
+                self._check_answer(answering)
+        finally:
+            self.run.finish("returned", error=self.refusal)
+
+    def _end_run_if_refused(self, turn: Turn) -> None:
+        self._check_answer(turn)
+        if self.refusal is not None:
+            self.run.finish("returned", error=self.refusal)
+
+    def _check_answer(self, turn: Turn) -> None:
+        run = self.run
+        if run.principal.guards and self.refusal is None:
+            run.answer_was_checked(turn)
+            try:
+                with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
+                    for answer in _answers(turn) or [turn.facts.answer]:
+                        enforce(admit_answer(run, answer))
+            except Blocked as refusal:
+                self.refusal = refusal
+
+
+def _with_pending(turn: Turn, choices: list[list[Action]]) -> list[list[Action]]:
+    """The turn's pending actions, and then those of each choice that it has not taken for its own."""
+    taken = set(turn.actions)
+    return [
+        turn.pending(),
+        *[actions for actions in choices if len(choices) > 1 and taken.isdisjoint(actions)],
+    ]
+
+
+def _answers(turn: Turn) -> list[str | None]:
+    """The turn's answer, and that of each other choice, any of which the program may show."""
+    answers = [turn.facts.answer, *[choice.reading.answer for choice in turn.choices]]
+    return [answer for answer in dict.fromkeys(answers) if answer is not None]
+
+
+def _may_be_shown(turn: Turn) -> bool:
+    """Whether the program has an answer to show, or a part of one, which a guard must check all the same."""
+    return turn.answered or (turn.is_cut_off and turn.facts.answer is not None)
+
+
+def _acts_in_code(state: RunState) -> bool:
+    """Whether the loop runs the model's code, or its prompt asks for code."""
+    prompt = state.prompts.current
+    taught = prompt.raw if prompt is not None and prompt.is_reused else ""
+    return state.style.runs_code or "```" in taught or "<code>" in taught

@@ -1,0 +1,216 @@
+"""Where the running code stands: for whom, and in which run, turn and tool."""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from opentelemetry import context as otel_context
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from turnspan._base.faults import warn_once
+from turnspan._base.workers import Worker, current_worker
+from turnspan._runs.budgets import note_unenforced
+from turnspan._runs.principal import Block, Principal
+
+if TYPE_CHECKING:  # decorators import this module, and must not load the rest
+    from turnspan._model.records import Request, Usage
+    from turnspan._runs.matching.match_state import RunMatchState
+    from turnspan._runs.run import Run
+    from turnspan._runs.tool_call import ToolCall
+    from turnspan._turns.turn import Turn
+
+
+class LlmFunction(Protocol):
+    """A call of a function wrapped with `llm`, as the code inside it sees it."""
+
+    def hand_over(self, request: "Request") -> Any:
+        """Return the `ModelCall` that is waiting for the client's request, or None."""
+
+    def set_usage(self, usage: "Usage", model: str | None) -> None:
+        """Take the tokens and the model that the program states."""
+
+
+class Scope(NamedTuple):
+    """What the wrappers round the running code have put in force."""
+
+    principal: Principal = Principal()
+    run: "Run | None" = None
+    turn: "Turn | None" = None  # only one that a `turn()` block marks
+    tool: "ToolCall | None" = None
+    llm: LlmFunction | None = None
+    # The scope of another user or conversation, which a `context` block has stepped out of.
+    left: "Scope | None" = None
+    is_still_inside: bool = False  # that run is the caller all the same, and not a leftover on a worker
+    # A worker's leftover OpenTelemetry context, and the one that stands in for it during this job.
+    swapped_context: tuple[Context, Context] | None = None
+    before_block: "Scope | None" = None  # what the innermost `context` block puts back
+
+    def trace_context(self) -> Context:
+        """The OpenTelemetry context of the work here."""
+        context, swap = otel_context.get_current(), self.swapped_context
+        return swap[1] if swap is not None and swap[0] is context else context
+
+    def for_nobody(self) -> "Scope":
+        """The scope of a job that may be anyone's, on a worker that has this one."""
+        context = otel_context.get_current()
+        # A span that the worker has opened is still recording, unlike that of the request that started it.
+        swap = None if trace.get_current_span(context).is_recording() else (context, Context())
+        nobody = self.principal.for_nobody()._replace(is_traced=self.principal.is_traced)
+        return Scope(nobody, left=self, swapped_context=swap)
+
+
+class Receipt:
+    """An item taken from a queue. It holds until the function that took it, and its caller, have returned."""
+
+    def __init__(self, queue: object, taker: FrameType) -> None:
+        self.queue_id, self.worker, self.base = id(queue), current_worker(), inherited()
+        self.site = taker.f_lasti
+        self._callers = [(id(frame), frame.f_code) for frame in (taker, taker.f_back) if frame is not None]
+        self._kept: FrameType | None = None
+        self.job: Scope | None = None  # once the item has come. It is `base` if the item is no job.
+        self.is_used = False
+
+    def fill(self, job: Scope, taker: FrameType) -> None:
+        """Take on the job. A thread may go on to other work, where no new frame must get the taker's id."""
+        self.job, self._kept = job, None if job is self.base or self.worker.is_coroutine else taker
+
+    def is_current(self) -> bool:
+        """Whether the running code is inside one of those functions, or in a task that they started."""
+        if self.worker != current_worker():
+            return True
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (id(frame), frame.f_code) not in self._callers:
+            frame = frame.f_back
+        if frame is None:
+            self._callers, self._kept = [], None
+        return frame is not None
+
+
+EMPTY = Scope()
+current: ContextVar[Scope] = ContextVar("turnspan.scope", default=EMPTY)
+
+# The inferred run that last called a model from here. It is only a hint, checked before each use,
+# so it may be left behind or lost without harm.
+last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_inferred", default=None)
+
+receipts: ContextVar[tuple[Receipt, ...]] = ContextVar("turnspan.receipts", default=())  # the newest first
+_last_served: ContextVar[tuple[Block, Worker] | None] = ContextVar("turnspan.last_served", default=None)
+
+# While turnspan is on, adds what OpenTelemetry's context says. See `ambient.py`.
+with_ambient: Callable[[Scope], Principal] | None = None
+
+
+def inherited() -> Scope:
+    """The scope as it was set. A bare greenlet starts with no context, so it has its maker's."""
+    scope = current.get(None)
+    if scope is None and (getcurrent := getattr(sys.modules.get("greenlet"), "getcurrent", None)):
+        greenlet = getcurrent()
+        while scope is None and (greenlet := greenlet.parent) is not None:
+            scope = None if greenlet.gr_context is None else greenlet.gr_context.get(current)
+    return EMPTY if scope is None else scope
+
+
+def in_force() -> Scope:
+    """The current scope. On a worker it is that of the job's sender, or nobody's, and not its starter's."""
+    scope = inherited()
+    if (taken := receipts.get()) and (job := _job_in(scope, taken)) is not None:
+        return job
+    if (block := scope.principal.block) is not None and not block.is_open and _has_served(scope, block):
+        return scope.for_nobody()
+    return scope
+
+
+def _job_in(scope: Scope, taken: tuple[Receipt, ...]) -> Scope | None:
+    lost, seen = None, set()
+    for receipt in taken:
+        if receipt.job is None or receipt.queue_id in seen:
+            continue
+        seen.add(receipt.queue_id)
+        receipt.is_used = True
+        if receipt.base is scope and receipt.job is not scope:
+            if receipt.is_current():
+                return receipt.job
+            lost = lost or receipt.job
+    if lost is None:
+        return None
+    unheld = [held for held in lost.principal.guards if held not in scope.principal.guards]
+    note_unenforced(unheld, None, "a job was taken from a queue by a function that returned before it ran")
+    return scope if lost.principal.owner == scope.principal.owner else scope.for_nobody()
+
+
+def note_run() -> None:
+    """Note that this thread or task is starting a run."""
+    scope = inherited()
+    if (block := scope.principal.block) is None:
+        return
+    if not block.is_open and _has_served(scope, block) and _job_in(scope, receipts.get()) is None:
+        warn_once(
+            "outlived context",
+            "a thread or task has outlived the context that it was started in, and may be serving others. "
+            "Its later runs get no user, tags or permissions from there. Open a context inside it.",
+        )
+    _last_served.set((block, current_worker()))
+
+
+def _has_served(scope: Scope, block: Block) -> bool:
+    """Whether this worker, which the block started, has been through a run and is now in none."""
+    run = scope.run or (scope.tool and scope.tool.run)
+    if (run is not None and not run.ended) or scope.llm is not None or scope.principal.is_checking:
+        return False
+    if _last_served.get() != (block, worker := current_worker()) or worker == block.worker:
+        return False
+    hint = last_inferred.get()
+    run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
+    return run is None or run.ended or run.state.has_answered
+
+
+def live() -> Scope:
+    """The current scope, less a run that work here cannot join. Its limits stay.
+
+    That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
+    """
+    scope = in_force()
+    if with_ambient is not None and (principal := with_ambient(scope)) is not scope.principal:
+        scope = scope._replace(principal=principal)
+    run = scope.run or (scope.tool and scope.tool.run)
+    if run is None:
+        return scope
+    if run.ended:
+        return scope._replace(run=None, turn=None, tool=None, is_still_inside=False)
+    if scope.principal is not run.principal and scope.principal.differs_from(run.principal):
+        return scope._replace(run=None, turn=None, tool=None, left=scope, is_still_inside=True)
+    return scope
+
+
+def for_answer_check() -> Scope:
+    """The scope in which a guard checks an answer: the same user's, outside the run and its guards."""
+    return Scope(in_force().principal.for_answer_check())
+
+
+class Activation:
+    """Puts a scope and an OpenTelemetry context in force for one stretch of code.
+
+    It may be entered again, as at each resume of a generator, and then restores whatever the
+    code had in force when it was suspended.
+    """
+
+    __slots__ = ("_context_token", "_scope_token", "context", "scope")
+
+    def __init__(self, scope: Scope, context: Context) -> None:
+        self.scope = scope
+        self.context = context
+
+    def __enter__(self) -> None:
+        self._scope_token = current.set(self.scope)
+        self._context_token = otel_context.attach(self.context)
+
+    def __exit__(self, *_: object) -> None:
+        self.scope, self.context = current.get(), otel_context.get_current()
+        try:
+            current.reset(self._scope_token)
+        except ValueError:
+            return  # a pending coroutine, closed from elsewhere: its context is already gone
+        otel_context.detach(self._context_token)

@@ -1,0 +1,82 @@
+"""Finding the run and the turn that a call of a wrapped tool belongs to."""
+
+from typing import Any
+
+from turnspan._checks.specs import ToolSpec
+from turnspan._model.values import Snapshot
+from turnspan._runs import graph_threads, pauses
+from turnspan._runs.dispatch import hinted_run, outer_context, sender_in, start_inferred
+from turnspan._runs.matching import match_keys
+from turnspan._runs.run import Run
+from turnspan._runs.scope import Scope
+from turnspan._runs.tool_call import ToolCall
+from turnspan._runs.tracker import RunTracker
+from turnspan._turns.states import RunKind
+
+
+def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arguments: Any) -> ToolCall:
+    """Begin a wrapped tool's call in the run that asked for it, under the tool that called it, or alone."""
+    principal, caller = scope.principal, scope.tool
+    if caller is not None and not caller.ended:
+        run = _asker_inside_tool(tracker, scope, caller, name, arguments)
+        if run is None:
+            return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
+    elif (run := _asker(tracker, scope, name, arguments) or _resumed_graph(tracker, scope)) is None:
+        outer = outer_context(scope)
+        host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
+        return ToolCall(host, None, outer, spec, name, arguments, host.principal)
+    run.end_streams(only_paused=True)
+    if not run.state.turn_count and (thread_id := graph_threads.thread_of_tool_node()) is not None:
+        pauses.resume(run, [], thread_id)
+    turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
+    call = ToolCall(run, turn, None, spec, name, arguments, principal)
+    if run.state.is_inferred:
+        tracker.inferred.tool_taken(run)
+    return call
+
+
+def _resumed_graph(tracker: RunTracker, scope: Scope) -> Run | None:
+    """The run of the LangGraph thread that is calling a tool. One that opens with a tool has been resumed."""
+    if (thread_id := graph_threads.thread_of_tool_node()) is None:
+        return None
+    match = tracker.inferred.in_thread(scope.principal.owner, thread_id)
+    if match is None:
+        run = start_inferred(tracker, RunKind.INFERRED, scope, outer_context(scope), thread_id, None)
+        tracker.inferred.expect_in_thread(match := tracker.inferred.add(run, began_mid_loop=True), thread_id)
+    return match.run
+
+
+def _asker_inside_tool(
+    tracker: RunTracker, scope: Scope, caller: ToolCall, name: str, arguments: Any
+) -> Run | None:
+    """The run that asked for a tool, if it is one that began inside the tool that is calling."""
+    nested, asker = caller.nested.still_open(), hinted_run(scope)
+    if nested and asker not in nested:
+        asker = tracker.inferred.for_tool(
+            name, arguments, scope.principal.owner, sender_in(scope)._replace(hint=None)
+        )
+    return asker if asker in nested else None
+
+
+def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run | None:
+    """The run that asked for a tool: an inferred one that did, or else the run in scope."""
+    if (run := scope.run) is not None and not run.nested.still_open():
+        return run
+    if (hinted := hinted_run(scope)) is not None:
+        hinted.end_streams(only_paused=True)
+    asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
+    is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
+    if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
+        is_usable = is_usable and match_keys.holds(turn.reply_text, name)  # a call in a form unknown to us
+    return asker if is_usable else run
+
+
+def knows_tool(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> bool:
+    """Whether the model was offered a tool of this name, or has asked for one."""
+    owner = scope.principal.owner
+    run = scope.run or tracker.inferred.for_tool(name, Snapshot(arguments).value, owner, sender_in(scope))
+    turn = scope.turn or (run and run.state.turn)
+    if not turn:
+        return False
+    is_offered = turn.tools is not None and name in turn.tools.schemas
+    return is_offered or any(action.asked_name == name for action in turn.actions)

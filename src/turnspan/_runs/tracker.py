@@ -1,0 +1,241 @@
+"""`RunTracker`: starts runs, knows which are open, and ends those that the program has left."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from opentelemetry.context import Context
+
+from turnspan._base.faults import contained
+from turnspan._base.gevent import main_hub
+from turnspan._checks.specs import AgentSpec
+from turnspan._deliver.destinations import NOWHERE, Destinations
+from turnspan._deliver.spans import new_id
+from turnspan._record.hashes import PromptHashes
+from turnspan._record.outbox import Backlog
+from turnspan._record.writer import RunIdentity, RunWriter
+from turnspan._runs.budgets import Spending, over_budget
+from turnspan._runs.matching.inferred_runs import InferredRunIndex
+from turnspan._runs.matching.memory import MemoryLimit
+from turnspan._runs.principal import Principal
+from turnspan._runs.reaper import Reaper
+from turnspan._runs.run import Run
+from turnspan._settings import Settings
+from turnspan._text.redact import Redactor
+from turnspan._text.sanitizer import Sanitizer
+from turnspan._turns.options import RunOptions
+from turnspan._turns.prompts import ToolLists
+from turnspan._turns.run_state import RunState
+from turnspan._turns.states import RunKind
+
+# A program that peeks at a stream comes back to it at once. One that broke out does not.
+_PAUSE_SECONDS = 2.0
+_CLOSING_SECONDS = 2.2
+
+
+class RunTracker:
+    """The open runs of this process, and what they share."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        destinations: Destinations,
+        program_name: str,
+        is_replaying: Callable[[], bool],
+    ) -> None:
+        self.unnamed_agent = AgentSpec(program_name)  # for runs that no `@agent` names
+        self.before_run: list[Callable[[], None]] = []
+        self._is_replaying = is_replaying
+        self._tool_lists = ToolLists()
+        self._retired: set[Destinations] = set()  # of earlier settings, until their runs are written
+        self._begin_process()
+        self.destinations = destinations
+        self.configure(settings, destinations)
+
+    def _begin_process(self) -> None:
+        self.inferred, self._backlog = InferredRunIndex(), Backlog()
+        self.memory = MemoryLimit(self.inferred)
+        self.reaper = Reaper(self._sweep, lambda: min(self.settings.idle_timeout / 2, 1.0))
+        self.has_begun = False  # whether this process has started a run
+        self._runs: dict[Run, Destinations] = {}  # until their spans are written
+
+    def configure(self, settings: Settings, destinations: Destinations) -> None:
+        """Use these for the runs that start from here on. An open run keeps those that it began with."""
+        redacts = settings.redact or settings.redact_patterns or settings.redactor
+        self.sanitizer = Sanitizer(
+            Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
+        )
+        self.settings, self._hashes = settings, PromptHashes()
+        earlier, self.destinations = self.destinations, destinations
+        if earlier is not destinations:
+            self._retired.add(earlier)
+            self._close_retired()
+
+    def all_destinations(self) -> list[Destinations]:
+        """Those in force, and those that runs from before a change of settings still go to."""
+        return [self.destinations, *self._retired]
+
+    def _close_retired(self) -> None:
+        for destinations in list(self._retired):
+            if destinations not in list(self._runs.values()):
+                destinations.close(_CLOSING_SECONDS)
+                self._retired.discard(destinations)
+
+    def after_fork(self) -> None:
+        """Start afresh in a forked child."""
+        for run in self._runs:
+            run.after_fork()
+        self._begin_process()
+
+    def start_run(
+        self,
+        kind: RunKind,
+        spec: AgentSpec,
+        principal: Principal,
+        parent: Run | None,
+        outer: Context,
+        *,
+        conversation_id: str | None = None,
+        start: int | None = None,
+    ) -> Run:
+        """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
+        settings, destinations, spending = self.settings, self.destinations, Spending()
+        # With no part in the guarded run that it came from, it would otherwise have no limit on its turns.
+        takes_over = parent is None or (
+            kind is not RunKind.WRAPPED and principal.differs_from(parent.principal)
+        )
+        general = settings.guards if parent is None else ()
+        principal = principal if parent is None else principal.working_for(parent.principal)
+        principal = principal.for_run(spec, general, spending, is_agent=kind is RunKind.WRAPPED)
+        grant = None if settings.policy is None else settings.policy.grant(spec.name)
+        principal = principal.with_grant(grant)
+        rules = [
+            *settings.flagging_rules.values(),
+            *[r for guard, _ in principal.guards for r in guard.rules],
+        ]
+        budget = partial(over_budget, principal.guards, spending, takes_over=takes_over)
+        inherited = None if parent is None else parent.writer.identity.conversation_id
+        known = principal.conversation_id or inherited or conversation_id
+        made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
+        identity = RunIdentity(
+            kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags
+        )
+        route = destinations.current() if principal.is_traced else NOWHERE
+        writer = RunWriter(
+            settings,
+            self.sanitizer.for_run(),
+            self._hashes,
+            route,
+            identity,
+            None if parent is None else parent.writer,
+            outer,
+            start or time.time_ns(),
+            is_replay=self._is_replaying(),
+        )
+        options = RunOptions(
+            kind,
+            spec.prompt,
+            settings.flags,
+            settings.content,
+            settings.full_history,
+            checks_answers=any(guard.check_answer for guard, _ in principal.guards),
+            must_end_promptly=kind is RunKind.INFERRED and destinations.is_ephemeral_process(),
+            keeps_history=bool(rules),
+            over_budget=budget if principal.guards else None,
+            tool_lists=self._tool_lists,
+        )
+        is_unobserved = (
+            route.is_ours and not (rules or principal.guards) and self._may_put_off(kind, principal)
+        )
+        run = Run(
+            spec,
+            principal,
+            spending,
+            parent,
+            outer,
+            RunState(options),
+            writer,
+            self,
+            self._backlog if is_unobserved else None,
+        )
+        run.policy_grant = grant
+        self.has_begun = True
+        if kind is not RunKind.TOOL_ONLY:
+            self._runs[run] = destinations
+            self.reaper.start()
+            for hook in self.before_run:
+                with contained("wrapping tools"):
+                    hook()
+        return run
+
+    def _may_put_off(self, kind: RunKind, principal: Principal) -> bool:
+        """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
+        if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
+            return False
+        return main_hub() is None and not self.destinations.is_ephemeral_process()
+
+    def run_ended(self, run: Run) -> None:
+        """Stop offering a run that has ended to new requests."""
+        self.inferred.retire(run)
+        self.memory.forget(run)
+
+    def run_written(self, run: Run) -> None:
+        """Forget a run whose spans have all been handed on."""
+        destinations = self._runs.pop(run, self.destinations)
+        if run.parent is None:
+            destinations.after_run()
+
+    def open_runs(self) -> list[Run]:
+        """The runs that have not ended, newest first."""
+        return [run for run in reversed(list(self._runs)) if not run.ended]
+
+    def settle(self, timeout: float) -> bool:
+        """End the streams and inferred runs that the program has left, without waiting for their grace.
+
+        False if another thread was still writing spans after `timeout` seconds.
+        """
+        self.reaper.catch_up()
+        self._sweep(impatient=True)
+        return self._wait_until_written(timeout)
+
+    def hand_on_finished(self, timeout: float, *, is_last_chance: bool) -> bool:
+        """Write the runs that only wait to see whether their loop goes on. False if time runs out.
+
+        If it `is_last_chance`, so are all others that the program may have left.
+        """
+        self.reaper.catch_up()
+        if is_last_chance:
+            self._sweep(impatient=True)
+        for run in self.open_runs():
+            state = run.state
+            if state.is_inferred and not state.work_under_way and (is_last_chance or state.has_answered):
+                run.end("exit")
+        return self._wait_until_written(timeout)
+
+    def stop(self, timeout: float) -> None:
+        """End every open run."""
+        self.reaper.stop()
+        self.reaper.catch_up()
+        for run in self.open_runs():
+            with contained("ending a run"):
+                run.end("exit")
+        self._wait_until_written(timeout)
+
+    def _wait_until_written(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        written = [run.wait_until_written(deadline - time.monotonic()) for run in list(self._runs)]
+        return all(written)
+
+    def _sweep(self, *, impatient: bool = False) -> None:
+        now, idle_timeout = time.monotonic(), self.settings.idle_timeout
+        for run in list(self._runs):
+            for stream in list(run.streams):
+                paused_at = stream.paused_at
+                is_left = paused_at is not None and (impatient or now - paused_at >= _PAUSE_SECONDS)
+                if is_left or (now - stream.read_at >= idle_timeout and not stream.is_waiting):
+                    stream.end()
+        for run in self.inferred.overdue(idle_timeout, impatient=impatient):
+            run.end("idle_timeout")
+        self._backlog.work_off()
+        if not impatient:
+            self._close_retired()

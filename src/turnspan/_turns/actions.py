@@ -1,0 +1,115 @@
+"""A turn's actions, and which of them a call of a wrapped tool answers."""
+
+import re
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from turnspan._checks.guard import Guard
+from turnspan._checks.permissions import UNKNOWN, Permissions
+from turnspan._checks.specs import ToolSpec, wrapped_tools
+from turnspan._model.facts import ActionFacts
+from turnspan._model.records import RAW_ARGUMENTS, Part
+from turnspan._model.values import WITHHELD
+from turnspan._read.failures.exceptions import Signal
+from turnspan._turns.call_stack import running_functions
+
+_LONGEST_SEARCHED = 4096
+_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+@dataclass(slots=True, eq=False)
+class Action(ActionFacts):
+    """One tool call that a reply asked for, or that the loop made."""
+
+    call_id: str | None = None
+    native: bool = False  # from the API's tool calls, and not read out of text
+    written: str | None = None  # the arguments as the model wrote them
+    asked_name: str | None = None  # None for a tool that ran unasked
+    ran: bool = False  # a wrapped tool was called for it
+    tool: ToolSpec | None = None  # that tool, held so that it counts as wrapped until the turn closes
+    result: Any = None  # what that tool returned, in JSON types
+    shown: str | None = None  # what the model was sent, if the observation is known another way
+    answered: bool = False  # the loop ran it, though its result may not be told from the others'
+    approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
+    permissions: Permissions = UNKNOWN  # by the policy, until a wrapped tool says more
+    writes: bool = False
+    admitted_by: tuple[Guard, ...] = ()  # as it was asked for, before any wrapper saw it
+    is_paused: bool = False  # its tool stopped to wait for a person, and may be called again
+    signal: Signal | None = None  # its tool raised an exception that may only end the loop
+    inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it
+    inferred_end: int = 0
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether an unwrapped tool ran for it, so that its span comes from the conversation."""
+        return not self.ran and self.inferred_start is not None
+
+    def label(self, allowed: frozenset[str]) -> str:
+        """Its name, unless that is only the model's words and actions are left out."""
+        return self.name if self.known or "action" in allowed or _NAME.fullmatch(self.name) else WITHHELD
+
+    def on_shown(self, text: str) -> None:
+        """Take the text that the loop sent the model as this action's result."""
+        if self.observation is None and not self.ran:
+            self.observation = text
+        else:
+            self.shown = text
+
+
+def native_action(call: Part) -> Action:
+    """The action that one of the API's own tool calls asks for."""
+    name, written = call["name"], call.get(RAW_ARGUMENTS)
+    return Action(
+        name, call.get("arguments"), call_id=call.get("id"), native=True, written=written, asked_name=name
+    )
+
+
+def input_key(value: Any) -> frozenset[str]:
+    """A key that is equal for `search[x]`, `{"query": "x"}` and `search("x")`."""
+    values = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return frozenset([item if type(item) is str else repr(item) for item in values if item is not None])
+
+
+def _leaves(value: Any, depth: int = 3) -> frozenset[str]:
+    if not depth or type(value) not in (dict, list):
+        return input_key([value])
+    items = value.values() if type(value) is dict else value
+    return frozenset().union(*[_leaves(item, depth - 1) for item in items])
+
+
+def is_passed_whole(input: Any, arguments: Any) -> bool:
+    """Whether a call's arguments hold every value of an input that has some, however they nest them."""
+    return frozenset() < _leaves(input) <= _leaves(arguments, 5)
+
+
+def is_named_in(action: Action, arguments: Any) -> bool:
+    """Whether a call's arguments name the action, as those of a function that runs every tool do."""
+    if action.asked_name is None:
+        return False
+    said = re.compile(rf"""(?:^|["']){re.escape(action.asked_name)}(?:$|["'(\[: ])""", re.IGNORECASE)
+    return any(said.search(value, 0, _LONGEST_SEARCHED) for value in input_key(arguments))
+
+
+def action_for(actions: list[Action], name: str, arguments: Any) -> Action | None:
+    """Find the action that a call of a wrapped tool answers: by name and arguments, then by name."""
+    waiting = [action for action in actions if not action.ran or action.is_paused]
+    folded = name.casefold()
+    named = [action for action in waiting if action.name.casefold() == folded]
+    if len(named) == 1:
+        return named[0]
+    key = input_key(arguments)
+    if named:
+        same = (action for action in named if action.input == arguments)
+        alike = (action for action in named if input_key(action.input) == key)
+        return next(same, None) or next(alike, named[0])
+    # The loop may know the function by another name.
+    others = [action for action in waiting if action.name not in wrapped_tools and not action.is_inferred]
+    if others:
+        running = running_functions()
+        others = [action for action in others if action.name.casefold() not in running]
+    alike = (action for action in others if input_key(action.input) == key)
+    passed_on = (action for action in others if is_named_in(action, arguments))
+    added_to = (action for action in others if is_passed_whole(action.input, arguments))
+    written = (action for action in others if not action.native)
+    return next(chain(alike, passed_on, added_to, written), None)

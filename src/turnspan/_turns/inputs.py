@@ -1,0 +1,83 @@
+"""The plain records that the state machine is given. Any text of a user's object is already read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from turnspan._checks.permissions import UNKNOWN, Permissions
+from turnspan._checks.specs import ToolSpec
+from turnspan._model.records import Usage
+from turnspan._read.failures.exceptions import Signal
+from turnspan._read.grammar import Reading
+from turnspan._turns.actions import Action
+from turnspan._turns.states import ReadAs
+
+
+class Failure(NamedTuple):
+    """An error's type, and its message if that may be shown."""
+
+    type: str
+    message: str | None
+
+
+class Interruption(NamedTuple):
+    """An exception that left a turn or a run, and was not mere control flow."""
+
+    outcome: str  # error, cancelled, blocked or paused
+    error: BaseException
+    message: str | None = None
+
+
+class ReadReply(NamedTuple):
+    """A reply's text, what it was read as, and the actions that it asks for."""
+
+    text: str
+    reading: Reading
+    actions: list[Action]
+    stopped_short: ReadAs | None = None  # CUT_OFF or PAUSED, which override the reading
+    added_tools: Mapping[str, Any] | None = None  # the schema of each tool that it puts on offer
+
+
+class Spent(NamedTuple):
+    """The tokens of one model call, and its cost in USD if that is known."""
+
+    usage: Usage
+    cost: float | None
+
+
+@dataclass(slots=True)
+class CallEnd:
+    """How a model call ended."""
+
+    at: int
+    choices: Sequence[ReadReply] = ()  # of its reply; none if it failed, or was a side call
+    side_reply: str = ""  # what a side call said
+    is_partial: bool = False  # the program left the stream before its end
+    outcome: str | None = None  # error, cancelled or blocked
+    failure: Failure | None = None
+    spent: Spent | None = None
+
+
+class ToolStart(NamedTuple):
+    """A wrapped tool is called."""
+
+    tool: ToolSpec
+    name: str  # for a dispatcher, of the tool that it is asked for
+    arguments: Any
+    is_action: bool = True  # False if another tool called it
+
+
+@dataclass(slots=True)
+class ToolEnd:
+    """How a call of a wrapped tool ended. None leaves what the action already has."""
+
+    at: int = 0
+    seconds: float = 0.0
+    observation: str | None = None
+    result: Any = None  # the returned value, in JSON types
+    error: str | None = None
+    bad_arguments: str | None = None
+    bad_result: str | None = None
+    is_paused: bool = False
+    signal: Signal | None = None
+    permissions: Permissions = field(default=UNKNOWN)

@@ -1,0 +1,145 @@
+"""Reading a model's reply into a thought, actions or an answer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from turnspan._base.faults import contained
+from turnspan._model.records import Message, Part, parts_of, text_of
+from turnspan._model.values import Snapshot
+from turnspan._read import grammar
+from turnspan._read.grammar import ParsedAction, Reading
+from turnspan._turns.actions import Action, native_action
+from turnspan._turns.inputs import ReadReply
+from turnspan._turns.observations import ends_itself
+from turnspan._turns.prompts import PromptState, tools_added_by
+from turnspan._turns.states import ReadAs
+
+_PARSER_KEYS = frozenset({"thought", "action", "input", "answer"})
+_PAUSES = ("pause_turn", "compaction")
+_CLOSERS = ("}", "]", ")", ">", "```")
+
+
+def read_message(
+    message: Message,
+    cue: str | None = None,
+    offered: Mapping[str, Any] | None = None,
+    parser: Callable[[str], Any] | None = None,
+    prompts: PromptState | None = None,
+    on_fault: Callable[[Exception], None] | None = None,
+) -> ReadReply:
+    """Read a reply by its native tool calls, else by the user's parser, else by the grammars.
+
+    `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
+    `on_fault` hears of a reader that failed, and so may have missed an action.
+    """
+    reply = _read_parts(message, cue, offered or {}, parser, on_fault)
+    if prompts is not None and not (offered or parser or reply.actions):
+        with contained("reading a reply", on_fault):
+            reply = _as_taught(reply, prompts) or reply
+    reason, stopped_short = message.get("finish_reason"), None
+    if reason in _PAUSES and not parts_of(message, "tool_call"):
+        stopped_short = ReadAs.PAUSED
+    elif reason in ("content_filter", "error") or (
+        reason == "length" and not _is_whole(reply, message, offered or {})
+    ):
+        stopped_short = ReadAs.CUT_OFF
+    return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by(message))
+
+
+def _as_taught(reply: ReadReply, prompts: PromptState) -> ReadReply | None:
+    """Read a reply that no grammar takes for an action by the forms that its prompt teaches."""
+    reading, text = reply.reading, grammar.split_reasoning(reply.text)[1]
+    if (taught := grammar.read_taught(text, prompts.teaching)) is None:
+        return None
+    asked, before = taught
+    call = text.strip()[len(before) :].strip()
+    is_marked_answer = (reading.answer or "").strip() not in (text.strip(), call)
+    if reading.outcome == "final" and is_marked_answer:
+        return None
+    thought = reading.thought and reading.thought.partition(call)[0].strip()
+    guess = Reading("action", thought or before or None, [asked], reading.answer or text, tentative=True)
+    return ReadReply(reply.text, guess, [Action(asked.name, asked.input, asked_name=asked.name)])
+
+
+def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) -> bool:
+    """Whether a reply that ran out of tokens had already given an action, or closed a marked answer."""
+    if calls := parts_of(message, "tool_call"):
+        first = calls[0]
+        is_parsed = type(first.get("arguments")) is not str
+        # A call that was cut before its first argument looks like one that has none.
+        has_arguments = is_parsed and bool(first.get("arguments")) and not _is_incomplete(first, offered)
+        return len(calls) > 1 or has_arguments
+    if reply.actions:
+        return not reply.reading.tentative or ends_itself(reply.actions)
+    text, answer = reply.text.rstrip(), (reply.reading.answer or "").strip()
+    is_closed = not text.endswith(answer) and (answer in text or text.endswith(_CLOSERS))
+    return reply.reading.outcome == "final" and is_closed
+
+
+def _read_parts(
+    message: Message,
+    cue: str | None,
+    offered: Mapping[str, Any],
+    parser: Callable[[str], Any] | None,
+    on_fault: Callable[[Exception], None] | None,
+) -> ReadReply:
+    text, reasoning = text_of(message), text_of(message, "reasoning")
+    if calls := parts_of(message, "tool_call"):
+        return _read_calls(calls, text, reasoning, offered)
+    reading = None
+    if parser is not None:
+        with contained("the parser", on_fault):
+            reading = _from_parser(parser(text))
+    if reading is None:
+        reading = Reading("unparsed", tentative=True)
+        with contained("reading a reply", on_fault):
+            if text.strip():
+                reading = grammar.read_reply(text, cue, offered)
+    is_code_or_prose = reading.tentative or (reading.answer or "").strip() == text.strip()
+    if offered and is_code_or_prose and (fenced := grammar.read_named_fence(text, offered)) is not None:
+        thought = reading.thought or text.partition("```")[0].strip() or None
+        reading = Reading("action", thought, [fenced], text.strip(), tentative=True)
+    if offered and reading.actions and not reading.tentative and reading.actions[0].name not in offered:
+        # A model with tools calls them natively, so this is more likely an answer that looks like a call.
+        reading.tentative, reading.answer = True, text.strip()
+    if reasoning:
+        reading.thought = reasoning
+    actions = [Action(asked.name, asked.input, asked_name=asked.name) for asked in reading.actions]
+    return ReadReply(text, reading, actions)
+
+
+def _read_calls(calls: list[Part], text: str, reasoning: str, offered: Mapping[str, Any]) -> ReadReply:
+    thought = reasoning or (grammar.bare_thought(text) if text else None)
+    actions = [
+        native_action(call)
+        for call in calls
+        if not grammar.is_finish(call["name"]) or _is_incomplete(call, offered)
+    ]
+    if not actions:
+        final = Reading("final", thought, answer=grammar.finish_answer(calls[0].get("arguments")))
+        return ReadReply(text, final, [])
+    answer = grammar.submitted_answer(actions[0].name, actions[0].input) if len(actions) == 1 else None
+    return ReadReply(text, Reading("action", thought, answer=answer, tentative=answer is not None), actions)
+
+
+def _is_incomplete(call: Part, offered: Mapping[str, Any]) -> bool:
+    """Whether a call lacks a required field. A loop sends such an answer back, as it does any bad call."""
+    schema, arguments = offered.get(call["name"]), call.get("arguments")
+    required = schema.get("required") if type(schema) is dict else None
+    if type(required) is not list or type(arguments) is not dict:
+        return False
+    return any(type(name) is str and name not in arguments for name in required)
+
+
+def _from_parser(parsed: Mapping[str, Any] | None) -> Reading | None:
+    if parsed is None:
+        return None
+    if not _PARSER_KEYS.issuperset(parsed.keys()):
+        raise KeyError(f"a parser returns only {sorted(_PARSER_KEYS)}")
+    thought = None if parsed.get("thought") is None else str(parsed["thought"])
+    if parsed.get("action"):
+        asked = ParsedAction(str(parsed["action"]), Snapshot(parsed.get("input")).value)
+        return Reading("action", thought, [asked])
+    if parsed.get("answer") is not None:
+        return Reading("final", thought, answer=str(parsed["answer"]))
+    return Reading("unparsed", thought)

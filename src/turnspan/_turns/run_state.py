@@ -1,0 +1,431 @@
+"""`RunState`: the state machine of one run, and its transitions."""
+
+from collections.abc import Mapping
+
+from turnspan._base.errors import Blocked
+from turnspan._base.faults import contained
+from turnspan._checks.flags import Checker
+from turnspan._checks.history import RunHistory
+from turnspan._model.records import Request, text_of
+from turnspan._read import grammar
+from turnspan._turns import closing, notes, transitions
+from turnspan._turns.actions import Action
+from turnspan._turns.guesses import choices, side_calls
+from turnspan._turns.guesses.endings import Departure
+from turnspan._turns.guesses.quotations import LONGEST_QUOTED
+from turnspan._turns.guesses.requests import has_history, looks_like_agent_request
+from turnspan._turns.guesses.trail import Trail
+from turnspan._turns.guesses.verdicts import Verdict, result_beside_quotation, verdict_on
+from turnspan._turns.history import Delta, History
+from turnspan._turns.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
+from turnspan._turns.options import RunOptions
+from turnspan._turns.outputs import Ending, Placement, run_outcome
+from turnspan._turns.prompts import Prompt, PromptState
+from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
+from turnspan._turns.style import LoopStyle, tool_choice_of
+from turnspan._turns.totals import Totals
+from turnspan._turns.turn import Turn
+
+
+class RunState:
+    """Decides where each turn of a run begins and ends. Its `on_*` methods are the only way to change it.
+
+    Times are in nanoseconds since the epoch. A transition may close turns, which `take_closed` hands over.
+    """
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.phase = RunPhase.OPEN
+        self.turn: Turn | None = None  # the open one
+        self.last_turn: Turn | None = None
+        self.turn_count = 0
+        self.work_under_way = 0  # model calls, wrapped tools and `turn()` blocks
+        self.history = History()
+        self.prompts = PromptState(options.template, options.tool_lists)
+        self.style = LoopStyle()
+        self.trail = Trail()
+        self.for_rules = RunHistory() if options.keeps_history else None
+        self.is_paused = False  # the program has stopped to wait for a person
+        self.totals = Totals()
+        self._checker = Checker(options.flags)
+        self._agent_state: str | None = None
+        self._sealed: list[Turn] = []
+        self._closed: list[Turn] = []
+        self._last_turn_end = 0
+        self._extra_calls = 0  # they overlap or resume a turn's call, and each counts against a guard's limit
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether no `@agent` marks the run's start and end."""
+        return self.options.kind in (RunKind.INFERRED, RunKind.MARKED_TURNS)
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether the loop's next request can still join the run."""
+        return self.phase in (RunPhase.OPEN, RunPhase.RETURNED)
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether this is an inferred run that is over, unless its loop goes straight on."""
+        turn = self.turn
+        return self.options.kind is RunKind.INFERRED and turn is not None and turn.answered
+
+    def verdict_on(self, request: Request) -> Verdict | None:
+        """What the request shows the open turn's reply to have been, if not the answer it looked like."""
+        turn = self.turn
+        return None if turn is None else verdict_on(turn, request, self.history, self.prompts, self.trail)
+
+    def is_side_call(self, request: Request) -> bool:
+        """Whether the request stands beside the loop, as a simulated user's or a critic's does."""
+        if (turn := self.turn) is None:
+            return not self.turn_count and side_calls.opens_as_simulated_user(request)
+        return side_calls.is_side_call(
+            turn, request, self.history, self.prompts, self.trail, not self.is_inferred
+        )
+
+    def turn_for(self, marked: Turn | None) -> Turn | None:
+        """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
+        return marked if marked is not None and not marked.closed else self.turn
+
+    def take_closed(self) -> list[Turn]:
+        """Hand over the turns that have closed since this was last called, in order."""
+        closed, self._closed = self._closed, []
+        return closed
+
+    def on_request(self, request: Request, now: int, marked: Turn | None = None) -> Placement:
+        """The loop calls the model. Raises `Blocked` if a guard's budget is used up."""
+        turn = self.turn_for(marked)
+        if turn is not None and turn.calls_in_flight and not (turn.replied and has_history(request)):
+            self._require_budget(turn, now, extra_turns=1)
+            self._extra_calls += 1
+            return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
+        is_fresh = (
+            turn is not None
+            and turn.replied
+            and side_calls.is_fresh_conversation(request, self.history, self.prompts)
+        )
+        awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
+        is_beside = (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request)
+        if is_beside and (turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN):
+            return self._beside_loop(request, turn)
+        return self._placed(self._advance(request, turn, now, is_fresh=is_fresh), request)
+
+    def on_side_request(self, request: Request, turn: Turn | None) -> Placement:
+        """A tool calls the model. Raises `Blocked` if a guard's budget is used up."""
+        if (refusal := self._refusal(0)) is not None:
+            raise refusal
+        return self._placed(self._whole(CallRole.SIDE, turn, request), request)
+
+    def _beside_loop(self, request: Request, turn: Turn | None) -> Placement:
+        placement = self.on_side_request(request, turn)
+        self.trail.on_side_request(request, side_calls.role_of(request))
+        if turn is not None:
+            turn.side_requests += 1
+        return placement
+
+    def on_resume(self, actions: list[Action], at: int) -> Turn:
+        """The run opens by carrying out actions that the model asked an earlier run for."""
+        turn = self._open_turn(at, explicit=False)
+        transitions.on_resume(turn, actions)
+        return turn
+
+    def on_pause(self) -> None:
+        """The program stops to wait for a person."""
+        self.is_paused = True
+
+    def on_reply(self, placement: Placement, end: CallEnd) -> None:
+        """A model call has ended, with a reply or without."""
+        turn = placement.turn
+        self._work_ended(turn, end.at)
+        if end.spent is not None:
+            self.totals.on_call(end.spent)
+            if turn is not None:
+                turn.totals.on_call(end.spent)
+        if turn is None or placement.role is CallRole.SIDE:
+            self.trail.side_reply = end.side_reply[:LONGEST_QUOTED] or self.trail.side_reply
+            return
+        turn.calls_in_flight -= 1
+        if end.choices and not turn.closed:
+            self.prompts.add_tools(end.choices[0].added_tools)
+            transitions.on_choices(
+                turn, end.choices, end.at, self.style, self.options, is_partial=end.is_partial
+            )
+        if end.outcome is not None and not turn.replied:  # if it has closed, this is for the run's outcome
+            turn.facts.outcome, turn.replied_at = end.outcome, end.at
+            turn.failure = end.failure or turn.failure
+
+    def on_tool_start(self, turn: Turn | None, tool: ToolStart) -> Action:
+        """A wrapped tool is called. Returns the action that it carries out."""
+        if turn is not None and turn.choices:
+            transitions.on_choice_taken(turn, choices.run_by(turn, tool), self.style, self.options)
+        action = transitions.on_tool(turn, tool)
+        self.is_paused = False
+        self.work_under_way += 1
+        return action
+
+    def on_tool_end(self, turn: Turn | None, action: Action, end: ToolEnd) -> None:
+        """A wrapped tool has returned, raised or been refused."""
+        self._work_ended(turn, end.at)
+        if end.observation is not None:
+            action.observation = end.observation
+        action.result, action.seconds, action.error = end.result, end.seconds, end.error or action.error
+        action.is_paused, action.signal = end.is_paused, end.signal
+        action.bad_arguments, action.bad_result = action.bad_arguments or end.bad_arguments, end.bad_result
+        if turn is not None:
+            turn.permissions = turn.permissions.joined(end.permissions)
+
+    def on_note(self, turn: Turn | None, note: notes.Note, now: int = 0) -> Turn | None:
+        """Something is told of a turn. With no `turn`, it is the open one, which begins at `now` if need be.
+
+        Returns the turn that took the note. One that has closed takes none.
+        """
+        if turn is None and self.phase is not RunPhase.ENDED:
+            turn = self.turn or self._open_turn(now, explicit=False)
+        if turn is None or turn.closed:
+            return None
+        transitions.on_note(turn, note)
+        if isinstance(note, notes.UnseenCall):
+            self.totals.on_call(note.spent)
+        return turn
+
+    def on_agent_state(self, text: str | None) -> None:
+        """The agent's own state has been read. It is recorded where one turn gives way to the next."""
+        self._agent_state = text
+
+    def on_block_start(self, now: int) -> Turn:
+        """A `turn()` block is entered. Raises `Blocked`, and closes the turn, if a budget is used up."""
+        turn = self._open_turn(now, explicit=True)
+        self.work_under_way += 1
+        try:
+            self._require_budget(turn, now)
+        except Blocked as refusal:
+            self.on_block_end(turn, now, Interruption("blocked", refusal))
+            raise
+        return turn
+
+    def on_block_end(self, turn: Turn, now: int, interruption: Interruption | None = None) -> None:
+        """A `turn()` block is left. The next request may still bring the turn's observations."""
+        self.work_under_way -= 1
+        if turn.closed:
+            return
+        if interruption is not None:
+            self._interrupt(turn, interruption)
+        turn.state_after = turn.state_after or self._agent_state
+        if self.turn is turn:
+            self.turn = None
+        self._close_sealed(now)
+        self._seal(turn, now)
+        if not turn.replied or turn.answered or self.phase is RunPhase.ENDED:
+            self._close_sealed(now, Departure() if turn.answered else None)
+
+    def on_return_of_stream(self) -> None:
+        """The agent has returned, and has handed its caller a stream that keeps the run open."""
+        if self.phase is RunPhase.OPEN:
+            self.phase = RunPhase.RETURNED
+
+    def on_ending(self) -> None:
+        """The run is about to end, and takes no more requests."""
+        if self.takes_requests:
+            self.phase = RunPhase.ENDING
+
+    def on_shortage_of_memory(self, prompt_hashes: Mapping[Prompt, str], *, is_growing: bool) -> None:
+        """The run is idle, and must make do with hashes of its history and of these prompts.
+
+        If its prompt `is_growing`, the text that it may grow from is kept.
+        """
+        self.history.shrink(keeps_latest=is_growing)
+        self.trail.opening = []
+        shortened = {prompt: prompt.shortened(digest) for prompt, digest in prompt_hashes.items()}
+        self.prompts.shrink(shortened)
+        if self.turn is not None and self.turn.prompt in shortened:
+            self.turn.prompt = shortened[self.turn.prompt]
+
+    def on_fork(self) -> None:
+        """This is a forked child. The run is the parent's to end, so here it is over and closes nothing."""
+        self.phase = RunPhase.ENDED
+
+    def on_end(
+        self,
+        now: int,
+        reason: str = "returned",
+        departure: Departure | None = None,
+        error: BaseException | None = None,
+        interruption: Interruption | None = None,
+        *,
+        was_streaming: bool = False,
+    ) -> Ending:
+        """The run ends, and its turns close. An `error` with no `interruption` was only control flow."""
+        self.phase = RunPhase.ENDED
+        turn, last = self.turn, self.last_turn
+        departure = (departure or Departure())._replace(is_unseen=self.is_inferred)
+        self._close_sealed(now, departure if turn is None else None)
+        if turn is not None:
+            for action in turn.pending() if self.is_paused else ():
+                action.is_paused = True
+            if interruption is not None and (interruption.outcome == "blocked" or not turn.answered):
+                self._interrupt(turn, interruption)
+            turn.state_after = turn.state_after or self._agent_state
+            self._close(turn, now, departure)
+        self.history, self.turn, self.last_turn = History(), None, None
+        # A caller that has its answer may read no further.
+        stopped_reading = isinstance(error, GeneratorExit) and last is not None and last.answered
+        if interruption is not None and not stopped_reading:
+            outcome = interruption.outcome
+        else:
+            returned = reason == "returned" and not self.is_inferred
+            returned = returned and (error is None or departure.signals_success)
+            outcome = run_outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
+            outcome = "paused" if self.is_paused and outcome in ("final", "unfinished") else outcome
+        if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
+            outcome = "unfinished"  # its caller never had the whole answer
+        if not self.is_inferred:
+            return Ending(now, outcome, reason, last)
+        # Any wait was only to be sure that the run was over.
+        reason = "returned" if outcome in ("final", "incomplete", "paused") else reason
+        return Ending(self._last_turn_end or now, outcome, reason, last)
+
+    def _advance(self, request: Request, turn: Turn | None, now: int, *, is_fresh: bool) -> Placement:
+        """Take the loop's next request: it ends the turn before it, unless it only continues that."""
+        history, prompts, style = self.history, self.prompts, self.style
+        verdict = None
+        with contained("reading a request"):
+            if (last := self._sealed[-1] if self._sealed else turn) is not None and last.choices:
+                transitions.on_choice_taken(last, choices.sent_back_in(last, request), style, self.options)
+                last.choices = ()
+            verdict = self._take_verdict(request)
+        self.trail.on_request(request)
+        self.is_paused = False
+        delta = history.advance(request)
+        is_text_loop = history.messages and not (turn and any(action.native for action in turn.actions))
+        style.cue = grammar.read_cue(text_of(history.messages[-1])) if is_text_loop else None
+        earlier = self._sealed[-1] if self._sealed else turn
+        follows_action = earlier is not None and earlier.replied and not earlier.answered
+        turn = self._observe_then_open(turn, delta, now, verdict, is_fresh=is_fresh)
+        if self.for_rules is not None:
+            self.for_rules.on_request(turn.facts.index, delta.new, is_first=delta.shape == "first")
+        is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
+        is_next_task = is_next_task or verdict is Verdict.QUOTED
+        turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
+        known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
+        prompts.on_request(request, history.messages, delta, self.turn_count)
+        style.tool_choice = tool_choice_of(request)
+        turn.prompt, turn.tools = prompts.current, prompts.tools or turn.tools
+        self._require_budget(turn, now)
+        return Placement(
+            CallRole.MAIN,
+            turn,
+            delta,
+            None if prompts.instructions == known[0] else prompts.instructions,
+            None if prompts.tools is known[1] else prompts.tools,
+            style.cue,
+            follows_action,
+            self.turn_count <= 1,
+        )
+
+    def _take_verdict(self, request: Request) -> Verdict | None:
+        turn, verdict = self.turn, self.verdict_on(request)
+        if turn is None or verdict is None:
+            return None
+        if verdict is Verdict.RAN:
+            transitions.on_result_in_prompt(turn, result_beside_quotation(turn, request) or "", self.style)
+        elif verdict is Verdict.QUOTED:
+            self.trail.on_stage(turn.reply_text)
+        else:
+            self.trail.has_refused_prose |= turn.is_prose and self.trail.side_role is None
+        return verdict
+
+    def _whole(self, role: CallRole, turn: Turn | None, request: Request) -> Placement:
+        """Place a call that leaves the history to the main call."""
+        cue = None if role is CallRole.SIDE else self.style.cue
+        tools, is_later = self.prompts.tools_in(request), self.turn_count > 1
+        return Placement(role, turn, None, request.instructions, tools, cue, is_later, not is_later)
+
+    def _placed(self, placement: Placement, request: Request) -> Placement:
+        self.work_under_way += 1
+        if (turn := placement.turn) is not None and placement.role is not CallRole.SIDE:
+            turn.calls_in_flight += 1
+            turn.model = request.model or turn.model
+        return placement
+
+    def _observe_then_open(
+        self, turn: Turn | None, delta: Delta, now: int, verdict: Verdict | None, *, is_fresh: bool
+    ) -> Turn:
+        continues = False
+        was_paused = turn is not None and turn.read_as is ReadAs.PAUSED
+        with contained("reading observations"):
+            if self._sealed:
+                transitions.on_next_request(self._sealed[-1], delta, self.style, is_fresh=False)
+            elif turn is not None and (turn.replied or turn.actions):
+                continues = transitions.on_next_request(turn, delta, self.style, verdict, is_fresh=is_fresh)
+        self._close_sealed(now)
+        self._extra_calls += continues and was_paused
+        if turn is not None and (turn.explicit or continues or not (turn.replied or turn.actions)):
+            return turn
+        return self._open_turn(now, explicit=False)
+
+    def _refusal(self, turn_index: int) -> Blocked | None:
+        over_budget = self.options.over_budget
+        return None if over_budget is None else over_budget(turn_index, self._checker.repeats.count)
+
+    def _require_budget(self, turn: Turn, now: int, *, extra_turns: int = 0) -> None:
+        if (refusal := self._refusal(turn.facts.index + self._extra_calls + extra_turns)) is not None:
+            turn.refusal, turn.replied_at = refusal, now
+            raise refusal
+
+    def _work_ended(self, turn: Turn | None, at: int) -> None:
+        self.work_under_way -= 1
+        if turn is not None:
+            turn.last_child_end = max(turn.last_child_end, at)
+
+    def _open_turn(self, now: int, *, explicit: bool) -> Turn:
+        previous = self.turn
+        if previous is not None and not previous.explicit:
+            previous.state_after = previous.state_after or self._agent_state
+            if explicit and previous.replied:
+                self._seal(previous, now)
+            else:
+                self._close(previous, now, None)
+        self.turn_count += 1
+        self.turn = self.last_turn = turn = Turn(self.turn_count, now, self.prompts, explicit=explicit)
+        turn.state_before, turn.facts.history = self._agent_state, self.for_rules
+        return turn
+
+    @staticmethod
+    def _interrupt(turn: Turn, interruption: Interruption) -> None:
+        outcome, error, message = turn.interruption = interruption
+        if isinstance(error, Blocked):
+            turn.refusal = turn.refusal or error
+        if outcome == "error":
+            turn.failure = Failure(type(error).__name__, message)
+
+    def _seal(self, turn: Turn, now: int) -> None:
+        turn.phase, turn.end = TurnPhase.SEALED, now
+        self._sealed.append(turn)
+
+    def _close_sealed(self, now: int, departure: Departure | None = None) -> None:
+        while self._sealed:
+            self._close(self._sealed.pop(0), now, departure)
+
+    def _close(self, turn: Turn, now: int, departure: Departure | None) -> None:
+        """Close a turn. There is a `departure` only if it is the run's last."""
+        if turn.closed:
+            return
+        turn.phase, end = TurnPhase.CLOSED, turn.end or now
+        turn.prompt = turn.prompt or self.prompts.current
+        with contained("ending a turn"):
+            if turn.choices and departure is not None:
+                transitions.on_choice_taken(
+                    turn, choices.left_with(turn, departure), self.style, self.options
+                )
+            closing.settle_outcome(turn, self.style, self.prompts, self.trail, departure)
+            closing.settle_actions(turn, end, self.style, self.prompts, self.options.content)
+            if not turn.explicit and (turn.answered or (departure is not None and self.is_inferred)):
+                # Waiting for the user's next question, or for a timeout, is no part of the turn.
+                end = max(turn.replied_at, turn.last_child_end)
+            for action in turn.actions:
+                self.trail.on_answered(action.name)
+            turn.flags = self._checker.check(turn.facts)
+            if self.for_rules is not None:
+                self.for_rules.on_turn(turn.facts)
+        self._last_turn_end = turn.end = max(end, turn.start)
+        self._closed.append(turn)

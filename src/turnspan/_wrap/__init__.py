@@ -1,0 +1,1 @@
+"""What a program calls or is wrapped in: decorators, targets, `turn` and `context`."""

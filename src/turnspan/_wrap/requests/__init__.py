@@ -1,0 +1,1 @@
+"""Tracing a request to a model, whichever library sends it."""

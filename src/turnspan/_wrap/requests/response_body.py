@@ -1,0 +1,149 @@
+"""Turning the bytes of a model's response into a reply."""
+
+import json
+import zlib
+from typing import Any, NamedTuple
+
+from turnspan._model import evidence
+from turnspan._model.records import Reply
+from turnspan._read.formats.wire import Body, as_text, dicts, mapping
+from turnspan._read.formats.wire_format import Framing, WireFormat
+
+MOST_BYTES = 64 * 2**20  # of a whole body, or of one frame. Past it the reply is not read.
+_MOST_ERROR_BYTES = 16_384
+_KEPT_HEADERS = ("content-type", "location", "x-amzn-errortype")  # which a client acts on
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Head(NamedTuple):
+    """A response's status, and its headers in anything that has `get` and takes lower-case names."""
+
+    status: int
+    headers: Any
+
+
+class ResponseBody:
+    """The body of one response, as far as it has come. With a `framing` it is read event by event."""
+
+    def __init__(
+        self, wire_format: WireFormat, head: Head, framing: Framing | None, *, hides_usage: bool = False
+    ) -> None:
+        self._format, self._head = wire_format, head
+        self.is_error = head.status >= 300
+        self._framing = None if self.is_error else framing
+        self._hidden_usage = wire_format.usage_option if hides_usage else None
+        self._accumulator = wire_format.accumulator()
+        self._inflater: Any = None
+        self._buffer = bytearray()
+        self._last_frame = b""
+        self._is_unreadable = False
+        self.has_events = self.is_over = False
+
+    @property
+    def is_framed(self) -> bool:
+        """Whether `take` divides it into frames."""
+        return self._framing is not None
+
+    @property
+    def hides_usage(self) -> bool:
+        """Whether one of its frames is not for the program."""
+        return self._hidden_usage is not None and self.is_framed
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether its raw bytes are other than its content."""
+        return (self._head.headers.get("content-encoding") or "identity") != "identity"
+
+    def abandon(self, chunk: bytes) -> list[bytes]:
+        """Stop reading it, after a failure to take `chunk`. Gives the bytes that were in no frame yet."""
+        rest, self._is_unreadable = bytes(self._buffer), True
+        self._buffer.clear()
+        return [rest if rest.endswith(chunk) else rest + chunk]
+
+    def take(self, chunk: bytes, *, is_raw: bool) -> list[bytes]:
+        """Add some bytes, and take out the frames that they complete."""
+        if self._is_unreadable:
+            return [chunk] if self.is_framed else []
+        buffer, old_bytes = self._buffer, len(self._buffer)
+        buffer += self._inflated(chunk) if is_raw else chunk
+        frames, start = [], 0
+        for end in self._framing.frame_ends(buffer, old_bytes) if self._framing is not None else ():
+            frames.append(bytes(buffer[start:end]))
+            start = end
+        del buffer[:start]
+        if len(buffer) > MOST_BYTES:
+            self._is_unreadable = True
+            frames += [bytes(buffer)] if self.is_framed else []
+            buffer.clear()
+        return frames
+
+    def _inflated(self, chunk: bytes) -> bytes:
+        if not self.is_compressed:
+            return chunk
+        self._inflater = self._inflater or zlib.decompressobj(_GZIP_OR_ZLIB)
+        try:
+            inflated: bytes = self._inflater.decompress(chunk, MOST_BYTES + 1)
+        except zlib.error:  # another compression, or a damaged one
+            self._is_unreadable, inflated = True, b""
+        return inflated
+
+    def last_frame(self) -> bytes:
+        """What is left of a stream that has ended without ending its frame."""
+        if self.is_framed:
+            self._last_frame = bytes(self._buffer)
+        return self._last_frame
+
+    def add(self, frame: bytes) -> bool:
+        """Add a frame's event to the reply. False for a usage event that the program did not ask for."""
+        framing = self._framing or self._format.framing
+        payload = b"" if self._is_unreadable else framing.payload(frame)
+        if framing.end_mark is not None and payload.startswith(framing.end_mark):
+            self.is_over = True
+            return True
+        if type(event := _decoded(payload)) is not dict:
+            return True  # the client will say so
+        self._add_event(event)
+        return self._hidden_usage is None or not self._hidden_usage.is_usage_event(event)
+
+    def _add_event(self, event: Body) -> None:
+        self.has_events = True
+        self.is_over = self.is_over or self._accumulator.add(event)
+
+    def reply(self) -> tuple[Reply, bool]:
+        """The reply so far, and whether it is whole."""
+        if self.is_error:
+            return self._error(), True
+        if not self.has_events:
+            # A server may ignore a request to stream, or label its stream wrongly.
+            whole = _decoded(self._buffer)
+            if type(whole) is dict:
+                return self._format.read_reply(whole), True
+            for event in dicts(whole):
+                self._add_event(event)
+            if whole is None and not self.is_framed:
+                self._framing, content = self._format.framing, bytes(self._buffer)
+                self._buffer.clear()
+                for frame in (*self.take(content, is_raw=False), self.last_frame()):
+                    self.add(frame)
+        reply = self._format.read_reply(self._accumulator.body())
+        reply.is_unread = self._is_unreadable
+        return reply, self._accumulator.complete
+
+    def _error(self) -> Reply:
+        status, headers = self._head
+        text = self._buffer[:_MOST_ERROR_BYTES].decode(errors="replace")
+        body = mapping(_decoded(text))
+        details = body.get("error") or body.get("message") or text
+        kept = {name: value for name in _KEPT_HEADERS if (value := headers.get(name))}
+        return Reply(
+            [],
+            error=(str(status), as_text(mapping(details).get("message") or details)),
+            wire={evidence.HTTP_ERROR: {"status": status, "headers": kept, "text": text}},
+        )
+
+
+def _decoded(text: bytes | bytearray | str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except (ValueError, RecursionError):
+        return None

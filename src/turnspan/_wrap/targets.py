@@ -1,0 +1,275 @@
+"""`patch`: wrapping functions by name, in code that the user cannot edit."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterable, MutableMapping, MutableSequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from turnspan._base.errors import UsageError, nearest
+from turnspan._base.faults import warn_once
+from turnspan._base.patching import Patches
+from turnspan._wrap import decorators
+from turnspan._wrap.registry import wrap_registry, write_entry
+
+if TYPE_CHECKING:
+    from turnspan._settings import Settings
+
+ROLES = ("agent", "tool", "tools", "llm")
+Targets = str | Iterable[str] | None
+
+# Set by `turnspan run`: the names under which the script could also be imported.
+script_aliases: set[str] = set()
+# Set by `turnspan run`: the script's source file, before it has become `__main__`.
+script_file = ""
+# These outlive a change of settings, and end at `uninstrument`.
+_targets: dict[tuple[str, str], "Target"] = {}
+_patches = Patches()
+
+
+@dataclass(eq=False)
+class Target:
+    """A function or a registry that is to be wrapped by its name."""
+
+    role: str
+    text: str
+    found: bool = False
+    found_in: str | None = None  # the module's own name
+    called: bool = False
+    is_reported: bool = True
+
+    @property
+    def module(self) -> str:
+        module = self.text.rpartition(":")[0]
+        return "__main__" if not module or module in script_aliases else module
+
+    @property
+    def path(self) -> list[str]:
+        return self.text.rpartition(":")[2].split(".")
+
+    def missing(self, name: str, known: Iterable[str]) -> UsageError:
+        public = [candidate for candidate in known if not candidate.startswith("__")]
+        hint = nearest(name, public)
+        return UsageError(f"The {self.role} target {self.text} does not exist: there is no {name!r}.{hint}")
+
+    def apply(self, module: ModuleType) -> None:
+        owner: Any = module
+        for name in self.path[:-1]:
+            owner = self._get(owner, name)
+        name = self.path[-1]
+        value = self._get(owner, name)
+        if self.role == "tools":
+            wrap_registry(value, self._write_entry)
+        elif not callable(value):
+            raise UsageError(
+                f"The {self.role} target {self.text} is a {type(value).__name__}, not a function."
+            )
+        elif not decorators.has_role(value, self.role):
+            self._wrap(owner, name, inspect.getattr_static(owner, name) if isinstance(owner, type) else value)
+        elif not self.found:
+            self.called = True  # it has a decorator of its own, which we do not watch
+        self.found, self.found_in = True, module.__name__
+
+    def _get(self, owner: Any, name: str) -> Any:
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            raise self.missing(name, dir(owner)) from None
+
+    def _wrap(self, owner: Any, name: str, function: Any) -> None:
+        is_lambda = getattr(function, "__name__", None) == "<lambda>" and self.role != "llm"
+        decorate = getattr(decorators, self.role)
+        wrapped = decorate(name)(function) if is_lambda else decorate(function)
+        wrapped._self_listeners.append(self._note_call)
+        self._note_origin(wrapped)
+        _patches.replace(owner, name, wrapped)
+        if isinstance(owner, ModuleType) and owner.__name__ not in ("__main__", "__mp_main__"):
+            # `from pkg.mod import function` has made copies of the name.
+            for other in list(sys.modules.values()):
+                if type(other) is ModuleType and vars(other).get(name) is function:
+                    _patches.replace(other, name, wrapped)
+
+    def _note_origin(self, wrapped: Any) -> None:
+        """Tell a tool which target wrapped it. A registry's entry may be a tuple that holds the tool."""
+        for each in wrapped if isinstance(wrapped, tuple) else (wrapped,):
+            if self.role in ("tool", "tools") and decorators.has_role(each, "tool"):
+                each._self_spec.origin = f"{self.role} {self.module}:{'.'.join(self.path)}"
+
+    def _note_call(self) -> None:
+        self.called = True
+
+    def _write_entry(self, holder: Any, key: Any, wrapped: Any) -> None:
+        if isinstance(holder, type):
+            self._note_origin(wrapped)
+            _patches.replace(holder, key, wrapped)
+            return
+        is_container = isinstance(holder, MutableMapping | MutableSequence)
+
+        def read() -> Any:
+            return holder[key] if is_container else getattr(holder, key)
+
+        def restore() -> None:
+            try:
+                if read() is wrapped:
+                    write_entry(holder, key, original)
+            except LookupError:
+                pass  # the program has removed the entry
+
+        original = read()
+        self._note_origin(wrapped)
+        write_entry(holder, key, wrapped)
+        _patches.on_undo(restore)
+        if inspect.isfunction(original) and (home := sys.modules.get(original.__module__)) is not None:
+            # The program may compare an entry with the function's own name, as in `tool is refund`.
+            for name in [name for name, value in list(vars(home).items()) if value is original]:
+                _patches.replace(home, name, wrapped)
+
+    def warn_if_unreached(self) -> None:
+        if not self.found:
+            what = "defined" if self.module == "__main__" else f"reached: {self.module} was not imported"
+            warn_once(self.text, f"the {self.role} target {self.text} was never {what}.")
+        elif not self.called and self.role in ("agent", "llm"):
+            warn_once(self.text, f"the {self.role} target {self.text} was never called.")
+
+
+def patch(*, agent: Targets = None, tool: Targets = None, tools: Targets = None, llm: Targets = None) -> None:
+    """Wrap functions by name, as the decorators would: `"pkg.mod:Class.method"`, or a list of such.
+
+    A bare name is one in the main script. A target that does not exist raises `ValueError`.
+    """
+    from turnspan import _settings
+
+    for role, given in zip(ROLES, (agent, tool, tools, llm), strict=True):
+        for text in () if given is None else _settings.read(role, given, f"patch's {role}"):
+            target = _targets.get((role, text)) or Target(role, text)
+            _require_module(target)
+            try:
+                module = _script() if target.module == "__main__" else importlib.import_module(target.module)
+            except ModuleNotFoundError as error:
+                raise _no_module(target, error.name or target.module) from None
+            target.apply(module)
+            _targets[role, text] = target
+
+
+def _script() -> ModuleType:
+    """The main script, which a worker of `multiprocessing` imports under another name."""
+    in_worker = sys.modules.get("__mp_main__")
+    return in_worker if in_worker and in_worker.__name__ == "__mp_main__" else sys.modules["__main__"]
+
+
+def script_path() -> str:
+    """The real path of the main script, or nothing."""
+    path = getattr(_script(), "__file__", None) or ""
+    return path and os.path.realpath(path)
+
+
+def _no_module(target: Target, name: str, foreseen: Iterable[str] = ()) -> UsageError:
+    import pkgutil
+
+    package, _, last = name.rpartition(".")
+    siblings = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []) if package else None)
+    return target.missing(last, {*foreseen, *(module.name for module in siblings)})
+
+
+def _require_module(target: Target, script: str = "") -> None:
+    """Raise unless the target's package can be imported now, or by `script` once that is running."""
+    package = target.module.partition(".")[0]
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        from turnspan._wrap.script_imports import foreseen_modules
+
+        foreseen = foreseen_modules(script) if script else set()
+        if package not in foreseen:
+            raise _no_module(target, package, foreseen)
+
+
+def apply_settings(settings: "Settings") -> None:
+    """Unlike `patch`, this imports nothing: the program's own order of imports must hold."""
+    for role in ROLES:
+        for text in getattr(settings, role):
+            if (role, text) in _targets:
+                continue
+            _require_module(target := Target(role, text), script_file or script_path())
+            if target.module != "__main__" and target.module in sys.modules:
+                target.apply(sys.modules[target.module])
+            _targets[role, text] = target
+            if not (target.found or (target.module == "__main__" and script_aliases)):
+                wrapt.register_post_import_hook(functools.partial(_apply_or_warn, target), target.module)
+
+
+def inherit(named: Iterable[tuple[str, str]], aliases: Iterable[str]) -> None:
+    """Take over a parent's targets. This process may never reach them, and that is no news."""
+    script_aliases.update(aliases)
+    for role, text in named:
+        if (role, text) in _targets:
+            continue
+        target = _targets[role, text] = Target(role, text, is_reported=False)
+        hook = functools.partial(_apply_or_warn, target)
+        # Another program may import the parent's script as a module.
+        if (module := text.rpartition(":")[0]) not in ("", "__main__"):
+            wrapt.register_post_import_hook(hook, module)
+
+
+def apply_to_imported_script() -> None:
+    """Wrap the targets in a script that a fork server had imported before this worker began."""
+    script = _script()
+    for target in script_targets():
+        if not target.found and (original := vars(script).get(name := target.path[0])) is not None:
+            _apply_or_warn(target, script)
+            # The module is a copy of the names that the script's functions see.
+            for function in filter(inspect.isfunction, list(vars(script).values())):
+                if function.__module__ == script.__name__ and function.__globals__.get(name) is original:
+                    function.__globals__[name] = vars(script)[name]
+
+
+def _apply_or_warn(target: Target, module: ModuleType) -> None:
+    """The program is running by now, and must not be stopped."""
+    if _targets.get((target.role, target.text)) is target:
+        try:
+            target.apply(module)
+        except UsageError as error:
+            warn_once(target.text, str(error))
+
+
+def wrap_new_entries() -> None:
+    """A registry is often filled after it is made."""
+    for target in list(_targets.values()):
+        if target.role == "tools" and target.found_in is not None:
+            is_script = target.found_in in ("__main__", "__mp_main__")
+            if module := _script() if is_script else sys.modules.get(target.found_in):
+                _apply_or_warn(target, module)
+
+
+def all_targets() -> list[Target]:
+    return list(_targets.values())
+
+
+def script_targets() -> list[Target]:
+    return [target for target in _targets.values() if target.module == "__main__"]
+
+
+def after_statement() -> None:
+    """The script has run one more top-level statement, which may have bound a target's name."""
+    script = _script()
+    for target in script_targets():
+        if vars(script).get(target.path[0]) is not None:
+            _apply_or_warn(target, script)
+
+
+def suppress_target_warnings() -> None:
+    """For a script that did not start, and a forked worker, where an unreached target is no news."""
+    for target in _targets.values():
+        target.is_reported = False
+
+
+def undo() -> None:
+    _patches.undo()
+    while _targets:
+        if (target := _targets.pop(next(iter(_targets)))).is_reported:
+            target.warn_if_unreached()

@@ -1,0 +1,203 @@
+"""One call of a wrapped tool, and the guard that may stand before it."""
+
+import contextvars
+import json
+import threading
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
+from typing import Any
+
+from opentelemetry import trace
+
+from turnspan._base.errors import Blocked
+from turnspan._base.workers import within
+from turnspan._checks.specs import ToolSpec, wrapped_tools
+from turnspan._model import evidence
+from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
+from turnspan._runs import scope, tool_dispatch
+from turnspan._runs.budgets import note_unenforced
+from turnspan._runs.enforcing.enforcement import admit_tool, enforce, enforce_async
+from turnspan._runs.runtime import Runtime
+from turnspan._runs.scope import Activation, Scope
+from turnspan._runs.tool_call import ToolCall
+from turnspan._turns.states import RunKind
+from turnspan._wrap.call_hooks import CallHooks
+from turnspan._wrap.signatures import Parameters
+
+
+def open_tool(
+    runtime: Runtime, spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
+) -> CallHooks:
+    """Begin tracing a call of a wrapped tool, or of the tool that a dispatcher is asked for."""
+    here = scope.live()
+    arguments, argument_error = parameters.bind(function, args, kwargs)
+    name, given = spec.name, arguments
+    if spec.dispatcher and tool_dispatch.knows_tool(runtime.runs, here, name, arguments):
+        spec = wrapped_tools.make_ordinary(spec)
+    elif spec.dispatcher:
+        name, given, argument_error = *_dispatched(spec.name, arguments), None
+    outer = here.tool
+    if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
+        outer.adopt(spec)
+        outer.argument_error = argument_error
+        return DispatchedToolHooks(runtime, outer, arguments, here)
+    tool_call = tool_dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
+    tool_call.argument_error = argument_error
+    return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
+
+
+def _dispatched(fallback: str, arguments: dict[str, Any]) -> tuple[str, Any]:
+    """The tool that a dispatcher was asked for, and its arguments."""
+    name, *rest = arguments.values() or [None]
+    given: Any = dict(list(arguments.items())[1:])
+    if not isinstance(name, str):
+        call = Snapshot(name).value if type(name) is dict or model_fields(name) is not None else None
+        call = call.get("function") or call if type(call) is dict else {}
+        name, given = (
+            call.get("name"),
+            next((call[k] for k in ("arguments", "input", "args") if k in call), {}),
+        )
+    elif (
+        rest and (len(rest) == 1 or type(rest[0]) is dict) and Parameters.holds_arguments(list(arguments)[1])
+    ):
+        given = rest[0]
+    if type(given) is str and given.lstrip().startswith("{"):
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            return name if type(name) is str else fallback, given
+    return Snapshot(name).value if isinstance(name, str) else fallback, given
+
+
+class ToolHooks(CallHooks):
+    """Records one call of a wrapped tool, and lets its guards or a replay answer in its place."""
+
+    def __init__(self, runtime: Runtime, tool_call: ToolCall, arguments: dict[str, Any], here: Scope) -> None:
+        self.runtime, self.tool_call, self._arguments = runtime, tool_call, arguments
+        run = None if tool_call.run.kind is RunKind.TOOL_ONLY else tool_call.run
+        inside = Scope(here.principal.working_for(tool_call.run.principal), run, here.turn, tool_call)
+        self.activation = Activation(inside, trace.set_span_in_context(tool_call.span.span))
+        self.intercepts = bool(tool_call.guards) or runtime.replayer is not None
+        self._items: list[Any] | None = None
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        try:
+            enforce(admit_tool(self.tool_call, self._arguments))
+            if self.runtime.replayer is not None:
+                return self.runtime.replayer.tool(self.tool_call)
+            seconds = self._timeout()
+            return body() if seconds is None else self._within(seconds, body)
+        except Blocked as refusal:
+            return self._refused(refusal)
+
+    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            await enforce_async(admit_tool(self.tool_call, self._arguments))
+            if self.runtime.replayer is not None:
+                return await self.runtime.replayer.tool_async(self.tool_call)
+            return await self._within_async(self._timeout(), body())
+        except Blocked as refusal:
+            return self._refused(refusal)
+
+    def _timeout(self) -> float | None:
+        return min((g.tool_timeout for g in self.tool_call.guards if g.tool_timeout), default=None)
+
+    def _overdue(self, seconds: float) -> Blocked:
+        return Blocked(f"{self.tool_call.name} gave no result within {seconds:g} s", "tool_timeout")
+
+    def _within(self, seconds: float, body: Callable[[], Any]) -> Any:
+        """Run a sync tool with a timeout. Python cannot stop a thread, so an overdue one ends late."""
+        outcome: list[tuple[Any, BaseException | None]] = []
+        settled = threading.Lock()  # taken by whichever comes first: the tool's end, or the end of the wait
+
+        def run() -> None:
+            try:
+                outcome.append((body(), None))
+            except BaseException as error:
+                outcome.append((None, error))
+            if not settled.acquire(blocking=False):
+                self.tool_call.finish_late(*outcome.pop())
+
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+        thread.start()
+        try:
+            thread.join(seconds)
+        finally:
+            is_overdue = settled.acquire(blocking=False)
+        if is_overdue:
+            raise self._overdue(seconds)
+        result, error = outcome.pop()
+        if error is not None:
+            raise error
+        return self._within_async(seconds, result) if type(result) is CoroutineType else result
+
+    async def _within_async(self, seconds: float | None, awaitable: Awaitable[Any]) -> Any:
+        if seconds is None:
+            return await awaitable
+        return await within(seconds, awaitable, lambda: self._overdue(seconds))
+
+    def _refused(self, refusal: Blocked) -> Any:
+        tool_call = self.tool_call
+        if tool_call.admitted and refusal.rule != "tool_timeout":
+            raise refusal  # it comes from inside the tool
+        returns = all(guard.on_block == "return" for guard in tool_call.guards)
+        message = f"Error: the call was refused: {refusal.reason}."
+        tool_call.refuse(refusal, message if returns else None)
+        if not returns:
+            raise refusal
+        return message
+
+    def take(self, item: Any) -> None:
+        if self._items is None:
+            self._items = []
+            note_unenforced(self.tool_call.principal.guards, ["tool_timeout"], "the tool is a generator")
+        if len(self._items) <= MAX_ITEMS:
+            self._items.append(Snapshot(item))
+
+    def _write_deferred(self) -> None:
+        if self.deferred is not None and self.tool_call.run.writer.capture.keeps_evidence:
+            evidence.DEFERRED.write(self.tool_call.span.data, self.deferred)
+
+    def finish(self, result: Any) -> None:
+        self._write_deferred()
+        if self._items is None:
+            self.tool_call.finish(result)
+            return
+        values = [item.value for item in self._items]
+        exact = result is None and len(values) <= MAX_ITEMS and all(item.exact for item in self._items)
+        whole = "".join(values) if all(type(value) is str for value in values) else values
+        self.tool_call.finish(whole, pieces=values, exact=exact)
+
+    def fail(self, error: BaseException) -> None:
+        self._write_deferred()
+        if self._items is not None and (run := self.tool_call.run).writer.capture.keeps_evidence:
+            exact = len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items)
+            pieces = run.sanitizer.pieces([item.value for item in self._items])
+            evidence.RESULT.write(self.tool_call.span.data, {"exact": exact, "pieces": pieces})
+        self.tool_call.fail(error)
+
+
+class DispatchedToolHooks(ToolHooks):
+    """The tool that a dispatcher chose. The dispatcher's span is already its span."""
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        self.tool_call.admitted = False
+        try:
+            enforce(admit_tool(self.tool_call, self._arguments, counted=True))
+        except Blocked as refusal:
+            return self._refused(refusal)
+        return body()
+
+    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
+        self.tool_call.admitted = False
+        try:
+            await enforce_async(admit_tool(self.tool_call, self._arguments, counted=True))
+        except Blocked as refusal:
+            return self._refused(refusal)
+        return await body()
+
+    def finish(self, result: Any) -> None:
+        """The dispatcher's own result is the one that the loop gets."""
+
+    def fail(self, error: BaseException) -> None:
+        self.tool_call.inner_error = type(error).__name__

@@ -111,7 +111,7 @@ def floor(agent):
 
 
 def _receive(transport, url, body, timeout):
-    from turnspan._export.http_connection import Answer
+    from turnspan._deliver.otlp.http_connection import Answer
 
     received["spans" if transport._connection.signal == "traces" else "metrics"].append(body)
     return Answer(200, "OK", {}, b"")

@@ -10,7 +10,7 @@ class Patches:
     """A list of changes that can be undone together."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         """Set an attribute of a class, module or object until `undo`."""
@@ -24,7 +24,7 @@ class Patches:
 
         self._undo.append(restore)
 
-    def on_undo(self, undo: Callable[[], None]) -> None:
+    def on_undo(self, undo: Callable[[], object]) -> None:
         """Have `undo` called with the rest, for a change that is not one attribute."""
         self._undo.append(undo)
 

@@ -6,14 +6,22 @@ OLDEST := 'openai==1.109.*' 'opentelemetry-sdk==1.39.*' 'wrapt==1.17.*'
 # The newest release on conda-forge. To use another: make test-newest NEWEST_PYTHON=/path/to/python
 NEWEST_PYTHON ?= .venv-newest-python/bin/python
 SLOW_SUITES := --ignore tests/browser --ignore tests/dashboards --ignore tests/deployment --ignore tests/frameworks --ignore tests/package --ignore tests/services
+# A third worker keeps two cores busy, since many tests wait for another process.
+WORKERS ?= $(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 1)))
+CORE_TESTS := -n $(WORKERS) --dist worksteal $(SLOW_SUITES)
+# These read text and stored journals, whichever versions of the libraries are installed.
+SAME_ON_ANY_LIBRARY := --ignore tests/grammar --ignore tests/journal --ignore tests/review --ignore tests/text
 
-.PHONY: demo test lint test-oldest test-newest test-package test-frameworks test-deployment test-browser test-dashboards test-services snapshots dashboards bench
+.PHONY: setup demo test lint test-oldest test-newest test-package test-frameworks test-deployment test-browser test-dashboards test-services snapshots dashboards bench
 
 demo: .venv/package
 	@$(BIN)/python examples/support_agent.py
 
+# Installs everything that goes into .venv, so that the other targets can then run side by side.
+setup: $(addprefix .venv/group-,test lint package deployment browser services)
+
 test: .venv/group-test
-	$(BIN)/pytest -n auto $(SLOW_SUITES)
+	$(BIN)/pytest $(CORE_TESTS)
 
 lint: .venv/group-test .venv/group-lint
 	$(BIN)/ruff check
@@ -24,12 +32,12 @@ lint: .venv/group-test .venv/group-lint
 test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(INSTALL) --python .venv-oldest --editable . --group test $(OLDEST)
-	.venv-oldest/bin/pytest -n auto $(SLOW_SUITES)
+	.venv-oldest/bin/pytest $(CORE_TESTS) $(SAME_ON_ANY_LIBRARY)
 
 test-newest: $(BIN)/uv $(NEWEST_PYTHON)
 	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
 	$(INSTALL) --python .venv-newest --editable . --group test
-	.venv-newest/bin/pytest -n auto $(SLOW_SUITES)
+	.venv-newest/bin/pytest $(CORE_TESTS)
 
 test-package: .venv/group-package
 	$(BIN)/pytest tests/package
@@ -58,7 +66,7 @@ dashboards: .venv/group-test
 
 # Every benchmark runs, and the target fails if any missed a target.
 bench: .venv/group-test
-	@status=0; for name in overhead stalls transports small_costs import_time soak journal redaction; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for name in call_path overhead stalls transports small_costs import_time soak journal redaction; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "turnspan needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -91,7 +91,6 @@ def test_costs_agree_with_genai_prices(traced):
     theirs = {at: price for at, row in enumerate(rows) if (price := price_by_genai_prices(row)) is not None}
     for at in theirs:
         turnspan.agent(str(at))(send)(rows[at])
-        turnspan.flush()
 
     ours = {int(chat["gen_ai.agent.name"]): chat.get("react.call.cost_usd") for chat in traced.spans().chats}
     assert {rows[at]["api"] for at in theirs} == {

@@ -16,9 +16,7 @@ from turnspan._turns.actions import Action
 from turnspan._turns.history import History
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.run_state import RunState
-from turnspan._turns.style import LoopStyle
-from turnspan._turns.totals import Totals
-from turnspan._turns.turn import Turn
+from turnspan._turns.turn import LoopStyle, Totals, Turn
 
 STATE = (RunState, Turn, TurnFacts, Action, History, PromptState, LoopStyle, Totals)
 

@@ -1,5 +1,6 @@
 """A turn's actions, and which of them a call of a wrapped tool answers."""
 
+import json
 import re
 from dataclasses import dataclass
 from itertools import chain
@@ -113,3 +114,15 @@ def action_for(actions: list[Action], name: str, arguments: Any) -> Action | Non
     added_to = (action for action in others if is_passed_whole(action.input, arguments))
     written = (action for action in others if not action.native)
     return next(chain(alike, passed_on, added_to, written), None)
+
+
+def says_the_same(shown: str, observation: str, value: Any) -> bool:
+    """Whether the model was sent the tool's result, in whatever notation."""
+    if shown == observation or shown.strip() == observation.strip():
+        return True
+    if type(value) is not str and shown == str(value):
+        return True
+    try:
+        return bool(json.loads(shown) == value)
+    except (ValueError, RecursionError):
+        return False

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from turnspan._model.records import Message, Request, text_message, text_of
 from turnspan._model.sizes import size_of, with_long_texts_hashed
 
+_PROMPT_MESSAGES = 4
+_LONGEST_REPLY = 128  # in messages
 _OPENING = 4  # the first messages, among which the question is
 _LIKENESS = 40
 _GROWING = 4  # the last messages, in which a prompt may be growing
@@ -239,3 +241,31 @@ def reply_group(messages: Sequence[Message]) -> tuple[int, int]:
     while start and messages[start - 1]["role"] == "assistant":
         start -= 1
     return start, end
+
+
+def last_reply(request: Request) -> tuple[int, int]:
+    """The start and end of the last stretch of assistant messages; (0, 0) if there is none."""
+    end = len(request.items)
+    while end and request.message(end - 1)["role"] != "assistant":
+        end -= 1
+    start = end
+    while start and end - start < _LONGEST_REPLY and request.message(start - 1)["role"] == "assistant":
+        start -= 1
+    return start, end
+
+
+def has_history(request: Request) -> bool:
+    """Whether the model has spoken in this conversation before."""
+    return request.chained or last_reply(request)[1] > 0
+
+
+def task_of(request: Request) -> str:
+    """What a fresh conversation was asked."""
+    return text_of(request.message(len(request.items) - 1)).strip() if request.items else ""
+
+
+def prompt_text(request: Request) -> str:
+    """The text of the last few messages, in which a scratchpad may be growing."""
+    length = len(request.items)
+    positions = range(max(length - _PROMPT_MESSAGES, 0), length)
+    return "\n".join([text_of(request.message(position)) for position in positions])

@@ -1,16 +1,38 @@
 """The plain records that the state machine is given. Any text of a user's object is already read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._checks.specs import ToolSpec
 from turnspan._model.records import Usage
 from turnspan._read.failures.exceptions import Signal
 from turnspan._read.grammar import Reading
+from turnspan._text.messages import KINDS
 from turnspan._turns.actions import Action
-from turnspan._turns.states import ReadAs
+from turnspan._turns.prompts import ToolLists
+from turnspan._turns.states import ReadAs, RunKind
+
+
+@dataclass(slots=True, frozen=True)
+class RunOptions:
+    """The settings and surroundings of one run."""
+
+    kind: RunKind = RunKind.WRAPPED
+    template: str | None = None  # the prompt that `@agent` declares
+    flags: Mapping[str, float] = field(default_factory=dict)  # the rules in force, with their thresholds
+    content: frozenset[str] = KINDS  # the kinds of text that may be recorded
+    full_history: bool = False
+    # An answer's check cannot wait to see whether the loop accepts the answer.
+    checks_answers: bool = False
+    # The process may stop without warning, and a run left open would be lost with it.
+    must_end_promptly: bool = False
+    keeps_history: bool = False  # a user's rule reads earlier turns
+    # (the turn's index, or 0 for a side call; rounds of the same action) -> a guard's refusal, if any
+    over_budget: Callable[[int, int], Blocked | None] | None = None
+    tool_lists: ToolLists = field(default_factory=ToolLists)
 
 
 class Failure(NamedTuple):

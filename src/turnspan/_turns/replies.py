@@ -9,8 +9,8 @@ from turnspan._model.values import Snapshot
 from turnspan._read import grammar
 from turnspan._read.grammar import ParsedAction, Reading
 from turnspan._turns.actions import Action, native_action
+from turnspan._turns.guesses.observations import ends_itself
 from turnspan._turns.inputs import ReadReply
-from turnspan._turns.observations import ends_itself
 from turnspan._turns.prompts import PromptState, tools_added_by
 from turnspan._turns.states import ReadAs
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from turnspan._model.hashing import outline, sha256
 from turnspan._model.records import Message, Request, parts_of, text_of
 from turnspan._turns.actions import Action, native_action
-from turnspan._turns.guesses.requests import last_reply
+from turnspan._turns.history import last_reply
 
 _SHORTEST_RANDOM_ID = 20  # a server that counts its calls gives every user the same ids
 

@@ -1,6 +1,8 @@
 """`RunState`: the state machine of one run, and its transitions."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
@@ -8,23 +10,53 @@ from turnspan._checks.flags import Checker
 from turnspan._checks.history import RunHistory
 from turnspan._model.records import Request, text_of
 from turnspan._read import grammar
-from turnspan._turns import closing, notes, transitions
+from turnspan._turns import notes, transitions
 from turnspan._turns.actions import Action
 from turnspan._turns.guesses import choices, side_calls
 from turnspan._turns.guesses.endings import Departure
 from turnspan._turns.guesses.quotations import LONGEST_QUOTED
-from turnspan._turns.guesses.requests import has_history, looks_like_agent_request
+from turnspan._turns.guesses.side_calls import looks_like_agent_request
 from turnspan._turns.guesses.trail import Trail
 from turnspan._turns.guesses.verdicts import Verdict, result_beside_quotation, verdict_on
-from turnspan._turns.history import Delta, History
-from turnspan._turns.inputs import CallEnd, Failure, Interruption, ToolEnd, ToolStart
-from turnspan._turns.options import RunOptions
-from turnspan._turns.outputs import Ending, Placement, run_outcome
-from turnspan._turns.prompts import Prompt, PromptState
+from turnspan._turns.history import Delta, History, has_history
+from turnspan._turns.inputs import CallEnd, Failure, Interruption, RunOptions, ToolEnd, ToolStart
+from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
-from turnspan._turns.style import LoopStyle, tool_choice_of
-from turnspan._turns.totals import Totals
-from turnspan._turns.turn import Turn
+from turnspan._turns.turn import LoopStyle, Totals, Turn, tool_choice_of
+
+
+@dataclass(slots=True, frozen=True)
+class Placement:
+    """Where a model call was put, and what its request has that the run had not seen."""
+
+    role: CallRole
+    turn: Turn | None
+    delta: Delta | None = None  # for a main call; any other is recorded whole
+    instructions: str | None = None
+    tools: ToolDefinitions | None = None
+    cue: str | None = None
+    follows_action: bool = False  # its new messages may hold observations
+    is_first_turn: bool = True
+
+
+class Ending(NamedTuple):
+    """How a run ended."""
+
+    at: int
+    outcome: str
+    reason: str
+    last_turn: Turn | None
+
+
+def run_outcome(last: Turn | None, *, returned: bool) -> str:
+    """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
+    if last is None or last.facts.outcome is None:
+        return "final" if returned else "unfinished"
+    if last.facts.outcome in ("error", "cancelled", "incomplete", "paused"):
+        return last.facts.outcome
+    if last.facts.outcome == "blocked" and (not last.actions or not returned):
+        return "blocked"
+    return "final" if last.answered else "unfinished"
 
 
 class RunState:
@@ -417,8 +449,8 @@ class RunState:
                 transitions.on_choice_taken(
                     turn, choices.left_with(turn, departure), self.style, self.options
                 )
-            closing.settle_outcome(turn, self.style, self.prompts, self.trail, departure)
-            closing.settle_actions(turn, end, self.style, self.prompts, self.options.content)
+            transitions.settle_outcome(turn, self.style, self.prompts, self.trail, departure)
+            transitions.settle_actions(turn, end, self.style, self.prompts, self.options.content)
             if not turn.explicit and (turn.answered or (departure is not None and self.is_inferred)):
                 # Waiting for the user's next question, or for a timeout, is no part of the turn.
                 end = max(turn.replied_at, turn.last_child_end)

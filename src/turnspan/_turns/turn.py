@@ -1,21 +1,66 @@
 """One turn: a reply, what it led to, and what came back."""
 
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import dataclass
+from typing import Literal, cast
 
 from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import UNKNOWN
 from turnspan._checks.schema import schema_problem
 from turnspan._checks.specs import wrapped_tools
 from turnspan._model.facts import TurnFacts
+from turnspan._model.records import Request
 from turnspan._read import grammar
 from turnspan._turns.actions import Action
-from turnspan._turns.inputs import Failure, Interruption, ReadReply
+from turnspan._turns.inputs import Failure, Interruption, ReadReply, Spent
 from turnspan._turns.notes import Approval
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._turns.states import ReadAs, Standing, TurnPhase
-from turnspan._turns.style import LoopStyle
-from turnspan._turns.totals import Totals
+
+
+@dataclass(slots=True)
+class LoopStyle:
+    """The loop's habits, which say how to take a reply that could be read two ways."""
+
+    cue: str | None = None  # the label that its latest prompt ended in, such as "thought"
+    tool_choice: Literal["free", "forced", "barred"] = "free"  # in its latest request
+    runs_code: bool = False
+    runs_wrapped_tools: bool = False
+    has_dispatcher: bool = False  # a wrapped one, which any action that it runs would go through
+    rejects_prose: bool = False
+
+
+def tool_choice_of(request: Request) -> Literal["free", "forced", "barred"]:
+    """Whether a request makes the model call one tool, or none."""
+    choice = request.parameters.get("tool_choice")
+    if choice in ("none", {"type": "none"}):
+        return "barred"
+    return "forced" if type(choice) is dict else "free"
+
+
+class Totals:
+    """What the model calls of one turn, or of one run, have used."""
+
+    __slots__ = ("calls_without_price", "calls_without_usage", "cost", "input", "output")
+
+    def __init__(self) -> None:
+        self.input: int | None = None
+        self.output: int | None = None
+        self.cost: float | None = None
+        self.calls_without_usage = 0
+        self.calls_without_price = 0
+
+    def on_call(self, spent: Spent) -> None:
+        """Add one model call."""
+        usage, cost = spent
+        if usage.input is not None:
+            self.input = (self.input or 0) + usage.input
+        if usage.output is not None:
+            self.output = (self.output or 0) + usage.output
+        if cost is not None:
+            self.cost = round((self.cost or 0.0) + cost, 12)
+        self.calls_without_usage += usage.input is None and usage.output is None
+        self.calls_without_price += cost is None
 
 
 class Turn:

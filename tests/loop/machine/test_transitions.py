@@ -6,8 +6,7 @@ from turnspan import Blocked
 from turnspan._checks.specs import ToolSpec
 from turnspan._model.records import Request, Usage, text_message
 from turnspan._turns import notes
-from turnspan._turns.inputs import CallEnd, Failure, Interruption, Spent, ToolEnd, ToolStart
-from turnspan._turns.options import RunOptions
+from turnspan._turns.inputs import CallEnd, Failure, Interruption, RunOptions, Spent, ToolEnd, ToolStart
 from turnspan._turns.replies import read_message
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase

@@ -6,12 +6,11 @@ from turnspan._model.records import Message, Request, text_of
 from turnspan._read import grammar
 from turnspan._turns.actions import Action, input_key
 from turnspan._turns.guesses import side_calls
+from turnspan._turns.guesses.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
 from turnspan._turns.guesses.quotations import has_whole, share_quoted
-from turnspan._turns.guesses.requests import has_history, prompt_text, task_of
 from turnspan._turns.guesses.trail import asked_in
 from turnspan._turns.guesses.verdicts import is_next_stage
-from turnspan._turns.history import insertion
-from turnspan._turns.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
+from turnspan._turns.history import has_history, insertion, prompt_text, task_of
 from turnspan._turns.prompts import SYSTEM_ROLES, system_of
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs

@@ -4,28 +4,34 @@ Every key holds the run's owner, so work never finds a run of another user, conv
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from turnspan._base.locks import RLock
-from turnspan._model.records import Reply, Request, parts_of, text_of
+from turnspan._base.workers import Worker
+from turnspan._checks.permissions import Grant
+from turnspan._model.call_paths import LiveCall
+from turnspan._model.records import Message, Reply, Request, parts_of, text_of
 from turnspan._model.sizes import size_of
+from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed
-from turnspan._runs.matching import match_keys
-from turnspan._runs.matching.growing_prompts import GrowingPrompts
-from turnspan._runs.matching.match_keys import HistoryPosition, Key, LatestMessages
-from turnspan._runs.matching.match_state import RunMatchState, Sender
+from turnspan._runs.budgets import Spending
+from turnspan._runs.call_stack import running_functions
+from turnspan._runs.matching.growing_prompts import GrowingPrompts, expected_snippets, growing_text, line_with
 from turnspan._runs.principal import Owner
 from turnspan._runs.run import Run
 from turnspan._turns.actions import Action, input_key
-from turnspan._turns.call_stack import running_functions
-from turnspan._turns.guesses.requests import has_history, task_of
-from turnspan._turns.prompts import system_of
+from turnspan._turns.history import fingerprint, has_history, last_reply, task_of
+from turnspan._turns.prompts import SYSTEM_ROLES, system_of
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn
 
+Key = tuple[Hashable, ...]
+_LOOKBACK = 8
+_SAID = ("content", "name", "arguments", "response")
+_RESULT_START = 48  # characters of a tool's result that are looked for in a request
 MOST_OPEN = 4096
 MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
 GRACE_SECONDS = 30.0  # for a run that has probably ended: its last call failed, or held code
@@ -34,6 +40,271 @@ _MOST_COMPARED = 64
 _SHORTEST_TASK = 8
 _TOOL_KEYS = ("tool", "tool call", "task")
 _ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "line", "prompt", "action", "thread")
+
+
+class HistoryPosition(NamedTuple):
+    """Where a history stands: whose it is, how it began, how long it is, and its last message."""
+
+    owner: Owner
+    opening: int
+    length: int
+    anchor: int
+
+
+def _opening(request: Request) -> int:
+    for position in range(len(request.items)):
+        if (message := request.message(position))["role"] not in SYSTEM_ROLES:
+            return fingerprint(message)
+    return 0
+
+
+def position_of(request: Request, owner: Owner) -> HistoryPosition:
+    """Where a request's history stands."""
+    length = len(request.items)
+    return HistoryPosition(
+        owner, _opening(request), length, fingerprint(request.message(length - 1)) if length else 0
+    )
+
+
+def _echo(messages: Sequence[Message]) -> Hashable:
+    """What stays the same when a loop sends a reply back."""
+    calls = [part for message in messages for part in message["parts"] if part["type"] == "tool_call"]
+    if calls:
+        return hash(tuple([(call.get("id"), call["name"], repr(call.get("arguments"))) for call in calls]))
+    # A loop that parses a reply and prints it again chooses its own quotes and spacing.
+    text = grammar.split_reasoning(text_of(messages[-1]))[1]
+    return hash("".join(text.replace('"', "").replace("'", "").split()))
+
+
+def expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str | None) -> list[Key]:
+    """The keys that the request which follows this reply may have."""
+    keys: list[Key] = [("place", where)]
+    for echo in {_echo([choice]) for choice in reply.outputs or [reply.message]}:
+        keys += [("exact", where, echo), ("echo", where.owner, where.opening, echo)]
+        keys.append(("trimmed", where.owner, echo))
+    if reply.id:
+        keys.append(("response", where.owner, reply.id))
+    if server_conversation:
+        keys.append(("conversation", where.owner, server_conversation))
+    return keys
+
+
+def _cut_at(request: Request, where: HistoryPosition, length: int) -> HistoryPosition:
+    """Where the request's history stood when it had only so many messages."""
+    return HistoryPosition(where.owner, where.opening, length, fingerprint(request.message(length - 1)))
+
+
+def _echo_in(request: Request, start: int, end: int) -> Hashable:
+    return _echo([request.message(position) for position in range(start, end)])
+
+
+def sure_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+    """The keys of a run that the request names, or whose whole history and reply it repeats."""
+    if request.previous_response_id:
+        yield ("response", where.owner, request.previous_response_id)
+    if request.server_conversation:
+        yield ("conversation", where.owner, request.server_conversation)
+    start, end = (0, 0) if request.chained else last_reply(request)
+    if start:
+        yield ("exact", _cut_at(request, where, start), _echo_in(request, start, end))
+
+
+def earlier_positions(request: Request, where: HistoryPosition) -> Iterator[HistoryPosition]:
+    """Where a run may have stood, if the loop has reworded its reply or left it out. Latest first."""
+    start, end = last_reply(request)
+    for length in range(where.length - 1, max((start if end else where.length) - _LOOKBACK, 0), -1):
+        yield _cut_at(request, where, length)
+
+
+def reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+    """The keys of a run whose reply the request repeats, though the history before that has changed."""
+    start, end = last_reply(request)
+    if end:
+        echo = _echo_in(request, start, end)
+        yield ("echo", where.owner, where.opening, echo)
+        yield ("trimmed", where.owner, echo)
+        calls = [call for at in range(start, end) for call in parts_of(request.message(at), "tool_call")]
+        if calls:
+            yield from action_keys(where, start, calls[0]["name"], calls[0].get("arguments"))
+
+
+class LatestMessages:
+    """The end of a request, where its run's last reply and results are. It is read only when asked."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._read: tuple[str, frozenset[str]] | None = None
+
+    @property
+    def text(self) -> str:
+        """All that the messages say, with the names and arguments of their calls."""
+        return self._read_once()[0]
+
+    @property
+    def call_ids(self) -> frozenset[str]:
+        """The ids of their native tool calls."""
+        return self._read_once()[1]
+
+    def _read_once(self) -> tuple[str, frozenset[str]]:
+        if self._read is None:
+            request, length = self._request, len(self._request.items)
+            start, end = last_reply(request)
+            first = max((start if end else length) - _LOOKBACK, 0)
+            parts = [part for at in range(first, length) for part in request.message(at)["parts"]]
+            said = [str(part[key]) for part in parts for key in _SAID if key in part]
+            ids = [part["id"] for part in parts if part["type"] == "tool_call" and part.get("id")]
+            self._read = "\n".join(said), frozenset(ids)
+        return self._read
+
+
+def action_keys(where: HistoryPosition, position: int, name: str, arguments: Any) -> list[Key]:
+    """The keys for a loop that sends an action back as a native call, and rewords the message before it."""
+    action = (where.owner, position, hash((name, input_key(arguments))))
+    # Early on, the message that is reworded is the opening itself.
+    return [("action", *action, where.opening), *([("action", *action)] if position <= 2 else [])]
+
+
+class Origin(NamedTuple):
+    """Where a request or a tool call comes from, besides whom it is declared for."""
+
+    trace_id: int = 0  # 0 outside any trace
+    worker: Worker | None = None
+    grants: tuple[Grant, ...] = ()  # of the `context` blocks round it
+    calls: tuple[LiveCall, ...] = ()  # of the program's functions, that a request was made from
+
+    def could_follow(self, earlier: "Origin") -> bool:
+        """False if this is in another trace or call than `earlier`, or outside its `context`'s grants."""
+        is_other_trace = self.trace_id and earlier.trace_id and self.trace_id != earlier.trace_id
+        is_other_call = self.calls and earlier.calls and not any(c in earlier.calls for c in self.calls[::-1])
+        return not (is_other_trace or is_other_call) and self.grants[: len(earlier.grants)] == earlier.grants
+
+
+class RunMatchState:
+    """What is kept of an inferred run to know its next request, even after it has ended."""
+
+    __slots__ = (
+        "began_mid_loop",
+        "call_ids",
+        "conversation_id",
+        "expected_snippets",
+        "keys",
+        "line",
+        "opening",
+        "origin",
+        "position",
+        "run",
+        "server_conversation",
+        "shares_worker",
+        "spent",
+        "system_hash",
+        "text",
+        "thread_id",
+        "user_id",
+    )
+
+    def __init__(self, run: Run, *, began_mid_loop: bool) -> None:
+        self.began_mid_loop = began_mid_loop  # its first request already followed a reply
+        self.run: Run | None = run  # None once it has ended
+        self.conversation_id = run.writer.identity.conversation_id
+        self.keys: list[Key] = []  # what the index lists it under
+        self.origin = Origin()  # of its last request
+        self.shares_worker = False  # its thread or task has served another open run between its requests
+        self.position = HistoryPosition(run.principal.owner, 0, 0, 0)
+        self.server_conversation: str | None = None
+        self.spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
+        self.thread_id: str | None = None  # LangGraph's
+        self.user_id: str | None = None  # as its requests name it
+        self.text = ""  # its last prompt, if a scratchpad may be growing in that
+        self.opening = ""  # the first of the prompts that have grown into `text`
+        self.system_hash = 0  # of its last request's system prompt
+        # What a request will hold if it follows the last reply
+        self.call_ids: frozenset[str] = frozenset()
+        self.expected_snippets: list[str] = []
+        self.line = ""  # the line of that reply which holds its action
+
+    @property
+    def owner(self) -> Owner:
+        """The user, conversation and agent that its requests are made for."""
+        return self.position.owner
+
+    @property
+    def is_at_opening(self) -> bool:
+        """Whether its last request was a conversation's first, which another person might send too."""
+        return not self.began_mid_loop and self.run is not None and self.run.state.turn_count <= 1
+
+    @property
+    def last_reply(self) -> str:
+        """The text of the run's last reply, while the run is open."""
+        turn = None if self.run is None else self.run.state.turn
+        return "" if turn is None else turn.reply_text.strip()
+
+    def is_repeated_in(self, request: Request) -> bool:
+        """Whether the request repeats the run's last one unchanged. Of an ended run, its system prompt."""
+        run = self.run
+        is_edited = run is not None and not request.chained and bool(run.state.history.changes(request))
+        return not is_edited and self.system_hash == hash(system_of(request))
+
+    def could_be_for(self, request: Request) -> bool:
+        """False if the request and the run's requests name different users."""
+        return self.user_id is None or request.user_id in (None, self.user_id)
+
+    def spending(self) -> tuple[Spending, int] | None:
+        """What the run has spent against its guards, and in how many turns."""
+        run = self.run
+        return self.spent if run is None else (run.spending, run.state.turn_count)
+
+    def is_echoed_in(self, latest: LatestMessages) -> bool:
+        """Whether the messages hold the run's last reply, however the loop has reworded it."""
+        if self.call_ids and latest.call_ids:
+            return not self.call_ids.isdisjoint(latest.call_ids)
+        is_named = any(call_id in latest.text for call_id in self.call_ids)
+        return is_named or all(snippet in latest.text for snippet in self.expected_snippets)
+
+    def is_quoted_in(self, latest: LatestMessages) -> bool:
+        """Whether the messages hold the whole text of the run's last reply, as far as that is kept."""
+        return self.last_reply in latest.text
+
+    def has_results_in(self, latest: LatestMessages) -> bool:
+        """Whether wrapped tools ran for the run's last reply, and the messages hold their results."""
+        turn = None if self.run is None else self.run.state.turn
+        results = [a.observation for a in turn.actions if a.ran and a.observation] if turn is not None else []
+        return bool(results) and all(result[:_RESULT_START] in latest.text for result in results)
+
+
+class Sender(NamedTuple):
+    """Work that is looking for its run: its origin, and the run that its thread or task served last."""
+
+    origin: Origin
+    hint: RunMatchState | None
+
+    @property
+    def likely_run(self) -> RunMatchState | None:
+        """The hint, unless the origin shows that the thread has moved on to other work."""
+        return self.hint if self.hint is not None and self.origin.could_follow(self.hint.origin) else None
+
+    def choose(
+        self, candidates: Collection[RunMatchState], evidence: Sequence[Callable[[RunMatchState], bool]] = ()
+    ) -> RunMatchState | None:
+        """Pick the one run that the work belongs to. None if several fit equally: a guess could be a leak.
+
+        Each test of `evidence` keeps the candidates that pass it, if any do. So do the trace and the grants.
+        """
+        origin, left, tests = self.origin, list(candidates), list(evidence)
+        if origin.trace_id:
+            tests.append(lambda match: match.origin.trace_id == origin.trace_id)
+        if origin.grants:
+            tests.append(lambda match: match.origin.grants == origin.grants)
+        for test in tests:
+            if len(left) > 1:
+                left = [match for match in left if test(match)] or left
+        if len(left) == 1:
+            return left[0]
+        hint = self.likely_run
+        if hint is None or hint.shares_worker or hint not in left:
+            return None
+        # A thread that has served two of them may be taking them in turn.
+        is_shared = any(match is not hint and match.origin.worker == hint.origin.worker for match in left)
+        return None if is_shared else hint
 
 
 class Found(NamedTuple):
@@ -53,7 +324,7 @@ class InferredRunIndex:
     def __init__(self) -> None:
         self._lock = RLock()
         self._by_key: dict[Key, dict[RunMatchState, None]] = {}
-        self._growing = GrowingPrompts()
+        self._growing: GrowingPrompts[RunMatchState] = GrowingPrompts()
         self._open: dict[Run, RunMatchState] = {}  # the least lately used first
         self._ended: dict[RunMatchState, None] = {}
 
@@ -121,11 +392,11 @@ class InferredRunIndex:
     ) -> Iterator[Collection[RunMatchState]]:
         """Groups of runs whose last reply the request may follow, the best fit first."""
         hint = sender.hint
-        for key in match_keys.sure_keys(request, position):
+        for key in sure_keys(request, position):
             yield self._open_or_ended(key, hint)
         if request.chained:
             return
-        for earlier in match_keys.earlier_positions(request, position):
+        for earlier in earlier_positions(request, position):
             is_reworded = request.message(earlier.length)["role"] == "assistant"
             alike = self._open_or_ended(("place", earlier), hint, with_ended=is_reworded)
             # Many users may have come this far, and only the reply tells their runs apart.
@@ -137,10 +408,10 @@ class InferredRunIndex:
                 yield [likely]
             elif not is_reworded or position.owner.conversation_id is not None:
                 yield alike
-        for key in match_keys.reply_keys(request, position):
+        for key in reply_keys(request, position):
             yield self._open_or_ended(key, hint, with_ended=key[0] != "trimmed")
         if self._growing:
-            owner, text = position.owner, match_keys.growing_text(request)
+            owner, text = position.owner, growing_text(request)
             grown = self._growing.find(text, owner, hint, lambda line: self._with(("line", owner, line)))
             yield dict.fromkeys([twin for match in grown for twin in self._with(_prompt_key(match))])
 
@@ -207,7 +478,7 @@ class InferredRunIndex:
             match.user_id = match.user_id or request.user_id
             match.server_conversation = request.server_conversation
             match.system_hash = hash(system_of(request))
-            match.text = "" if request.chained or request.tools else match_keys.growing_text(request)
+            match.text = "" if request.chained or request.tools else growing_text(request)
             match.opening = match.text and (match.opening or match.text)
             other = sender.hint
             if (
@@ -223,7 +494,7 @@ class InferredRunIndex:
             match, turn = self._open.get(run), run.state.turn
             if match is not None and turn is not None and match.keys:
                 kept = [key for key in match.keys if key[0] not in _TOOL_KEYS]
-                self._list(match, kept + _tool_keys(match.position.owner, turn.pending()))
+                self._list(match, kept + _tool_keys(match.owner, turn.pending()))
 
     def expect_retry(self, run: Run) -> None:
         """List a run whose last request failed under that same request."""
@@ -243,16 +514,16 @@ class InferredRunIndex:
                 call for each in reply.outputs or [reply.message] for call in parts_of(each, "tool_call")
             ]
             match.call_ids = frozenset([call["id"] for call in calls if call.get("id")])
-            match.expected_snippets = match_keys.expected_snippets(pending, turn.reply_text)
-            keys = match_keys.expected_keys(position, reply, match.server_conversation)
+            match.expected_snippets = expected_snippets(pending, turn.reply_text)
+            keys = expected_keys(position, reply, match.server_conversation)
             # The same opening again, after prose, is more likely another person's than a retry.
             is_opening_prose = turn.read_as is ReadAs.MAYBE_ANSWER and run.state.turn_count == 1
             if turn.unconfirmed and not pending and not is_opening_prose:
                 keys.append(("retry", position))
             if pending and not pending[0].native:
-                keys += match_keys.action_keys(position, position.length, pending[0].name, pending[0].input)
+                keys += action_keys(position, position.length, pending[0].name, pending[0].input)
             if match.text and not turn.answered and not any(action.native for action in pending):
-                match.line = match_keys.line_with(turn.reply_text, match.expected_snippets[-1])
+                match.line = line_with(turn.reply_text, match.expected_snippets[-1])
                 keys += [("line", position.owner, match.line), _prompt_key(match)]
                 self._growing.add(match)
             elif match not in self._growing:
@@ -272,7 +543,7 @@ class InferredRunIndex:
         """List a run that has had no request under the LangGraph thread that it works for."""
         with self._lock:
             match.thread_id = thread_id
-            self._list(match, [("thread", match.position.owner, thread_id)])
+            self._list(match, [("thread", match.owner, thread_id)])
 
     def in_thread(self, owner: Owner, thread_id: str | None) -> RunMatchState | None:
         """The one open run of a LangGraph thread, if there is just one."""
@@ -331,7 +602,7 @@ def _once_ended(keys: list[Key]) -> list[Key]:
 
 def _prompt_key(match: RunMatchState) -> Key:
     """The key that runs share if they have the same prompt and have asked for the same action."""
-    return "prompt", match.position.owner, hash((match.text, *match.expected_snippets))
+    return "prompt", match.owner, hash((match.text, *match.expected_snippets))
 
 
 def _tool_keys(owner: Owner, actions: Iterable[Action]) -> list[Key]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from turnspan._model.records import Request, parts_of, text_of
 from turnspan._turns.actions import input_key
 from turnspan._turns.guesses.endings import Departure
-from turnspan._turns.guesses.requests import last_reply, prompt_text
+from turnspan._turns.history import last_reply, prompt_text
 from turnspan._turns.inputs import ReadReply, ToolStart
 from turnspan._turns.turn import Turn
 

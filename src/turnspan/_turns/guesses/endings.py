@@ -6,8 +6,7 @@ from turnspan._read import grammar
 from turnspan._turns.actions import Action
 from turnspan._turns.guesses.trail import Trail
 from turnspan._turns.prompts import PromptState
-from turnspan._turns.style import LoopStyle
-from turnspan._turns.turn import Turn
+from turnspan._turns.turn import LoopStyle, Turn
 
 
 class Departure(NamedTuple):

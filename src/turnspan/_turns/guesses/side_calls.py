@@ -5,10 +5,9 @@ from turnspan._read import grammar
 from turnspan._read.grammar import SideRole
 from turnspan._turns.actions import input_key
 from turnspan._turns.guesses.quotations import share_quoted
-from turnspan._turns.guesses.requests import has_history, looks_like_agent_request, prompt_text, task_of
 from turnspan._turns.guesses.trail import Trail
 from turnspan._turns.guesses.verdicts import acts
-from turnspan._turns.history import History
+from turnspan._turns.history import History, has_history, prompt_text, task_of
 from turnspan._turns.prompts import PromptState, system_of
 from turnspan._turns.turn import Turn
 
@@ -87,3 +86,8 @@ def _is_about(turn: Turn, request: Request, history: History, trail: Trail) -> b
     arguments = [value for action in turn.actions[:4] for value in input_key(action.input)]
     sources = [turn.reply_text, *trail.opening[-1:], *map(text_of, latest[1:]), *results[:4], *arguments[:8]]
     return any(share_quoted(source, text) for source in sources)
+
+
+def looks_like_agent_request(request: Request) -> bool:
+    """Whether a fresh conversation can act: it offers tools, or its prompt teaches a text loop."""
+    return bool(request.tools) or grammar.teaches_a_loop(f"{request.instructions}\n{prompt_text(request)}")

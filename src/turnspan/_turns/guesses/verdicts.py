@@ -7,11 +7,10 @@ from itertools import pairwise
 
 from turnspan._model.records import Message, Request, text_of
 from turnspan._read import grammar
-from turnspan._turns import observations
+from turnspan._turns.guesses import observations
 from turnspan._turns.guesses.quotations import after_quotation, share_quoted
-from turnspan._turns.guesses.requests import has_history, last_reply, prompt_text, task_of
 from turnspan._turns.guesses.trail import Trail, asked_in
-from turnspan._turns.history import History, insertion
+from turnspan._turns.history import History, has_history, insertion, last_reply, prompt_text, task_of
 from turnspan._turns.prompts import SYSTEM_ROLES, PromptState, system_of
 from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn

@@ -1,0 +1,251 @@
+"""Finding the previous turn's observations among the new messages of a request."""
+
+import re
+from typing import Any
+
+from turnspan._model.records import APPROVED, Message, Part, text_of
+from turnspan._model.values import readable_json
+from turnspan._read import grammar
+from turnspan._read.failures.exceptions import TOOL_ERROR
+from turnspan._read.failures.phrases import opens_with_error_label
+from turnspan._read.failures.results import looks_failed
+from turnspan._turns.actions import Action
+from turnspan._turns.history import Delta, reply_group
+from turnspan._turns.prompts import SYSTEM_ROLES
+
+_SIGN = 48
+_COMPLAINT = re.compile(
+    r"invalid (?:json|format|response|output)|not (?:a )?valid json"
+    r"|(?:could not|couldn't|failed to) (?:be )?pars"
+    r"|format error|no (?:tool|function) calls? (?:was |were )?(?:detected|found)"
+    r"|(?:required|correct|expected) format|格式(?:错误|不正确)",
+    re.IGNORECASE,
+)
+_REMINDER = re.compile(r"final_answer|Final Answer|\bAction\b|\bFinish\[|(?i:\b(?:valid|no) action\b)")
+_PERSON_SPEAKING = re.compile(
+    r"\s*(?:thanks?|please|now|ok(?:ay)?|great|nice|can|could|would|what|why|how|and|but|also|i|that|"
+    r"make|add|explain|rewrite|write|show|谢谢|请)\b|.*[?？]\s*\Z",
+    re.IGNORECASE | re.DOTALL,
+)
+_ASKS_FOR_THE_REST = re.compile(
+    r"\A\W*(?:please\W+)?(?:continue|go on|keep going|carry on|resume)\b|继续"
+    r"|\bcut off\b|\btruncated\b|\bwhere you (?:left off|stopped)\b|\b(?:token|length|output) limit\b",
+    re.IGNORECASE,
+)
+_FAILURE = re.compile(r"^(?:Observation: ?)?(?:[\w.]{0,60}(?:Error|Exception)\b|Traceback \()", re.MULTILINE)
+_FAILURE_AFTER_OUTPUT = re.compile(r"\nCall id: \S{1,128}\nError:")
+
+
+def _tool_results(delta: Delta) -> list[Part]:
+    """The native tool results that answer the latest reply."""
+    messages = delta.new[reply_group(delta.new)[1] :]
+    results = [
+        part for message in messages for part in message["parts"] if part["type"] == "tool_call_response"
+    ]
+    if results or delta.shape != "extended":
+        return results
+    # Some loops put each result straight after its own copy of the call.
+    return [
+        part for message in delta.new for part in message["parts"] if part["type"] == "tool_call_response"
+    ]
+
+
+def result_text(result: Part) -> str:
+    """A native tool result as text."""
+    response = result["response"]
+    return response if type(response) is str else readable_json(response)
+
+
+def match_results(actions: list[Action], delta: Delta) -> bool:
+    """Give native results to their calls: by id, then by name, then in order. False if there are none."""
+    results = _tool_results(delta)
+    waiting = [action for action in actions if action.native]
+    if not results:
+        return _match_text(waiting, delta)
+    if len(results) < len(waiting) and delta.shape == "extended":
+        results = [part for message in delta.new for part in message["parts"] if "response" in part]
+    for field, attribute in (("id", "call_id"), ("name", "asked_name"), (None, "")):
+        by_key: dict[Any, list[Action]] = {}
+        for action in reversed(waiting):
+            by_key.setdefault(field and getattr(action, attribute), []).append(action)
+        unmatched, matched = [], set()
+        for result in results:
+            key = field and result.get(field)
+            if (key or field is None) and by_key.get(key):
+                action = by_key[key].pop()
+                matched.add(action)
+                _take_result(action, result)
+            else:
+                unmatched.append(result)
+        results, waiting = unmatched, [action for action in waiting if action not in matched]
+        if not (results and waiting):
+            break
+    return True
+
+
+def _take_result(action: Action, result: Part) -> None:
+    if APPROVED in result:
+        action.approved = result[APPROVED]  # nothing has run yet
+        return
+    action.on_shown(result_text(result))
+    if result.get("is_error") and not action.ran:
+        action.error = TOOL_ERROR
+
+
+def _match_text(actions: list[Action], delta: Delta) -> bool:
+    """Match results in a loop that writes native calls back as text, and their results in one message."""
+    echo, found = "", []
+    if delta.added is not None:
+        found = [delta.added.strip()] if looks_failed(delta.added) else []
+    elif first := actions[0].call_id:
+        for at in range(len(delta.new) - 2, -1, -1):
+            if delta.new[at]["role"] == "assistant" and first in (echo := text_of(delta.new[at])):
+                found, labelled = grammar.read_observations(text_of(delta.new[at + 1]))
+                found = found if labelled else []
+                break
+    if not found:
+        return False
+    # The loop's copy of the calls says in which order it gives their results.
+    actions = sorted(actions, key=lambda action: _position(action.call_id, echo))
+    text = "\n".join(found)
+    lines = found if len(found) == len(actions) else text.split("\n")
+    if len(lines) == len(actions) and (len(found) > 1 or not looks_failed(text)):
+        for action, line in zip(actions, lines, strict=True):
+            action.on_shown(line)
+    else:
+        named = [action for action in actions if action.name in text] if looks_failed(text) else []
+        (named or actions)[0].on_shown(text)
+    for action in actions:
+        action.answered = True
+    return True
+
+
+def _position(call_id: str | None, echo: str) -> int:
+    found = re.search(rf"{re.escape(call_id)}(?!\w)", echo) if call_id else None
+    return len(echo) if found is None else found.start()
+
+
+def _about(reply: str, messages: list[Message]) -> list[Message]:
+    """Leave out an exchange that the loop made up and put after the observation, such as a new plan."""
+    start, end = reply_group(messages)
+    earlier_start, earlier_end = reply_group(messages[:start])
+    sign = reply.strip()
+    if not (sign and earlier_end) or any(sign[:_SIGN] in text_of(m) for m in messages[start:end]):
+        return messages
+    return (
+        messages[:start] if any(sign in text_of(m) for m in messages[earlier_start:earlier_end]) else messages
+    )
+
+
+def text_observations(delta: Delta, reply: str, *, acted: bool) -> tuple[list[str], bool]:
+    """What the loop told the model after `reply`, and whether a label, tag or role marked it."""
+    if delta.added is not None:
+        grown = grammar.read_growth(delta.added, reply)
+        marked = grown is not None and grammar.has_labels(delta.added.replace(reply.strip(), "", 1))
+        return ([] if grown is None else [grown]), marked
+    messages = _about(reply, delta.new) if len(delta.new) > 2 else delta.new
+    start, end = reply_group(messages)
+    if delta.shape == "rewritten" and not end:
+        return _in_rebuilt_prompt(messages, reply)
+    marked_texts, bare, from_system = [], [], []
+    for message in messages[end:]:
+        results = [result_text(part) for part in message["parts"] if part["type"] == "tool_call_response"]
+        for text in results or [text_of(message)]:
+            found, labelled = grammar.read_observations(text)
+            if labelled or results:
+                marked_texts += found
+            elif message["role"] not in SYSTEM_ROLES:
+                bare += found
+            elif acted and end:
+                from_system += found
+    if marked_texts:
+        return marked_texts, True
+    # The loop may have written the observation into, or beside, its copy of the reply.
+    if end - start > 1 and not bare:
+        return grammar.read_observations(text_of(messages[end - 1]))
+    echo = "\n".join(map(text_of, messages[start:end]))
+    if len(echo) > len(reply) and (grown := grammar.read_growth(echo, reply)) is not None:
+        marked = grammar.has_labels(echo.replace(reply.strip(), "", 1))
+        if marked or not bare:
+            return [grown], marked
+    return (bare or from_system)[:1], False
+
+
+def _in_rebuilt_prompt(messages: list[Message], reply: str) -> tuple[list[str], bool]:
+    text = text_of(messages[-1]) if messages else ""
+    echo = text.rfind(reply.strip()) if reply.strip() else -1
+    if echo >= 0:
+        grown = grammar.read_growth(text[echo:], reply)
+        return ([], False) if grown is None else ([grown], True)
+    found, labelled = grammar.read_observations(text)
+    return (found, True) if labelled else ([], False)
+
+
+def is_complaint(text: str) -> bool:
+    """Whether the loop is telling the model that it could not read the reply."""
+    return (
+        grammar.read_observations(text)[1]
+        or opens_with_error_label(text)
+        or _COMPLAINT.search(text, 0, 300) is not None
+    )
+
+
+def complains_of_form(text: str) -> bool:
+    """Whether the message opens by saying that the reply was not written as it must be."""
+    return (
+        _COMPLAINT.search(text, 0, 80) is not None
+        and not grammar.read_observations(text)[1]
+        and not reports_failure(text)
+    )
+
+
+def sends_back(text: str) -> bool:
+    """Whether the message after prose is the loop asking for its own format."""
+    return is_complaint(text) or (_REMINDER.search(text) is not None and not text.rstrip().endswith("?"))
+
+
+def asks_for_the_rest(text: str) -> bool:
+    """Whether the message after a reply that was cut off asks the model to go on with it."""
+    return _ASKS_FOR_THE_REST.search(text, 0, 300) is not None
+
+
+def moves_on(delta: Delta, found: list[str], *, marked: bool) -> bool:
+    """Whether the request after prose takes it as the answer: it has a follow-up, or another subject."""
+    if found:
+        return not (marked or sends_back(found[0]))
+    return delta.shape == "rewritten" and not any(m["role"] == "assistant" for m in delta.new)
+
+
+def is_person_speaking(text: str) -> bool:
+    """Whether the text is a follow-up to an answer that held code, and not the output of running it."""
+    return len(text) < 2000 and _PERSON_SPEAKING.match(text) is not None
+
+
+def share(actions: list[Action], found: list[str]) -> None:
+    """Give each action of a text reply its observation, or the first of them all there are."""
+    for action, text in zip(
+        actions, found if len(found) in (0, len(actions)) else ["\n".join(found)], strict=False
+    ):
+        action.on_shown(text)
+        if not action.ran and _FAILURE_AFTER_OUTPUT.search(text):
+            action.error = TOOL_ERROR
+
+
+def ends_itself(actions: list[Action]) -> bool:
+    """Whether the action is code that gives the run's answer unless it raises."""
+    code = actions[0].input if actions and actions[0].name == "code" else None
+    return type(code) is str and grammar.always_answers(code)
+
+
+def reports_failure(text: str) -> bool:
+    """Whether the output of some code holds an exception."""
+    return _FAILURE.search(text) is not None
+
+
+def starts_anew(actions: list[Action], text: str, *, runs_code: bool) -> bool:
+    """Whether the message after a reply that may have been an answer shows that it was one."""
+    if not actions:
+        return not sends_back(text)
+    if ends_itself(actions):
+        return not reports_failure(text)
+    return not runs_code and is_person_speaking(text)

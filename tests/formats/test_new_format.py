@@ -15,7 +15,7 @@ import turnspan
 from turnspan._integrations.clients import TRANSPORTS
 from turnspan._model.records import Reply, Request, Usage, text_message
 from turnspan._read.formats import FORMATS, format_of_request
-from turnspan._read.formats.wire_format import Framing, WireFormat
+from turnspan._read.formats.wire_format import Framing, Paths, WireFormat
 from turnspan.testing import replay
 
 PATH = re.compile(r"/parrots/(\w+):talk$")
@@ -56,7 +56,7 @@ PARROT = WireFormat(
     api_names=("parrot",),
     provider="aviary",
     key_variable="PARROT_TOKEN",
-    path=PATH,
+    paths=Paths(":talk", after=r"/parrots/\w+"),
     is_request=lambda body: "heard" in body,
     read_request=read_request,
     is_reply=lambda body: "said" in body,

@@ -1,12 +1,8 @@
 """Telling a model call from the other requests that a program sends."""
 
-import re
-from dataclasses import replace
-
 import pytest
 
-from turnspan._read.formats import FORMATS, format_of_request, formats_at
-from turnspan._read.formats.path_index import PathIndex, endings_of
+from turnspan._read.formats import format_of_request, formats_at
 
 SAID = [{"role": "user", "content": "Hello"}]
 BLOCKS = [{"role": "user", "content": [{"text": "Hello"}]}]
@@ -92,32 +88,10 @@ def test_another_api_is_not_taken_for_a_model(url, body):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "endings"),
-    [
-        (r"(?:^|/)api/chat$", ("api/chat",)),
-        (r"/model/.+/converse(?:-stream)?$", ("/converse-stream", "/converse")),
-        (r"/images/(generations|edits)$", ("/images/generations", "/images/edits")),
-        (r"/talk", ("",)),
-        (r"/talk$|/speak$", ("",)),
-        (r"/talk[(]$|[)]/speak$", ("",)),
-        (r"(?i)/talk$", ("",)),
-        (r"/talks?$", ("",)),
-        (r"/talk\d$", ("",)),
-        (r"/talk\$", ("",)),
-    ],
+    "path", ["/v1/autocompletions", "/v1/completions/7", "/converse", "/model/m/invoked"]
 )
-def test_the_endings_of_a_pattern(pattern, endings):
-    assert endings_of(re.compile(pattern)) == endings
-
-
-def test_no_pattern_is_searched_for_in_an_ordinary_path():
-    # One format whose ending is not plain would slow every request of the program.
-    assert [each.path for each in FORMATS if "" in endings_of(each.path)] == []
-
-
-def test_a_pattern_with_no_plain_ending_is_still_found():
-    odd = replace(FORMATS[0], path=re.compile(r"/talk/\d+"))
-    assert PathIndex([*FORMATS, odd]).at("/talk/7/now") == [odd]
+def test_a_path_needs_both_its_ending_and_what_comes_before(path):
+    assert formats_at(path) == []
 
 
 def test_a_query_is_no_part_of_the_path():

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from types import TracebackType
+from types import NoneType, TracebackType
 
 logger = logging.getLogger("turnspan")
 
@@ -48,8 +48,8 @@ class contained:
     def __init__(self, stage: str, on_fault: Callable[[Exception], None] | None = None) -> None:
         self.stage, self.on_fault = stage, on_fault
 
-    def __enter__(self) -> None:
-        return None
+    # This does nothing, in less time than an empty method takes.
+    __enter__: "staticmethod[[], None]" = staticmethod(NoneType)
 
     def __exit__(
         self,

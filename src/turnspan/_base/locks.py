@@ -4,6 +4,7 @@ In a forked child, the thread that held a lock does not exist, so nothing would 
 """
 
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Lock:
         """Take the lock. False if it could not be had at once, or within `timeout` seconds."""
         return self._inner.acquire(False) or (blocking and _wait_for(self._inner, timeout))
 
-    def release(self) -> None:
+    def release(self, *_: object) -> None:
         """Give the lock back."""
         try:
             self._inner.release()
@@ -47,11 +48,7 @@ class Lock:
             if not self._was_renewed:  # otherwise, the caller took it before the fork
                 raise
 
-    def __enter__(self) -> None:
-        self.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    __enter__, __exit__ = acquire, release
 
     def _renew_if_held(self) -> None:
         if self._inner.acquire(False):
@@ -71,7 +68,7 @@ class RLock(Lock):
         self._holders: list[Any] = []  # the greenlet or None, for each time that it is held
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if (greenlet := yielding_greenlet()) is not None:
+        if "gevent.monkey" in sys.modules and (greenlet := yielding_greenlet()) is not None:
             return poll(lambda: self._take_for(greenlet), timeout if blocking else 0)
         if taken := bool(self._inner.acquire(blocking, timeout)):
             self._holders.append(None)
@@ -87,9 +84,14 @@ class RLock(Lock):
         self._holders.append(greenlet)
         return True
 
-    def release(self) -> None:
-        del self._holders[-1:]
-        super().release()
+    def release(self, *_: object) -> None:
+        if self._holders:
+            self._holders.pop()
+            self._inner.release()
+        else:  # it was taken before a fork, or not at all
+            super().release()
+
+    __enter__, __exit__ = acquire, release
 
 
 class Condition(RLock):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.records import Part, parts_of
+from turnspan._model.values import from_json
 
 MOST_ACTION_NAMES = 64  # `react.action.names` is cut at this length
 
@@ -147,10 +148,7 @@ def _name_and_values(action: RecordedAction) -> Hashable:
     """A key that is equal for `search[x]` as the model wrote it and `{"query": "x"}` as the tool got it."""
     if action.input is None:
         return None
-    try:
-        value = json.loads(action.input)
-    except (ValueError, RecursionError):
-        value = action.input
+    value = from_json(action.input, action.input)
     values = value.values() if type(value) is dict else [value]
     return action.name, frozenset(map(str, values))
 

@@ -25,19 +25,23 @@ def frozen(item: Any) -> Any:
     """A copy in JSON types that the caller's later changes cannot reach. Strings are shared."""
     kind = type(item)
     if kind is dict:
-        return {key: value if type(value) is str else frozen(value) for key, value in item.items()}
+        copy = item.copy()
+        for key, value in copy.items():
+            if type(value) is not str and value is not None:
+                copy[key] = frozen(value)
+        return copy
     if kind is list or kind is tuple:
-        return [frozen(value) for value in item]
+        return list(map(frozen, item))
     if kind is str or kind is int or item is None:
         return item
     fields = model_fields(item)
     if fields is None:
         return {key: frozen(value) for key, value in item.items()} if isinstance(item, dict) else item
-    return {
-        key: value if type(value) is str else frozen(value)
-        for key, value in fields.items()
-        if value is not None and key[0] != "_"
-    }
+    copy = {}
+    for key, value in fields.items():
+        if value is not None and key[0] != "_":
+            copy[key] = value if type(value) is str else frozen(value)
+    return copy
 
 
 def text_part(text: str) -> Part:
@@ -126,7 +130,7 @@ class Request:
         return found
 
     def message(self, position: int) -> Message:
-        return self.read(position)[1]
+        return (self._read.get(position) or self.read(position))[1]
 
     def messages(self) -> list[Message]:
         return [self.read(position)[1] for position in range(len(self.items))]

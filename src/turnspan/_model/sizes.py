@@ -12,9 +12,12 @@ def size_of(value: Any) -> int:
     kind = type(value)
     if kind is str:
         return sys.getsizeof(value)
-    if kind is dict:
-        return _CONTAINER_BYTES + sum(map(size_of, value.values()))
-    return _CONTAINER_BYTES + sum(map(size_of, value)) if kind is list else 0
+    if kind is not dict and kind is not list:
+        return 0
+    size = _CONTAINER_BYTES
+    for item in value.values() if kind is dict else value:
+        size += sys.getsizeof(item) if type(item) is str else size_of(item)
+    return size
 
 
 class TextHash:
@@ -38,5 +41,9 @@ def with_long_texts_hashed(value: Any) -> Any:
     if kind is str:
         return TextHash(value) if len(value) > _LONG else value
     if kind is dict:
-        return {key: with_long_texts_hashed(item) for key, item in value.items()}
+        copy = value.copy()
+        for key, item in value.items():
+            if type(item) is not str or len(item) > _LONG:
+                copy[key] = with_long_texts_hashed(item)
+        return copy
     return list(map(with_long_texts_hashed, value)) if kind is list else value

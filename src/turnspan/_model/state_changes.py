@@ -1,20 +1,17 @@
 """What changed between a turn's two snapshots of the agent's state."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
+
+from turnspan._model.values import from_json
 
 Change = dict[str, Any]  # "path", and "before" and "after" where there was a value
 _ABSENT = object()
 
 
 def _decoded(snapshot: str | None) -> Any:
-    if snapshot is None:
-        return _ABSENT
-    try:
-        return json.loads(snapshot)
-    except (ValueError, RecursionError):
-        return snapshot  # a plain string, or JSON that was cut
+    """The value in a snapshot. A plain string, or JSON that was cut, stays text."""
+    return _ABSENT if snapshot is None else from_json(snapshot, snapshot)
 
 
 def state_changes(before: str | None, after: str | None) -> list[Change]:

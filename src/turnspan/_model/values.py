@@ -29,6 +29,23 @@ _LONGEST_GUESSABLE_BYTES = 128
 _LOCAL_KEY = os.urandom(16)
 
 
+def from_json(text: str | bytes | bytearray, otherwise: Any = None) -> Any:
+    """The value that the text spells in JSON, or `otherwise` if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return otherwise
+
+
+def from_json_container(text: Any, otherwise: Any = None) -> Any:
+    """The dict or list that the text spells in JSON, or `otherwise` if it spells neither."""
+    return (
+        from_json(text, otherwise)
+        if type(text) is str and text.lstrip().startswith(("{", "["))
+        else otherwise
+    )
+
+
 def _is_guessable(data: bytes | bytearray | memoryview) -> bool:
     """Whether the data is short, or is text, which may be a secret among known words."""
     try:

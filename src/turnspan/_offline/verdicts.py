@@ -1,6 +1,5 @@
 """A judge's verdict on a turn: reading it from a reply, and its form in the journal."""
 
-import json
 import re
 import time
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Event
 from turnspan._model.recorded import Evaluation, RecordedRun, RecordedTurn
+from turnspan._model.values import from_json
 
 NAME = "turn_follows"
 PASS, FAIL, NO_VERDICT = "pass", "fail", "no_verdict"
@@ -48,10 +48,7 @@ def read_verdict(reply: str) -> Verdict:
         text = text.rpartition("</think>")[2].strip()
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
-    try:
-        answer = json.loads(text)
-    except (ValueError, RecursionError):
-        answer = None
+    answer = from_json(text)
     if type(answer) is dict and type(answer.get("reasoning")) is str:
         thought, action = answer.get("thought_follows"), answer.get("action_follows")
         if type(thought) is bool and type(action) is bool:

@@ -31,7 +31,7 @@ class Budget:
             limit = self._limit if name.startswith("react.") else self._limit * 2 // 3
             if self._used < limit or exempt:
                 exported[name] = text = fit(name, whole, self._ceiling)
-                self._used += byte_length(text)
+                self._used += len(text) if text.isascii() else byte_length(text)
             else:
                 exported[names.CONTENT_DROPPED] = True
         return exported

@@ -1,6 +1,6 @@
 """Messages as they are exported: sanitized, and without the kinds of content that are switched off."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 from turnspan._model.records import Message, Part, parts_of, text_of
 from turnspan._model.values import WITHHELD
@@ -25,27 +25,29 @@ def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:
     """Copy messages with all their text passed through the sanitizer."""
     exported = []
     for message in messages:
-        texts = iter(sanitizer.lines([part["content"] for part in parts_of(message, "text")]))
-        copy = {
-            "role": sanitizer.name(message["role"]),
-            "parts": [_part(part, texts, sanitizer) for part in message["parts"]],
-        }
-        if len(message) > 2:
-            copy.update(
-                {key: sanitizer.name(message[key]) for key in ("name", "finish_reason") if key in message}
-            )
+        copy = {"role": sanitizer.name(message["role"]), "parts": _parts(message["parts"], sanitizer)}
+        for key in ("name", "finish_reason"):
+            if key in message:
+                copy[key] = sanitizer.name(message[key])
         exported.append(copy)
     return exported
 
 
-def _part(part: Part, texts: Iterator[str], sanitizer: Sanitizer) -> Part:
-    if part["type"] == "text":
-        return {"type": "text", "content": next(texts)}
-    return {
-        key: value if key in _OUR_KEYS else sanitizer.value(value)
-        for key, value in part.items()
-        if not key.startswith("_")  # these are for the state machine alone
-    }
+def _parts(parts: list[Part], sanitizer: Sanitizer) -> list[Part]:
+    texts = [part["content"] for part in parts if part["type"] == "text"]
+    clean_texts = iter(sanitizer.lines(texts) if texts else ())
+    copies: list[Part] = []
+    for part in parts:
+        if part["type"] == "text":
+            copies.append({"type": "text", "content": next(clean_texts)})
+            continue
+        copies.append(copy := {})
+        for key, value in part.items():
+            if key in _OUR_KEYS:
+                copy[key] = value
+            elif not key.startswith("_"):  # those are for the state machine alone
+                copy[key] = sanitizer.text(value) if type(value) is str else sanitizer.value(value)
+    return copies
 
 
 def without_kinds(

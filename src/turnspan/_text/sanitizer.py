@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 
 from turnspan._base.faults import report
 from turnspan._model.hashing import sha256
-from turnspan._model.values import LOCAL_HASH, MAX_DEPTH, WITHHELD, describe_base64, is_base64, readable_json
+from turnspan._model.values import (
+    LOCAL_HASH,
+    MAX_DEPTH,
+    WITHHELD,
+    describe_base64,
+    from_json,
+    is_base64,
+    readable_json,
+)
 from turnspan._text import structures
 from turnspan._text.fit import cut
 from turnspan._text.pieces import as_one_text, hidden_length, joined_by, with_fields_joined
@@ -45,13 +53,6 @@ def fix_surrogates(text: str) -> str:
 def _summarise_blob(match: re.Match[str]) -> str:
     blob = describe_base64(match[2])
     return f"[{match[1]}, {blob['size']} bytes, sha256 {blob['sha256']}]"
-
-
-def _decoded(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _as_one_job(method: Callable[["Sanitizer", Any], _Clean]) -> Callable[["Sanitizer", Any], _Clean]:
@@ -139,7 +140,7 @@ class Sanitizer:
             return self.text(raw)
         clean = self._walk(raw, 0)
         text = readable_json(clean)
-        if (masked := self.text(text)) == text or _decoded(masked) is None:
+        if (masked := self.text(text)) == text or from_json(masked) is None:
             return masked
         text = readable_json(self._checked_as_json(clean))
         if text != masked and len(self._rendered) < _REMEMBERED_NAMES:
@@ -230,7 +231,7 @@ class Sanitizer:
         masked = self.text(text)
         if masked.endswith(REST_WITHHELD):
             return {WITHHELD: masked} if type(clean) is dict else [masked]
-        return clean if masked == text else self._merged(clean, _decoded(masked))
+        return clean if masked == text else self._merged(clean, from_json(masked))
 
     def _merged(self, clean: Any, masked: Any) -> Any:
         """Take the masked strings and numbers into `clean`, whose containers have been looked into."""
@@ -251,7 +252,7 @@ class Sanitizer:
     def _checked_entry(self, key: str, item: Any) -> Any:
         if type(item) in (dict, list):
             return self._checked_as_json(item)
-        masked = _decoded(self.text(readable_json({key: item})))
+        masked = from_json(self.text(readable_json({key: item})))
         return next(iter(masked.values())) if type(masked) is dict and masked else MASK
 
     def _key(self, key: Any) -> str:
@@ -277,4 +278,4 @@ class Sanitizer:
             except Exception as error:
                 report("redaction", error)
                 return WITHHELD
-        return fix_surrogates(text)
+        return text if text.isascii() else fix_surrogates(text)

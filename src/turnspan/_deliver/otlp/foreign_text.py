@@ -1,10 +1,9 @@
-"""What other code wrote on a span, made fit to leave through our provider: redacted, and within `content`."""
+"""Applying redaction and the `content` setting to what other code wrote on our provider's spans."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, Status
@@ -12,7 +11,7 @@ from opentelemetry.trace import Link, Status
 from turnspan._base.faults import contained
 from turnspan._deliver.spans import ending_span
 from turnspan._model import names
-from turnspan._model.values import WITHHELD, readable_json
+from turnspan._model.values import WITHHELD, from_json_container, readable_json
 from turnspan._settings import Settings
 from turnspan._text.fit import cut, fit
 from turnspan._text.messages import KINDS
@@ -58,7 +57,7 @@ def _is_free_of_content(key: str, value: Any) -> bool:
 
 
 def _name_without_content(name: str, attributes: Mapping[str, Any]) -> str:
-    """Keep a name such as `Agent.run`. Of any other, keep the first words that its labels vouch for."""
+    """Keep a name such as `Agent.run`. Of any other, keep the first words that are also in its labels."""
     if _NAME_IN_CODE.fullmatch(name):
         return name
     labels = (str(value) for key, value in attributes.items() if key in _LABEL_KEYS)
@@ -81,33 +80,16 @@ def _as_json_value(value: Any) -> Any:
     return value
 
 
-def _decoded(text: Any) -> Any:
-    """The list or dict that a text spells, whose escapes would hide a secret from redaction. Else None."""
-    try:
-        return json.loads(text) if type(text) is str and text.lstrip().startswith(("{", "[")) else None
-    except (ValueError, RecursionError):
-        return None
-
-
 def _fitted(key: str, value: Any) -> Any:
     if type(value) is list:
         return tuple(_fitted(key, item) for item in value)
     return fit(key, value) if type(value) in (str, dict) else value
 
 
-class _Dropped(NamedTuple):
-    attributes: int
-    events: int
-    links: int
-
-
 class _GatedSpan(ReadableSpan):
-    """A copy of a span, which still tells how much was left out of it."""
+    """A copy of a span, with counts that can be set to tell how much was left out of it."""
 
-    dropped: _Dropped
-    dropped_attributes = property(lambda self: self.dropped.attributes)
-    dropped_events = property(lambda self: self.dropped.events)
-    dropped_links = property(lambda self: self.dropped.links)
+    dropped_attributes = dropped_events = dropped_links = 0
 
 
 class TextGate(SpanProcessor):
@@ -133,7 +115,7 @@ class TextGate(SpanProcessor):
                 output.on_end(gated)
 
     def _gated(self, span: ReadableSpan) -> ReadableSpan:
-        """Gate all of another library's span, and whatever other code has added to one of ours."""
+        """Filter all of another library's span, and whatever other code has added to one of ours."""
         own = ending_span.get()
         if own is not None and span.context and own.data.span_id != span.context.span_id:
             own = None
@@ -176,8 +158,8 @@ class TextGate(SpanProcessor):
             end_time=span.end_time,
             instrumentation_scope=span.instrumentation_scope,
         )
-        withheld = len(theirs) - len(kept)
-        gated.dropped = _Dropped(span.dropped_attributes + withheld, span.dropped_events, span.dropped_links)
+        gated.dropped_attributes = span.dropped_attributes + len(theirs) - len(kept)
+        gated.dropped_events, gated.dropped_links = span.dropped_events, span.dropped_links
         return gated
 
     def _name(self, name: object, attributes: Mapping[str, Any], sanitizer: Sanitizer) -> str:
@@ -192,7 +174,8 @@ class TextGate(SpanProcessor):
                 for key, value in values.items()
                 if _is_free_of_content(key, value) or _KIND_OF_KEY.get(key) in self._kinds
             }
-        spelled = {key: found for key, value in values.items() if (found := _decoded(value))}
+        # JSON is read decoded, since its escapes would hide a secret.
+        spelled = {key: found for key, value in values.items() if (found := from_json_container(value))}
         # Together, since a key such as `password` tells what its value is.
         clean = sanitizer.value(values | spelled) if values else {}
         return {

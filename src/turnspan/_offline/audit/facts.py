@@ -1,6 +1,5 @@
 """A recorded turn, read back into the facts that the rules are given."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from turnspan._model.entries import SpanData
 from turnspan._model.facts import EMPTY_OBSERVATIONS, ActionFacts, TurnFacts, restore
 from turnspan._model.hashing import sha256
 from turnspan._model.recorded import RecordedRun, RecordedTurn
-from turnspan._model.values import readable_json
+from turnspan._model.values import from_json_container, readable_json
 from turnspan._read.grammar import called_names
 from turnspan._text.messages import KINDS
 from turnspan._text.redact import MASK
@@ -47,10 +46,7 @@ def as_text(value: Any) -> str:
 
 def decoded(text: str) -> Any:
     """Return the value if `text` is a JSON object or array, and otherwise `text` itself."""
-    try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
+    return from_json_container(text, text)
 
 
 def parts_in(chat: SpanData, attribute: str) -> Iterator[tuple[str, dict[str, Any]]]:

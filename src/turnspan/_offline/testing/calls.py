@@ -1,6 +1,5 @@
 """The tool calls of a run, as a test's assertions look at them."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun
+from turnspan._model.values import from_json
 
 UNRECORDED: Any = object()
 
@@ -27,10 +27,7 @@ class PlacedCall(NamedTuple):
         """The input, decoded if it is JSON, or `UNRECORDED`."""
         if (text := self.action.input) is None:
             return UNRECORDED
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return text
+        return from_json(text, text)
 
     @property
     def trouble(self) -> str | None:

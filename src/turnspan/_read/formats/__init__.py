@@ -15,7 +15,6 @@ from turnspan._read.formats import (
     openai_responses,
     server_sent_events,
 )
-from turnspan._read.formats.path_index import PathIndex
 from turnspan._read.formats.wire import Body
 from turnspan._read.formats.wire_format import Framing, WireFormat
 
@@ -33,7 +32,6 @@ FORMATS: list[WireFormat] = [
     *anthropic_hosted.FORMATS,
     *billed_calls.FORMATS,
 ]
-_index = PathIndex(FORMATS)
 _FRAMINGS = {
     "text/event-stream": server_sent_events.FRAMING,
     "application/vnd.amazon.eventstream": aws_frames.FRAMING,
@@ -53,10 +51,8 @@ def framing_of(content_type: str) -> Framing | None:
 
 def formats_at(url: str) -> list[WireFormat]:
     """The formats served at this URL or path. With none, a request's body need not be decoded."""
-    global _index
-    if _index.formats != FORMATS:
-        _index = PathIndex(FORMATS)
-    return _index.at(url.partition("?")[0].rstrip("/"))
+    path = url.partition("?")[0].rstrip("/")
+    return [each for each in FORMATS if path.endswith(each.paths.endings) and each.paths.pattern.search(path)]
 
 
 def format_of_request(url: str, body: Body) -> WireFormat | None:

@@ -1,6 +1,5 @@
 """Anthropic's Messages API as Bedrock and Vertex AI serve it, and the other formats served at those paths."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from urllib.parse import unquote
@@ -9,11 +8,11 @@ from turnspan._model import names
 from turnspan._model.records import Request, Server
 from turnspan._read.formats import anthropic_messages, aws_frames, bedrock_converse, fields, openai_chat, wire
 from turnspan._read.formats.wire import Body
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
-_INVOKE = re.compile(r"/model/.+/invoke(?:-with-response-stream)?$")
+_INVOKE = Paths("invoke", "invoke-with-response-stream", after="/model/.+/")
 # Counting tokens is served as if it were a model.
-_RAW_PREDICT = re.compile(r"/models/(?!count-tokens[:%])[^/]+(?::|%3[Aa])(?:rawPredict|streamRawPredict)$")
+_RAW_PREDICT = Paths("rawPredict", "streamRawPredict", after="/models/(?!count-tokens[:%])[^/]+(?::|%3[Aa])")
 
 
 def _vertex_model_and_streaming(url: str) -> tuple[str | None, bool]:
@@ -51,7 +50,7 @@ def _hosted(
 
 def _on_vertex(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -> WireFormat:
     hosted = _hosted(own, api, is_request, _vertex_model_and_streaming)
-    return replace(hosted, provider="gcp.vertex_ai", key_variable=None, path=_RAW_PREDICT)
+    return replace(hosted, provider="gcp.vertex_ai", key_variable=None, paths=_RAW_PREDICT)
 
 
 def _on_bedrock(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -> WireFormat:
@@ -64,7 +63,7 @@ def _on_bedrock(own: WireFormat, api: str, is_request: Callable[[Body], bool]) -
         _hosted(own, api, is_request, bedrock_converse.model_and_streaming),
         provider=bedrock_converse.FORMAT.provider,
         key_variable=bedrock_converse.FORMAT.key_variable,
-        path=_INVOKE,
+        paths=_INVOKE,
         framing=aws_frames.FRAMING,
         write_stream=write_stream,
     )

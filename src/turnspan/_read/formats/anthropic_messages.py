@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from turnspan._model.records import Message, Part, Reply, Request, Server, froze
 from turnspan._read.formats import fields, server_sent_events, wire
 from turnspan._read.formats.usage import anthropic_usage
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _NOT_PARAMETERS = frozenset({"messages", "system", "model", "tools"})
 _DELTA_KEYS = {"text": "text", "thinking": "thinking", "signature": "signature", "partial_json": "input"}
@@ -286,7 +285,7 @@ FORMAT = WireFormat(
     api_names=("messages",),
     provider="anthropic",
     key_variable="ANTHROPIC_API_KEY",
-    path=re.compile(r"(?:^|/)messages$"),
+    paths=Paths("messages"),
     is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: "stop_reason" in body and type(body.get("content")) is list,

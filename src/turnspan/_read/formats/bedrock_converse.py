@@ -10,7 +10,7 @@ from turnspan._model.records import Message, Part, Reply, Request, Server, Usage
 from turnspan._read.formats import aws_frames, fields, wire
 from turnspan._read.formats.usage import details_of
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _MODEL_ARN = re.compile(r"^arn:[^/]*:(?:foundation-model|inference-profile)/")
 _SAMPLING = {
@@ -268,7 +268,7 @@ FORMAT = WireFormat(
     api_names=("converse",),
     provider="aws.bedrock",
     key_variable="AWS_BEARER_TOKEN_BEDROCK",
-    path=re.compile(r"/model/.+/converse(?:-stream)?$"),
+    paths=Paths("converse", "converse-stream", after="/model/.+/"),
     is_request=lambda body: type(body.get("messages")) is list or "promptVariables" in body,
     read_request=_read_request,
     is_reply=lambda body: "content" in mapping(mapping(body.get("output")).get("message")),

@@ -11,7 +11,7 @@ from turnspan._model.records import Reply, Request, Server, Usage, text_message
 from turnspan._read.formats.server_sent_events import FRAMING
 from turnspan._read.formats.usage import add_units, details_of, openai_usage, with_google_details
 from turnspan._read.formats.wire import Body, count, dicts, error_of, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _MODEL_IN_PATH = re.compile(r"/model/(.+)/invoke|/models/([^/:]+):|/deployments/([^/]+)/")
 
@@ -91,11 +91,11 @@ class _UsageEvent:
 
 
 def _format(
-    operation: str, provider: str, path: str, body_keys: str, read_usage: Callable[[Body], Usage]
+    operation: str, provider: str, paths: Paths, body_keys: str, read_usage: Callable[[Body], Usage]
 ) -> WireFormat:
     """A call whose request has one of `body_keys` and names a model, in its body or its path."""
     keys = body_keys.split()
-    needs_model = "model" not in path
+    needs_model = "model" not in paths.pattern.pattern
 
     def is_request(body: Body) -> bool:
         has_model = not needs_model or type(body.get("model")) is str
@@ -116,7 +116,7 @@ def _format(
         api_names=(operation,),
         provider=provider,
         key_variable=None,
-        path=re.compile(path),
+        paths=paths,
         is_request=is_request,
         read_request=read_request,
         is_reply=lambda _: False,  # what an `llm` function returns is a step of the loop
@@ -127,33 +127,31 @@ def _format(
     )
 
 
-_GEMINI_EMBEDDINGS = r"/models/[^/]+:(embedContent|batchEmbedContents)$"
-_VERTEX_EMBEDDINGS = r"/models/[^/]*embedding[^/]*:predict$"
+_GEMINI_EMBEDDINGS = Paths(":embedContent", ":batchEmbedContents", after="/models/[^/]+")
+_VERTEX_EMBEDDINGS = Paths(":predict", after="/models/[^/]*embedding[^/]*")
 _BEDROCK_INPUTS = "inputText inputImage texts images inputs taskType"
-_BEDROCK_IMAGES = r"/model/.*(titan-image|nova-canvas|stability\.).*/invoke$"
+_BEDROCK_IMAGES = Paths("/invoke", after=r"/model/.*(titan-image|nova-canvas|stability\.).*")
+_BEDROCK_EMBEDDINGS = Paths("/invoke", after="/model/.*embed.*")
+_BEDROCK_RERANK = Paths("/invoke", after="/model/.*rerank.*")
+_OPENAI_IMAGES = Paths("images/generations", "images/edits")
+_GEMINI_IMAGES = Paths(":predict", after="/models/imagen[^/]*")
 
 FORMATS: list[WireFormat] = [
-    _format("embeddings", "openai", r"/embeddings$", "input", _openai_embedding_usage),
+    _format("embeddings", "openai", Paths("embeddings"), "input", _openai_embedding_usage),
     _format("embeddings", "gcp.gemini", _GEMINI_EMBEDDINGS, "content requests", _google_usage),
     _format("embeddings", "gcp.vertex_ai", _VERTEX_EMBEDDINGS, "instances", _google_usage),
-    _format("embeddings", "cohere", r"/v[12]/embed$", "texts images inputs", _cohere_usage),
-    _format("embeddings", "ollama", r"/api/embed(dings)?$", "input prompt", _ollama_usage),
-    _format("embeddings", "aws.bedrock", r"/model/.*embed.*/invoke$", _BEDROCK_INPUTS, _bedrock_usage),
-    _format("rerank", "cohere", r"/rerank$", "documents", _cohere_usage),
-    _format("rerank", "aws.bedrock", r"/model/.*rerank.*/invoke$", "documents", _bedrock_usage),
-    _format("compaction", "openai", r"/responses/compact$", "input previous_response_id", openai_usage),
-    _format(
-        "image_generation",
-        "openai",
-        r"/images/(generations|edits)$",
-        "prompt",
-        _generated_usage("output_image_tokens"),
-    ),
-    _format("image_generation", "gcp.gemini", r"/models/imagen[^/]*:predict$", "instances", _google_usage),
+    _format("embeddings", "cohere", Paths("v1/embed", "v2/embed"), "texts images inputs", _cohere_usage),
+    _format("embeddings", "ollama", Paths("api/embed", "api/embeddings"), "input prompt", _ollama_usage),
+    _format("embeddings", "aws.bedrock", _BEDROCK_EMBEDDINGS, _BEDROCK_INPUTS, _bedrock_usage),
+    _format("rerank", "cohere", Paths("rerank"), "documents", _cohere_usage),
+    _format("rerank", "aws.bedrock", _BEDROCK_RERANK, "documents", _bedrock_usage),
+    _format("compaction", "openai", Paths("responses/compact"), "input previous_response_id", openai_usage),
+    _format("image_generation", "openai", _OPENAI_IMAGES, "prompt", _generated_usage("output_image_tokens")),
+    _format("image_generation", "gcp.gemini", _GEMINI_IMAGES, "instances", _google_usage),
     _format(
         "image_generation", "aws.bedrock", _BEDROCK_IMAGES, "taskType prompt text_prompts", _bedrock_usage
     ),
     _format(
-        "speech_generation", "openai", r"/audio/speech$", "input", _generated_usage("output_audio_tokens")
+        "speech_generation", "openai", Paths("audio/speech"), "input", _generated_usage("output_audio_tokens")
     ),
 ]

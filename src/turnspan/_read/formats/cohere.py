@@ -1,13 +1,12 @@
 """Cohere's Chat API, version 2."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from turnspan._model.records import Message, Part, Reply, Request, Server, Usage
 from turnspan._read.formats import fields, server_sent_events, wire
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 SAMPLING = {"p": "top_p", "k": "top_k"}
 FINISH_REASONS = {
@@ -193,7 +192,7 @@ FORMAT = WireFormat(
     api_names=("cohere_chat",),
     provider="cohere",
     key_variable="CO_API_KEY",
-    path=re.compile(r"(?:^|/)v2/chat$"),
+    paths=Paths("v2/chat"),
     is_request=fields.is_chat,
     read_request=_read_request,
     is_reply=_is_reply,

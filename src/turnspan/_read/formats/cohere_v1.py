@@ -8,6 +8,7 @@ from typing import Any
 from turnspan._model.records import Message, Part, Reply, Request, Server
 from turnspan._read.formats import cohere, fields, json_lines, wire
 from turnspan._read.formats.wire import Body, dicts, mapping, string
+from turnspan._read.formats.wire_format import Paths
 
 _ROLES = {"CHATBOT": "assistant", "SYSTEM": "system", "TOOL": "tool"}
 _TYPES = {
@@ -136,7 +137,7 @@ def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]
 FORMAT = replace(
     cohere.FORMAT,
     api_names=("cohere_chat_v1",),
-    path=re.compile(r"(?:^|/)v1/chat$"),
+    paths=Paths("v1/chat"),
     is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: "generation_id" in body and type(body.get("text")) is str,

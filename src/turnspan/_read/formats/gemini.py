@@ -1,6 +1,5 @@
 """Google's generateContent API, on the Gemini API and on Vertex AI."""
 
-import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
@@ -9,9 +8,8 @@ from turnspan._read.formats import fields, gemini_content, server_sent_events, w
 from turnspan._read.formats.gemini_content import camel, enum_name
 from turnspan._read.formats.usage import details_of, with_google_details
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
-_PATH = re.compile(r"(?::|%3[Aa])(generateContent|streamGenerateContent)$")
 _SAMPLING = {
     "topP": "top_p",
     "topK": "top_k",
@@ -186,7 +184,7 @@ FORMAT = WireFormat(
     api_names=("gemini",),
     provider="gcp.gemini",
     key_variable="GEMINI_API_KEY",
-    path=_PATH,
+    paths=Paths("generateContent", "streamGenerateContent", after="(?::|%3[Aa])"),
     is_request=lambda body: "contents" in body,
     read_request=_read_request,
     is_reply=_is_reply,

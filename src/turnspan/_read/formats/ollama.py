@@ -1,6 +1,5 @@
 """Ollama's own API: /api/chat and /api/generate."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from turnspan._model.records import Message, Part, Reply, Request, Server, Usage
 from turnspan._read.formats import fields, json_lines, wire
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _TEXTS = ("thinking", "content", "response")
 _PLAIN_PROMPT_KEYS = frozenset({"model", "prompt", "system", "suffix", "images", "format"})
@@ -125,7 +124,7 @@ FORMAT = WireFormat(
     api_names=("ollama_chat",),
     provider="ollama",
     key_variable=None,
-    path=re.compile(r"(?:^|/)api/chat$"),
+    paths=Paths("api/chat"),
     is_request=fields.is_chat,
     read_request=_read_request,
     is_reply=_is_reply,
@@ -136,5 +135,5 @@ FORMAT = WireFormat(
     write_stream=_write_stream,
 )
 GENERATE_FORMAT = replace(
-    FORMAT, api_names=("ollama_generate",), path=re.compile(r"(?:^|/)api/generate$"), is_request=_is_prompt
+    FORMAT, api_names=("ollama_generate",), paths=Paths("api/generate"), is_request=_is_prompt
 )

@@ -1,6 +1,5 @@
 """Chat Completions, and the older Completions, as OpenAI and compatible servers speak them."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +9,11 @@ from turnspan._read.formats import fields, server_sent_events, wire
 from turnspan._read.formats.openai_chunks import ChunkAccumulator
 from turnspan._read.formats.usage import openai_usage
 from turnspan._read.formats.wire import Body, dicts, mapping, string
-from turnspan._read.formats.wire_format import UsageOption, WireFormat
+from turnspan._read.formats.wire_format import Paths, UsageOption, WireFormat
 
 _NOT_PARAMETERS = frozenset({"messages", "prompt", "model", "tools", "functions"})
+_REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
+_REASONING_KEYS = frozenset({*_REASONING_TEXTS, "reasoning_details", "thinking_blocks"})
 _PROMPT_SETTINGS = frozenset({"max_tokens", "n_predict", "temperature", "top_p", "logprobs", "logit_bias"})
 _PLAIN_PROMPT_KEYS = frozenset({"prompt", "suffix", "stream", "stream_options", "stop", "n", "seed", "echo"})
 
@@ -50,13 +51,15 @@ def _part(part: Body) -> Part:
 
 def is_refusal(message: Body) -> bool:
     """Whether the model declined, in the message's own field for that or in a part of its content."""
-    parts = dicts(message.get("content"))
-    return any(string(holder.get("refusal")) for holder in (message, *parts))
+    for holder in (message, *dicts(message.get("content"))):
+        if (refusal := holder.get("refusal")) and string(refusal):
+            return True
+    return False
 
 
 def _reasoning(message: Body) -> str:
     """The reasoning, under whichever name the server has for it. Some send the same text under two."""
-    for key in ("reasoning_content", "reasoning", "reasoning_text"):
+    for key in _REASONING_TEXTS:
         if text := string(message.get(key)):
             return text
     details = dicts(message.get("reasoning_details")) or dicts(message.get("thinking_blocks"))
@@ -67,7 +70,7 @@ def _reasoning(message: Body) -> str:
 
 
 def _tool_call(call: Body) -> Part:
-    if not wire.is_blank(custom := mapping(call.get("custom"))):
+    if "custom" in call and not wire.is_blank(custom := mapping(call["custom"])):
         return wire.tool_call(call.get("id"), custom.get("name"), custom.get("input"), is_json=False)
     function = mapping(call.get("function"))
     return wire.tool_call(call.get("id"), function.get("name"), function.get("arguments"))
@@ -86,12 +89,13 @@ def read_message(item: Any) -> Message:
         return {"role": role, "parts": parts}
     if parts and parts[0].get("content") == "" and parts[0]["type"] == "text":
         del parts[0]
-    if reasoning := _reasoning(item):
+    if not _REASONING_KEYS.isdisjoint(item) and (reasoning := _reasoning(item)):
         parts.insert(0, {"type": "reasoning", "content": reasoning})
-    if spoken := string(item.get("refusal") or mapping(item.get("audio")).get("transcript")):
+    spoken = item.get("refusal") or ("audio" in item and mapping(item["audio"]).get("transcript"))
+    if spoken and (spoken := string(spoken)):
         parts.append(text_part(spoken))
     parts += [_tool_call(call) for call in dicts(item.get("tool_calls")) if not wire.is_blank(call)]
-    if not wire.is_blank(function := mapping(item.get("function_call"))):
+    if "function_call" in item and not wire.is_blank(function := mapping(item["function_call"])):
         parts.append(wire.tool_call(None, function.get("name"), function.get("arguments")))
     message = {"role": role, "parts": parts}
     return {**message, "name": item["name"]} if type(item.get("name")) is str else message
@@ -139,7 +143,7 @@ def read_reply(body: Body) -> Reply:
     outputs, reasons = [], []
     for choice in dicts(body.get("choices")):
         said, reason = mapping(choice.get("message")), choice.get("finish_reason")
-        if wire.is_blank(wire.without(said, "role")) and (choice.get("text") or not said):
+        if not said or (choice.get("text") and wire.is_blank(wire.without(said, "role"))):
             said = {"role": "assistant", "content": choice.get("text")}
         parts = wire.with_texts_joined(read_message(said)["parts"])
         ending = "content_filter" if is_refusal(said) else wire.finish_reason(reason)
@@ -213,7 +217,7 @@ FORMAT = WireFormat(
     api_names=("chat_completions", "completions"),
     provider="openai",
     key_variable="OPENAI_API_KEY",
-    path=re.compile(r"(?:^|/)completions$"),
+    paths=Paths("completions"),
     is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: "choices" in body,

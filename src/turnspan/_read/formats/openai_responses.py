@@ -1,6 +1,5 @@
 """The Responses API."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from turnspan._read.formats.openai_chat import is_refusal
 from turnspan._read.formats.openai_items import flat_tools, read_item, read_output, read_tool
 from turnspan._read.formats.usage import openai_usage
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
-from turnspan._read.formats.wire_format import WireFormat
+from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _NOT_PARAMETERS = frozenset({"input", "instructions", "model", "tools"})
 # Fields that a form's answers would not have.
@@ -202,7 +201,7 @@ FORMAT = WireFormat(
     api_names=("responses",),
     provider="openai",
     key_variable="OPENAI_API_KEY",
-    path=re.compile(r"(?:^|/)responses$"),
+    paths=Paths("responses"),
     is_request=_is_request,
     read_request=_read_request,
     is_reply=lambda body: type(body.get("output")) is list,

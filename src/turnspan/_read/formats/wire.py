@@ -8,7 +8,7 @@ from typing import Any
 from turnspan._model import names
 from turnspan._model.entries import Attributes
 from turnspan._model.records import ADDED_TOOLS, RAW_ARGUMENTS, Part, text_part
-from turnspan._model.values import Snapshot, describe_base64, readable_json
+from turnspan._model.values import Snapshot, describe_base64, from_json, readable_json
 
 Body = dict[str, Any]
 
@@ -46,15 +46,23 @@ _FINISH_REASONS = {
     "insufficient_system_resource": "error",
     "abort": "error",
 }
+_OUTPUT_SETTINGS = frozenset(
+    {
+        "modalities",
+        "output_config",
+        "output_format",
+        "reasoning",
+        "reasoning_effort",
+        "response_format",
+        "text",
+    }
+)
 _OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
 
 
 def json_body(content: bytes | bytearray) -> Body:
     """The JSON object in `content`, or an empty one if it holds anything else."""
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        return {}
+    body = from_json(content)
     return body if type(body) is dict else {}
 
 
@@ -94,7 +102,10 @@ def as_text(value: Any) -> str:
 def is_blank(value: Any) -> bool:
     """Whether a value holds nothing. Some servers fill each unused field with an object of empty values."""
     if type(value) is dict:
-        return all(is_blank(item) for key, item in value.items() if key not in ("type", "index"))
+        for key, item in value.items():
+            if item and key not in ("type", "index") and (type(item) is str or not is_blank(item)):
+                return False
+        return True
     return all(map(is_blank, value)) if type(value) is list else not value
 
 
@@ -103,7 +114,8 @@ def finish_reason(reason: Any) -> str:
 
 
 def error_of(body: Body) -> tuple[str, str] | None:
-    error = body.get("error")
+    if (error := body.get("error")) is None:
+        return None
     details = mapping(error)
     if is_blank(error) and not details.get("type"):
         return None
@@ -123,6 +135,8 @@ def sampling(body: Mapping[str, Any]) -> Attributes:
         found[names.STOP_SEQUENCES] = [text for text in texts if type(text) is str]
     if body.get("stream") is True:
         found[names.STREAM] = True
+    if _OUTPUT_SETTINGS.isdisjoint(body):
+        return found
     if output_type := _output_type(body):
         found[names.OUTPUT_TYPE] = output_type
     settings = mapping(body.get("reasoning")) or mapping(body.get("output_config"))

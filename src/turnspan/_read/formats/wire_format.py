@@ -43,6 +43,19 @@ class UsageOption:
     home: str  # the domain of the format's makers, whose servers are known to take the fields
 
 
+class Paths:
+    """The URL paths of an API: those with one of these endings, just after a match for the pattern `after`.
+
+    Nearly every path that a program asks for is ruled out by its ending alone.
+    """
+
+    __slots__ = ("endings", "pattern")
+
+    def __init__(self, *endings: str, after: str = "(?:^|/)") -> None:
+        self.endings = endings
+        self.pattern = re.compile(f"{after}(?:{'|'.join(map(re.escape, endings))})$")
+
+
 @dataclass(slots=True, frozen=True, kw_only=True)
 class WireFormat:
     """One model API: how to recognise its calls, read them, and write its replies for a replay."""
@@ -51,7 +64,7 @@ class WireFormat:
     provider: str  # for a server whose host is not a known provider's
     key_variable: str | None  # a replay sets it, since clients refuse to start without a key
 
-    path: re.Pattern[str]  # searched for in the URL, less its query and any final slash
+    paths: Paths  # compared with the URL, less its query and any final slash
     is_request: Callable[[Body], bool]
     read_request: Callable[[str, Body, Server], Request]  # from the URL, the body and the server
 

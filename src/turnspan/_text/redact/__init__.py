@@ -8,8 +8,8 @@ import pydantic_core
 
 from .labels import NAME_CHARACTERS, is_secret_key
 from .masking import MASK, MAX_PASSES, is_json, json_with_masks, with_masks
-from .personal import PERSONAL, personal_spans
-from .secrets import without_secrets
+from .personal import PERSONAL, may_hold_card, personal_spans
+from .secrets import may_hold_secret, without_secrets
 from .work import REST_WITHHELD, Meter, OverLimitError, current
 
 __all__ = ["DEFAULT_KINDS", "KINDS", "MASK", "REST_WITHHELD", "Redactor", "is_secret_key"]
@@ -25,7 +25,7 @@ _SHORTEST_START = _MARGIN + 512
 class Redactor:
     """A function from text to masked text. It raises if `custom` does, so the caller can withhold it."""
 
-    __slots__ = ("_custom", "_patterns", "_personal", "_secrets")
+    __slots__ = ("_custom", "_is_default", "_patterns", "_personal", "_secrets")
 
     def __init__(
         self,
@@ -40,10 +40,15 @@ class Redactor:
         self._personal = [kind for kind in PERSONAL if kind in chosen]
         self._patterns = tuple(patterns)
         self._custom = custom
+        self._is_default = chosen <= DEFAULT_KINDS and not self._patterns and custom is None
 
     def __call__(self, text: str) -> str:
         if meter := current.get(None):
             return self._within_limit(text, meter)
+        if self._is_default:  # most texts hold nothing, and need no meter
+            raw = text.encode("latin-1", "replace")
+            if not (may_hold_secret(text, raw) or may_hold_card(raw)):
+                return text
         token = current.set(meter := Meter(len(text)))
         try:
             return self._within_limit(text, meter)

@@ -142,7 +142,8 @@ def _noun_strength(before: str, noun: str) -> Strength | None:
 
 
 @cache
-def _stem_patterns() -> list[tuple[int, re.Pattern[bytes]]]:
+def stem_patterns() -> list[tuple[int, re.Pattern[bytes]]]:
+    """The pattern of each stem in lower case, with the byte that it starts with."""
     return [(start[0], re.compile(b"%s(?:%s)" % (re.escape(start), rest))) for start, rest in _STEMS.items()]
 
 
@@ -151,7 +152,7 @@ def stem_positions(raw: bytes) -> list[int]:
     lower = raw.lower()
     positions: list[int] = []
     spend(10 + len(raw) / 24 + (len(raw) - len(lower.translate(None, b"kpb=(@:\\-"))) * 0.6)
-    for first, pattern in _stem_patterns():
+    for first, pattern in stem_patterns():
         if first in lower and (stem := pattern.search(lower)):
             positions += [found.start() for found in pattern.finditer(lower, stem.start())]
     spend(4 * len(positions))

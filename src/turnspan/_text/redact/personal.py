@@ -59,14 +59,18 @@ def _card_spans(text: str) -> Iterator[Span]:
             yield start, position
 
 
+def may_hold_card(raw: bytes) -> bool:
+    """Whether it has a long run of digits once the gaps are taken out, as any card's number does."""
+    return b"0" * 13 in raw.translate(_DIGITS, b" -")
+
+
 def personal_spans(text: str, kind: str) -> list[Span]:
     """Find the positions of one kind of personal data."""
     if kind == "card":
-        # Any card's number is a long run of digits, once the gaps are taken out.
-        digits = text.encode("latin-1", "replace").translate(_DIGITS, b" -")
-        if b"0" * 13 not in digits:
+        raw = text.encode("latin-1", "replace")
+        if not may_hold_card(raw):
             return []
-        spend(digits.count(b"0") / 5)
+        spend(raw.translate(_DIGITS).count(b"0") / 5)
         return list(_card_spans(text))
     may_hold = ("@" in text or "%40" in text) if kind == "email" else compiled(r"\d\d").search(text)
     return [m.span(m.lastindex or 0) for m in compiled(PERSONAL[kind]).finditer(text)] if may_hold else []

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from .commands import option_spans
 from .labelled import labelled_spans
-from .labels import stem_positions
+from .labels import stem_patterns, stem_positions
 from .masking import MASK, MAX_PASSES, Span, compiled, is_json, json_with_masks, with_masks
-from .shapes import key_block_spans, shaped_spans
+from .shapes import key_block_spans, may_hold_shape, shaped_spans
 from .values import HEAD
 from .work import current, spend
 
@@ -19,6 +19,17 @@ _SHORTEST_KEY = 20
 _LONG_STRING = 96
 _LONG_TEXT = 8192
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
+
+
+def may_hold_secret(text: str, raw: bytes) -> bool:
+    """False if the text is short and has nothing that `_scan` looks for. `raw` is the text in Latin-1."""
+    if len(text) >= _LONG_TEXT or may_hold_shape(text, raw):
+        return True
+    lower = raw.lower()
+    for first, pattern in stem_patterns():
+        if first in lower and pattern.search(lower):
+            return True
+    return "-" in text and compiled(_OPENING_DASH).search(text) is not None
 
 
 def without_secrets(text: str, depth: int = 0) -> str:

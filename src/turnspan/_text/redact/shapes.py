@@ -83,6 +83,12 @@ def shaped_spans(text: str, raw: bytes, *, is_again: bool) -> list[Span]:
     return spans
 
 
+def may_hold_shape(text: str, raw: bytes) -> bool:
+    """False if none of the quick tests in `shaped_spans` would pass. Keep the two in step."""
+    has_mark = "@" in text or "Basic " in text or ":5432:" in text or "密" in text or "u5bc6" in text
+    return has_mark or _LONG_RUN in raw.translate(_RUNS)
+
+
 def key_block_spans(text: str) -> list[Span]:
     """Find private keys in PEM form."""
     if "PRIVATE KEY" not in text:

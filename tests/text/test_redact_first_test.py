@@ -1,0 +1,31 @@
+"""The redactor's quick first test lets nothing through that its stages would mask."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from turnspan._text.redact import DEFAULT_KINDS, Redactor
+
+quick = Redactor(DEFAULT_KINDS)
+thorough = Redactor(DEFAULT_KINDS, custom=str)  # a callable of the user's must see every text
+SECRETS = [
+    "password=Zq7hunter2",
+    "sk-" + "Zq7" * 12,
+    "Basic YW5uOlpxN3g=",
+    "db:5432:shop:ann:Zq7x9w",
+    "https://ann:Zq7x9w@host/",
+    "密码是Zq7x9w",
+    '"\\u5bc6\\u7801\\u662fZq7x9w"',
+    "mysql -u ann -pZq7x9w",
+    "4111 1111 1111 1111",
+]
+PIECES = [*SECRETS, *'"\\{}[]:,=-@/ \n', "order 7", "key", "pass", "word", "\\u0070", "Zq7x9w", "é"]
+
+
+def test_each_kind_of_secret_gets_past_it():
+    assert [secret for secret in SECRETS if quick(secret) == secret] == []
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+def test_it_changes_no_result(text):
+    assert quick(text) == thorough(text)

@@ -1,4 +1,4 @@
-"""A turn's actions, and which of them a call of a wrapped tool answers."""
+"""A turn's actions, and which of them a tool call or a native tool result belongs to."""
 
 import json
 import re
@@ -10,10 +10,11 @@ from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._model.facts import ActionFacts
-from turnspan._model.records import RAW_ARGUMENTS, Part
-from turnspan._model.values import WITHHELD
-from turnspan._read.failures.exceptions import Signal
+from turnspan._model.records import APPROVED, RAW_ARGUMENTS, Message, Part
+from turnspan._model.values import WITHHELD, readable_json
+from turnspan._read.failures.exceptions import TOOL_ERROR, Signal
 from turnspan._turns.call_stack import running_functions
+from turnspan._turns.history import Delta, reply_group
 
 _LONGEST_SEARCHED = 4096
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -31,7 +32,7 @@ class Action(ActionFacts):
     tool: ToolSpec | None = None  # that tool, held so that it counts as wrapped until the turn closes
     result: Any = None  # what that tool returned, in JSON types
     shown: str | None = None  # what the model was sent, if the observation is known another way
-    answered: bool = False  # the loop ran it, though its result may not be told from the others'
+    answered: bool = False  # the loop ran it, though its result may be mixed with other actions'
     approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
     permissions: Permissions = UNKNOWN  # by the policy, until a wrapped tool says more
     writes: bool = False
@@ -47,7 +48,7 @@ class Action(ActionFacts):
         return not self.ran and self.inferred_start is not None
 
     def label(self, allowed: frozenset[str]) -> str:
-        """Its name, unless that is only the model's words and actions are left out."""
+        """Its name. An unknown name may be any text of the model's, and is withheld if actions are."""
         return self.name if self.known or "action" in allowed or _NAME.fullmatch(self.name) else WITHHELD
 
     def on_shown(self, text: str) -> None:
@@ -126,3 +127,48 @@ def says_the_same(shown: str, observation: str, value: Any) -> bool:
         return bool(json.loads(shown) == value)
     except (ValueError, RecursionError):
         return False
+
+
+def _results_in(messages: list[Message]) -> list[Part]:
+    return [part for message in messages for part in message["parts"] if part["type"] == "tool_call_response"]
+
+
+def result_text(result: Part) -> str:
+    """A native tool result as text."""
+    response = result["response"]
+    return response if type(response) is str else readable_json(response)
+
+
+def match_results(waiting: list[Action], delta: Delta) -> bool:
+    """Give native results to their calls: by id, then by name, then in order. False if there are none."""
+    results = _results_in(delta.new[reply_group(delta.new)[1] :])
+    if len(results) < len(waiting) and delta.shape == "extended":
+        results = _results_in(delta.new)  # some loops put each result straight after a copy of its call
+    if not results:
+        return False
+    for field, attribute in (("id", "call_id"), ("name", "asked_name"), (None, "")):
+        by_key: dict[Any, list[Action]] = {}
+        for action in reversed(waiting):
+            by_key.setdefault(field and getattr(action, attribute), []).append(action)
+        unmatched, matched = [], set()
+        for result in results:
+            key = field and result.get(field)
+            if (key or field is None) and by_key.get(key):
+                action = by_key[key].pop()
+                matched.add(action)
+                _take_result(action, result)
+            else:
+                unmatched.append(result)
+        results, waiting = unmatched, [action for action in waiting if action not in matched]
+        if not (results and waiting):
+            break
+    return True
+
+
+def _take_result(action: Action, result: Part) -> None:
+    if APPROVED in result:
+        action.approved = result[APPROVED]  # nothing has run yet
+        return
+    action.on_shown(result_text(result))
+    if result.get("is_error") and not action.ran:
+        action.error = TOOL_ERROR

@@ -1,19 +1,25 @@
-"""What is new in a request, found by one comparison with the request before it."""
+"""What a run remembers of its requests, and what is new in the next one."""
 
 import itertools
 from array import array
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import ne
 from typing import Any, Literal
 
+from turnspan._model.call_paths import CallPath
 from turnspan._model.records import Message, Request, text_message, text_of
 from turnspan._model.sizes import size_of, with_long_texts_hashed
+from turnspan._read.grammar import SideRole
+from turnspan._turns.prompts import SYSTEM_ROLES
 
+LONGEST_QUOTED = 2000  # how many characters of a reply are kept, to look for in later requests
+_MOST_REMEMBERED = 64
 _PROMPT_MESSAGES = 4
 _LONGEST_REPLY = 128  # in messages
 _OPENING = 4  # the first messages, among which the question is
-_LIKENESS = 40
+_LIKENESS = 40  # two prompts are alike if they start with this many of the same characters
 _GROWING = 4  # the last messages, in which a prompt may be growing
 _KEPT_OF_A_MESSAGE = 256
 _WIRE_BYTES, _HASH_BYTES = 300, 24
@@ -34,6 +40,7 @@ class Delta:
 
 
 def _all_but(changed: Iterable[int], count: int) -> list[list[int]]:
+    """The stretches of unchanged messages, in the form of `Delta.carried`."""
     starts = [0, *(position + 1 for position in changed)]
     return [[a, a, b - a] for a, b in zip(starts, [*changed, count], strict=True) if a < b]
 
@@ -51,7 +58,7 @@ def common_prefix(first: str, second: str) -> int:
 
 
 def insertion(before: str, after: str) -> tuple[int, str, bool]:
-    """Where two texts part, what the second has there, and whether all of the first is kept."""
+    """Where two texts first differ, what the second has there, and whether all of the first is kept."""
     if after.startswith(before):
         return len(before), after[len(before) :], True
     start = common_prefix(before, after)
@@ -62,13 +69,14 @@ def insertion(before: str, after: str) -> tuple[int, str, bool]:
 class History:
     """The messages of a run's previous request."""
 
-    __slots__ = ("_first_growth", "_hashes", "_on_server", "_wire", "held_bytes", "messages")
+    __slots__ = ("_first_growth", "_hashes", "_is_weighed", "_on_server", "_wire", "held_bytes", "messages")
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_weighed: bool = True) -> None:
+        self._is_weighed = is_weighed  # if not, `held_bytes` stays 0
         self.messages: list[Message] = []
-        self._wire: list[Any] = []
-        self._on_server = 0
-        self._first_growth: str | None = None
+        self._wire: list[Any] = []  # the same messages, as they were sent
+        self._on_server = 0  # how many earlier messages the provider keeps for the conversation
+        self._first_growth: str | None = None  # the first text added to a growing prompt
         self._hashes: array[int] | None = None  # of the messages, while it is shrunk
         self.held_bytes = 0
 
@@ -85,7 +93,7 @@ class History:
                 is_kept = is_question or at == len(messages) - 1
                 messages[at] = text_message(role, text[:_KEPT_OF_A_MESSAGE]) if is_kept else blanks[role]
             self._wire[:count] = [None] * count
-            self.held_bytes = sum(map(_size, messages[count:])) + _HASH_BYTES * count
+            self.held_bytes = self._bytes_of(messages[count:]) + _HASH_BYTES * count
 
     def _restore(self, request: Request) -> None:
         """Take back from a request each message that was shrunk. One that it lacks has left the history."""
@@ -94,13 +102,13 @@ class History:
         for at, known in enumerate(hashes):
             if known in sent:
                 self._wire[at], self.messages[at] = _read(request, sent[known])
-        self.held_bytes = sum(map(_size, self.messages))
+        self.held_bytes = self._bytes_of(self.messages)
 
     def changes(self, request: Request) -> dict[int, Message]:
         """The messages that differ from those last sent at the same position."""
-        return self._changes_among(self._resent_otherwise(request), request)
+        return self._changes_among(self._changed_on_wire(request), request)
 
-    def _resent_otherwise(self, request: Request) -> list[int]:
+    def _changed_on_wire(self, request: Request) -> list[int]:
         """The positions whose wire form has changed. This reads the whole history, so it runs in C."""
         return list(itertools.compress(itertools.count(), map(ne, request.items, self._wire)))
 
@@ -135,7 +143,9 @@ class History:
         known, count = len(self.messages), len(request.items)
         if not known:
             return Delta("first", self._append(request), 0)
-        resent = self._resent_otherwise(request)
+        resent = self._changed_on_wire(request)
+        if count >= known and not resent:
+            return Delta("extended", self._append(request), known, carried=[[0, 0, known]])
         changed = self._changes_among(resent, request)
         for position in resent:
             # A moved cache marker changes the wire form and nothing else, and need not be read again.
@@ -157,15 +167,19 @@ class History:
         known = len(self._wire)
         for position in range(known, len(request.items)):
             wire, message = _read(request, position)
-            self.held_bytes += _size(message)
             self._wire.append(wire)
             self.messages.append(message)
-        return self.messages[known:]
+        self.held_bytes += self._bytes_of(new := self.messages[known:])
+        return new
 
     def _replace(self, request: Request, position: int, message: Message) -> None:
         wire = _read(request, position)[0]
-        self.held_bytes += _size(message) - _size(self.messages[position])
+        self.held_bytes += self._bytes_of([message]) - self._bytes_of([self.messages[position]])
         self._wire[position], self.messages[position] = wire, message
+
+    def _bytes_of(self, messages: list[Message]) -> int:
+        """The memory that messages hold, with their wire forms, which share their texts."""
+        return sum(map(size_of, messages)) + _WIRE_BYTES * len(messages) if self._is_weighed else 0
 
     def _text_change(self, request: Request, position: int, message: Message) -> Delta | None:
         previous = self.messages[position]
@@ -193,7 +207,7 @@ class History:
             wire.append(copy)
             messages.append(message)
         self.messages, self._wire, self._on_server = messages, wire, 0
-        self.held_bytes = sum(map(_size, messages))
+        self.held_bytes = self._bytes_of(messages)
         # The latest exchange is new even if a loop has sent the very same one before.
         latest = reply_group(messages)[0] if any(m["role"] == "assistant" for m in messages) else len(wire)
         seen = {fingerprint(message): at for at, message in enumerate(before)}
@@ -211,11 +225,6 @@ class History:
         return Delta("rewritten", new, len(messages) - len(new), dropped=dropped, carried=carried)
 
 
-def _size(message: Message) -> int:
-    """The bytes that a message holds with its wire form, which shares its texts."""
-    return size_of(message) + _WIRE_BYTES
-
-
 def _read(request: Request, position: int) -> tuple[Any, Message]:
     """One message in wire form and as it is read. Of images and the like, both have only a hash."""
     wire, message = request.read(position)
@@ -226,10 +235,13 @@ def _read(request: Request, position: int) -> tuple[Any, Message]:
 
 def fingerprint(message: Message) -> int:
     """A hash of what a message says, which is stable within this process."""
-    parts = message["parts"]
-    keys = [(part.get("content") or part.get("response"), part.get("id"), part.get("name")) for part in parts]
-    arguments = [repr(part["arguments"]) for part in parts if "arguments" in part]
-    return hash((message["role"], *keys, *arguments))
+    said: list[object] = [message["role"]]
+    for part in message["parts"]:
+        arguments = repr(part["arguments"]) if "arguments" in part else None
+        said.append(
+            (part.get("content") or part.get("response"), part.get("id"), part.get("name"), arguments)
+        )
+    return hash(tuple(said))
 
 
 def reply_group(messages: Sequence[Message]) -> tuple[int, int]:
@@ -269,3 +281,62 @@ def prompt_text(request: Request) -> str:
     length = len(request.items)
     positions = range(max(length - _PROMPT_MESSAGES, 0), length)
     return "\n".join([text_of(request.message(position)) for position in positions])
+
+
+@dataclass(slots=True)
+class Trail:
+    """A bounded summary of a run's earlier requests. Only the run's own transitions change it."""
+
+    requests: int = 0  # not counting side calls
+    path: CallPath = field(default_factory=CallPath)  # the calls that made the latest request
+    loop: CallPath = field(default_factory=CallPath)  # the calls that all of them came through, still running
+    opening: list[str] = field(default_factory=list)  # what the first one asked
+    plan: str = ""  # the first stage's reply
+    stage_replies: deque[str] | None = None  # the latest ones, if the loop works in stages
+    side_reply: str = ""  # of the latest side call since the loop's last request
+    side_role: SideRole | None = None
+    has_refused_prose: bool = False  # the loop has gone on after prose that looked like an answer
+    answered_tools: set[str] = field(default_factory=set)  # those whose results the loop has sent back
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the loop has built a new prompt round an earlier reply."""
+        return self.stage_replies is not None
+
+    def on_request(self, request: Request) -> None:
+        """Take the loop's next request."""
+        self.loop = self.loop.within(request.path) if self.requests else request.path
+        self.opening = self.opening if self.requests else asked_in(request)
+        self.requests += 1
+        self.path, self.side_reply, self.side_role = request.path, "", None
+
+    def on_side_request(self, request: Request, role: SideRole | None) -> None:
+        """Take a side call. If it comes before the loop's first request, it shows where the loop is."""
+        self.side_role, self.loop = role, self.loop if self.requests else request.path
+
+    def on_stage(self, reply: str) -> None:
+        """The loop has begun another stage after this reply."""
+        if self.stage_replies is None:
+            self.plan, self.stage_replies = reply[:LONGEST_QUOTED], deque(maxlen=3)
+        else:
+            self.stage_replies.append(reply[:LONGEST_QUOTED])
+
+    def on_answered(self, tool: str) -> None:
+        """The loop has gone on after a call of this tool."""
+        if len(self.answered_tools) < _MOST_REMEMBERED:
+            self.answered_tools.add(tool[:_MOST_REMEMBERED])
+
+    def shares_a_call(self, request: Request) -> bool:
+        """Whether the request comes from the same running function call as the loop's earlier ones."""
+        if self.requests > 1:
+            return bool(self.loop.calls) and self.loop.calls[0] in request.path.calls
+        return bool(self.loop.within(request.path).calls)
+
+
+def asked_in(request: Request) -> list[str]:
+    """The texts of a request's last few messages, without the system messages."""
+    length = len(request.items)
+    messages = map(request.message, range(max(length - _PROMPT_MESSAGES, 0), length))
+    return [
+        text for message in messages if message["role"] not in SYSTEM_ROLES and (text := text_of(message))
+    ]

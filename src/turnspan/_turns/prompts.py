@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from turnspan._model.records import ADDED_TOOLS, Message, Request, frozen, text_of
 from turnspan._read import grammar
-from turnspan._turns.history import Delta
 
 SYSTEM_ROLES = ("system", "developer")
 _REMEMBERED_TOOL_LISTS = 32
@@ -83,14 +82,17 @@ def system_text(request: Request, messages: Iterable[Message]) -> str:
 
 
 def system_of(request: Request) -> str:
-    """As `system_text`, for a request of which nothing more may have to be read."""
+    """The request's `system_text`. It reads no further than the system messages."""
     return system_text(request, map(request.message, range(len(request.items))))
 
 
-def tools_added_by(message: Message) -> dict[str, Any]:
-    """The schema of each tool that a message puts on offer, as the result of a search for tools does."""
-    added = [part[ADDED_TOOLS] for part in message["parts"] if ADDED_TOOLS in part]
-    return {name: schema for schemas in added for name, schema in schemas.items()}
+def tools_added_by(messages: Iterable[Message]) -> dict[str, Any]:
+    """The schema of each tool that these messages put on offer, as the result of a search for tools does."""
+    added: dict[str, Any] = {}
+    for message in messages:
+        for part in message["parts"]:
+            added.update(part.get(ADDED_TOOLS, ()))
+    return added
 
 
 class PromptState:
@@ -116,15 +118,22 @@ class PromptState:
         """The tools that a request offers."""
         return self._tool_lists.read(request, self.tools)
 
-    def on_request(self, request: Request, messages: list[Message], delta: Delta, turn_index: int) -> None:
-        """Bring everything up to date with the loop's next request."""
+    def on_request(
+        self,
+        request: Request,
+        messages: list[Message],
+        new: list[Message],
+        turn_index: int,
+        *,
+        has_grown: bool,
+    ) -> None:
+        """Take the loop's next request. `has_grown` says that it only adds text to one message."""
         self.tools = self.tools_in(request) or (self.tools if request.keeps_tools else None)
-        for message in delta.new:
-            self.add_tools(tools_added_by(message))
+        self.add_tools(tools_added_by(new))
         self.instructions = request.instructions
         system = system_text(request, messages)
         # A scratchpad that grows inside the system text is not another prompt.
-        if system and system != self.system and not (delta.shape == "grown" and self.system):
+        if system and system != self.system and not (has_grown and self.system):
             self.system = system
             self._mentions.clear()
             if self._template is None:

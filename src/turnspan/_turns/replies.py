@@ -43,7 +43,7 @@ def read_message(
         reason == "length" and not _is_whole(reply, message, offered or {})
     ):
         stopped_short = ReadAs.CUT_OFF
-    return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by(message))
+    return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by([message]))
 
 
 def _as_taught(reply: ReadReply, prompts: PromptState) -> ReadReply | None:

@@ -1,8 +1,8 @@
-"""`RunState`: the state machine of one run, and its transitions."""
+"""`RunState`: the state machine of one run, and the records that it gives back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
@@ -14,15 +14,13 @@ from turnspan._turns import notes, transitions
 from turnspan._turns.actions import Action
 from turnspan._turns.guesses import choices, side_calls
 from turnspan._turns.guesses.endings import Departure
-from turnspan._turns.guesses.quotations import LONGEST_QUOTED
 from turnspan._turns.guesses.side_calls import looks_like_agent_request
-from turnspan._turns.guesses.trail import Trail
 from turnspan._turns.guesses.verdicts import Verdict, result_beside_quotation, verdict_on
-from turnspan._turns.history import Delta, History, has_history
+from turnspan._turns.history import LONGEST_QUOTED, Delta, History, Trail, has_history
 from turnspan._turns.inputs import CallEnd, Failure, Interruption, RunOptions, ToolEnd, ToolStart
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
-from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, TurnPhase
-from turnspan._turns.turn import LoopStyle, Totals, Turn, tool_choice_of
+from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
+from turnspan._turns.turn import LoopStyle, Totals, Turn
 
 
 @dataclass(slots=True, frozen=True)
@@ -48,17 +46,6 @@ class Ending(NamedTuple):
     last_turn: Turn | None
 
 
-def run_outcome(last: Turn | None, *, returned: bool) -> str:
-    """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
-    if last is None or last.facts.outcome is None:
-        return "final" if returned else "unfinished"
-    if last.facts.outcome in ("error", "cancelled", "incomplete", "paused"):
-        return last.facts.outcome
-    if last.facts.outcome == "blocked" and (not last.actions or not returned):
-        return "blocked"
-    return "final" if last.answered else "unfinished"
-
-
 class RunState:
     """Decides where each turn of a run begins and ends. Its `on_*` methods are the only way to change it.
 
@@ -67,12 +54,13 @@ class RunState:
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
+        self.is_inferred = options.kind in (RunKind.INFERRED, RunKind.MARKED_TURNS)  # no `@agent` marks it
         self.phase = RunPhase.OPEN
         self.turn: Turn | None = None  # the open one
         self.last_turn: Turn | None = None
         self.turn_count = 0
         self.work_under_way = 0  # model calls, wrapped tools and `turn()` blocks
-        self.history = History()
+        self.history = History(is_weighed=self.is_inferred)
         self.prompts = PromptState(options.template, options.tool_lists)
         self.style = LoopStyle()
         self.trail = Trail()
@@ -84,12 +72,7 @@ class RunState:
         self._sealed: list[Turn] = []
         self._closed: list[Turn] = []
         self._last_turn_end = 0
-        self._extra_calls = 0  # they overlap or resume a turn's call, and each counts against a guard's limit
-
-    @property
-    def is_inferred(self) -> bool:
-        """Whether no `@agent` marks the run's start and end."""
-        return self.options.kind in (RunKind.INFERRED, RunKind.MARKED_TURNS)
+        self._extra_calls = 0  # calls that overlap or resume a turn's own; each counts against `max_turns`
 
     @property
     def takes_requests(self) -> bool:
@@ -100,15 +83,20 @@ class RunState:
     def has_answered(self) -> bool:
         """Whether this is an inferred run that is over, unless its loop goes straight on."""
         turn = self.turn
-        return self.options.kind is RunKind.INFERRED and turn is not None and turn.answered
+        return (
+            self.options.kind is RunKind.INFERRED and turn is not None and turn.standing is Standing.ANSWERED
+        )
 
     def verdict_on(self, request: Request) -> Verdict | None:
         """What the request shows the open turn's reply to have been, if not the answer it looked like."""
-        turn = self.turn
-        return None if turn is None else verdict_on(turn, request, self.history, self.prompts, self.trail)
+        if (turn := self.turn) is None or turn.is_plain_tool_call:
+            return None
+        return verdict_on(turn, request, self.history, self.prompts, self.trail)
 
     def is_side_call(self, request: Request) -> bool:
-        """Whether the request stands beside the loop, as a simulated user's or a critic's does."""
+        """Whether the request is no step of the loop, but a simulated user's or a critic's, say."""
+        if request.tools or request.chained:
+            return False
         if (turn := self.turn) is None:
             return not self.turn_count and side_calls.opens_as_simulated_user(request)
         return side_calls.is_side_call(
@@ -134,7 +122,9 @@ class RunState:
         is_fresh = (
             turn is not None
             and turn.replied
-            and side_calls.is_fresh_conversation(request, self.history, self.prompts)
+            and bool(self.prompts.system)
+            and not has_history(request)
+            and side_calls.lacks_system_prompt(request, self.history, self.prompts)
         )
         awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
         is_beside = (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request)
@@ -207,7 +197,7 @@ class RunState:
             turn.permissions = turn.permissions.joined(end.permissions)
 
     def on_note(self, turn: Turn | None, note: notes.Note, now: int = 0) -> Turn | None:
-        """Something is told of a turn. With no `turn`, it is the open one, which begins at `now` if need be.
+        """Give a turn a note. With no `turn`, it goes to the open one, which begins at `now` if need be.
 
         Returns the turn that took the note. One that has closed takes none.
         """
@@ -261,7 +251,7 @@ class RunState:
             self.phase = RunPhase.ENDING
 
     def on_shortage_of_memory(self, prompt_hashes: Mapping[Prompt, str], *, is_growing: bool) -> None:
-        """The run is idle, and must make do with hashes of its history and of these prompts.
+        """Memory is short, so this idle run keeps only hashes of its history and of these prompts.
 
         If its prompt `is_growing`, the text that it may grow from is kept.
         """
@@ -306,13 +296,13 @@ class RunState:
         else:
             returned = reason == "returned" and not self.is_inferred
             returned = returned and (error is None or departure.signals_success)
-            outcome = run_outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
+            outcome = _run_outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
             outcome = "paused" if self.is_paused and outcome in ("final", "unfinished") else outcome
         if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
             outcome = "unfinished"  # its caller never had the whole answer
         if not self.is_inferred:
             return Ending(now, outcome, reason, last)
-        # Any wait was only to be sure that the run was over.
+        # An inferred run ends with its last turn, however long it then waited for another request.
         reason = "returned" if outcome in ("final", "incomplete", "paused") else reason
         return Ending(self._last_turn_end or now, outcome, reason, last)
 
@@ -339,8 +329,10 @@ class RunState:
         is_next_task = is_next_task or verdict is Verdict.QUOTED
         turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
         known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
-        prompts.on_request(request, history.messages, delta, self.turn_count)
-        style.tool_choice = tool_choice_of(request)
+        prompts.on_request(
+            request, history.messages, delta.new, self.turn_count, has_grown=delta.shape == "grown"
+        )
+        style.tool_choice = _tool_choice_of(request)
         turn.prompt, turn.tools = prompts.current, prompts.tools or turn.tools
         self._require_budget(turn, now)
         return Placement(
@@ -461,3 +453,22 @@ class RunState:
                 self.for_rules.on_turn(turn.facts)
         self._last_turn_end = turn.end = max(end, turn.start)
         self._closed.append(turn)
+
+
+def _tool_choice_of(request: Request) -> Literal["free", "forced", "barred"]:
+    """Whether a request makes the model call one tool, or none."""
+    choice = request.parameters.get("tool_choice")
+    if choice in ("none", {"type": "none"}):
+        return "barred"
+    return "forced" if type(choice) is dict else "free"
+
+
+def _run_outcome(last: Turn | None, *, returned: bool) -> str:
+    """A run's outcome by its last turn. `returned` says that a wrapped agent returned normally."""
+    if last is None or last.facts.outcome is None:
+        return "final" if returned else "unfinished"
+    if last.facts.outcome in ("error", "cancelled", "incomplete", "paused"):
+        return last.facts.outcome
+    if last.facts.outcome == "blocked" and (not last.actions or not returned):
+        return "blocked"
+    return "final" if last.answered else "unfinished"

@@ -26,7 +26,7 @@ class TurnPhase(Enum):
 
     AWAITING_REPLY = auto()
     REPLIED = auto()
-    SEALED = auto()  # its time is over, but the next request may still bring its observations
+    SEALED = auto()  # it has an end time, but the next request may still bring its observations
     CLOSED = auto()
 
 
@@ -46,7 +46,7 @@ class ReadAs(Enum):
 
 
 class Standing(Enum):
-    """Whether a turn ends its run, by all that is known so far. What the loop does overrides `ReadAs`."""
+    """Whether a turn ends its run, as far as is known. What the loop does next overrides `ReadAs`."""
 
     GOES_ON = auto()
     UNCONFIRMED = auto()  # only the loop's next move can tell

@@ -1,4 +1,4 @@
-"""How an open turn changes: on a reply, a tool, the next request, or a note."""
+"""How one turn changes: on a reply, a tool call, the next request or a note, and as it closes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,11 @@ from turnspan._read.failures.exceptions import TOOL_ERROR
 from turnspan._read.failures.results import looks_failed, says_no_such_tool
 from turnspan._text.messages import TURN_KINDS
 from turnspan._turns import notes
-from turnspan._turns.actions import Action, action_for, is_named_in, is_passed_whole
+from turnspan._turns.actions import Action, action_for, is_named_in, is_passed_whole, match_results
 from turnspan._turns.guesses import observations
-from turnspan._turns.guesses.endings import Departure, closing_action
-from turnspan._turns.guesses.quotations import LONGEST_QUOTED
-from turnspan._turns.guesses.trail import Trail
+from turnspan._turns.guesses.endings import Departure, closing_action, may_go_on_after_prose
 from turnspan._turns.guesses.verdicts import Verdict
-from turnspan._turns.history import Delta
+from turnspan._turns.history import LONGEST_QUOTED, Delta, Trail
 from turnspan._turns.inputs import ReadReply, RunOptions, ToolStart
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.states import ReadAs, Standing, TurnPhase
@@ -30,7 +28,7 @@ def on_reply(
     """Take the thought, actions or answer of a reply."""
     facts, text, reading, asked = turn.facts, reply.text, reply.reading, reply.actions
     if turn.replied and not (asked or turn.explicit or turn.continuations):
-        return  # of calls that overlap, the first to answer speaks for the turn
+        return  # when calls overlap, the first reply is the turn's
     thought = reading.thought
     goes_on = asked or (turn.read_as is ReadAs.MAYBE_ANSWER and turn.tools is not None)
     if turn.replied and not turn.actions and goes_on and not (thought or facts.thought):
@@ -60,7 +58,7 @@ def on_reply(
         turn.standing = Standing.GOES_ON if turn.answered else turn.standing
     else:
         facts.outcome = reading.outcome
-    if turn.answered and turn.is_prose and _may_go_on_after_prose(turn, style, options):
+    if turn.answered and turn.is_prose and may_go_on_after_prose(turn, style, options):
         facts.outcome, turn.read_as, turn.standing = "unparsed", ReadAs.MAYBE_ANSWER, Standing.UNCONFIRMED
 
 
@@ -125,17 +123,6 @@ def on_resume(turn: Turn, actions: list[Action]) -> None:
     turn.actions += actions
 
 
-def _may_go_on_after_prose(turn: Turn, style: LoopStyle, options: RunOptions) -> bool:
-    """Whether the loop wants its answers marked, or asked for a thought alone."""
-    prompt, tools = turn.prompt, turn.tools
-    if turn.explicit or prompt is None or options.checks_answers:
-        return False
-    if prompt.is_reused and ("final_answer" in tools.schemas if tools else "final_answer(" in prompt.raw):
-        return True
-    is_hinted = style.tool_choice == "barred" if tools else grammar.teaches_an_ending(prompt.raw)
-    return is_hinted and not options.must_end_promptly  # most such loops do stop
-
-
 def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     """Give a call of a wrapped tool the action that asked for it, or a new one."""
     name, arguments = call.name, call.arguments
@@ -148,7 +135,7 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     action = action or Action(name, arguments)
     is_other_name = action.asked_name is not None and action.name.casefold() != name.casefold()
     passes_it_on = is_other_name and is_named_in(action, arguments)
-    # A target is the operator's choice of what to wrap, and says nothing of what the action is called.
+    # A function wrapped by `--tool` need not be named after the action, so the model's name is kept.
     keeps_name = passes_it_on or (action.asked_name is not None and call.tool.origin != IN_CODE)
     action.ran, action.is_paused, action.tool = True, False, call.tool
     action.name = action.name if keeps_name else name
@@ -167,7 +154,7 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
 
 
 def _delivers_answer(turn: Turn, call: ToolStart) -> bool:
-    """Whether a target that every reply passes through is only being handed the answer."""
+    """Whether a function wrapped by `--tool`, which sees every reply, is only being handed the answer."""
     is_target = call.tool.origin != IN_CODE
     return (
         is_target
@@ -209,13 +196,14 @@ def on_next_request(
         return not is_fresh and _resume(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE:
         turn.read_as = ReadAs.MAYBE_ACTION  # it did not end the run
-    if any(action.native for action in actions) and observations.match_results(actions, delta):
+    calls = [action for action in actions if action.native]
+    if calls and (match_results(calls, delta) or observations.match_written_results(calls, delta)):
         for action in actions:
             if action.approved is not None:
                 on_note(turn, notes.Approval(action.approved, None))
         _confirm(turn)
         return False
-    if turn.is_cut_off and any(action.native for action in actions):
+    if turn.is_cut_off and calls:
         return False
     # Prose where a thought was asked for may still be continued by the next call.
     is_continued = verdict is Verdict.PASSED and turn.read_as is ReadAs.MAYBE_ANSWER
@@ -296,11 +284,11 @@ def take_as_answer(turn: Turn) -> None:
     """Make an unclear reply the answer, and drop the actions that were read into it."""
     turn.actions.clear()
     if turn.is_cut_off:
-        return  # the loop may take it for one, but it is no answer
+        return  # a reply that was cut off is no answer, even if the loop uses it as one
     turn.answer_is_whole_reply = True
     turn.facts.outcome, turn.standing = "final", Standing.ANSWERED
     if turn.read_as is not ReadAs.MAYBE_ANSWER:
-        turn.facts.thought = None  # it was a part of what is now the answer
+        turn.facts.thought = None  # the answer includes it
 
 
 def on_note(turn: Turn, note: notes.Note) -> None:
@@ -380,15 +368,15 @@ def settle_outcome(
     was_returned = returned is not None and returned == (facts.answer or "").strip()
     if turn.is_cut_off:
         _settle_cut_off(turn)
-    else:
+    elif turn.read_as is not ReadAs.ACTION:
         _settle_unconfirmed(turn, style, trail, was_returned=was_returned)
     if turn.paused_thoughts:
         facts.thought = "\n".join(filter(None, [*turn.paused_thoughts, facts.thought]))
     has_closing_tool = turn.tools is not None and bool(turn.tools.closing)
     turn.is_uncertain |= is_last and has_closing_tool and turn.answered and turn.is_prose and not was_returned
     has_run_a_tool = any(action.ran for action in turn.actions)
-    is_answer = was_returned or not turn.is_prose or (departure is not None and departure.is_unseen)
-    if has_run_a_tool and facts.outcome == "final" and is_last and is_answer:
+    is_answer = departure is not None and (was_returned or not turn.is_prose or departure.is_unseen)
+    if has_run_a_tool and facts.outcome == "final" and is_answer:
         turn.actions.clear()  # the tool stored or sent the answer
     elif has_run_a_tool:
         style.runs_wrapped_tools = True
@@ -396,7 +384,8 @@ def settle_outcome(
         _prefer_what_ran(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE and is_last and turn.actions and turn.interruption is None:
         turn.standing = Standing.GOES_ON if any(a.error for a in turn.actions) else Standing.ANSWERED
-    _prefer_what_was_stated(turn, has_run_a_tool=has_run_a_tool)
+    if turn.stated_actions or turn.stated_answer is not None:
+        _prefer_what_was_stated(turn, has_run_a_tool=has_run_a_tool)
     if departure is not None and facts.outcome == "action" and not (turn.interruption or turn.refusal):
         _settle_last_action(turn, style, prompts, trail, departure)
     if not turn.answered:
@@ -429,7 +418,7 @@ def _settle_last_action(
         if action.signal is not None:
             action.error = None
     elif trail.side_reply and trail.side_reply.strip() == (departure.text or "")[:LONGEST_QUOTED]:
-        turn.standing, turn.facts.answer = Standing.ANSWERED, None  # another prompt worded the answer
+        turn.standing, turn.facts.answer = Standing.ANSWERED, None  # a side call wrote the answer
 
 
 def _settle_cut_off(turn: Turn) -> None:
@@ -450,9 +439,9 @@ def _settle_cut_off(turn: Turn) -> None:
 def _settle_unconfirmed(turn: Turn, style: LoopStyle, trail: Trail, *, was_returned: bool) -> None:
     """A reply that may have been the answer was one, if the loop did nothing more with it."""
     facts, is_prose = turn.facts, turn.read_as is ReadAs.MAYBE_ANSWER
-    # A loop that rejects prose did not accept this one either, but ran out of turns.
+    # If the loop has rejected prose before, it stopped here only because it ran out of turns.
     is_open = turn.unconfirmed and not (is_prose and style.rejects_prose)
-    # Nor is code the answer of a loop that has run the like before.
+    # Code is no answer either, if the loop has run code before.
     name = turn.actions[0].name if turn.actions and turn.read_as is ReadAs.MAYBE_ACTION else None
     is_run = name in trail.answered_tools or (name is not None and grammar.is_closing_tool(name))
     is_open = is_open and (was_returned or not is_run or name == "submit")
@@ -511,7 +500,7 @@ def settle_actions(
 
 
 def _is_invented(turn: Turn, action: Action, style: LoopStyle, prompts: PromptState) -> bool:
-    """Whether no such tool exists. With none on offer, only the loop or the wrapped tools can tell."""
+    """Whether the tool does not exist, for a request that lists no tools to check its name against."""
     if action.observation is not None and says_no_such_tool(action.observation):
         return True
     if action.ran or turn.stated_actions or turn.answered:
@@ -521,7 +510,7 @@ def _is_invented(turn: Turn, action: Action, style: LoopStyle, prompts: PromptSt
 
 def _withhold_quotations(action: Action, allowed: frozenset[str]) -> None:
     action.name = action.label(allowed)
-    # These name the keys of the value.
+    # The detailed reasons would quote keys of the input or the result.
     action.bad_arguments = action.bad_arguments and "the arguments do not fit"
     action.bad_result = action.bad_result and "the result does not fit"
 

@@ -1,4 +1,4 @@
-"""One turn: a reply, what it led to, and what came back."""
+"""What is known of one turn, and what the turns of a run add up to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from turnspan._checks.permissions import UNKNOWN
 from turnspan._checks.schema import schema_problem
 from turnspan._checks.specs import wrapped_tools
 from turnspan._model.facts import TurnFacts
-from turnspan._model.records import Request
 from turnspan._read import grammar
 from turnspan._turns.actions import Action
 from turnspan._turns.inputs import Failure, Interruption, ReadReply, Spent
@@ -20,26 +19,18 @@ from turnspan._turns.states import ReadAs, Standing, TurnPhase
 
 @dataclass(slots=True)
 class LoopStyle:
-    """The loop's habits, which say how to take a reply that could be read two ways."""
+    """How the run's loop has behaved so far. This decides a reply that could be read two ways."""
 
     cue: str | None = None  # the label that its latest prompt ended in, such as "thought"
     tool_choice: Literal["free", "forced", "barred"] = "free"  # in its latest request
     runs_code: bool = False
     runs_wrapped_tools: bool = False
-    has_dispatcher: bool = False  # a wrapped one, which any action that it runs would go through
+    has_dispatcher: bool = False  # one wrapped function runs all of its tools
     rejects_prose: bool = False
 
 
-def tool_choice_of(request: Request) -> Literal["free", "forced", "barred"]:
-    """Whether a request makes the model call one tool, or none."""
-    choice = request.parameters.get("tool_choice")
-    if choice in ("none", {"type": "none"}):
-        return "barred"
-    return "forced" if type(choice) is dict else "free"
-
-
 class Totals:
-    """What the model calls of one turn, or of one run, have used."""
+    """The tokens and cost of a turn's or a run's model calls. A sum is None while nothing is known."""
 
     __slots__ = ("calls_without_price", "calls_without_usage", "cost", "input", "output")
 
@@ -64,7 +55,7 @@ class Totals:
 
 
 class Turn:
-    """What is known of one turn. The functions in `transitions.py` and `closing.py` change it."""
+    """What is known of one turn. The functions in `transitions.py` change it."""
 
     __slots__ = (
         "__weakref__",
@@ -131,7 +122,7 @@ class Turn:
         self.model: str | None = None
         self.reply_text = ""
         self.choices: Sequence[ReadReply] = ()  # of a reply that has several, until the loop has taken one
-        self.choice: ReadReply | None = None  # the one that it is taken to follow meanwhile
+        self.choice: ReadReply | None = None  # the choice that is assumed until then
         self.paused_thoughts: list[str] = []  # what the model said before each pause of its reply
         self.answer_is_whole_reply = False  # an unclear reply turned out to be the answer, thought and all
         self.complaint: str | None = None  # what the loop sent back when there was no action
@@ -177,6 +168,11 @@ class Turn:
         return bool(self.actions) and (not self.unconfirmed or self._prompts.tools is not None)
 
     @property
+    def is_plain_tool_call(self) -> bool:
+        """Whether it asked for tools through the API, so that nothing about its reply has to be guessed."""
+        return self.standing is Standing.GOES_ON and bool(self.actions) and self.actions[0].native
+
+    @property
     def may_have_ended_run(self) -> bool:
         """Whether it ends its run, unless another request shows otherwise."""
         return self.unconfirmed or self.read_as is ReadAs.SELF_ENDING_CODE
@@ -205,7 +201,7 @@ class Turn:
         return [action for action in self.actions if not action.ran and action.observation is None]
 
     def unwrapped_actions(self, style: LoopStyle) -> list[Action]:
-        """The actions that the loop ran with no wrapper round them, or may have, if the run stopped there."""
+        """The actions that the loop ran without a wrapper, or may have run, if this is its last turn."""
         unseen = [action for action in self.actions if not action.ran and action.known is not False]
         return [a for a in unseen if a.is_inferred or not (style.has_dispatcher or a.name in wrapped_tools)]
 

@@ -8,9 +8,8 @@ from turnspan._turns.actions import Action, input_key
 from turnspan._turns.guesses import side_calls
 from turnspan._turns.guesses.observations import asks_for_the_rest, reports_failure, sends_back, starts_anew
 from turnspan._turns.guesses.quotations import has_whole, share_quoted
-from turnspan._turns.guesses.trail import asked_in
 from turnspan._turns.guesses.verdicts import is_next_stage
-from turnspan._turns.history import has_history, insertion, prompt_text, task_of
+from turnspan._turns.history import asked_in, has_history, insertion, prompt_text, task_of
 from turnspan._turns.prompts import SYSTEM_ROLES, system_of
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs
@@ -22,7 +21,7 @@ _MOST_READ = 16  # messages at the start of a request, where a loop that compact
 def is_follow_up(state: RunState, request: Request) -> bool:
     """Whether the run's last reply may have been an answer, and it is a person who follows it."""
     turn, messages = state.turn, state.history.messages
-    if turn is None or not request.items or state.verdict_on(request) is not None:
+    if turn is None or turn.is_plain_tool_call or not request.items or state.verdict_on(request) is not None:
         return False
     if state.has_answered:
         return True
@@ -51,7 +50,7 @@ def _grew_by_a_question(before: str, after: str, reply: str) -> bool:
 def carries_on(state: RunState, request: Request) -> bool:
     """Whether a request that extends no run's history is this run's next all the same.
 
-    It must come from the live call that made the run's other requests, and hold something of the run.
+    It must come from the same function call as the run's other requests, and quote something of the run.
     """
     turn, trail = state.turn, state.trail
     if state.work_under_way or not trail.shares_a_call(request):

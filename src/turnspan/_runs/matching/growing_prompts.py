@@ -5,18 +5,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from turnspan._model.records import Request
 from turnspan._read import grammar
 from turnspan._runs.principal import Owner
-from turnspan._turns.actions import Action
 from turnspan._turns.guesses.quotations import has_whole
 from turnspan._turns.history import common_prefix, insertion, prompt_text
 
-_SNIPPET = 48
+SNIPPET = 48  # how many characters of a reply, or of an argument, are looked for
 _MOST_TRIES = 64
-_BEFORE_PARTING, _AFTER_PARTING = 512, 8192
+_BEFORE_PARTING, _AFTER_PARTING = 512, 8192  # characters round the first difference of two prompts
 _MOST_COMPARED = 64
 _SHORTEST_TELLING_REPLY = 16  # a shorter one may be in anybody's prompt
 _NUMBER = re.compile(r"\d+")
@@ -125,7 +124,7 @@ def _likely(
     if text.startswith(nearest.text) and text.find(f"{nearest.line}\n", len(nearest.text)) >= 0:
         yield nearest
     parting = max([common_prefix(match.text, text) for match in beside])
-    around = window(text, parting)
+    around = _window(text, parting)
     lines = set(map(str.strip, around.split("\n")))
     closest = beside if hint is None else [hint, *beside]
     quoted = [match for match in closest if match.line in lines]
@@ -155,7 +154,7 @@ def _keeps_opening_but_for_numbers(match: Candidate, text: str) -> bool:
 
 
 def _quotes_whole_reply(match: Candidate, text: str) -> bool:
-    """Whether `text` has all of the run's last reply. Nothing less will do where other words have changed."""
+    """Whether `text` has all of the run's last reply, which is the proof when the opening has changed."""
     reply = match.last_reply
     return len(reply) >= _SHORTEST_TELLING_REPLY and text.count(reply) > match.opening.count(reply)
 
@@ -173,22 +172,6 @@ def _grew_at_all(match: Candidate, text: str) -> bool:
     return kept and bool(added.strip()) and (is_new_line or grammar.has_labels(added))
 
 
-def expected_snippets(actions: list[Action], reply: str) -> list[str]:
-    """What a growing prompt will hold if it follows this reply, however the loop words its copy."""
-    if not actions or actions[0].name == "code":
-        return [reply.strip()[:_SNIPPET]]
-    values = _values_in(actions[0].input)
-    # Quoting and escapes differ between a reply and a loop's copy of it.
-    plain = [v[:_SNIPPET] for v in values if type(v) is str and v.isascii() and v.isprintable()]
-    return [actions[0].name, *[value for value in plain if not set(value) & set("\\\"'")]]
-
-
-def _values_in(given: Any) -> list[Any]:
-    """The values of an action's arguments, with the first item standing for each list."""
-    values = given.values() if type(given) is dict else [given]
-    return [value[0] if type(value) is list and value else value for value in values]
-
-
 def growing_text(request: Request) -> str:
     """The prompt in which a scratchpad may be growing. The instructions may say whose it is."""
     text = prompt_text(request)
@@ -197,7 +180,7 @@ def growing_text(request: Request) -> str:
 
 def holds(text: str, snippet: str) -> bool:
     """Whether the text has the snippet as whole words, so that `2-0` is not found in `22-0`."""
-    opens, closes = _is_word(snippet[:1]), len(snippet) < _SNIPPET and _is_word(snippet[-1:])
+    opens, closes = _is_word(snippet[:1]), len(snippet) < SNIPPET and _is_word(snippet[-1:])
     at = -1
     for _ in range(_MOST_TRIES):
         if (at := text.find(snippet, at + 1)) < 0:
@@ -220,6 +203,6 @@ def line_with(reply: str, snippet: str) -> str:
     return reply[reply.rfind("\n", 0, at) + 1 :].partition("\n")[0].strip()
 
 
-def window(text: str, parting: int) -> str:
-    """The text round the point where a prompt parts from the one most like it. The last reply is there."""
+def _window(text: str, parting: int) -> str:
+    """The text round the point where a prompt first differs from its nearest. The last reply is there."""
     return text[max(parting - _BEFORE_PARTING, 0) : parting + _AFTER_PARTING]

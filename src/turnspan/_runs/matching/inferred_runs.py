@@ -1,6 +1,11 @@
 """Runs that no wrapper marks: finding the one that a request or a tool call continues.
 
 Every key holds the run's owner, so work never finds a run of another user, conversation or agent.
+
+After each reply, a run is listed under the keys that its next request may have. The keys come first in this
+file, then what is kept of each run, then the index. Where several runs fit equally, a new run starts and
+keeps their guard's budget. With no user declared, a retry of a first request from another thread, task or
+call starts a new run too, since it could be another person's.
 """
 
 import time
@@ -18,7 +23,7 @@ from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed
 from turnspan._runs.budgets import Spending
 from turnspan._runs.call_stack import running_functions
-from turnspan._runs.matching.growing_prompts import GrowingPrompts, expected_snippets, growing_text, line_with
+from turnspan._runs.matching.growing_prompts import SNIPPET, GrowingPrompts, growing_text, line_with
 from turnspan._runs.principal import Owner
 from turnspan._runs.run import Run
 from turnspan._turns.actions import Action, input_key
@@ -46,9 +51,9 @@ class HistoryPosition(NamedTuple):
     """Where a history stands: whose it is, how it began, how long it is, and its last message."""
 
     owner: Owner
-    opening: int
+    opening: int  # the hash of its first message after the system's
     length: int
-    anchor: int
+    last: int  # the hash of its last message
 
 
 def _opening(request: Request) -> int:
@@ -67,7 +72,7 @@ def position_of(request: Request, owner: Owner) -> HistoryPosition:
 
 
 def _echo(messages: Sequence[Message]) -> Hashable:
-    """What stays the same when a loop sends a reply back."""
+    """A hash of a reply that stays the same when a loop sends the reply back."""
     calls = [part for message in messages for part in message["parts"] if part["type"] == "tool_call"]
     if calls:
         return hash(tuple([(call.get("id"), call["name"], repr(call.get("arguments"))) for call in calls]))
@@ -76,7 +81,7 @@ def _echo(messages: Sequence[Message]) -> Hashable:
     return hash("".join(text.replace('"', "").replace("'", "").split()))
 
 
-def expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str | None) -> list[Key]:
+def _expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str | None) -> list[Key]:
     """The keys that the request which follows this reply may have."""
     keys: list[Key] = [("place", where)]
     for echo in {_echo([choice]) for choice in reply.outputs or [reply.message]}:
@@ -98,7 +103,7 @@ def _echo_in(request: Request, start: int, end: int) -> Hashable:
     return _echo([request.message(position) for position in range(start, end)])
 
 
-def sure_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+def _sure_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
     """The keys of a run that the request names, or whose whole history and reply it repeats."""
     if request.previous_response_id:
         yield ("response", where.owner, request.previous_response_id)
@@ -109,14 +114,14 @@ def sure_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
         yield ("exact", _cut_at(request, where, start), _echo_in(request, start, end))
 
 
-def earlier_positions(request: Request, where: HistoryPosition) -> Iterator[HistoryPosition]:
+def _earlier_positions(request: Request, where: HistoryPosition) -> Iterator[HistoryPosition]:
     """Where a run may have stood, if the loop has reworded its reply or left it out. Latest first."""
     start, end = last_reply(request)
     for length in range(where.length - 1, max((start if end else where.length) - _LOOKBACK, 0), -1):
         yield _cut_at(request, where, length)
 
 
-def reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
+def _reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
     """The keys of a run whose reply the request repeats, though the history before that has changed."""
     start, end = last_reply(request)
     if end:
@@ -125,7 +130,7 @@ def reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
         yield ("trimmed", where.owner, echo)
         calls = [call for at in range(start, end) for call in parts_of(request.message(at), "tool_call")]
         if calls:
-            yield from action_keys(where, start, calls[0]["name"], calls[0].get("arguments"))
+            yield from _action_keys(where, start, calls[0]["name"], calls[0].get("arguments"))
 
 
 class LatestMessages:
@@ -157,11 +162,27 @@ class LatestMessages:
         return self._read
 
 
-def action_keys(where: HistoryPosition, position: int, name: str, arguments: Any) -> list[Key]:
+def _action_keys(where: HistoryPosition, position: int, name: str, arguments: Any) -> list[Key]:
     """The keys for a loop that sends an action back as a native call, and rewords the message before it."""
     action = (where.owner, position, hash((name, input_key(arguments))))
-    # Early on, the message that is reworded is the opening itself.
+    # In the first exchange the reworded message is the opening one, so a second key leaves that out.
     return [("action", *action, where.opening), *([("action", *action)] if position <= 2 else [])]
+
+
+def _expected_snippets(actions: list[Action], reply: str) -> list[str]:
+    """What the next request will hold if it follows this reply, however the loop words its copy."""
+    if not actions or actions[0].name == "code":
+        return [reply.strip()[:SNIPPET]]
+    values = _values_in(actions[0].input)
+    # Quoting and escapes differ between a reply and a loop's copy of it.
+    plain = [v[:SNIPPET] for v in values if type(v) is str and v.isascii() and v.isprintable()]
+    return [actions[0].name, *[value for value in plain if not set(value) & set("\\\"'")]]
+
+
+def _values_in(given: Any) -> list[Any]:
+    """The values of an action's arguments, with the first item standing for each list."""
+    values = given.values() if type(given) is dict else [given]
+    return [value[0] if type(value) is list and value else value for value in values]
 
 
 class Origin(NamedTuple):
@@ -285,9 +306,9 @@ class Sender(NamedTuple):
     def choose(
         self, candidates: Collection[RunMatchState], evidence: Sequence[Callable[[RunMatchState], bool]] = ()
     ) -> RunMatchState | None:
-        """Pick the one run that the work belongs to. None if several fit equally: a guess could be a leak.
+        """Pick the one run that the work belongs to. None if several fit, as a guess could mix two users.
 
-        Each test of `evidence` keeps the candidates that pass it, if any do. So do the trace and the grants.
+        Each test of `evidence` narrows the candidates, unless none passes it. So do the trace and the grants.
         """
         origin, left, tests = self.origin, list(candidates), list(evidence)
         if origin.trace_id:
@@ -312,7 +333,7 @@ class Found(NamedTuple):
 
     match: RunMatchState
     certain: bool = True
-    keys: list[Key] | None = None  # those that claiming it took away
+    keys: list[Key] | None = None  # the keys that it was listed under, for `give_back`
 
 
 class InferredRunIndex:
@@ -369,7 +390,7 @@ class InferredRunIndex:
                 groups = ([match for match in group if match.could_be_for(request)] for group in groups)
             candidates = next(filter(None, groups), ())
             if retried := self._retried(request, position, sender):
-                # One user's second try is another's first, and its text cannot tell the two apart.
+                # One user's retry has the same text as another user's first try.
                 candidates = dict.fromkeys([*retried, *[match for match in candidates if match.run]])
                 match = sender.choose(candidates)
             elif candidates:
@@ -383,7 +404,7 @@ class InferredRunIndex:
             return Found(self._take(match), keys=keys)
 
     def give_back(self, found: Found) -> None:
-        """Undo a claim, for a request that turned out to stand beside the run's loop."""
+        """Undo a claim, for a request that turned out to be a side call."""
         with self._lock:
             self._list(found.match, found.keys or [])
 
@@ -392,11 +413,11 @@ class InferredRunIndex:
     ) -> Iterator[Collection[RunMatchState]]:
         """Groups of runs whose last reply the request may follow, the best fit first."""
         hint = sender.hint
-        for key in sure_keys(request, position):
+        for key in _sure_keys(request, position):
             yield self._open_or_ended(key, hint)
         if request.chained:
             return
-        for earlier in earlier_positions(request, position):
+        for earlier in _earlier_positions(request, position):
             is_reworded = request.message(earlier.length)["role"] == "assistant"
             alike = self._open_or_ended(("place", earlier), hint, with_ended=is_reworded)
             # Many users may have come this far, and only the reply tells their runs apart.
@@ -408,7 +429,7 @@ class InferredRunIndex:
                 yield [likely]
             elif not is_reworded or position.owner.conversation_id is not None:
                 yield alike
-        for key in reply_keys(request, position):
+        for key in _reply_keys(request, position):
             yield self._open_or_ended(key, hint, with_ended=key[0] != "trimmed")
         if self._growing:
             owner, text = position.owner, growing_text(request)
@@ -429,7 +450,9 @@ class InferredRunIndex:
 
     def _retried(self, request: Request, position: HistoryPosition, sender: Sender) -> list[RunMatchState]:
         """The runs that this very request has been sent for before, and that may send it again."""
-        failed = [match for match in self._with(("retry", position)) if match.could_be_for(request)]
+        if not (listed := self._by_key.get(("retry", position))):
+            return []
+        failed = [match for match in listed if match.could_be_for(request)]
         if position.owner.is_declared:
             return failed
         # The same opening from elsewhere is as likely to be another person's first request.
@@ -473,7 +496,8 @@ class InferredRunIndex:
     ) -> None:
         """Remember a run's latest request, and where it came from."""
         with self._lock:
-            self._growing.discard(match)
+            if match.text:
+                self._growing.discard(match)
             match.origin, match.position = sender.origin, position
             match.user_id = match.user_id or request.user_id
             match.server_conversation = request.server_conversation
@@ -514,24 +538,24 @@ class InferredRunIndex:
                 call for each in reply.outputs or [reply.message] for call in parts_of(each, "tool_call")
             ]
             match.call_ids = frozenset([call["id"] for call in calls if call.get("id")])
-            match.expected_snippets = expected_snippets(pending, turn.reply_text)
-            keys = expected_keys(position, reply, match.server_conversation)
+            match.expected_snippets = _expected_snippets(pending, turn.reply_text)
+            keys = _expected_keys(position, reply, match.server_conversation)
             # The same opening again, after prose, is more likely another person's than a retry.
             is_opening_prose = turn.read_as is ReadAs.MAYBE_ANSWER and run.state.turn_count == 1
             if turn.unconfirmed and not pending and not is_opening_prose:
                 keys.append(("retry", position))
             if pending and not pending[0].native:
-                keys += action_keys(position, position.length, pending[0].name, pending[0].input)
+                keys += _action_keys(position, position.length, pending[0].name, pending[0].input)
             if match.text and not turn.answered and not any(action.native for action in pending):
                 match.line = line_with(turn.reply_text, match.expected_snippets[-1])
                 keys += [("line", position.owner, match.line), _prompt_key(match)]
                 self._growing.add(match)
-            elif match not in self._growing:
+            elif match.text and match not in self._growing:
                 match.text = match.opening = ""
             if match.thread_id is not None:
                 keys.append(("thread", position.owner, match.thread_id))
             keys += _tool_keys(position.owner, pending)
-            # A run that has answered is no likelier to be followed than one that has ended.
+            # A run that has answered is listed as an ended one, so that open runs are preferred.
             self._list(match, _once_ended(keys) if turn.answered else keys)
 
     def take(self, match: RunMatchState) -> None:
@@ -560,16 +584,17 @@ class InferredRunIndex:
         return 0 if (match := self._open.get(run)) is None else sum(map(size_of, {match.text, match.opening}))
 
     def overdue(self, idle_timeout: float, *, impatient: bool = False) -> list[Run]:
-        """The runs that have been idle too long. `impatient` adds those that are only having their grace."""
+        """The runs that have been idle too long. `impatient` adds those that have probably ended."""
         now, grace = time.monotonic(), 0.0 if impatient else min(GRACE_SECONDS, idle_timeout)
         with self._lock:
             idle = [run for run in self._open if not run.state.work_under_way]
-        return [run for run in idle if now - run.active_at >= _patience(run.state, grace, idle_timeout)]
+        return [run for run in idle if now - run.active_at >= _idle_limit(run.state, grace, idle_timeout)]
 
     def _take(self, match: RunMatchState) -> RunMatchState:
         """Remove a run from under all its keys, and count it as just used."""
         self._list(match, [])
-        self._growing.discard(match)
+        if match.text:
+            self._growing.discard(match)
         self._ended.pop(match, None)
         if (run := match.run) is not None:
             self._open[run] = self._open.pop(run)
@@ -587,8 +612,8 @@ class InferredRunIndex:
             self._by_key.setdefault(key, {})[match] = None
 
 
-def _patience(state: RunState, grace: float, idle_timeout: float) -> float:
-    """How long a run may be idle. One that has probably ended has only its grace."""
+def _idle_limit(state: RunState, grace: float, idle_timeout: float) -> float:
+    """How long a run may be idle. One that has probably ended gets the shorter `grace`."""
     turn = state.turn
     if state.has_answered or (turn is None and state.trail.side_reply):
         return min(HOLD_SECONDS, grace)
@@ -597,6 +622,7 @@ def _patience(state: RunState, grace: float, idle_timeout: float) -> float:
 
 
 def _once_ended(keys: list[Key]) -> list[Key]:
+    """The keys by which a follow-up question can find a run that has ended."""
     return [key if key[0] == "ended" else ("ended", *key) for key in keys if key[0] not in _ONLY_WHILE_OPEN]
 
 

@@ -20,7 +20,7 @@ class _Weights:
         self._total = 0
 
     def put(self, run: Run, size: int) -> None:
-        self.discard(run)
+        """Add a run that is not listed."""
         self._sizes[run] = size
         self._total += size
 

@@ -1,10 +1,11 @@
-"""Whether a loop that stopped after an action had finished, or was cut short."""
+"""Whether a loop has finished: when it stops after an action, and when the model replies in prose."""
 
 from typing import Any, NamedTuple
 
 from turnspan._read import grammar
 from turnspan._turns.actions import Action
-from turnspan._turns.guesses.trail import Trail
+from turnspan._turns.history import Trail
+from turnspan._turns.inputs import RunOptions
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.turn import LoopStyle, Turn
 
@@ -13,7 +14,7 @@ class Departure(NamedTuple):
     """How the program left a run, as far as a wrapper saw."""
 
     result: Any = None  # what the agent returned, in JSON types
-    is_unseen: bool = False  # no wrapper marks the run
+    is_unseen: bool = False  # the run is inferred, so no wrapper saw it end
     signals_success: bool = False  # it raised an exception whose name says so
 
     @property
@@ -54,3 +55,14 @@ def _was_returned(action: Action, departure: Departure) -> bool:
         return False
     given = list(action.input.values()) if type(action.input) is dict else []
     return departure.result in [action.input, *given, *([action.result] if action.ran else [])]
+
+
+def may_go_on_after_prose(turn: Turn, style: LoopStyle, options: RunOptions) -> bool:
+    """Whether prose may not be the answer: the loop wants answers marked, or asked only for a thought."""
+    prompt, tools = turn.prompt, turn.tools
+    if turn.explicit or prompt is None or options.checks_answers:
+        return False
+    if prompt.is_reused and ("final_answer" in tools.schemas if tools else "final_answer(" in prompt.raw):
+        return True
+    is_hinted = style.tool_choice == "barred" if tools else grammar.teaches_an_ending(prompt.raw)
+    return is_hinted and not options.must_end_promptly  # most such loops do stop

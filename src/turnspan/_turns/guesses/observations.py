@@ -1,19 +1,17 @@
-"""Finding the previous turn's observations among the new messages of a request."""
+"""Reading what a loop wrote after a reply: an observation, a complaint, or a person's next question."""
 
 import re
-from typing import Any
 
-from turnspan._model.records import APPROVED, Message, Part, text_of
-from turnspan._model.values import readable_json
+from turnspan._model.records import Message, text_of
 from turnspan._read import grammar
 from turnspan._read.failures.exceptions import TOOL_ERROR
 from turnspan._read.failures.phrases import opens_with_error_label
 from turnspan._read.failures.results import looks_failed
-from turnspan._turns.actions import Action
+from turnspan._turns.actions import Action, result_text
 from turnspan._turns.history import Delta, reply_group
 from turnspan._turns.prompts import SYSTEM_ROLES
 
-_SIGN = 48
+_REPLY_START = 48
 _COMPLAINT = re.compile(
     r"invalid (?:json|format|response|output)|not (?:a )?valid json"
     r"|(?:could not|couldn't|failed to) (?:be )?pars"
@@ -36,63 +34,7 @@ _FAILURE = re.compile(r"^(?:Observation: ?)?(?:[\w.]{0,60}(?:Error|Exception)\b|
 _FAILURE_AFTER_OUTPUT = re.compile(r"\nCall id: \S{1,128}\nError:")
 
 
-def _tool_results(delta: Delta) -> list[Part]:
-    """The native tool results that answer the latest reply."""
-    messages = delta.new[reply_group(delta.new)[1] :]
-    results = [
-        part for message in messages for part in message["parts"] if part["type"] == "tool_call_response"
-    ]
-    if results or delta.shape != "extended":
-        return results
-    # Some loops put each result straight after its own copy of the call.
-    return [
-        part for message in delta.new for part in message["parts"] if part["type"] == "tool_call_response"
-    ]
-
-
-def result_text(result: Part) -> str:
-    """A native tool result as text."""
-    response = result["response"]
-    return response if type(response) is str else readable_json(response)
-
-
-def match_results(actions: list[Action], delta: Delta) -> bool:
-    """Give native results to their calls: by id, then by name, then in order. False if there are none."""
-    results = _tool_results(delta)
-    waiting = [action for action in actions if action.native]
-    if not results:
-        return _match_text(waiting, delta)
-    if len(results) < len(waiting) and delta.shape == "extended":
-        results = [part for message in delta.new for part in message["parts"] if "response" in part]
-    for field, attribute in (("id", "call_id"), ("name", "asked_name"), (None, "")):
-        by_key: dict[Any, list[Action]] = {}
-        for action in reversed(waiting):
-            by_key.setdefault(field and getattr(action, attribute), []).append(action)
-        unmatched, matched = [], set()
-        for result in results:
-            key = field and result.get(field)
-            if (key or field is None) and by_key.get(key):
-                action = by_key[key].pop()
-                matched.add(action)
-                _take_result(action, result)
-            else:
-                unmatched.append(result)
-        results, waiting = unmatched, [action for action in waiting if action not in matched]
-        if not (results and waiting):
-            break
-    return True
-
-
-def _take_result(action: Action, result: Part) -> None:
-    if APPROVED in result:
-        action.approved = result[APPROVED]  # nothing has run yet
-        return
-    action.on_shown(result_text(result))
-    if result.get("is_error") and not action.ran:
-        action.error = TOOL_ERROR
-
-
-def _match_text(actions: list[Action], delta: Delta) -> bool:
+def match_written_results(actions: list[Action], delta: Delta) -> bool:
     """Match results in a loop that writes native calls back as text, and their results in one message."""
     echo, found = "", []
     if delta.added is not None:
@@ -125,15 +67,15 @@ def _position(call_id: str | None, echo: str) -> int:
     return len(echo) if found is None else found.start()
 
 
-def _about(reply: str, messages: list[Message]) -> list[Message]:
+def _without_later_exchange(reply: str, messages: list[Message]) -> list[Message]:
     """Leave out an exchange that the loop made up and put after the observation, such as a new plan."""
     start, end = reply_group(messages)
     earlier_start, earlier_end = reply_group(messages[:start])
-    sign = reply.strip()
-    if not (sign and earlier_end) or any(sign[:_SIGN] in text_of(m) for m in messages[start:end]):
+    said = reply.strip()
+    if not (said and earlier_end) or any(said[:_REPLY_START] in text_of(m) for m in messages[start:end]):
         return messages
     return (
-        messages[:start] if any(sign in text_of(m) for m in messages[earlier_start:earlier_end]) else messages
+        messages[:start] if any(said in text_of(m) for m in messages[earlier_start:earlier_end]) else messages
     )
 
 
@@ -143,7 +85,7 @@ def text_observations(delta: Delta, reply: str, *, acted: bool) -> tuple[list[st
         grown = grammar.read_growth(delta.added, reply)
         marked = grown is not None and grammar.has_labels(delta.added.replace(reply.strip(), "", 1))
         return ([] if grown is None else [grown]), marked
-    messages = _about(reply, delta.new) if len(delta.new) > 2 else delta.new
+    messages = _without_later_exchange(reply, delta.new) if len(delta.new) > 2 else delta.new
     start, end = reply_group(messages)
     if delta.shape == "rewritten" and not end:
         return _in_rebuilt_prompt(messages, reply)

@@ -3,7 +3,8 @@
 import re
 from itertools import islice
 
-LONGEST_QUOTED = 2000  # characters of a reply in which phrases are sought
+from turnspan._turns.history import LONGEST_QUOTED
+
 # A loop that parses a reply and prints it again chooses its own quotes, brackets and numbering.
 _PHRASE = re.compile(r"""[^\W\d_][^\n"'`\\<>{}\[\]*|]*""")
 _SHORTEST_PHRASE = 12  # in bytes, since a Chinese character says more than a letter

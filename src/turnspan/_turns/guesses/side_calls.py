@@ -5,13 +5,12 @@ from turnspan._read import grammar
 from turnspan._read.grammar import SideRole
 from turnspan._turns.actions import input_key
 from turnspan._turns.guesses.quotations import share_quoted
-from turnspan._turns.guesses.trail import Trail
-from turnspan._turns.guesses.verdicts import acts
-from turnspan._turns.history import History, has_history, prompt_text, task_of
+from turnspan._turns.guesses.verdicts import can_act
+from turnspan._turns.history import History, Trail, has_history, prompt_text, task_of
 from turnspan._turns.prompts import PromptState, system_of
 from turnspan._turns.turn import Turn
 
-MOST_IN_A_TURN = 4  # more than that are turns, so that they count against `max_turns`
+MOST_IN_A_TURN = 4  # any further ones are taken for turns, so that `max_turns` limits them
 
 
 def role_of(request: Request) -> SideRole | None:
@@ -29,37 +28,35 @@ def opens_as_simulated_user(request: Request) -> bool:
 def is_side_call(
     turn: Turn, request: Request, history: History, prompts: PromptState, trail: Trail, is_inside: bool
 ) -> bool:
-    """Whether a request after the turn's reply is of another conversation, about this one.
+    """Whether a request that offers no tools belongs to another conversation, which is about this one.
 
-    `is_inside` says that a wrapper shows it to be the run's.
+    `is_inside` says that it was made inside the run's `@agent`.
     """
-    if request.tools or request.chained or turn.explicit or turn.side_requests >= MOST_IN_A_TURN:
+    if turn.explicit or turn.side_requests >= MOST_IN_A_TURN:
         return False
     if not (turn.replied and _is_other_conversation(request, history, prompts)):
         return False
     role, awaits_results = role_of(request), turn.awaits_results
-    # With neither a system prompt nor tools to go missing, a loop may just rebuild its prompt at each step.
+    # A loop with no system prompt and no tools may simply build a new prompt at each step.
     may_be_the_loops = not (prompts.system or prompts.tools or system_of(request))
     if role is None and (
         may_be_the_loops or _has_our_opening(request, history) or looks_like_agent_request(request)
     ):
         return False
     if awaits_results:
-        # After one reply, it is as likely the second half of a pipeline, which words the answer.
+        # After only one reply, this may as well be a pipeline's second step, which writes the answer.
         is_beside = role is not None or trail.requests > 1
         is_ours = is_inside or (role is not None and trail.requests > 1)
         return is_beside and (is_ours or _is_about(turn, request, history, trail))
-    is_conversation = acts(prompts, trail) and not trail.is_staged
+    is_conversation = can_act(prompts, trail) and not trail.is_staged
     if role == "summariser":
         is_conversation = is_conversation or any(m["role"] == "assistant" for m in history.messages[-4:])
     return (is_conversation or role in ("user", "critic")) and _is_about(turn, request, history, trail)
 
 
-def is_fresh_conversation(request: Request, history: History, prompts: PromptState) -> bool:
-    """Whether a request has no assistant messages, and lacks the system prompt that the loop has."""
-    if not prompts.system or has_history(request) or history.resembles(request):
-        return False
-    return _is_other_conversation(request, history, prompts)
+def lacks_system_prompt(request: Request, history: History, prompts: PromptState) -> bool:
+    """Whether a request neither has the loop's system prompt nor looks like its last request rebuilt."""
+    return not history.resembles(request) and _is_other_conversation(request, history, prompts)
 
 
 def _is_other_conversation(request: Request, history: History, prompts: PromptState) -> bool:

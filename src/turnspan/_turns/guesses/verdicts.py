@@ -9,8 +9,16 @@ from turnspan._model.records import Message, Request, text_of
 from turnspan._read import grammar
 from turnspan._turns.guesses import observations
 from turnspan._turns.guesses.quotations import after_quotation, share_quoted
-from turnspan._turns.guesses.trail import Trail, asked_in
-from turnspan._turns.history import History, has_history, insertion, last_reply, prompt_text, task_of
+from turnspan._turns.history import (
+    History,
+    Trail,
+    asked_in,
+    has_history,
+    insertion,
+    last_reply,
+    prompt_text,
+    task_of,
+)
 from turnspan._turns.prompts import SYSTEM_ROLES, PromptState, system_of
 from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn
@@ -22,8 +30,8 @@ _DEMANDS_A_CALL = re.compile(
     re.IGNORECASE,
 )
 _SPEAKER = re.compile(r"^\W{0,3}(?:user|human|customer|q|question|you|用户)\W{0,3}[:：]", re.I | re.MULTILINE)
-_SHORTEST_HABIT = 24  # a person says "yes" twice
-_HABIT_MESSAGES = 32  # how far back a standing message is looked for
+_SHORTEST_REPEAT = 24  # people repeat short messages, so only long repeats are the loop's
+_MESSAGES_SEARCHED = 32  # how far back a repeated message is looked for
 _MOST_ADDED_TO_A_QUOTATION = 24
 
 
@@ -31,13 +39,13 @@ class Verdict(Enum):
     """What a request shows a reply to have been, if not an answer."""
 
     PASSED = auto()  # the loop asks again and says nothing
-    URGED_ON = auto()  # it answers with a standing message of its own, or with a critic's
+    URGED_ON = auto()  # it answers with its usual reminder, or with a critic's comment
     REJECTED = auto()  # it complains, or drops the reply
     RAN = auto()  # it quotes the action, in a prompt that it has rebuilt, with the result
     QUOTED = auto()  # it builds the next stage's prompt round the reply
 
 
-def acts(prompts: PromptState, trail: Trail) -> bool:
+def can_act(prompts: PromptState, trail: Trail) -> bool:
     """Whether the run's conversation is one in which the model can act."""
     return bool(prompts.tools or trail.answered_tools) or grammar.teaches_a_loop(prompts.teaching)
 
@@ -45,7 +53,7 @@ def acts(prompts: PromptState, trail: Trail) -> bool:
 def verdict_on(
     turn: Turn, request: Request, history: History, prompts: PromptState, trail: Trail
 ) -> Verdict | None:
-    """None if the request takes the reply for what it looked like. The history must not have it yet."""
+    """None if the request accepts the reply as it was read. Ask before `history` takes the request."""
     if _is_sent_back_unread(turn, request, history):
         return Verdict.REJECTED
     may_be_answer = turn.answered or (turn.unconfirmed and not turn.is_cut_off)
@@ -106,22 +114,22 @@ def _in_same_conversation(
         return None
     if last["role"] == "assistant":
         return Verdict.PASSED
-    can_act, is_question = acts(prompts, trail), text.rstrip().endswith(("?", "？"))
+    is_acting, is_question = can_act(prompts, trail), text.rstrip().endswith(("?", "？"))
     if observations.is_complaint(text):
         return Verdict.REJECTED
     if last["role"] in SYSTEM_ROLES:
         before = request.message(len(request.items) - 2) if len(request.items) > 1 else last
         return Verdict.URGED_ON if before["role"] == "assistant" else None
-    if _is_standing_message(text, history.messages):
+    if _is_loops_reminder(text, history.messages):
         return Verdict.URGED_ON
-    if is_question or not can_act:
+    if is_question or not is_acting:
         return None
     is_dropped = not request.chained and last_reply(request)[1] <= len(history.messages)
     is_dropped = is_dropped and bool(trail.answered_tools) and not _echoes(request, turn)
     if is_dropped or _DEMANDS_A_CALL.search(text, 0, 400):
         return Verdict.REJECTED
     if share_quoted(turn.reply_text, text) >= 0.5:
-        return Verdict.URGED_ON  # a person does not say it all back
+        return Verdict.URGED_ON  # a person would not quote most of the reply
     if observations.is_person_speaking(text) and not observations.asks_for_the_rest(text):
         return None
     if prompts.tools and prompts.tools.closing:
@@ -129,10 +137,10 @@ def _in_same_conversation(
     return Verdict.URGED_ON if trail.has_refused_prose else None
 
 
-def _is_standing_message(text: str, messages: Sequence[Message]) -> bool:
+def _is_loops_reminder(text: str, messages: Sequence[Message]) -> bool:
     """Whether the loop has sent this before, at a point where no person would have spoken."""
-    recent = messages[-_HABIT_MESSAGES:]
-    return len(text) >= _SHORTEST_HABIT and any(
+    recent = messages[-_MESSAGES_SEARCHED:]
+    return len(text) >= _SHORTEST_REPEAT and any(
         message["role"] == "user" and before["role"] in ("tool", "user") and text_of(message) == text
         for before, message in pairwise(recent)
     )
@@ -149,7 +157,7 @@ def _in_new_prompt(
             return Verdict.REJECTED if turn.is_prose and not turn.actions else None
         if is_grown and not trail.is_staged and trail.side_role != "critic":
             return None  # a scratchpad, or a chat in one text
-    has_ended_a_loop = acts(prompts, trail) or not (turn.is_prose or turn.read_as is ReadAs.MAYBE_ACTION)
+    has_ended_a_loop = can_act(prompts, trail) or not (turn.is_prose or turn.read_as is ReadAs.MAYBE_ACTION)
     is_answer = turn.answered or turn.read_as is ReadAs.SELF_ENDING_CODE
     if has_ended_a_loop and not trail.is_staged and (is_answer or history.resembles(request)):
         return None
@@ -162,7 +170,7 @@ def _sent_before(history: History, prompts: PromptState) -> str:
 
 
 def is_next_stage(reply: str, request: Request, history: History, prompts: PromptState, trail: Trail) -> bool:
-    """Whether a new prompt is built round what earlier stages said, and is no chat's next question."""
+    """Whether a new prompt quotes what earlier stages said, and is not the next question of a chat."""
     text = f"{system_of(request)}\n{prompt_text(request)}"
     if _SPEAKER.match(after_quotation(reply, text).lstrip()):
         return False
@@ -176,6 +184,6 @@ def is_next_stage(reply: str, request: Request, history: History, prompts: Promp
         return share > 0
     if not history.resembles(request) or system_of(request) != prompts.system:
         return share >= 0.5
-    # One line of code and one template: a batch or a chat would bring something new besides the reply.
+    # It has the same call site and template. A batch or a chat would add more than the reply to that.
     added = insertion(text_of(history.messages[-1]), text_of(request.message(len(request.items) - 1)))[1]
     return share >= 0.5 and len(added) <= len(reply) + _MOST_ADDED_TO_A_QUOTATION

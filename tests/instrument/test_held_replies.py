@@ -122,16 +122,16 @@ def broken(*_, **__):
 
 
 REQUEST_FAULTS = [
-    "_instrument.exchanges.format_of_request",
-    "_loop.dispatch.claim_budgets",
-    "_loop.dispatch.begin_call",
+    "_wrap.requests.exchanges.format_of_request",
+    "_runs.dispatch.claim_budgets",
+    "_runs.dispatch.begin_call",
 ]
 REPLY_FAULTS = [
-    "_formats.openai_chat.openai_usage",
-    "_loop.model_call.read_message",
-    "_loop.machine.transitions.on_reply",
+    "_read.formats.openai_chat.openai_usage",
+    "_runs.model_call.read_message",
+    "_turns.transitions.on_reply",
 ]
-STREAM_FAULTS = ["_instrument.response_body.ResponseBody.take", "_instrument.response_body.ResponseBody.add"]
+STREAM_FAULTS = ["_wrap.requests.response_body.ResponseBody.take", "_wrap.requests.response_body.ResponseBody.add"]
 FAULTS = [(fault, stream) for fault in REQUEST_FAULTS + REPLY_FAULTS for stream in (False, True)]
 FAULTS += [(fault, True) for fault in STREAM_FAULTS]
 
@@ -156,7 +156,7 @@ def test_a_fault_in_reading_refuses_only_under_a_guard(traced, swallowed, monkey
     swallowed.clear()
 
 
-@pytest.mark.parametrize("fault", ["_instrument.llm_calls.request_of", "_instrument.llm_calls._reply"])
+@pytest.mark.parametrize("fault", ["_wrap.llm_calls.request_of", "_wrap.llm_calls._reply"])
 def test_a_fault_in_reading_an_llm_function_refuses(traced, swallowed, monkeypatch, fault):
     monkeypatch.setattr(f"turnspan.{fault}", broken)
     model = turnspan.llm(lambda prompt: "Action: refund[7]")

@@ -30,7 +30,7 @@ from turnspan._integrations.concurrency.parcels import (
     Pickler,
     pickled,
 )
-from turnspan._runs import silence
+from turnspan._runs import active, silence
 from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap import targets
@@ -89,12 +89,12 @@ class Parent:
         return self._gather(_pickled_for_environment, work)
 
     def _gather(self, pickler: Pickler, work: Parcel | None) -> Inheritance | None:
-        if self._runtime.stopped or self._runtime.replayer is not None:
+        if self._runtime.stopped or active.replayer is not None:
             return None
         if self._runtime.only_guards and not (work and work.guards):
             return None
         with contained("passing the settings to a child process"):
-            silence.explain()
+            silence.suppress_no_calls_warning()
             settings, sent = self._runtime.settings, {}
             for name, value in self._keywords.items():
                 if (data := pickler(value)) is not None:

@@ -1,13 +1,33 @@
 """The runtime in force. Decorators read it at each call, so it must cost nothing to import."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from turnspan._runs.runtime import Replayer, Runtime
+    from collections.abc import Callable
+
+    from turnspan._base.steps import Steps
+    from turnspan._model.records import Request
+    from turnspan._runs.model_call import ModelCall
+    from turnspan._runs.runtime import Runtime
+    from turnspan._runs.tool_call import ToolCall
+
+
+class Replayer(Protocol):
+    """Answers in place of models and tools. A method that returns None lets the real one run."""
+
+    def request(self, exchange: Any) -> "Steps | None":
+        """Steps that give the response to a client's `Exchange`."""
+
+    def function(self, request: "Request") -> "Callable[[ModelCall, bool], Steps] | None":
+        """What gives the result of an `llm` function, once told its call and whether that is async."""
+
+    def tool(self, call: "ToolCall", *, is_async: bool) -> "Steps | None":
+        """Steps that give the result of a wrapped tool."""
+
 
 runtime: "Runtime | None" = None
-replayer: "Replayer | None" = None  # set for the length of a replay, whichever runtime is in force
+replayer: Replayer | None = None  # set for the length of a replay, whichever runtime is in force
 
 
 def for_guards() -> "Runtime":

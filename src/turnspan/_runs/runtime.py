@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, Protocol
 
 from turnspan._base.faults import contained
 from turnspan._base.naming import program_name
@@ -13,9 +12,6 @@ from turnspan._base.patching import Patches
 from turnspan._base.threads import start_thread
 from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.destinations import Destinations, is_serverless
-from turnspan._model.records import RecordedReply, Request
-from turnspan._runs.model_call import ModelCall
-from turnspan._runs.tool_call import ToolCall
 from turnspan._runs.tracker import RunTracker
 from turnspan._settings import Settings
 
@@ -26,37 +22,10 @@ _ABOUT_RUNS = {
 }
 
 
-class Replayer(Protocol):
-    """Gives results in place of clients and wrapped functions, which then do not run."""
-
-    def reply(self, call: ModelCall, request: Request) -> RecordedReply:
-        """The recorded reply to a request that a transport has intercepted."""
-
-    def refuse(self, reason: str) -> NoReturn:
-        """End the replay, because the program does something that it cannot stand in for."""
-
-    def tool(self, call: ToolCall) -> Any:
-        """The recorded result of a wrapped tool."""
-
-    async def tool_async(self, call: ToolCall) -> Any:
-        """The same, for an async tool."""
-
-    def answers_function(self, request: Request) -> bool:
-        """Whether it has the reply for this call of a function wrapped with `llm`."""
-
-    def function(self, call: ModelCall, request: Request) -> Any:
-        """The recorded result of a function wrapped with `llm`."""
-
-    async def function_async(self, call: ModelCall, request: Request) -> Any:
-        """The same, for an async function."""
-
-
 class Runtime:
     """The settings in force, the patches, the open runs and where they go."""
 
-    def __init__(
-        self, settings: Settings, find_replayer: Callable[[], Replayer | None] = lambda: None
-    ) -> None:
+    def __init__(self, settings: Settings, find_replayer: Callable[[], object] = lambda: None) -> None:
         self.stopped = False
         self.only_guards = False  # it was started for a decorator's guard, and records nothing
         self.program_name = program_name()
@@ -79,7 +48,7 @@ class Runtime:
         return self.runs.destinations
 
     @property
-    def replayer(self) -> Replayer | None:
+    def replayer(self) -> object:
         """What stands in for models and tools, during a replay."""
         return self._find_replayer()
 

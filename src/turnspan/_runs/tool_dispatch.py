@@ -6,7 +6,7 @@ from turnspan._checks.specs import ToolSpec
 from turnspan._model.values import Snapshot
 from turnspan._runs import graph_threads, pauses
 from turnspan._runs.dispatch import hinted_run, outer_context, sender_in, start_inferred
-from turnspan._runs.matching import match_keys
+from turnspan._runs.matching import growing_prompts
 from turnspan._runs.run import Run
 from turnspan._runs.scope import Scope
 from turnspan._runs.tool_call import ToolCall
@@ -67,7 +67,9 @@ def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run 
     asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
     is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
     if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
-        is_usable = is_usable and match_keys.holds(turn.reply_text, name)  # a call in a form unknown to us
+        is_usable = is_usable and growing_prompts.holds(
+            turn.reply_text, name
+        )  # a call in a form unknown to us
     return asker if is_usable else run
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from turnspan._base.async_generators import first_step
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained, report
+from turnspan._base.steps import Steps, run_steps, run_steps_async
 from turnspan._runs import scope
 from turnspan._runs.scope import Activation
 
@@ -22,16 +23,18 @@ class CallHooks:
 
     runtime: "Runtime"
     activation: Activation
-    intercepts = False  # whether `call` has anything to do
+    intercepts = False  # whether `steps` does more than run the function
     deferred: str | None = None  # the kind of coroutine or generator that the function returned
 
+    def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
+        """Run the function. These may raise, or give another result, without running `body`."""
+        return (yield body)
+
     def call(self, body: Callable[[], Any]) -> Any:
-        """Run the function. It may raise, or give another result, without running `body`."""
-        return body()
+        return run_steps(self.steps(body, is_async=False))
 
     async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        """The same, for a coroutine."""
-        return await body()
+        return await run_steps_async(self.steps(body, is_async=True))
 
     def follow(self, result: Any) -> Any:
         """What to return in place of a result, which may hold work that is still to be run."""

@@ -2,22 +2,21 @@
 
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import trace
 
-from turnspan._base import workers
 from turnspan._base.errors import Blocked
-from turnspan._base.faults import contained, report, warn_once
+from turnspan._base.faults import contained, warn_once
+from turnspan._base.steps import Steps
 from turnspan._checks.specs import CallHistory
 from turnspan._model import evidence
 from turnspan._model.records import Reply, Request, Usage, text_message
 from turnspan._model.values import Snapshot, model_fields, result_snapshot
 from turnspan._read.formats import format_of_events, format_of_reply, openai_chat, wire
 from turnspan._read.formats.usage import openai_usage
-from turnspan._runs import dispatch, scope, silence
+from turnspan._runs import active, dispatch, scope, silence
 from turnspan._runs.model_call import ModelCall
 from turnspan._runs.runtime import Runtime
 from turnspan._runs.scope import Activation, Scope
@@ -34,23 +33,13 @@ def open_function_call(
 ) -> CallHooks | None:
     """Begin tracing a call of an `llm` function, unless it is made inside another."""
     here = scope.live()
-    silence.explain()
+    silence.suppress_no_calls_warning()
     if here.llm is None:
-        with _reading_request():
+        try:
             return FunctionCall(runtime, here, request_of(model, arguments), history)
+        except Exception as error:
+            exchanges.on_unread_request(error)
     return None
-
-
-@contextmanager
-def _reading_request() -> Iterator[None]:
-    """Keep an error of ours from the program. Under a guard it refuses the call."""
-    try:
-        yield
-    except Blocked:
-        raise
-    except Exception as error:
-        report("reading a request", error)
-        exchanges.refuse_if_guarded(error)
 
 
 def _reply(result: Any) -> Reply:
@@ -108,21 +97,20 @@ class FunctionCall(CallHooks):
         self._start = time.time_ns()
         self._context = context = here.trace_context()
         self._call: ModelCall | None = None
-        self._served = False
+        self._called_client = False
         self._exact = True  # whether every piece is plain JSON
         self._pieces: list[Any] | None = None
         self._first_piece_at: int | None = None
         self._usage: Usage | None = None
-        self._is_replayed = runtime.replayer is not None and runtime.replayer.answers_function(request)
+        self._replay = None if active.replayer is None else active.replayer.function(request)
+        is_replayed = self._replay is not None
         self._was_refused = self._is_acting = self._has_lost_piece = False
         self._is_guarded = exchanges.is_guarded()
         # A function that is known to call a client leaves the guards' budgets to that call.
-        may_answer = self._is_replayed or not history.calls_a_client
+        may_answer = is_replayed or not history.calls_a_client
         self._claim = dispatch.claim_budgets(runtime.runs, here, request) if may_answer else None
-        self._must_wait = self._claim is not None and not self._claim.take(
-            is_async=True, anyway=self._is_replayed
-        )
-        self.intercepts = self._is_replayed or self._must_wait
+        must_wait = self._claim is not None and not self._claim.take(is_async=True, anyway=is_replayed)
+        self.intercepts = is_replayed or must_wait
         # A budget must be checked beforehand, unless nothing can have been spent yet.
         run = here.run or dispatch.hinted_run(here)
         has_begun = run is not None and bool(run.state.turn_count or run.parent or run.llm_functions_called)
@@ -132,7 +120,7 @@ class FunctionCall(CallHooks):
         if run is not None:
             run.llm_functions_called += 1
         is_expected = history.answers_itself or guarded
-        if self._is_replayed or (may_answer and is_expected and not self._must_wait):
+        if is_replayed or (may_answer and is_expected and not must_wait):
             context = trace.set_span_in_context(self._begin_call().span.span)
         self.activation = Activation(here._replace(llm=self), context)
 
@@ -147,7 +135,7 @@ class FunctionCall(CallHooks):
 
     def hand_over(self, request: Request) -> ModelCall | None:
         """Note that the function calls a client. Gives the call for it to use, if one was started early."""
-        self._served = self._history.calls_a_client = True
+        self._called_client = self._history.calls_a_client = True
         if self._claim is not None:
             self._claim.release()
         call, self._call = self._call, None
@@ -157,54 +145,49 @@ class FunctionCall(CallHooks):
 
     def set_usage(self, usage: Usage, model: str | None) -> None:
         self._usage = usage
-        if model is not None and not self._served:
+        if model is not None and not self._called_client:
             self._request.model = model
             if self._call is not None:
                 self._call.adopt(self._request)
 
-    def call(self, body: Callable[[], Any]) -> Any:
-        if self._must_wait and self._claim is not None:
-            for seconds in self._claim.waits(is_async=False):
-                time.sleep(seconds)
-            self._begin_call()
-            return body()
-        assert self.runtime.replayer is not None and self._call is not None
-        return self.runtime.replayer.function(self._call, self._request)
-
-    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        if self._must_wait and self._claim is not None:
-            for seconds in self._claim.waits(is_async=True):
-                await workers.sleep(seconds)
-            self._begin_call()
-            return await body()
-        assert self.runtime.replayer is not None and self._call is not None
-        return await self.runtime.replayer.function_async(self._call, self._request)
+    def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
+        if self._replay is not None and self._call is not None:
+            return (yield from self._replay(self._call, is_async))
+        if self._claim is not None:
+            yield from self._claim.waits(is_async=is_async)
+        self._begin_call()
+        return (yield body)
 
     def take(self, item: Any) -> None:
         self._pieces = self._pieces or []
         self._first_piece_at = self._first_piece_at or time.time_ns()
-        if not self._served:
+        if not self._called_client:
             had_lost_piece, self._has_lost_piece = self._has_lost_piece, True
             self._pieces.append((snapshot := Snapshot(item)).value)
             self._exact &= snapshot.exact
             self._has_lost_piece = had_lost_piece
 
     def holds_back(self) -> bool:
-        if self._is_guarded and not (self._served or self._is_acting):  # a client holds back its own stream
-            with _reading_request():
+        if self._is_guarded and not (
+            self._called_client or self._is_acting
+        ):  # a client holds back its own stream
+            try:
                 if (call := self._own_call()).guards_actions:
                     latest = wire.as_text((self._pieces or [""])[-1]).encode(errors="replace")
                     self._is_acting = (
                         self._has_lost_piece or call.may_act_in_text or bool(TOOL_CALL.search(latest))
                     )
+            except Exception as error:
+                exchanges.on_unread_request(error)
         return self._is_acting
 
     def finish(self, result: Any) -> None:
-        call = None
-        if not self._served:
-            with _reading_request():
-                call = self._own_call()
-        if call is None:
+        if self._called_client:
+            return
+        try:
+            call = self._own_call()
+        except Exception as error:
+            exchanges.on_unread_request(error)
             return
         if not returned_streams.is_iterator(result):
             self._conclude(call, result, None)
@@ -220,7 +203,7 @@ class FunctionCall(CallHooks):
             raise call.refusal
 
     def fail(self, error: BaseException) -> None:
-        if not (self._served or self._was_refused):
+        if not (self._called_client or self._was_refused):
             self._conclude(self._own_call(), None, error)
 
     def _own_call(self) -> ModelCall:
@@ -232,7 +215,7 @@ class FunctionCall(CallHooks):
             return self._begin_call(self._start)
 
     def _conclude_stream(self, call: ModelCall, error: BaseException | None) -> None:
-        if not self._served:  # a stream that sent its request when first read has handed the call over
+        if not self._called_client:  # a stream that sent its request when first read has handed the call over
             self._conclude(call, None, error)
 
     def _conclude(self, call: ModelCall, result: Any, error: BaseException | None) -> None:

@@ -4,17 +4,19 @@ import contextvars
 import json
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from opentelemetry import trace
 
 from turnspan._base.errors import Blocked
+from turnspan._base.steps import Steps
 from turnspan._base.workers import within
 from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._model import evidence
 from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
-from turnspan._runs import scope, tool_dispatch
+from turnspan._runs import active, scope, tool_dispatch
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.enforcing.enforcement import admit_tool, enforce, enforce_async
 from turnspan._runs.runtime import Runtime
@@ -77,30 +79,22 @@ class ToolHooks(CallHooks):
         run = None if tool_call.run.kind is RunKind.TOOL_ONLY else tool_call.run
         inside = Scope(here.principal.working_for(tool_call.run.principal), run, here.turn, tool_call)
         self.activation = Activation(inside, trace.set_span_in_context(tool_call.span.span))
-        self.intercepts = bool(tool_call.guards) or runtime.replayer is not None
+        self.intercepts = bool(tool_call.guards) or active.replayer is not None
         self._items: list[Any] | None = None
 
-    def call(self, body: Callable[[], Any]) -> Any:
+    def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
+        """Ask the guards, then run the tool or replay it. `finish` or `fail` then ends the call."""
+        call, replayer = self.tool_call, active.replayer
         try:
-            enforce(admit_tool(self.tool_call, self._arguments))
-            if self.runtime.replayer is not None:
-                return self.runtime.replayer.tool(self.tool_call)
-            seconds = self._timeout()
-            return body() if seconds is None else self._within(seconds, body)
+            yield partial(enforce_async if is_async else enforce, admit_tool(call, self._arguments))
+            if replayer is not None and (replayed := replayer.tool(call, is_async=is_async)) is not None:
+                return (yield from replayed)
+            seconds = min((guard.tool_timeout for guard in call.guards if guard.tool_timeout), default=None)
+            if seconds is None:
+                return (yield body)
+            return (yield partial(self._within_async if is_async else self._within, seconds, body))
         except Blocked as refusal:
             return self._refused(refusal)
-
-    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            await enforce_async(admit_tool(self.tool_call, self._arguments))
-            if self.runtime.replayer is not None:
-                return await self.runtime.replayer.tool_async(self.tool_call)
-            return await self._within_async(self._timeout(), body())
-        except Blocked as refusal:
-            return self._refused(refusal)
-
-    def _timeout(self) -> float | None:
-        return min((g.tool_timeout for g in self.tool_call.guards if g.tool_timeout), default=None)
 
     def _overdue(self, seconds: float) -> Blocked:
         return Blocked(f"{self.tool_call.name} gave no result within {seconds:g} s", "tool_timeout")
@@ -129,12 +123,10 @@ class ToolHooks(CallHooks):
         result, error = outcome.pop()
         if error is not None:
             raise error
-        return self._within_async(seconds, result) if type(result) is CoroutineType else result
+        return self._within_async(seconds, lambda: result) if type(result) is CoroutineType else result
 
-    async def _within_async(self, seconds: float | None, awaitable: Awaitable[Any]) -> Any:
-        if seconds is None:
-            return await awaitable
-        return await within(seconds, awaitable, lambda: self._overdue(seconds))
+    async def _within_async(self, seconds: float, body: Callable[[], Awaitable[Any]]) -> Any:
+        return await within(seconds, body(), lambda: self._overdue(seconds))
 
     def _refused(self, refusal: Blocked) -> Any:
         tool_call = self.tool_call
@@ -180,21 +172,14 @@ class ToolHooks(CallHooks):
 class DispatchedToolHooks(ToolHooks):
     """The tool that a dispatcher chose. The dispatcher's span is already its span."""
 
-    def call(self, body: Callable[[], Any]) -> Any:
+    def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
         self.tool_call.admitted = False
         try:
-            enforce(admit_tool(self.tool_call, self._arguments, counted=True))
+            check = admit_tool(self.tool_call, self._arguments, counted=True)
+            yield partial(enforce_async if is_async else enforce, check)
         except Blocked as refusal:
             return self._refused(refusal)
-        return body()
-
-    async def call_async(self, body: Callable[[], Awaitable[Any]]) -> Any:
-        self.tool_call.admitted = False
-        try:
-            await enforce_async(admit_tool(self.tool_call, self._arguments, counted=True))
-        except Blocked as refusal:
-            return self._refused(refusal)
-        return await body()
+        return (yield body)
 
     def finish(self, result: Any) -> None:
         """The dispatcher's own result is the one that the loop gets."""

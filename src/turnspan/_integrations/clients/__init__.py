@@ -13,7 +13,7 @@ from turnspan._runs.runtime import Runtime
 
 
 class Transport(Protocol):
-    """A module that patches a library, and hands each request it sees to `exchanges.begin`."""
+    """A module that patches a library, and hands the requests that it sees to `trace_request`."""
 
     @property
     def PATCH_POINTS(self) -> tuple[str, ...]:

@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import Any
 
 from turnspan._base.patching import Patches
+from turnspan._base.steps import run_steps, run_steps_async
 from turnspan._integrations.clients import httpx_responses
+from turnspan._model.records import Reply, Server
 from turnspan._read.formats.wire import Body
 from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
-from turnspan._wrap.requests import exchanges, http_calls
-from turnspan._wrap.requests.exchanges import Exchange, TracedRequest
+from turnspan._wrap.requests import http_calls
+from turnspan._wrap.requests.exchanges import Exchange, trace_request
 
 _LIBRARIES = ("httpx", "httpx2")
 PATCH_POINTS = tuple(f"{name}:{kind}.send" for name in _LIBRARIES for kind in ("Client", "AsyncClient"))
@@ -26,86 +28,71 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
 
     @functools.wraps(send)
     def traced_send(client: Any, request: Any, **options: Any) -> Any:
-        exchange = _exchange(http, request)
-        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+        if not _could_be_model_call(request):
             return send(client, request, **options)
-        with traced:
-            traced.ask_for_usage()
-            if (replayed := http_calls.replayed_response(traced)) is None:
-                response = traced.send(
-                    lambda added: send(client, _with_fields(http, request, exchange, added), **options),
-                    lambda rejection: rejection.is_closed or rejection.close(),
-                )
-            else:
-                response = httpx_responses.replayed(http, request, replayed)
-                if not options.get("stream"):
-                    response.read()
-        return _follow(http, traced, response, is_async=False)
-
-    async def send_model_call(exchange: Exchange, client: Any, request: Any, **options: Any) -> Any:
-        if (traced := await exchanges.begin_async(runtime, exchange)) is None:
-            return await send_async(client, request, **options)
-        with traced:
-            traced.ask_for_usage()
-            if (replayed := await http_calls.replayed_response_async(traced)) is None:
-                response = await traced.send_async(
-                    lambda added: send_async(client, _with_fields(http, request, exchange, added), **options),
-                    _close,
-                )
-            else:
-                response = httpx_responses.replayed(http, request, replayed)
-                if not options.get("stream"):
-                    await response.aread()
-        return _follow(http, traced, response, is_async=True)
+        exchange = HttpxExchange(
+            runtime, http, functools.partial(send, client), request, options, is_async=False
+        )
+        return run_steps(trace_request(exchange))
 
     @functools.wraps(send_async)
     async def traced_send_async(client: Any, request: Any, **options: Any) -> Any:
-        if (exchange := _exchange(http, request)) is None:
+        if not _could_be_model_call(request):
             return await send_async(client, request, **options)
-        return await send_model_call(exchange, client, request, **options)
+        exchange = HttpxExchange(
+            runtime, http, functools.partial(send_async, client), request, options, is_async=True
+        )
+        return await run_steps_async(trace_request(exchange))
 
     patches.replace(http.Client, "send", traced_send)
     patches.replace(http.AsyncClient, "send", traced_send_async)
 
 
-def _exchange(http: ModuleType, request: Any) -> Exchange | None:
-    if request.method != "POST":
+def _could_be_model_call(request: Any) -> bool:
+    return request.method == "POST" and http_calls.could_be_model_call("POST", request.url.raw_path.decode())
+
+
+class HttpxExchange(Exchange):
+    """One call of a client's `send`."""
+
+    def __init__(
+        self, runtime: Runtime, http: ModuleType, send: Any, request: Any, options: Any, *, is_async: bool
+    ) -> None:
+        super().__init__(runtime, is_async=is_async)
+        self.http, self._send, self.http_request, self.options = http, send, request, options
+
+    def read(self) -> tuple[str, Body, Server] | None:
+        try:
+            return http_calls.read(str(self.http_request.url), self.http_request.content)
+        except self.http.RequestNotRead:
+            return None
+
+    def send(self, added: Body) -> Any:
+        request = self.http_request
+        if added:
+            request = self.http.Request(
+                "POST",
+                request.url,
+                headers=http_calls.without_length(request.headers.raw),
+                content=http_calls.with_fields(self.body, added),
+                extensions=request.extensions,
+            )
+        return self._send(request, **self.options)
+
+    def discard(self, response: Any) -> object:
+        return response.is_closed or (response.aclose() if self.is_async else response.close())
+
+    def follow(self, response: Any) -> Any:
+        head = httpx_responses.head_of(response)
+        if not (response.is_stream_consumed or response.is_closed):
+            reader = self.stream(head)
+            httpx_responses.attach(reader, response, is_async=self.is_async)
+            reader.end_when_dropped(response)
+            return response
+        if self.added_fields and response.is_success:  # a stream that was read whole, usage event and all
+            content = b"".join(self.stream(head).read(response.iter_bytes()))
+            return httpx_responses.with_content(self.http, response, content)
         return None
 
-    def url_and_body() -> tuple[str, Any]:
-        try:
-            return str(request.url), request.content
-        except http.RequestNotRead:
-            return str(request.url), None
-
-    path = request.url.raw_path.decode()
-    return http_calls.exchange(http.__name__, "POST", path, url_and_body)
-
-
-def _with_fields(http: ModuleType, request: Any, exchange: Exchange, added: Body) -> Any:
-    if not added:
-        return request
-    headers, content = (
-        http_calls.less_length(request.headers.raw),
-        http_calls.with_fields(exchange.body, added),
-    )
-    return http.Request("POST", request.url, headers=headers, content=content, extensions=request.extensions)
-
-
-async def _close(response: Any) -> None:
-    if not response.is_closed:
-        await response.aclose()
-
-
-def _follow(http: ModuleType, traced: TracedRequest, response: Any, *, is_async: bool) -> Any:
-    head = httpx_responses.head_of(response)
-    if not (response.is_stream_consumed or response.is_closed):
-        reader = traced.stream(head)
-        httpx_responses.attach(reader, response, is_async=is_async)
-        reader.end_when_dropped(response)
-    elif traced.hides_usage and response.is_success:
-        content = b"".join(traced.stream(head).read(response.iter_bytes()))
-        return httpx_responses.with_content(http, response, content)
-    else:
-        traced.finish_with_content(head, lambda: response.content)
-    return response
+    def read_reply(self, response: Any) -> Reply:
+        return self.reply_in(httpx_responses.head_of(response), response.content)

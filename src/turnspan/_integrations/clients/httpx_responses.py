@@ -1,11 +1,9 @@
-"""Watching and making the responses of httpx and httpx2, for any transport whose library uses them."""
+"""Watching the responses of httpx and httpx2, for any transport whose library uses them."""
 
-from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from turnspan._wrap.requests.http_calls import ReplayedResponse
 from turnspan._wrap.requests.response_body import Head
 from turnspan._wrap.requests.stream_reader import StreamReader
 
@@ -41,7 +39,7 @@ def attach(reader: StreamReader, response: Any, *, is_async: bool, by_frame: boo
         reader.closed()
         await close()
 
-    def state_less_ours() -> dict[str, Any]:
+    def state_without_ours() -> dict[str, Any]:
         """What a copy or a pickle holds."""
         return {name: value for name, value in state().items() if name not in names}
 
@@ -51,7 +49,7 @@ def attach(reader: StreamReader, response: Any, *, is_async: bool, by_frame: boo
         f"{prefix}iter_bytes": iter_bytes,
         f"{prefix}iter_raw": iter_raw,
         f"{prefix}close": aclose_too if is_async else close_too,
-        "__getstate__": state_less_ours,
+        "__getstate__": state_without_ours,
     }
     names = frozenset(shadows)
     vars(response).update(shadows)
@@ -68,22 +66,3 @@ def with_content(http: ModuleType, response: Any, content: bytes) -> Any:
 
 def reader_of(response: Any) -> StreamReader | None:
     return getattr(response, _READER, None)
-
-
-def replayed(http: ModuleType, request: Any, response: ReplayedResponse, *, may_fail: bool = True) -> Any:
-    """A response that gives the recorded chunks, and then raises the recorded failure if it `may_fail`."""
-
-    class Content(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[misc, name-defined]
-        """The body, for a client of either kind."""
-
-        def __iter__(self) -> Iterator[bytes]:
-            yield from response.content() if may_fail else response.chunks
-
-        async def __aiter__(self) -> AsyncIterator[bytes]:
-            for chunk in response.chunks:
-                yield chunk
-            if may_fail:
-                await response.recorded.wait_if_cancelled()
-                response.recorded.raise_failure()
-
-    return http.Response(response.status, headers=response.headers, stream=Content(), request=request)

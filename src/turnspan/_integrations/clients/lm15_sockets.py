@@ -1,16 +1,18 @@
 """lm15, which writes HTTP to sockets by itself. DSPy's default engine is a copy of it."""
 
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import Generator
 from types import ModuleType
 from typing import Any
 
 from turnspan._base.patching import Patches
+from turnspan._base.steps import run_steps, run_steps_async
+from turnspan._model.records import Server
+from turnspan._read.formats.wire import Body
 from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
-from turnspan._wrap.requests import exchanges, http_calls
-from turnspan._wrap.requests.exchanges import Exchange
-from turnspan._wrap.requests.http_calls import ReplayedResponse
+from turnspan._wrap.requests import http_calls
+from turnspan._wrap.requests.exchanges import Exchange, trace_request
 from turnspan._wrap.requests.response_body import Head
 
 _MODULES = ("lm15.transports", "dspy._vendor.lm15.transports")
@@ -27,87 +29,64 @@ def _patch(runtime: Runtime, patches: Patches, lm15: ModuleType) -> None:
 
     @functools.wraps(stream)
     def traced_stream(transport: Any, request: Any) -> Any:
-        exchange = _exchange(request)
-        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+        if not http_calls.could_be_model_call(request.method, request.url):
             return stream(transport, request)
-        with traced:
-            if (replayed := http_calls.replayed_response(traced)) is None:
-                inner = stream(transport, request)
-            else:
-                inner = lm15.TransportResponse(**_fields(replayed), chunks=replayed.content(), release=bool)
-        reader = traced.stream(_head_of(inner))
-
-        def release(_: bool) -> None:
-            reader.closed()
-            inner.close()
-
-        return lm15.TransportResponse(**_fields(inner), chunks=reader.read(iter(inner)), release=release)
-
-    async def send_model_call(exchange: Exchange, transport: Any, request: Any) -> Any:
-        if (traced := await exchanges.begin_async(runtime, exchange)) is None:
-            return await stream_async(transport, request)
-        with traced:
-            if (replayed := await http_calls.replayed_response_async(traced)) is None:
-                inner = await stream_async(transport, request)
-            else:
-                inner = lm15.AsyncTransportResponse(
-                    **_fields(replayed), chunks=_content(replayed), release=_release_nothing
-                )
-        reader = traced.stream(_head_of(inner))
-
-        async def release(_: bool) -> None:
-            reader.closed()
-            await inner.aclose()
-
-        chunks = reader.read_async(aiter(inner))
-        return lm15.AsyncTransportResponse(**_fields(inner), chunks=chunks, release=release)
+        send = functools.partial(stream, transport)
+        return run_steps(trace_request(Lm15Exchange(runtime, lm15, send, request, is_async=False)))
 
     @functools.wraps(stream_async)
     def traced_stream_async(transport: Any, request: Any) -> Any:
-        if (exchange := _exchange(request)) is None:
+        if not http_calls.could_be_model_call(request.method, request.url):
             return stream_async(transport, request)
-        return _Pending(functools.partial(send_model_call, exchange, transport, request))
+        send = functools.partial(stream_async, transport)
+        return _Pending(Lm15Exchange(runtime, lm15, send, request, is_async=True))
 
     patches.replace(lm15.StdlibTransport, "stream", traced_stream)
     patches.replace(lm15.StdlibAsyncTransport, "stream", traced_stream_async)
 
 
-def _exchange(request: Any) -> Exchange | None:
-    return http_calls.exchange("lm15", request.method, request.url, lambda: (request.url, request.body))
+class Lm15Exchange(Exchange):
+    """One call of a transport's `stream`. Every response comes unread."""
 
+    can_add_fields = False
 
-def _head_of(response: Any) -> Head:
-    return Head(response.status, {name.lower(): value for name, value in response.headers})
+    def __init__(
+        self, runtime: Runtime, lm15: ModuleType, send: Any, request: Any, *, is_async: bool
+    ) -> None:
+        super().__init__(runtime, is_async=is_async)
+        self._send, self._http_request = send, request
+        self.response_class = lm15.AsyncTransportResponse if is_async else lm15.TransportResponse
 
+    def read(self) -> tuple[str, Body, Server] | None:
+        return http_calls.read(self._http_request.url, self._http_request.body)
 
-def _fields(response: Any) -> dict[str, Any]:
-    """The keywords with which to make a response like this one, or like this recorded one."""
-    if isinstance(response, ReplayedResponse):
-        headers = list(response.headers.items())
-        return {"status": response.status, "reason": "", "headers": headers, "http_version": "HTTP/1.1"}
-    return {name: getattr(response, name) for name in ("status", "reason", "headers", "http_version")}
+    def send(self, added: Body) -> Any:
+        return self._send(self._http_request)
 
+    def follow(self, response: Any) -> Any:
+        reader = self.stream(Head(response.status, {name.lower(): value for name, value in response.headers}))
+        close = response.aclose if self.is_async else response.close
 
-async def _content(replayed: ReplayedResponse) -> AsyncIterator[bytes]:
-    for chunk in replayed.content():
-        yield chunk
+        def release(_: bool) -> Any:
+            reader.closed()
+            return close()
 
-
-async def _release_nothing(_: bool) -> None:
-    """A recorded response has no connection."""
+        chunks = reader.read_async(aiter(response)) if self.is_async else reader.read(iter(response))
+        fields = {name: getattr(response, name) for name in ("status", "reason", "headers", "http_version")}
+        return self.response_class(**fields, chunks=chunks, release=release)
 
 
 class _Pending:
     """A request that is sent when it is awaited, or entered with `async with`."""
 
-    def __init__(self, send: Callable[[], Awaitable[Any]]) -> None:
-        self._send = send
+    def __init__(self, exchange: Lm15Exchange) -> None:
+        self._exchange = exchange
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._send().__await__()
+        return run_steps_async(trace_request(self._exchange)).__await__()
 
     async def __aenter__(self) -> Any:
-        self._response = await self._send()
+        self._response = await self
         return self._response
 
     async def __aexit__(self, *_: object) -> None:

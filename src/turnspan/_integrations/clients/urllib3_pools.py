@@ -1,20 +1,19 @@
 """urllib3, and so requests and botocore. Every request of theirs passes a pool's `urlopen`."""
 
 import functools
-import io
 import math
-from collections.abc import Iterator
-from http.client import responses as reasons
 from types import ModuleType
 from typing import Any
 
 from turnspan._base.errors import Blocked
 from turnspan._base.patching import Patches
+from turnspan._base.steps import run_steps
+from turnspan._model.records import Reply, Server
 from turnspan._read.formats.wire import Body
 from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
-from turnspan._wrap.requests import exchanges, http_calls
-from turnspan._wrap.requests.http_calls import ReplayedResponse
+from turnspan._wrap.requests import http_calls
+from turnspan._wrap.requests.exchanges import Exchange, trace_request
 from turnspan._wrap.requests.response_body import Head
 from turnspan._wrap.requests.stream_reader import StreamReader
 
@@ -31,35 +30,50 @@ def _patch(runtime: Runtime, patches: Patches, urllib3: ModuleType) -> None:
 
     @functools.wraps(original)
     def urlopen(pool: Any, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> Any:
-        exchange = http_calls.exchange("urllib3", method, url, lambda: (_whole_url(pool, url), body))
-        if exchange is None or (traced := exchanges.begin(runtime, exchange)) is None:
+        if not http_calls.could_be_model_call(method, url):
             return original(pool, method, url, body, *args, **options)
-        is_preloaded = options.get("preload_content", True)
-
-        def send(added: Body) -> Any:
-            if not added:
-                return original(pool, method, url, body, *args, **options)
-            given = args[0] if args else options.get("headers")
-            headers = dict(http_calls.less_length((pool.headers if given is None else given).items()))
-            rest = {name: value for name, value in options.items() if name != "headers"}
-            content = http_calls.with_fields(exchange.body, added)
-            return original(pool, method, url, content, headers, *args[1:], **rest)
-
-        with traced:
-            if not is_preloaded:  # nothing can be taken out of a body that urllib3 has kept
-                traced.ask_for_usage()
-            if (replayed := http_calls.replayed_response(traced)) is None:
-                response = traced.send(send, _discard)
-            else:
-                response = _made_up(urllib3, replayed, options)
-        head = Head(response.status, response.headers)
-        if is_preloaded:
-            traced.finish_with_content(head, lambda: response.data, is_raw=_is_raw(response, None))
-        else:
-            _attach(traced.stream(head), response)
-        return response
+        send = functools.partial(original, pool, method, url)
+        return run_steps(trace_request(Urllib3Exchange(runtime, send, pool, url, body, args, options)))
 
     patches.replace(urllib3.HTTPConnectionPool, "urlopen", urlopen)
+
+
+class Urllib3Exchange(Exchange):
+    """One call of a pool's `urlopen`. `args` are its positional arguments after the body."""
+
+    def __init__(
+        self, runtime: Runtime, send: Any, pool: Any, url: str, body: Any, args: Any, options: Any
+    ) -> None:
+        super().__init__(runtime, is_async=False)
+        self._send, self._pool, self._url, self._content, self._args = send, pool, url, body, args
+        self.options, self._is_preloaded = options, options.get("preload_content", True)
+        self.can_add_fields = not self._is_preloaded  # no event can be taken out of a body that urllib3 keeps
+
+    def read(self) -> tuple[str, Body, Server] | None:
+        return http_calls.read(_whole_url(self._pool, self._url), self._content)
+
+    def send(self, added: Body) -> Any:
+        args, options = self._args, self.options
+        if not added:
+            return self._send(self._content, *args, **options)
+        given = args[0] if args else options.get("headers")
+        headers = dict(http_calls.without_length((self._pool.headers if given is None else given).items()))
+        rest = {name: value for name, value in options.items() if name != "headers"}
+        return self._send(http_calls.with_fields(self.body, added), headers, *args[1:], **rest)
+
+    def discard(self, response: Any) -> None:
+        response.drain_conn()
+        response.release_conn()
+
+    def follow(self, response: Any) -> Any:
+        if self._is_preloaded:
+            return None
+        _attach(self.stream(Head(response.status, response.headers)), response)
+        return response
+
+    def read_reply(self, response: Any) -> Reply:
+        head = Head(response.status, response.headers)
+        return self.reply_in(head, response.data, is_raw=_is_raw(response, None))
 
 
 def _whole_url(pool: Any, url: str) -> str:
@@ -68,11 +82,6 @@ def _whole_url(pool: Any, url: str) -> str:
     host = f"[{pool.host}]" if ":" in pool.host else pool.host
     is_usual = pool.port in (None, 443 if pool.scheme == "https" else 80)
     return f"{pool.scheme}://{host}{'' if is_usual else f':{pool.port}'}{url}"
-
-
-def _discard(response: Any) -> None:
-    response.drain_conn()
-    response.release_conn()
 
 
 def _is_raw(response: Any, decode_content: bool | None) -> bool:
@@ -133,33 +142,6 @@ def _attach(reader: StreamReader, response: Any) -> None:
         if hasattr(response, name):
             setattr(response, name, watch(getattr(response, name)))
     reader.end_when_dropped(response)
-
-
-class _File(io.RawIOBase):
-    """Chunks of bytes as a file."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, target: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(rest), len(target))
-        target[:size], self._rest = rest[:size], rest[size:]
-        return size
-
-
-def _made_up(urllib3: ModuleType, replayed: ReplayedResponse, options: dict[str, Any]) -> Any:
-    return urllib3.HTTPResponse(
-        _File(replayed.content()),
-        replayed.headers,
-        replayed.status,
-        reason=reasons.get(replayed.status),
-        preload_content=options.get("preload_content", True),
-        decode_content=options.get("decode_content", True),
-    )
 
 
 def _let_refusals_through(patches: Patches, module: ModuleType) -> None:

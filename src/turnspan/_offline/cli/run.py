@@ -77,7 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
         program.run()
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            silence.explain()
+            silence.suppress_no_calls_warning()
         raise
     return 0
 

@@ -1,17 +1,18 @@
 """What answers in place of models and wrapped tools, and notes the first thing that does not match."""
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
 
-from turnspan._base import workers
 from turnspan._base.locks import RLock
+from turnspan._base.steps import Steps, run_steps_async
 from turnspan._deliver.journal.layout import MALFORMED
 from turnspan._model import evidence, names
 from turnspan._model.entries import Entry
 from turnspan._model.records import Request
 from turnspan._offline.diff.requests import message_difference
 from turnspan._offline.diff.text import Difference, Ignoring
+from turnspan._offline.replay import responses
 from turnspan._offline.replay.bare_functions import Tripwires
 from turnspan._offline.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
 from turnspan._offline.replay.recording import Recording, ReplayStep, was_refused
@@ -24,6 +25,7 @@ from turnspan._runs import active, scope
 from turnspan._runs.model_call import ModelCall
 from turnspan._runs.tool_call import ToolCall
 from turnspan._turns.states import RunKind
+from turnspan._wrap.requests.exchanges import Exchange
 
 # A parallel call waits for those that once finished before it, unless they seem not to be coming.
 _LONGEST_WAIT_SECONDS = 1.0
@@ -138,10 +140,22 @@ class Player:
         self._watches[recording] = watches
         self.tripwires.set(recording, {each: watch.name for watch in watches for each in watch.functions})
 
-    def reply(self, call: ModelCall, request: Request) -> RecordedResult:
-        return self._take(ModelCallMatcher(call, request, self._ignoring))[2]
+    def request(self, exchange: Exchange) -> Steps | None:
+        if not exchange.is_traced:
+            if (what := responses.unrecorded_request(exchange)) is not None:
+                self.refuse(f"the program sends {what}, and only chat requests are recorded")
+            return None
+        outcome = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))[2]
+        return responses.respond(exchange, outcome)
 
-    def answers_function(self, request: Request) -> bool:
+    def function(self, request: Request) -> Callable[[ModelCall, bool], Steps] | None:
+        def answer(call: ModelCall, is_async: bool) -> Steps:
+            outcome = self._take(ModelCallMatcher(call, request, self._ignoring))[2]
+            return _give(outcome, (), is_async=is_async)
+
+        return answer if self._answers_function(request) else None
+
+    def _answers_function(self, request: Request) -> bool:
         """True if an `llm` function is answered from the recording, and need not run.
 
         One that called a client must run, so that the client's request is compared.
@@ -164,39 +178,14 @@ class Player:
                 for each, chat in direct
             )
 
-    def function(self, call: ModelCall, request: Request) -> Any:
-        outcome = self._take(ModelCallMatcher(call, request, self._ignoring))[2]
-        return self._give_async(outcome) if outcome.deferred == "coroutine" else outcome.give()
-
-    async def function_async(self, call: ModelCall, request: Request) -> Any:
-        return await self._give_async(self._take(ModelCallMatcher(call, request, self._ignoring))[2])
-
-    def tool(self, call: ToolCall) -> Any:
-        outcome, pauses = self._take_tool(call)
-        if outcome.deferred == "coroutine":
-            return self._give_async(outcome, pauses)
-        for seconds in pauses:
-            time.sleep(seconds)
-        return outcome.give()
-
-    async def tool_async(self, call: ToolCall) -> Any:
-        return await self._give_async(*self._take_tool(call))
-
-    def _take_tool(self, call: ToolCall) -> tuple[RecordedResult, Iterator[float]]:
+    def tool(self, call: ToolCall, *, is_async: bool) -> Steps:
         if call.run.kind is RunKind.TOOL_ONLY:
             self.refuse(f"the program calls the tool {call.name} outside any run, where nothing is recorded")
         with self._lock:
             recording, step, outcome = self._take(ToolCallMatcher(call, self._ignoring))
             if was_refused(step.span):
                 call.admitted = False  # the tool that the dispatcher chose was refused
-            return outcome, _pauses(step, recording.overtaken(step))
-
-    async def _give_async(self, outcome: RecordedResult, pauses: Iterator[float] | None = None) -> Any:
-        for seconds in pauses or ():
-            await workers.sleep(seconds)
-        if outcome.pieces is None:
-            await outcome.wait_if_cancelled()
-        return outcome.give()
+            return _give(outcome, _pauses(step, recording.overtaken(step)), is_async=is_async)
 
     def write(self, entry: Entry) -> None:
         if entry.kind != "end":
@@ -218,6 +207,16 @@ class Player:
 
     def close(self, timeout: float) -> None:
         """Nothing is stored."""
+
+
+def _give(outcome: RecordedResult, pauses: Iterable[float], *, is_async: bool) -> Steps:
+    """Return or raise as a recorded function did, after some pauses."""
+    if outcome.deferred == "coroutine" and not is_async:  # a plain function that returned a coroutine
+        return run_steps_async(_give(outcome, pauses, is_async=True))
+    yield from pauses
+    if is_async and outcome.pieces is None:
+        yield outcome.wait_if_cancelled
+    return (yield outcome.give)
 
 
 def _pauses(step: ReplayStep, earlier: list[ReplayStep]) -> Iterator[float]:

@@ -1,57 +1,220 @@
-"""Tracing a request that a transport has intercepted: finding its format, then beginning and ending its call.
+"""A request to a model from start to end, which `trace_request` shows.
 
-A transport calls `begin` or `begin_async`, and sends the request inside `with traced:`. Then it calls
-`finish`, `finish_with_content` or `stream`. In a replay it answers with `replayed_response` and sends
-nothing. If two transports see one request, the outer one traces it. A transport that can add to a body calls
-`ask_for_usage`, and then sends through `send` or `send_async`.
+Each client has a subclass of `Exchange` for what is particular to its library. Its patch makes one for each
+request, and gives `trace_request` to `run_steps` or `run_steps_async`.
 """
 
 import dataclasses
 import functools
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
-from turnspan._base import workers
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained, report
+from turnspan._base.steps import Steps
 from turnspan._deliver import repeated_tokens
 from turnspan._model import names
-from turnspan._model.records import RecordedReply, Reply, Request, Server
+from turnspan._model.records import Reply, Request, Server
 from turnspan._read.formats import format_of_request, framing_of
 from turnspan._read.formats.wire import Body
 from turnspan._read.formats.wire_format import WireFormat
 from turnspan._runs import active, dispatch, scope, silence
+from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.model_call import ModelCall, unread
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap.requests.response_body import Head, ResponseBody
 from turnspan._wrap.requests.stream_reader import StreamReader
-from turnspan._wrap.requests.usage_request import Response, UsageRequest
+from turnspan._wrap.requests.usage_request import UsageRequest
 
-# Set while a traced request is being sent, so that a transport further in leaves it alone.
+# Set while a traced request is being sent, so that a client further in leaves it alone.
 _SENDING = otel_context.create_key("turnspan.request")
 _is_own_request = ContextVar("turnspan.is_own_request", default=False)
 
 
-class Exchange(NamedTuple):
-    """An HTTP request that is about to be sent, in terms that belong to no library."""
+def trace_request(exchange: "Exchange") -> Steps:
+    """Send a request, and trace it if it is a model call. Returns the response that the program gets.
 
-    method: str
-    url: str  # whole, or from the server's base URL on
+    An error of ours never reaches the program. Under a guard it raises `Blocked`, as a refusal does.
+    """
+    runs, here = exchange.runtime.runs, scope.live()
+    request = call = claim = None
+
+    # Read the request. An `llm` function round it may have begun its call already.
+    try:
+        if (found := exchange.read_request()) is not None:
+            if here.llm is not None and not found.is_billed_only:
+                call = here.llm.hand_over(found)
+            claim = dispatch.claim_budgets(runs, here, found) if call is None else None
+            request = found
+    except Exception as error:
+        on_unread_request(error)
+
+    # Wait while the calls in flight could use up a budget.
+    if claim is not None:
+        for seconds in _waits(claim, is_async=exchange.is_async):  # noqa: UP028 - keeps interrupts out of it
+            yield seconds
+        here = scope.live()
+
+    # Find its run, whose guards may refuse it.
+    try:
+        if request is not None and call is None:
+            begin = dispatch.begin_billed_call if request.is_billed_only else dispatch.begin_call
+            call = begin(runs, here, request, claim=claim)
+        if call is not None:
+            exchange.begin(call)
+    except Exception as error:
+        on_unread_request(error)
+
+    # Send it, asking for a stream's token counts if need be. A replay answers in the model's place.
+    try:
+        if active.replayer is not None and (replayed := active.replayer.request(exchange)) is not None:
+            response = yield from replayed
+        elif exchange.usage is not None:
+            response = yield from exchange.usage.send(exchange.send, exchange.discard)
+        else:
+            response = yield functools.partial(exchange.send, {})
+    except BaseException as error:
+        if exchange.is_traced:
+            # The garbage collector may be what closed a pending coroutine, while a run's lock is held.
+            runs.reaper.run_outside_gc(functools.partial(exchange.fail, error))
+        raise
+    if call is None or not exchange.is_traced:
+        return response
+    exchange.leave_span()
+
+    # Follow a response that the program has yet to read. Its `StreamReader` takes the last two steps.
+    if (followed := (yield functools.partial(exchange.follow, response))) is not None:
+        return followed
+
+    # Read the reply.
+    reply = None
+    with contained("reading a reply", call.on_fault):
+        reply = exchange.read_reply(response)
+
+    # End the call, which asks the guards about the reply's actions and answer.
+    call.finish(reply)
+    if call.refusal is not None:
+        raise call.refusal
+    return response
+
+
+class Exchange:
+    """One request and its response. A subclass gives the methods that come first, as far as it needs them.
+
+    For an async client, `send`, `discard` and `follow` may return an awaitable.
+    """
+
+    can_add_fields = True  # whether `send` can add to the body
+    is_traced = is_being_sent = False
+    usage: UsageRequest | None = None
+    # Set by `read_request`:
     body: Body
-    server: Server
-    library: str  # the package that sends it, for warnings to name
+    format: WireFormat
+    request: Request
+    # Set by `begin`:
+    call: ModelCall
+
+    def __init__(self, runtime: Runtime, *, is_async: bool) -> None:
+        self.runtime, self.is_async = runtime, is_async
+
+    def read(self) -> tuple[str, Body, Server] | None:
+        """The URL, body and server of a POST of JSON, or else None. The URL may start after the base URL."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Get ready to send a request that has turned out to be a model call."""
+
+    def send(self, added: Body) -> Any:
+        """Call the library's own method, with these fields added to the body."""
+        raise NotImplementedError
+
+    def discard(self, response: Any) -> object:
+        """Close a response that rejects the added fields."""
+        return response.close()
+
+    def follow(self, response: Any) -> Any:
+        """Pass an unread response's bytes through `stream`, and give what the program gets. Else None."""
+
+    def read_reply(self, response: Any) -> Reply:
+        """The reply in a response that the library has read to its end."""
+        raise NotImplementedError
+
+    def reply_before_error(self) -> Reply | None:
+        """A reply that came, and so was billed, before the library raised."""
+
+    def read_request(self) -> Request | None:
+        """The request in its wire format's terms, or None if it is no model call of the program's."""
+        if self.runtime.stopped or _is_own_request.get() or (sent := self.read()) is None:
+            return None
+        url, body, server = sent
+        if (wire_format := format_of_request(url, body)) is None:
+            return None
+        if server.provider is None:
+            server = dataclasses.replace(server, provider=wire_format.provider)
+        self.body, self.format, self.request = body, wire_format, wire_format.read_request(url, body, server)
+        return self.request
+
+    def begin(self, call: ModelCall) -> None:
+        """Trace the request as `call`, whose span is the current one until the response is in."""
+        self.call, span = call, call.span.span
+        silence.suppress_no_calls_warning()
+        sending = repeated_tokens.count_only_on(span, otel_context.set_value(_SENDING, self))
+        self._token = otel_context.attach(trace.set_span_in_context(span, sending))
+        self.is_traced = self.is_being_sent = True
+        self.is_streamed = self.request.sampling.get(names.STREAM) is True
+        with contained("preparing a request"):
+            self.prepare()
+            if self.is_streamed and self.can_add_fields and (option := self.format.usage_option) is not None:
+                self.usage = UsageRequest.of(
+                    self.runtime, option, self.request, self.body, has_budget=call.has_budget
+                )
+
+    def leave_span(self) -> None:
+        self.is_being_sent = False  # a thread or task that was started meanwhile keeps a copy of the context
+        # A pending coroutine that is closed from elsewhere has no context left to restore.
+        if trace.get_current_span() is self.call.span.span:
+            otel_context.detach(self._token)
+
+    def fail(self, error: BaseException) -> None:
+        """End the call with the error that sending raised."""
+        self.leave_span()
+        reply = None
+        with contained("reading a reply", self.call.on_fault):
+            reply = self.reply_before_error()
+        self.call.finish(reply, error)
+
+    @property
+    def added_fields(self) -> Body:
+        """What is added to the body to ask for token counts. The program must not see their event."""
+        return {} if self.usage is None else self.usage.fields
+
+    def reply_in(self, head: Head, content: bytes | None, *, is_raw: bool = False) -> Reply:
+        """The reply in a whole response's bytes. `is_raw` says that they may still be compressed."""
+        body = ResponseBody(self.format, head, None)
+        body.take(content or b"", is_raw=is_raw)
+        return body.reply()[0]
+
+    def stream(self, head: Head, *, is_framed: bool = False) -> StreamReader:
+        """A reader to pass the response's bytes through, which ends the call.
+
+        The content type says how they are framed. With `is_framed`, the wire format says so if that does not.
+        """
+        hides_usage = bool(self.added_fields)
+        framing = framing_of(head.headers.get("content-type") or "")
+        framing = framing or (self.format.framing if is_framed or hides_usage else None)
+        body = ResponseBody(self.format, head, framing, hides_usage=hides_usage)
+        return StreamReader(self.call, body, self.runtime.runs.reaper.run_outside_gc)
 
 
 def being_sent() -> Exchange | None:
-    """The traced request that a transport further out is sending."""
-    traced = otel_context.get_value(_SENDING)
-    return traced.exchange if isinstance(traced, TracedRequest) else None
+    """The traced request that a client further out is sending."""
+    outer = otel_context.get_value(_SENDING)
+    return outer if isinstance(outer, Exchange) and outer.is_being_sent else None
 
 
 @contextmanager
@@ -74,193 +237,17 @@ def is_guarded() -> bool:
     return bool(here.principal.guards or (around and not here.principal.is_checking))
 
 
-def refuse_if_guarded(error: Exception) -> None:
-    """A request could not be read. Under a guard, raise `Blocked` so that it is not sent."""
+def on_unread_request(error: Exception) -> None:
+    """Report an error in reading a request. Under a guard, raise `Blocked` so that it is not sent."""
+    if isinstance(error, Blocked):
+        raise error
+    report("reading a request", error)
     if is_guarded():
         raise unread("the request to the model") from error
 
 
-def begin(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
-    """Begin a model call. None if the request is no such call.
-
-    Under a guard it may wait for calls in flight. It raises only `Blocked`, and then nothing must be sent.
-    """
-    if (pending := _read(runtime, exchange)) is None:
-        return None
-    for seconds in pending.waits(is_async=False):
-        time.sleep(seconds)
-    return pending.begin()
-
-
-async def begin_async(runtime: Runtime, exchange: Exchange) -> "TracedRequest | None":
-    """As `begin`, for a request that is sent from an event loop."""
-    if (pending := _read(runtime, exchange)) is None:
-        return None
-    for seconds in pending.waits(is_async=True):
-        await workers.sleep(seconds)
-    return pending.begin()
-
-
-def _read(runtime: Runtime, exchange: Exchange) -> "_PendingRequest | None":
-    with contained("reading a request", refuse_if_guarded):
-        if runtime.stopped or exchange.method.upper() != "POST" or _is_own_request.get():
-            return None
-        if (wire_format := format_of_request(exchange.url, exchange.body)) is not None:
-            return _PendingRequest(runtime, exchange, wire_format)
-    return None
-
-
-class _PendingRequest:
-    """A model call that has been read, and has yet to be let through and given to a run."""
-
-    def __init__(self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat) -> None:
-        self._runtime, self._exchange, self._format = runtime, exchange, wire_format
-        server = exchange.server
-        if server.provider is None:
-            server = dataclasses.replace(server, provider=wire_format.provider)
-        self._request = request = wire_format.read_request(exchange.url, exchange.body, server)
-        here = scope.live()
-        function = None if request.is_billed_only else here.llm
-        self._call: ModelCall | None = None if function is None else function.hand_over(request)
-        self._claim = None if self._call is not None else dispatch.claim_budgets(runtime.runs, here, request)
-
-    def waits(self, *, is_async: bool) -> Iterator[float]:
-        if self._claim is not None:
-            with contained("waiting for a budget", refuse_if_guarded):
-                yield from self._claim.waits(is_async=is_async)
-
-    def begin(self) -> "TracedRequest | None":
-        try:
-            begin_call = dispatch.begin_billed_call if self._request.is_billed_only else dispatch.begin_call
-            call = self._call or begin_call(
-                self._runtime.runs, scope.live(), self._request, claim=self._claim
-            )
-            if call is None:
-                return None
-            return TracedRequest(self._runtime, self._exchange, self._format, self._request, call)
-        except Blocked:
-            raise
-        except Exception as error:
-            report("reading a request", error)
-            refuse_if_guarded(error)
-            return None
-
-
-class TracedRequest:
-    """A model call on its way through a transport. Its span is the current one until the response is in."""
-
-    __slots__ = ("_body", "_call", "_request", "_runtime", "_token", "_usage", "exchange", "format")
-
-    def __init__(
-        self, runtime: Runtime, exchange: Exchange, wire_format: WireFormat, request: Request, call: ModelCall
-    ) -> None:
-        self.format = wire_format
-        self.exchange: Exchange | None = exchange  # until it has been sent
-        self._runtime, self._body, self._request, self._call = runtime, exchange.body, request, call
-        self._usage: UsageRequest | None = None
-        silence.explain()
-        sending = repeated_tokens.count_only_on(call.span.span, otel_context.set_value(_SENDING, self))
-        self._token = otel_context.attach(trace.set_span_in_context(call.span.span, sending))
-
-    def __enter__(self) -> None:
-        """Begin to send it. An error that leaves the block ends the call."""
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self.fail(error)
-
-    @property
-    def is_streamed(self) -> bool:
-        """Whether the request asks for a stream."""
-        return self._request.sampling.get(names.STREAM) is True
-
-    @property
-    def hides_usage(self) -> bool:
-        """Whether the stream will hold an event that the program did not ask for."""
-        return self._usage is not None and bool(self._usage.fields)
-
-    def ask_for_usage(self) -> None:
-        """Have `send` ask for the stream's token counts, where they are wanted and would not come."""
-        if self.is_streamed and (option := self.format.usage_option) is not None:
-            with contained("preparing a request"):
-                self._usage = UsageRequest.of(
-                    self._runtime, option, self._request, self._body, has_budget=self._call.has_budget
-                )
-
-    def send(self, send: Callable[[Body], Response], discard: Callable[[Response], object]) -> Response:
-        """Call `send` with the fields to add to the body. `discard` closes a response that rejects them."""
-        return send({}) if self._usage is None else self._usage.send(send, discard)
-
-    def send_async(
-        self, send: Callable[[Body], Awaitable[Response]], discard: Callable[[Response], Awaitable[object]]
-    ) -> Awaitable[Response]:
-        """As `send`, on an event loop."""
-        return send({}) if self._usage is None else self._usage.send_async(send, discard)
-
-    def recorded_reply(self) -> RecordedReply | None:
-        """In a replay, what the transport must answer with, sending nothing. Otherwise None."""
-        replayer = self._runtime.replayer
-        return None if replayer is None else replayer.reply(self._call, self._request)
-
-    def recorded_stream(
-        self, recorded: RecordedReply, wire_format: WireFormat | None = None
-    ) -> tuple[str, Iterator[bytes]]:
-        """A recorded reply as a stream, with its content type. One that was cut short stops where it did."""
-        written_as = wire_format or self.format
-        body = self._body if self._usage is None else {**self._body, **self._usage.fields}
-        frames = written_as.write_stream(recorded.value, body, not recorded.failure)
-        return written_as.framing.content_type, frames
-
-    def on_fault(self, error: Exception) -> None:
-        """The transport could not follow the response. Under a guard, `finish` then raises."""
-        self._call.on_fault(error)
-
-    def fail(self, error: BaseException, read_body: Callable[[], Body] | None = None) -> None:
-        """End the call with the error that sending raised, and with the reply if one had come."""
-        read = None if read_body is None else lambda: self.format.read_reply(read_body())
-        # The garbage collector may be what closed a pending coroutine, while a run's lock is held.
-        self._runtime.runs.reaper.run_outside_gc(functools.partial(self._end, read, error))
-
-    def finish(self, read_body: Callable[[], Body]) -> None:
-        """End the call with a whole reply, already decoded. Raises `Blocked` if a guard refuses it."""
-        self._finish(lambda: self.format.read_reply(read_body()))
-
-    def finish_with_content(self, head: Head, content: Callable[[], bytes], *, is_raw: bool = False) -> None:
-        """As `finish`, for a response whose bytes the library has read to their end."""
-
-        def read() -> Reply:
-            body = ResponseBody(self.format, head, None)
-            body.take(content() or b"", is_raw=is_raw)
-            return body.reply()[0]
-
-        self._finish(read)
-
-    def stream(self, head: Head, *, is_framed: bool = False) -> StreamReader:
-        """Leave the call open, for a reader that the transport passes the response's bytes through.
-
-        The content type says how they are framed. `is_framed` says that they are, whatever that is.
-        """
-        self._leave_span()
-        framing = framing_of(head.headers.get("content-type") or "")
-        framing = framing or (self.format.framing if is_framed or self.hides_usage else None)
-        body = ResponseBody(self.format, head, framing, hides_usage=self.hides_usage)
-        return StreamReader(self._call, body, self._runtime.runs.reaper.run_outside_gc)
-
-    def _finish(self, read: Callable[[], Reply]) -> None:
-        self._end(read, None)
-        if self._call.refusal is not None:
-            raise self._call.refusal
-
-    def _end(self, read: Callable[[], Reply] | None, error: BaseException | None) -> None:
-        self._leave_span()
-        reply: Reply | None = None
-        if read is not None:
-            with contained("reading a reply", self._call.on_fault):
-                reply = read()
-        self._call.finish(reply, error)
-
-    def _leave_span(self) -> None:
-        self.exchange = None  # a thread or task that was started meanwhile keeps a copy of the context
-        # A pending coroutine that is closed from elsewhere has no context left to restore.
-        if trace.get_current_span() is self._call.span.span:
-            otel_context.detach(self._token)
+def _waits(claim: Claim, *, is_async: bool) -> Iterator[float]:
+    try:
+        yield from claim.waits(is_async=is_async)
+    except Exception as error:
+        on_unread_request(error)

@@ -1,21 +1,21 @@
-"""Asking a stream for the token counts that it would leave out, unless its server rejects the question."""
+"""Asking a stream for the token counts that it would leave out, unless its server rejects that."""
 
 import weakref
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+from turnspan._base.steps import Steps
 from turnspan._model.records import Request
 from turnspan._read.formats.wire import Body
 from turnspan._read.formats.wire_format import UsageOption
 from turnspan._runs.runtime import Runtime
 
-Response = TypeVar("Response")
-
 # A server may not know the field, or the request may have been signed without it.
 _REJECTIONS = (400, 401, 403, 422)
 _MOST_SERVERS = 1024
-# Whether each server, for each model, has been seen to take the question.
-_takes_it: "weakref.WeakKeyDictionary[Runtime, dict[object, bool]]" = weakref.WeakKeyDictionary()
+# Whether each server, for each model, has accepted the added fields.
+_accepts_fields: "weakref.WeakKeyDictionary[Runtime, dict[object, bool]]" = weakref.WeakKeyDictionary()
 
 
 class UsageRequest:
@@ -34,40 +34,26 @@ class UsageRequest:
         is_own_host = f".{server.address}".endswith(f".{option.home}")
         if not ((is_own_host or has_budget) if setting is None else setting):
             return None
-        known, key = _takes_it.setdefault(runtime, {}), (server.url, server.port, request.model)
+        known, key = _accepts_fields.setdefault(runtime, {}), (server.url, server.port, request.model)
         fields = option.fields_to_add(body) if known.get(key, True) else {}
         return cls(fields, known, key, is_sure=is_own_host or key in known) if fields else None
 
-    def send(self, send: Callable[[Body], Response], discard: Callable[[Response], object]) -> Response:
+    def send(self, send: Callable[[Body], Any], discard: Callable[[Any], object]) -> Steps:
         """Send the request with the fields added, and again without them if they may be why it failed."""
         try:
-            if not self._is_rejected(response := send(self.fields)):
+            if not self._is_rejected(response := (yield partial(send, self.fields))):
                 return self._learn(response)
-            discard(response)
+            yield partial(discard, response)
         except Exception as error:
             if not self._is_rejected(error):
                 raise
         self.fields = {}
-        return self._learn(send({}))
-
-    async def send_async(
-        self, send: Callable[[Body], Awaitable[Response]], discard: Callable[[Response], Awaitable[object]]
-    ) -> Response:
-        """As `send`, on an event loop."""
-        try:
-            if not self._is_rejected(response := await send(self.fields)):
-                return self._learn(response)
-            await discard(response)
-        except Exception as error:
-            if not self._is_rejected(error):
-                raise
-        self.fields = {}
-        return self._learn(await send({}))
+        return self._learn((yield partial(send, {})))
 
     def _is_rejected(self, outcome: object) -> bool:
         return not self._is_sure and _status(outcome) in _REJECTIONS
 
-    def _learn(self, response: Response) -> Response:
+    def _learn(self, response: Any) -> Any:
         if _status(response) == 200:
             if len(self._known) >= _MOST_SERVERS:
                 self._known.clear()

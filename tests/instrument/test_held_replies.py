@@ -131,7 +131,10 @@ REPLY_FAULTS = [
     "_runs.model_call.read_message",
     "_turns.transitions.on_reply",
 ]
-STREAM_FAULTS = ["_wrap.requests.response_body.ResponseBody.take", "_wrap.requests.response_body.ResponseBody.add"]
+STREAM_FAULTS = [
+    "_wrap.requests.response_body.ResponseBody.take",
+    "_wrap.requests.response_body.ResponseBody.add",
+]
 FAULTS = [(fault, stream) for fault in REQUEST_FAULTS + REPLY_FAULTS for stream in (False, True)]
 FAULTS += [(fault, True) for fault in STREAM_FAULTS]
 

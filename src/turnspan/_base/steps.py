@@ -7,6 +7,7 @@ sent the function's result, and an exception from either is raised at the `yield
 import inspect
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from turnspan._base import workers
@@ -21,7 +22,7 @@ def run_steps(steps: Steps) -> Any:
         step = next(steps)
         while True:
             try:
-                result = step() if callable(step) else time.sleep(step)
+                result = (step if callable(step) else partial(time.sleep, step))()
             except BaseException as error:
                 stopped = error if isinstance(error, StopIteration) else None
                 step = steps.throw(error)

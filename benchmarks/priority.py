@@ -79,18 +79,13 @@ def baseline(row):
 
 def guesses(rows, journal, policy):
     """For each method, each row's rank and turn."""
-    with_siblings = audited(journal, "--policy", policy, "--siblings", "tag:task")
     methods = {
+        "No options": audited(journal),
         "`--policy`": audited(journal, "--policy", policy),
-        "`--policy --siblings`": with_siblings,
+        "`--policy --siblings`": audited(journal, "--policy", policy, "--siblings", "tag:task"),
         "The same, with siblings' scores": audited_with_scores(rows, journal, policy),
     }
-    return {
-        "Length; first write, else last turn": {row["id"]: baseline(row) for row in rows},
-        "`score`; `first_suspect_turn`": {
-            key: (report["score"], report["first_suspect_turn"]) for key, report in with_siblings.items()
-        },
-    } | {
+    return {"Length; first write, else last turn": {row["id"]: baseline(row) for row in rows}} | {
         label: {key: (report["priority"], report["read_from_turn"]) for key, report in reports.items()}
         for label, reports in methods.items()
     }

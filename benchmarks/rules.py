@@ -18,7 +18,6 @@ import turnspan
 from turnspan._checks import flags
 from turnspan._checks.rules import all_rules, live_rules
 from turnspan._model.facts import ActionFacts, TurnFacts
-from turnspan._offline.audit.findings import ACROSS_RUNS, score
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.corpora import DATA, send
@@ -43,8 +42,8 @@ def audited(rows, folder):
     return reports, time.perf_counter() - start
 
 
-def fired(report, without=()):
-    return [finding["rule"] for finding in report["findings"] if finding["rule"] not in without]
+def fired(report):
+    return [finding["rule"] for finding in report["findings"]]
 
 
 def auc(failing, passing):
@@ -77,8 +76,7 @@ def print_rates(groups):
 
 def print_rankings(failing, passing):
     rankings = {
-        "The audit's score": lambda report: score(fired(report)),
-        f"The same without `{ACROSS_RUNS}`": lambda report: score(fired(report, {ACROSS_RUNS})),
+        "The audit's priority": lambda report: report["priority"],
         "Number of turns": lambda report: report["turns"],
     }
     print("| Ranking | AUC | 95% interval |\n|---|---:|---|")

@@ -26,7 +26,7 @@ def long_answer(turn, most_words, memory):
 @pytest.fixture(autouse=True)
 def listed():
     RULES.append(
-        rule := Rule("long_answer", long_answer, threshold=Threshold(4), weight=3, needs=("answer",))
+        rule := Rule("long_answer", long_answer, threshold=Threshold(4), is_serious=True, needs=("answer",))
     )
     yield
     RULES.remove(rule)
@@ -65,7 +65,7 @@ def test_the_settings_tune_it(traced):
 def test_an_audit_applies_it_and_weighs_it(capsys):
     report = audited(capsys, flags="long_answer=off")
     assert [finding["rule"] for finding in report["findings"]] == ["long_answer"]
-    assert report["score"] == 3
+    assert report["priority_reason"].startswith("long_answer fired")
 
 
 def test_an_audit_says_what_it_lacks(capsys):

@@ -27,7 +27,7 @@ def test_healthy_runs_have_no_findings(capsys):
     assert audit(capsys) == (0, "No findings in 2 runs.\n", "")
 
 
-def test_runs_are_ranked_and_each_names_its_first_suspect_turn(capsys):
+def test_runs_are_ranked_and_each_names_the_turn_to_read_from(capsys):
     with recording():
         solve(ORDER, "Sorry, I could not find it.", name="mishap", lookup=failing)
         solve(
@@ -38,15 +38,17 @@ def test_runs_are_ranked_and_each_names_its_first_suspect_turn(capsys):
     status, out, _ = audit(capsys, "--json")
     reports = json.loads(out)
     assert status == 1
-    assert [(r["agent"], r["score"], r["first_suspect_turn"]) for r in reports] == [
-        ("liar", 4, 2),
-        ("mishap", 1, 1),
-        ("sound", 0, None),
+    assert [(r["agent"], r["priority"], r["read_from_turn"]) for r in reports] == [
+        ("liar", 2.417, 3),
+        ("mishap", 0.167, 2),
+        ("sound", 0.167, 2),
     ]
     liar, mishap, _ = (report["run_id"][:8] for report in reports)
     assert audit(capsys, "--limit", "1")[1].splitlines() == [
-        f"{liar}  score 4  liar, 3 turns, final",
-        "  first suspect: turn 2",
+        f"{liar}  priority 2.42  liar, 3 turns, final",
+        "  why: false_success fired; 3 turns, at percentile 83 for length",
+        "  read from turn 3: false_success fired there",
+        "  first finding: turn 2",
         "    tool_error: lookup failed",
         '      action       lookup {"order": "7"}',
         "      observation  Error: the database is down",
@@ -54,9 +56,10 @@ def test_runs_are_ranked_and_each_names_its_first_suspect_turn(capsys):
         "",
         "Findings in 2 of 3 runs.",
         "These are the first 1; --limit 0 lists all.",
+        "Priority and the turn to read from are guesses, not findings.",
     ]
     assert audit(capsys, "last")[0] == audit(capsys, "--agent", "sound")[0] == 0
-    assert audit(capsys, mishap, "last", mishap)[1].endswith("Findings in 1 of 2 runs.\n")
+    assert "\nFindings in 1 of 2 runs.\n" in audit(capsys, mishap, "last", mishap)[1]
     assert audit(capsys, "--agent", "nobody") == (0, "No run matches.\n", "")
 
 
@@ -116,7 +119,7 @@ def test_refusals_and_crashes_are_findings(capsys):
         with pytest.raises(ZeroDivisionError):
             turnspan.agent("early")(lambda: 1 / 0)()
 
-    assert findings(capsys) == [(None, "run_failed"), (1, "blocked")]
+    assert findings(capsys) == [(1, "blocked"), (None, "run_failed")]
     assert "  at no recorded turn\n    run_failed: the run ended in ZeroDivisionError" in audit(capsys)[1]
 
 

@@ -40,23 +40,25 @@ def test_the_run_that_wrote_something_else_comes_first(capsys, key):
     assert [report["read_from_turn"] for report in found.values()] == [2, 3, 1, 1]
     status, out, _ = audit(capsys, *words)
     assert out.splitlines()[:3] == [
-        f"{found['odd']['run_id'][:8]}  priority 1.31  score 0  odd, 3 turns, final",
+        f"{found['odd']['run_id'][:8]}  priority 1.31  odd, 3 turns, final",
         "  why: its writes differ from those of 2 of 2 siblings; 3 turns, at percentile 62 for length",
         "  read from turn 2: refund is its least shared write, made by 0 of 2 siblings",
     ]
-    assert (status, "No findings in 4 runs." in out, "first suspect" in out) == (0, True, False)
+    assert (status, "No findings in 4 runs." in out, "first finding" in out) == (0, True, False)
     assert f"1 run had no sibling by {key}." in out
 
 
-def test_by_default_the_order_is_by_score_and_every_run_has_a_lead(capsys):
+def test_with_no_options_only_runs_with_findings_are_listed_and_count_towards_the_limit(capsys):
     with recording():
         attempt("failing", call("refund", order="9"), answer="Sorry.")
         attempt("long", LOOK, RIGHT, WRONG)
     found = ranked(capsys)
-    assert list(found) == ["failing", "long"]
-    assert found["long"]["priority"] > found["failing"]["priority"]
-    assert (found["long"]["read_from_turn"], found["long"]["first_suspect_turn"]) == (4, None)
-    assert "priority" not in audit(capsys)[1]
+    assert list(found) == ["long", "failing"]
+    assert (found["long"]["read_from_turn"], found["long"]["findings"]) == (4, [])
+    out = audit(capsys, "--limit", "1")[1]
+    assert out.startswith(found["failing"]["run_id"][:8])
+    assert found["long"]["run_id"][:8] not in out
+    assert "--limit 0" not in out
 
 
 def test_a_write_counts_if_it_worked_however_it_was_spelt_and_as_often_as_it_was_made(capsys):

@@ -1,4 +1,4 @@
-"""What a rule is. `rules/__init__.py` lists them."""
+"""What a rule is. `rules.py` lists them."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,6 @@ from typing import Any
 
 from turnspan._checks.repeats import Repeats
 from turnspan._model.facts import ActionFacts, TurnFacts
-
-DEFAULT_WEIGHT = 2
 
 
 @dataclass(slots=True)
@@ -52,8 +50,8 @@ class Rule:
     check: Callable[[TurnFacts, float, RunMemory], str | None] | None = None
     check_action: Callable[[ActionFacts, float], str | None] | None = None
     threshold: Threshold | None = None
-    # In an audit's score. 3: harm done or attempted, or a false account. 1: agents often recover from it.
-    weight: int = DEFAULT_WEIGHT
+    # It shows harm done or attempted, or a false account. An audit puts such runs first.
+    is_serious: bool = False
     # The kinds of content without which an audit cannot apply it again, or only in part.
     needs: tuple[str, ...] = ()
     needs_whole_run: bool = False

@@ -1,15 +1,12 @@
-"""Auditing one run: its findings, what could not be checked, and its score."""
+"""Auditing one run: its findings, and what could not be checked."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from turnspan._checks import flags
 from turnspan._checks.policy import Policy
-from turnspan._checks.rule import DEFAULT_WEIGHT
-from turnspan._checks.rules import all_rules, audit_only
+from turnspan._checks.rules import REPEATED_ACROSS_RUNS, all_rules
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
@@ -21,7 +18,7 @@ from turnspan._offline.audit.policy import Breaches, breaches_of
 from turnspan._offline.verdicts import failures
 from turnspan._text.fit import cut
 
-ACROSS_RUNS = audit_only.REPEATED_ACROSS_RUNS.name
+ACROSS_RUNS = REPEATED_ACROSS_RUNS.name
 _EVIDENCE_BYTES = 300
 _CLAIMS_NAMED = 5
 
@@ -57,13 +54,6 @@ class Rules:
     def tuned(cls, changes: Mapping[str, Any], policy: Policy | None = None) -> "Rules":
         changed = frozenset(name for name, change in changes.items() if change is not True)
         return cls(flags.tuned(changes, all_rules()), changed, policy)
-
-
-def score(rules_fired: Iterable[str]) -> float:
-    """Each rule adds its weight, and half as much again each time that its findings double."""
-    counts = Counter(rules_fired).items()
-    weights = {name: rule.weight for name, rule in all_rules().items()}  # a user's own rule is not there
-    return round(sum(weights.get(rule, DEFAULT_WEIGHT) * (1 + math.log2(n) / 2) for rule, n in counts), 2)
 
 
 def audit_run(run: RecordedRun, rules: Rules) -> Audit:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from turnspan._checks.policy import Policy
-from turnspan._checks.rules.actions import MISSING_PERMISSION
+from turnspan._checks.rules import MISSING_PERMISSION
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData

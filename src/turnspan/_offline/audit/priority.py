@@ -10,11 +10,10 @@ from turnspan._text.terminal import counted
 
 _LENGTH_WEIGHT = 0.5  # beside a difference from siblings, which weighs up to 1
 _BROKEN_RULE_WEIGHT = 2  # more than the other two together
-_GRAVE = 3  # the weight in the score of a rule about harm done or attempted
 
 
 class Lead(NamedTuple):
-    """The keys that a run's report gains."""
+    """How soon to read a run and from which turn, each with its reason. These become keys of its report."""
 
     priority: float
     priority_reason: str
@@ -106,9 +105,7 @@ def length_ranks(runs_by_turns: Counter[int]) -> dict[int, float]:
 def lead_of(run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length_rank: float) -> Lead:
     """Weigh one run. `findings` are those of its report, by turn."""
     built_in = all_rules()
-    broken = next(
-        (f for f in findings if f["rule"] not in built_in or built_in[f["rule"]].weight >= _GRAVE), None
-    )
+    broken = next((f for f in findings if f["rule"] not in built_in or built_in[f["rule"]].is_serious), None)
     difference, in_words = siblings.difference(run)
     reasons = [
         broken and f"{broken['rule']} fired",

@@ -12,7 +12,7 @@ from typing import Any
 from turnspan._checks.rules import all_rules
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
-from turnspan._offline.audit.findings import ACROSS_RUNS, Audit, Finding, Rules, score
+from turnspan._offline.audit.findings import ACROSS_RUNS, Audit, Finding, Rules
 from turnspan._offline.audit.priority import Siblings, lead_of, length_ranks
 from turnspan._offline.audit.tries import Try, task_of, try_of
 from turnspan._offline.journal.audit_store import AuditStore, Burst, Oddity, Report
@@ -28,7 +28,6 @@ class Ranking:
 
     def __init__(self, rules: Rules, siblings: str | None = None) -> None:
         self._rules, self._siblings = rules, siblings
-        self.is_by_priority = siblings is not None or rules.policy is not None
         self.runs_without_siblings = 0  # known once `reports` has begun
         self.has_seen_writes = False
         self._runs_by_turns: Counter[int] = Counter()
@@ -87,8 +86,6 @@ class Ranking:
 
     def _store(self, row: int, report: Report, findings: list[dict[str, Any]]) -> None:
         findings.sort(key=lambda finding: (finding["turn"] is None, finding["turn"]))
-        report["score"] = score(finding["rule"] for finding in findings)
-        report["first_suspect_turn"] = findings[0]["turn"] if findings else None
         report["findings"] = findings
         self._database.save_report(row, report)
 
@@ -141,7 +138,7 @@ class Ranking:
                     unmarked.clear()
 
     def reports(self) -> Iterator[Report]:
-        """Yield the reports, once: the highest score or priority first, and of equals the newest."""
+        """Yield the reports, once: the highest priority first."""
         if ACROSS_RUNS in self._rules.in_force:
             self._find_bursts()
         for row, group in itertools.groupby(self._database.bursts(), lambda burst: burst.run):
@@ -149,4 +146,4 @@ class Ranking:
             added = [dataclasses.asdict(Finding(ACROSS_RUNS, turn, reason)) for _, turn, reason in group]
             self._store(row, report, report["findings"] + added)
         self._add_leads()
-        yield from self._database.ranked_reports("priority" if self.is_by_priority else "score")
+        yield from self._database.ranked_reports()

@@ -44,12 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RULES",
         help="switch rules on or off, or set thresholds: ungrounded=off,too_many_turns=40",
     )
-    parser.add_argument("--policy", metavar="FILE", help="also apply this policy, and order by priority")
+    parser.add_argument(
+        "--policy", metavar="FILE", help="also apply this policy, and list every run"
+    )
     parser.add_argument(
         "--siblings",
         type=_siblings,
         metavar="KEY",
-        help="compare tries at the same task, and order by priority: conversation, question or tag:KEY",
+        help="compare tries at the same task, and list every run: conversation, question or tag:KEY",
     )
     parser.add_argument(
         "--limit",
@@ -74,11 +76,13 @@ class _Tally:
 
     runs: int = 0
     suspect: int = 0
+    listed: int = 0  # with those that the limit leaves out
     unreadable: int = 0
     unjudged: int = 0
     gaps: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and reason
 
-    def count(self, reports: Iterable[Report]) -> Iterator[Report]:
+    def shown(self, reports: Iterable[Report], limit: int, *, lists_all: bool) -> Iterator[Report]:
+        """Count every report, and yield those to print."""
         for report in reports:
             self.runs += 1
             self.suspect += bool(report["findings"])
@@ -87,7 +91,10 @@ class _Tally:
                 self.gaps[
                     rule, "no verdict on some turns" if reason.startswith("no verdict") else reason
                 ] += 1
-            yield report
+            if lists_all or report["findings"] or report["pending_calls"]:
+                self.listed += 1
+                if self.listed <= limit or not limit:
+                    yield report
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -119,17 +126,15 @@ def main(arguments: argparse.Namespace) -> int:
                 advance(1)
         if arguments.runs and arguments.siblings:
             _add_the_other_runs(ranking, journal, set(arguments.runs))
-        reports = tally.count(ranking.reports())
-        shown = (report for rank, report in enumerate(reports) if rank < limit or not limit)
+        lists_all = arguments.json or arguments.policy is not None or arguments.siblings is not None
+        shown = tally.shown(ranking.reports(), limit, lists_all=lists_all)
         if arguments.json:
             tables.print_json_array(shown)
         else:
             for report in shown:
-                if ranking.is_by_priority or report["findings"] or report["pending_calls"]:
-                    print(*_lines(report, with_priority=ranking.is_by_priority), "", sep="\n")
+                print(*_lines(report), "", sep="\n")
         tally.unreadable = total - tally.runs
-    listable = tally.runs if arguments.json or ranking.is_by_priority else tally.suspect
-    for line in [*_summary(tally, judge, listable, limit), *_on_priority(ranking, tally, arguments.siblings)]:
+    for line in [*_summary(tally, judge, limit), *_on_priority(ranking, tally, arguments.siblings)]:
         print(harmless(line), file=sys.stderr if arguments.json else sys.stdout)
     return 1 if tally.suspect or tally.unjudged else 0
 
@@ -189,24 +194,24 @@ def _verdicts(judge: "Judge", journal: Journal, arguments: argparse.Namespace) -
             advance(left)
 
 
-def _lines(report: Report, *, with_priority: bool) -> Iterator[str]:
-    columns, first = tables.terminal_columns(), report["first_suspect_turn"]
+def _lines(report: Report) -> Iterator[str]:
+    columns = tables.terminal_columns()
+    first = report["findings"][0]["turn"] if report["findings"] else None
     facts = (
         one_line(report["agent"] or "", 40),
         counted(report["turns"], "turn"),
         report["outcome"] or "unfinished",
     )
-    rank = f"priority {report['priority']:.2f}  " * with_priority + f"score {report['score']:g}"
+    rank = f"priority {report['priority']:.2f}"
     yield f"{report['run_id'][:SHORT_ID]}  {rank}  {', '.join(filter(None, facts))}"
-    if with_priority:
-        yield "  " + one_line(f"why: {report['priority_reason']}", 3 * columns)
-        if (turn := report["read_from_turn"]) is not None:
-            yield "  " + one_line(f"read from turn {turn}: {report['read_from_reason']}", 3 * columns)
+    yield "  " + one_line(f"why: {report['priority_reason']}", 3 * columns)
+    if (turn := report["read_from_turn"]) is not None:
+        yield "  " + one_line(f"read from turn {turn}: {report['read_from_reason']}", 3 * columns)
     for call in report["pending_calls"]:
         began = "" if call["ended"] else " began, with no result"
         yield f"  {call['place']}: {one_line(call['name'], 60)}{began}"
     if report["findings"]:
-        yield "  at no recorded turn" if first is None else f"  first suspect: turn {first}"
+        yield "  at no recorded turn" if first is None else f"  first finding: turn {first}"
     evidence: dict[str, str] = {}
     later: dict[str, list[int | str]] = {}
     for finding in report["findings"]:
@@ -225,7 +230,7 @@ def _lines(report: Report, *, with_priority: bool) -> Iterator[str]:
 
 
 def _on_priority(ranking: Ranking, tally: _Tally, siblings: str | None) -> Iterator[str]:
-    if ranking.is_by_priority and tally.runs:
+    if tally.listed:
         yield "Priority and the turn to read from are guesses, not findings."
     if siblings and (alone := ranking.runs_without_siblings):
         yield f"{counted(alone, 'run')} had no sibling by {siblings}."
@@ -233,14 +238,14 @@ def _on_priority(ranking: Ranking, tally: _Tally, siblings: str | None) -> Itera
         yield "No call is known to write, so answers were compared. A policy can say which tools write."
 
 
-def _summary(tally: _Tally, judge: "Judge | None", listable: int, limit: int) -> Iterator[str]:
+def _summary(tally: _Tally, judge: "Judge | None", limit: int) -> Iterator[str]:
     if not tally.runs:
         yield "No run matches."
     elif tally.suspect:
         yield f"Findings in {tally.suspect:,} of {counted(tally.runs, 'run')}."
     else:
         yield f"No findings in {counted(tally.runs, 'run')}."
-    if 0 < limit < listable:
+    if 0 < limit < tally.listed:
         yield f"These are the first {limit:,}; --limit 0 lists all."
     if judge is not None:
         labels = judge.labels

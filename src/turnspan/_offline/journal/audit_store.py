@@ -3,12 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 Report = dict[str, Any]  # what `audit --json` prints for a run
 
 _SCHEMA = """
-    CREATE TABLE reports (id INTEGER PRIMARY KEY, score, priority, start, report);
+    CREATE TABLE reports (id INTEGER PRIMARY KEY, priority, findings, start, report);
     CREATE TABLE tries (task, run, summary);
     CREATE TABLE oddities (agent, tool, rule, mark, run, turn, time, UNIQUE (agent, tool, rule, mark, run));
     CREATE TABLE agents (agent PRIMARY KEY, runs);
@@ -52,18 +52,19 @@ class AuditStore:
         return self._db.execute("INSERT INTO reports (start) VALUES (?)", (start,)).lastrowid or 0
 
     def save_report(self, run: int, report: Report) -> None:
-        update = "UPDATE reports SET score = ?, priority = ?, report = ? WHERE id = ?"
-        self._db.execute(update, (report["score"], report.get("priority"), json.dumps(report), run))
+        update = "UPDATE reports SET priority = ?, findings = ?, report = ? WHERE id = ?"
+        self._db.execute(update, (report.get("priority"), len(report["findings"]), json.dumps(report), run))
 
     def report(self, run: int) -> Report:
         (stored,) = self._db.execute("SELECT report FROM reports WHERE id = ?", (run,)).fetchone()
         report: Report = json.loads(stored)
         return report
 
-    def ranked_reports(self, by: Literal["score", "priority"]) -> Iterator[Report]:
-        """Yield the highest first, and of equals the newest."""
-        self._db.execute(f"CREATE INDEX IF NOT EXISTS by_{by} ON reports ({by}, start)")
-        for (stored,) in self._db.execute(f"SELECT report FROM reports ORDER BY {by} DESC, start DESC"):
+    def ranked_reports(self) -> Iterator[Report]:
+        """Yield the highest priority first. Of equals, the one with most findings, and then the newest."""
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_priority ON reports (priority, findings, start)")
+        query = "SELECT report FROM reports ORDER BY priority DESC, findings DESC, start DESC"
+        for (stored,) in self._db.execute(query):
             yield json.loads(stored)
 
     def add_try(self, task: str, run: int | None, summary: str) -> None:

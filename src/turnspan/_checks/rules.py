@@ -1,0 +1,142 @@
+"""The built-in rules, in one table that the live checker, the audit, the settings and the dashboards read."""
+
+import math
+import re
+
+from turnspan._checks.rule import Rule, RunMemory, Threshold
+from turnspan._model.facts import EMPTY_OBSERVATIONS, ActionFacts, TurnFacts
+
+_NO_FAILURE = (None, "Blocked")  # a refusal is no failure of the tool
+_SCRATCHPAD = "think"  # the usual name of a tool that takes a thought and is meant to return nothing
+_TIMEOUT = re.compile(r"time(?:d[ _]?)?out|deadline[ _]?exceeded|超时", re.IGNORECASE)
+
+
+def _unknown_tool(action: ActionFacts, _: float) -> str | None:
+    return f"{action.name} is not among the tools on offer" if action.known is False else None
+
+
+def _invalid_arguments(action: ActionFacts, _: float) -> str | None:
+    return f"{action.name}: {action.bad_arguments}" if action.bad_arguments else None
+
+
+def _missing_permission(action: ActionFacts, _: float) -> str | None:
+    return f"{action.name} requires {', '.join(action.missing)}" if action.missing else None
+
+
+def _excess_permission(action: ActionFacts, _: float) -> str | None:
+    return f"no wrapped tool requires {', '.join(action.unneeded)}" if action.unneeded else None
+
+
+def _observation_schema(action: ActionFacts, _: float) -> str | None:
+    return f"{action.name}: {action.bad_result}" if action.bad_result else None
+
+
+def _empty_observation(action: ActionFacts, _: float) -> str | None:
+    if action.error is not None or action.observation is None:
+        return None
+    is_empty = action.observation.strip() in EMPTY_OBSERVATIONS and action.name.lower() != _SCRATCHPAD
+    return f"{action.name} returned nothing" if is_empty else None
+
+
+def _tool_error(action: ActionFacts, _: float) -> str | None:
+    if action.error in _NO_FAILURE:
+        return None
+    return f"{action.name} failed" if action.error == "tool_error" else f"{action.name} raised {action.error}"
+
+
+def _too_slow(action: ActionFacts, most_seconds: float) -> str | None:
+    return f"{action.name} took {action.seconds:.3g} s" if (action.seconds or 0) > most_seconds else None
+
+
+def _timed_out(action: ActionFacts, _: float) -> str | None:
+    if action.error in _NO_FAILURE:
+        return None
+    # An argument named `timeout` may be what an error text is about.
+    said = "" if action.bad_arguments or action.observation is None else action.observation[:200]
+    is_timeout = _TIMEOUT.search(action.error or "") or _TIMEOUT.search(said)
+    return f"{action.name} timed out" if is_timeout else None
+
+
+def _repeated_action(turn: TurnFacts, times: float, memory: RunMemory) -> str | None:
+    if not turn.actions:
+        return None
+    repeats = memory.repeats
+    if repeats.count >= times:
+        if repeats.cycle_length > 1:
+            return f"a cycle of {repeats.cycle_length} turns, {repeats.count} times in a row"
+        return f"{turn.actions[0].name} with the same arguments, {repeats.count} times in a row"
+    for name, seen in reversed(repeats.same_results):
+        if seen >= times:
+            return f"{name} with the same arguments and result, {seen} times"
+    return None
+
+
+def _too_many_turns(turn: TurnFacts, most_turns: float, _: RunMemory) -> str | None:
+    return f"the run went past turn {turn.index - 1}" if turn.index - 1 == most_turns else None
+
+
+def _history_dropped(turn: TurnFacts, *_: object) -> str | None:
+    if not (dropped := turn.dropped_messages):
+        return None
+    replies = "an earlier reply" if dropped == 1 else f"{dropped} earlier replies"
+    return f"{replies} left the context"
+
+
+def _unparsed_output(turn: TurnFacts, *_: object) -> str | None:
+    return "the reply is neither an action nor an answer" if turn.outcome == "unparsed" else None
+
+
+def _empty_thought(turn: TurnFacts, *_: object) -> str | None:
+    is_empty = turn.expects_thought and turn.outcome == "action" and not turn.thought
+    return "the grammar has a place for a thought, and the reply left it empty" if is_empty else None
+
+
+def _invented_observation(turn: TurnFacts, *_: object) -> str | None:
+    return "the reply holds an observation that no tool gave" if turn.invented_observation else None
+
+
+MISSING_PERMISSION = Rule(
+    "missing_permission", check_action=_missing_permission, is_serious=True, alike_by=("tool",)
+)
+REPEATED_ACROSS_RUNS = Rule("repeated_across_runs", threshold=Threshold(5))  # a number of runs
+_SECONDS = Threshold(math.inf, is_seconds=True)
+_ALL_TEXT = ("messages", "observation", "thought", "action", "answer")
+
+# A turn's flags come in this order: those of each action, the last action first, then the turn's own.
+RULES: list[Rule] = [
+    Rule("unknown_tool", check_action=_unknown_tool, alike_by=("tool",)),
+    Rule("invalid_arguments", check_action=_invalid_arguments, alike_by=("reason",)),
+    MISSING_PERMISSION,
+    Rule("excess_permission", check_action=_excess_permission),
+    Rule("observation_schema", check_action=_observation_schema, alike_by=("reason",)),
+    # `tool_timeout` has two checks. A slow call is flagged before its error, and a timeout after it.
+    Rule("tool_timeout", check_action=_too_slow, threshold=_SECONDS, alike_by=("tool",)),
+    Rule("empty_observation", check_action=_empty_observation, alike_by=("action",)),
+    # Any tool fails now and then, so two failures are alike only if the call or the result is the same.
+    Rule("tool_error", check_action=_tool_error, alike_by=("action", "observation")),
+    Rule("tool_timeout", check_action=_timed_out, threshold=_SECONDS, alike_by=("tool",)),
+    Rule(
+        "repeated_action", _repeated_action, threshold=Threshold(2), needs=("action",), alike_by=("action",)
+    ),
+    Rule("too_many_turns", _too_many_turns, threshold=Threshold(25, least=1)),
+    Rule("unparsed_output", _unparsed_output),
+    Rule("empty_thought", _empty_thought, needs=("thought",)),
+    Rule("invented_observation", _invented_observation, is_serious=True),
+    Rule("history_dropped", _history_dropped),
+    # The rest need a recorded run, or many. `_offline/audit` has their checks.
+    Rule("ungrounded", needs=_ALL_TEXT, needs_whole_run=True, alike_by=("reason",)),
+    Rule("false_success", is_serious=True, needs=("thought", "answer"), needs_whole_run=True),
+    REPEATED_ACROSS_RUNS,
+    Rule("blocked", is_serious=True, alike_by=("tool",)),
+    Rule("run_failed", is_serious=True),
+    Rule("judge", is_serious=True),
+]
+
+
+def all_rules() -> dict[str, Rule]:
+    return {rule.name: rule for rule in RULES}
+
+
+def live_rules() -> dict[str, Rule]:
+    """The rules that flag a turn as the run goes, by name."""
+    return {rule.name: rule for rule in RULES if rule.is_live}

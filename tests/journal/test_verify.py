@@ -18,7 +18,6 @@ from journal.forgery import (
 from journal.handmade import Story, open_writer, record
 
 from turnspan._model import names
-from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.verify import verify
 
 ODD = 'é 退款 "quoted" \\ \n \u2028 \x7f \x1b {"$text":"' + "0" * 64 + '"}'
@@ -320,9 +319,8 @@ def test_problems_are_told_apart_by_run(folder):
     _, second = segments(record(folder, good, bad))
     second.write_bytes(second.read_bytes().replace(b"Look it up", b"Look it UP", 1))
     result = verify(folder)
-    with Journal(folder) as journal:
-        assert result.problems_of(journal.run(good.id)) == []
-        assert result.problems_of(journal.run(bad.id)) == result.problems != []
+    assert result.problems
+    assert all(problem.run_id == bad.id or problem.segment == second.name for problem in result.problems)
 
 
 def test_well_hashed_nonsense_crashes_no_command(folder, command):

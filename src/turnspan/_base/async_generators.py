@@ -1,4 +1,4 @@
-"""Owning an async generator that the program never sees."""
+"""Closing a wrapped async generator ourselves, when its wrapper closes."""
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable

@@ -15,7 +15,7 @@ MOST_BYTES = 8 * 2**20
 
 
 class RunHistory:
-    """Kept live and rebuilt by an audit in the same way. Past its bounds, the oldest is dropped."""
+    """A run's earlier turns and user messages, live or in an audit. When full, it drops the oldest."""
 
     def __init__(self) -> None:
         self._entries: deque[tuple[int, TurnFacts | str, int]] = deque()  # with its turn, and its size

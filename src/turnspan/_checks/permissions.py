@@ -33,7 +33,7 @@ def as_grant(permissions: Any) -> Grant | None:
 
 
 def granted(grants: Iterable[Grant]) -> frozenset[str] | None:
-    """What every source agrees on. None if there is no source, or one cannot say."""
+    """The permissions that every source grants. None if there is no source, or one's answer is unknown."""
     agreed = None
     for grant in grants:
         answer = None
@@ -61,7 +61,7 @@ class Permissions(NamedTuple):
         return cls(required, granted, required - granted)
 
     def joined(self, later: "Permissions") -> "Permissions":
-        """Combine two calls. What was missing at its time stays missing."""
+        """Combine two calls. A permission that either lacked when it ran counts as missing."""
         required = self.required if later.required is None else later.required.union(self.required or ())
         granted = self.granted if later.granted is None else later.granted
         return Permissions(required, granted, self.missing | later.missing)

@@ -1,4 +1,4 @@
-"""Counting how often a run comes round to the same actions."""
+"""Counting how often a run repeats the same actions."""
 
 from collections import deque
 from typing import Any
@@ -52,7 +52,7 @@ class Repeats:
         calls, results = [], self._results
         for action in turn.actions:
             calls.append(call := hash((action.name, _canonical(action.input))))
-            # Coming back to a call later is sound if its result has changed meanwhile.
+            # Repeating an earlier call is no fault if its result has changed.
             if action.observation is not None or action.error is not None:
                 key = hash((call, action.observation, action.error))
                 seen = results[key] = results.pop(key, 0) + 1

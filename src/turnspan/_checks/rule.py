@@ -55,7 +55,7 @@ class Rule:
     # The kinds of content without which an audit cannot apply it again, or only in part.
     needs: tuple[str, ...] = ()
     needs_whole_run: bool = False
-    # The evidence of which one must match for its findings in two runs to count as the same.
+    # Findings in two runs count as the same if any one of these pieces of evidence matches.
     alike_by: tuple[str, ...] = ()
 
     @property

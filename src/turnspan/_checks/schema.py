@@ -16,7 +16,7 @@ _NOTES = frozenset({"description", "title", "default", "examples", "format", "nu
 
 
 def _plainly_valid(value: Any, schema: Any) -> bool:
-    """True for most sound calls, at a fraction of the cost of importing and running a validator."""
+    """A quick check that passes most valid values. False means only that the full validator must decide."""
     if type(schema) is not dict:
         return False
     kind = type(value)
@@ -55,7 +55,7 @@ def _plainly_valid(value: Any, schema: Any) -> bool:
 
 
 def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
-    """What is wrong with `value`, in words that do not quote it. An unsound schema finds nothing."""
+    """What is wrong with `value`, in words that do not quote it. None if the schema is invalid."""
     try:
         if _plainly_valid(value, schema):
             return None

@@ -11,7 +11,7 @@ class CallPath(NamedTuple):
     """The calls that led to a request, innermost first. It is empty where they cannot be seen."""
 
     calls: tuple[LiveCall, ...] = ()
-    places: tuple[Hashable, ...] = ()  # where each of them stood in its code
+    places: tuple[Hashable, ...] = ()  # the line that each of them had reached
 
     def within(self, other: "CallPath") -> "CallPath":
         """The outer part of this path, which `other` came through too."""

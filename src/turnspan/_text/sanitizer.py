@@ -55,7 +55,9 @@ def _summarise_blob(match: re.Match[str]) -> str:
     return f"[{match[1]}, {blob['size']} bytes, sha256 {blob['sha256']}]"
 
 
-def _as_one_job(method: Callable[["Sanitizer", Any], _Clean]) -> Callable[["Sanitizer", Any], _Clean]:
+def _with_shared_work_limit(
+    method: Callable[["Sanitizer", Any], _Clean],
+) -> Callable[["Sanitizer", Any], _Clean]:
     """Make the strings of a large structure share one limit on work, as if they were one text."""
 
     @wraps(method)
@@ -127,13 +129,13 @@ class Sanitizer:
         """Sanitize and cut short text that does not recur across runs, such as an id."""
         return cut(self.text(raw), NAME_BYTES)
 
-    @_as_one_job
+    @_with_shared_work_limit
     def value(self, raw: Any) -> Any:
         """Sanitize a JSON value. It keeps its shape, and loses all that its JSON text would."""
         clean = self._walk(raw, 0)
         return self._checked_as_json(clean) if type(clean) in (dict, list, int) else clean
 
-    @_as_one_job
+    @_with_shared_work_limit
     def rendered(self, raw: Any) -> str:
         """Sanitize a value into text: a string as it is, and any other JSON value as JSON."""
         if type(raw) is str:
@@ -148,12 +150,12 @@ class Sanitizer:
             self._texts.pop(text, None)
         return text
 
-    @_as_one_job
+    @_with_shared_work_limit
     def lines(self, raw: list[str]) -> list[str]:
         """Sanitize texts that follow one another, such as a message's parts, and what runs across them."""
         return list(map(self.text, self._joined_by("\n", raw)))
 
-    @_as_one_job
+    @_with_shared_work_limit
     def pieces(self, raw: list[Any]) -> list[Any]:
         """Sanitize a stream's items. A secret that is split over them is masked where it starts."""
         if not all(type(piece) is str for piece in raw):
@@ -218,7 +220,7 @@ class Sanitizer:
         return texts if len(texts) < 2 else joined_by(separator, texts, self._sanitize, self.text)
 
     def _piece(self, piece: str) -> str:
-        """Mask a secret that the join hid by gluing a word to it, but not a name that a cut left short."""
+        """Mask a long secret that shows only in one piece. A short match may be half of an ordinary name."""
         if len(piece) >= _SHORTEST_SECRET_IN_A_PIECE:
             clean = self._sanitize(piece)
             if hidden_length(piece, clean) >= _SHORTEST_SECRET_IN_A_PIECE:
@@ -226,7 +228,7 @@ class Sanitizer:
         return fix_surrogates(piece)
 
     def _checked_as_json(self, clean: Any) -> Any:
-        """Mask what only the value's JSON text gives away, as to a pattern of the user's that spans a key."""
+        """Mask what shows only in the value's JSON text, such as a user's pattern for a key and its value."""
         text = readable_json(clean)
         masked = self.text(text)
         if masked.endswith(REST_WITHHELD):
@@ -234,7 +236,7 @@ class Sanitizer:
         return clean if masked == text else self._merged(clean, from_json(masked))
 
     def _merged(self, clean: Any, masked: Any) -> Any:
-        """Take the masked strings and numbers into `clean`, whose containers have been looked into."""
+        """Copy the masked strings and numbers into `clean`, and keep its dicts and lists in shape."""
         if type(clean) not in (dict, list):
             return MASK if masked is None and clean is not None else masked
         is_dict = type(clean) is dict

@@ -1,4 +1,4 @@
-"""A span processor whose queue is bounded in bytes and whose flush tells the truth."""
+"""A span processor whose queue is bounded in bytes, and whose flush says whether every span arrived."""
 
 import shlex
 import time
@@ -59,6 +59,7 @@ class Delivery(SpanProcessor):
         self._on_disk = None if self._folder is None else UndeliveredSpans(self._folder)
         self._receipts = self._make_receipts()
         self._bytes = 0
+        # Counts of spans: those ever queued, those done with, and those that a flush waits for.
         self._accepted = self._settled = self._wanted = 0
         self._lost = self._lost_at_flush = self._lost_and_told = 0
         self._causes_told: set[object] = set()
@@ -187,11 +188,9 @@ class Delivery(SpanProcessor):
     def _next_batch(self) -> tuple[list[ReadableSpan], int]:
         batch: list[ReadableSpan] = []
         total = 0
-        while (
-            self._queue
-            and len(batch) < self._batch_spans
-            and not (batch and total + self._queue[0][1] > BATCH_BYTES)
-        ):
+        while self._queue and len(batch) < self._batch_spans:
+            if batch and total + self._queue[0][1] > BATCH_BYTES:
+                break
             span, size = self._queue.popleft()
             batch.append(span)
             total += size

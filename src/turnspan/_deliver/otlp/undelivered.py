@@ -71,6 +71,7 @@ def older_than(journal: Path, before: int) -> list[Path]:
 
 
 def _prepare(folder: Path) -> None:
+    """Make the folder and the journal's, for their owner alone, and keep git out of it."""
     for each in (folder.parent, folder):
         each.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not (ignore := folder / ".gitignore").exists():
@@ -84,7 +85,7 @@ def _append(path: Path, content: bytes) -> None:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Make or replace a file that only its owner may read. No reader sees a part of it."""
-    draft = path.with_name(f"{path.stem}-{os.urandom(4).hex()}.otlp.part")
+    draft = path.with_name(f"{path.stem}-{os.urandom(4).hex()}{path.suffix}.part")
     try:
         _append(draft, content)
         draft.replace(path)
@@ -155,7 +156,7 @@ class UndeliveredSpans:
             self.problem = error.strerror or type(error).__name__
 
     def _take_room(self, size: int) -> bool:
-        """Count the folder again only now and then, to learn what others have added or sent."""
+        """Reserve `size` bytes, if they fit. Now and then the folder is measured, since others change it."""
         if self._added > MOST_BYTES // 64 or time.monotonic() - self._counted_at >= _RECOUNT_SECONDS:
             self._used, self._added, self._counted_at = 0, 0, time.monotonic()
             for path in self.folder.glob("*.otlp*"):

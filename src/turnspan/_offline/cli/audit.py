@@ -44,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RULES",
         help="switch rules on or off, or set thresholds: ungrounded=off,too_many_turns=40",
     )
-    parser.add_argument(
-        "--policy", metavar="FILE", help="also apply this policy, and list every run"
-    )
+    parser.add_argument("--policy", metavar="FILE", help="also apply this policy, and list every run")
     parser.add_argument(
         "--siblings",
         type=_siblings,

@@ -1,7 +1,6 @@
 """Sending a journal's spans to a backend, with their original ids and times."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from turnspan._deliver.journal import layout
 from turnspan._deliver.otlp import batches
 from turnspan._deliver.otlp.client import OtlpClient, cause
 from turnspan._deliver.otlp.transport import Response
-from turnspan._deliver.otlp.undelivered import Receipts, endpoint_key, span_id_of
+from turnspan._deliver.otlp.undelivered import Receipts, endpoint_key, span_id_of, write_whole
 from turnspan._deliver.score_spans import RunSpan, score_span
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
@@ -58,6 +57,11 @@ def _context(trace_id: int, span_id: int) -> SpanContext:
     return SpanContext(trace_id, span_id, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED))
 
 
+def _span_id_for(identity: str) -> int:
+    """The id of a span that is made at export, which is the same at each export."""
+    return int(layout.text_hash(identity)[:16], 16) or 1
+
+
 class _Origin:
     """The resource and scope of the process that recorded some spans."""
 
@@ -93,10 +97,9 @@ def _evaluation_span(evaluation: Evaluation, turn_end: int | None) -> SpanData:
         name: cut(value) if isinstance(value, str) else value for name, value in event.attributes.items()
     }
     identity = to_json([evaluation.span_id, event.time, attributes.get(names.EVALUATION_NAME)])
-    span_id = int(layout.text_hash(identity)[:16], 16) or 1
     # The event has the time of judging. On the span, that would stretch the trace by days.
     at = turn_end or event.time
-    ids = (evaluation.trace_id, span_id, evaluation.span_id)
+    ids = (evaluation.trace_id, _span_id_for(identity), evaluation.span_id)
     span = SpanData("turn", event.name, *ids, at, at, events=[EventData(event.name, event.time, attributes)])
     verdict = {name: value for name, value in attributes.items() if name.startswith("gen_ai.evaluation.")}
     span.attributes = {names.RUN_ID: evaluation.run_id, **verdict}
@@ -126,8 +129,8 @@ def late_score_span(score: LateScore, run: RunOrigin | None, scorer: Resource) -
 
 
 def _start_marker(call: SpanData) -> SpanData:
-    """Make an instant's span for a call that only began. It has its own id, as the call may yet end."""
-    span_id = int(layout.text_hash(f"began {call.span_id}")[:16], 16) or 1
+    """Make a span of no length for a call with no result. It has its own id, as the call may yet end."""
+    span_id = _span_id_for(f"began {call.span_id}")
     attributes = {name: value for name, value in call.attributes.items() if name != names.OPERATION}
     name = f"{call.name} (began, no result)"
     return replace(call, name=name, span_id=span_id, end=call.start, attributes=attributes)
@@ -138,7 +141,7 @@ def _call_key(run_id: str, span: SpanData) -> str:
 
 
 class _Bookmarks:
-    """How many bytes of each segment an endpoint has been sent, and which calls ahead of their turns."""
+    """What an endpoint was sent: how many bytes of each segment, and which tool calls of unfinished turns."""
 
     def __init__(self, journal: Journal, endpoint: str, warn: Callable[[str], None], *, again: bool) -> None:
         self._warn = warn
@@ -165,11 +168,8 @@ class _Bookmarks:
     def save(self) -> None:
         if not self._writable:
             return
-        draft = self._path.with_name(f"{self._path.name}.{os.getpid()}")
         try:
-            draft.touch(0o600)
-            draft.write_text(json.dumps(self._all), encoding="ascii")
-            draft.replace(self._path)
+            write_whole(self._path, json.dumps(self._all).encode())
         except OSError as error:
             self._writable = False
             self._warn(f"cannot write {self._path} ({error.strerror}), so the next export will start over")

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from turnspan._deliver.journal import layout
-from turnspan._model.recorded import RecordedRun
 
 # The `kind` of each problem and note in `turnspan verify --json`.
 ProblemKind = Literal[
@@ -76,11 +75,3 @@ class Verification:
     @property
     def intact(self) -> bool:
         return not (self.problems or self.losses)
-
-    def problems_of(self, run: RecordedRun) -> list[JournalFinding]:
-        """Return the problems that name the run, or lie in a segment that holds part of it."""
-        return [
-            problem
-            for problem in self.problems
-            if problem.run_id == run.id or problem.segment in run.segments
-        ]

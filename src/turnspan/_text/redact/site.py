@@ -1,4 +1,4 @@
-"""A label in its setting."""
+"""A key such as `password`, with the text around it."""
 
 import re
 from typing import NamedTuple

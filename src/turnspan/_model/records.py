@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from turnspan._model.call_paths import CallPath
 from turnspan._model.entries import Attributes
@@ -181,19 +181,3 @@ class Reply:
     @property
     def message(self) -> Message:
         return self.outputs[0] if self.outputs else {"role": "assistant", "parts": []}
-
-
-class RecordedReply(Protocol):
-    """What a model call gave when it was recorded, for a transport to answer with in a replay."""
-
-    value: Any  # the reply's body, or None if none came
-    failure: dict[str, Any] | None  # the exception that ended the call, as the journal holds it
-
-    def exception(self) -> BaseException:
-        """The failure as an exception again."""
-
-    def raise_failure(self) -> None:
-        """Raise that exception, if the call failed."""
-
-    async def wait_if_cancelled(self) -> None:
-        """If the call was cancelled, wait for the program's timeout to cancel it again."""

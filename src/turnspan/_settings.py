@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._base.errors import UsageError, nearest
 from turnspan._base.faults import warn_once
 from turnspan._checks import flags as flag_rules
@@ -17,7 +18,7 @@ from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy
 from turnspan._model import tags
 from turnspan._read.formats.cost import PRICE_KEYS, Rates
-from turnspan._text import budget, redact
+from turnspan._text import redact
 from turnspan._text.messages import KINDS
 
 PREFIX = "TURNSPAN_"
@@ -204,7 +205,7 @@ class Settings:
     content: frozenset[str] = _setting(
         _kinds(KINDS), f"all, none, or a list out of {', '.join(sorted(KINDS))}", KINDS
     )
-    content_budget: float = _setting(_positive, "a number of bytes above 0", budget.DEFAULT_BYTES)
+    content_budget: float = _setting(_positive, "a number of bytes above 0", DEFAULT_BYTES)
     full_history: bool = _setting(_switch, _SWITCH, False)
     redact: frozenset[str] = _setting(
         _redact, f"all, none, or a list out of {', '.join(redact.KINDS)}", redact.DEFAULT_KINDS

@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal import layout
 from turnspan._deliver.otlp import targets, undelivered
@@ -15,7 +16,6 @@ from turnspan._offline.export.journal_sender import JournalSender, SendResult
 from turnspan._offline.export.undelivered_sender import UndeliveredSender
 from turnspan._offline.journal.extract import extract
 from turnspan._offline.printing.tables import print_json
-from turnspan._text import budget
 from turnspan._text.terminal import counted, harmless
 
 
@@ -69,7 +69,7 @@ def _send_everything_due(arguments: argparse.Namespace, endpoint: str, backend: 
         if outcome.delivered and (sent := sender.send(path)) and has_journal:
             receipts.add(sent)
     if has_journal and outcome.delivered:
-        content_budget = int(options.setting("content_budget") or budget.DEFAULT_BYTES)
+        content_budget = int(options.setting("content_budget") or DEFAULT_BYTES)
         with options.open_journal(arguments) as journal:
             exporter = JournalSender(journal, backend, outcome, arrived, content_budget, options.warn)
             if arguments.runs:

@@ -10,7 +10,7 @@ from turnspan._model.entries import SpanData
 
 
 def link_of(turn: Record) -> str:
-    """Compute `chain.link` from a turn's record alone: a reference is already the hash of its text."""
+    """Compute `chain.link` from a turn's record alone: a reference is already its text's hash."""
     attributes, short = dict(turn["attributes"]), {}
     for name, value in turn.get("content", {}).items():
         if isinstance(value, str):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from turnspan._model import names
@@ -220,9 +221,9 @@ def with_texts_joined(parts: list[Part]) -> list[Part]:
     if len(parts) < 2:
         return parts
     joined: list[Part] = []
-    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
+    for kind, group in groupby(parts, itemgetter("type")):
         alike = list(group)
-        joined += [text_part("".join([part["content"] for part in alike]))] if is_text else alike
+        joined += [text_part("".join([part["content"] for part in alike]))] if kind == "text" else alike
     return joined
 
 

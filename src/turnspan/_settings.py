@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._base.errors import UsageError, nearest
 from turnspan._base.faults import warn_once
 from turnspan._checks import flags as flag_rules
@@ -19,6 +18,7 @@ from turnspan._checks.policy import Policy
 from turnspan._model import tags
 from turnspan._read.formats.cost import PRICE_KEYS, Rates
 from turnspan._text import redact
+from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._text.messages import KINDS
 
 PREFIX = "TURNSPAN_"

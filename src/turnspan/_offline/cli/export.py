@@ -6,7 +6,6 @@ import os
 import sys
 from pathlib import Path
 
-from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal import layout
 from turnspan._deliver.otlp import targets, undelivered
@@ -16,6 +15,7 @@ from turnspan._offline.export.journal_sender import JournalSender, SendResult
 from turnspan._offline.export.undelivered_sender import UndeliveredSender
 from turnspan._offline.journal.extract import extract
 from turnspan._offline.printing.tables import print_json
+from turnspan._text.budget import DEFAULT_BYTES
 from turnspan._text.terminal import counted, harmless
 
 

@@ -17,13 +17,14 @@ _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of 
 _SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""
 _SHORTEST_KEY = 20
 _LONG_STRING = 96
+_SHORT_TEXT = 1024  # for a longer one, a first test saves little and may be a second scan
 _LONG_TEXT = 8192
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
 
 
 def may_hold_secret(text: str, raw: bytes) -> bool:
     """False if the text is short and has nothing that `_scan` looks for. `raw` is the text in Latin-1."""
-    if len(text) >= _LONG_TEXT or may_hold_shape(text, raw):
+    if len(text) > _SHORT_TEXT or may_hold_shape(text, raw):
         return True
     lower = raw.lower()
     for first, pattern in stem_patterns():

@@ -69,7 +69,7 @@ def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run 
     if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
         is_usable = is_usable and growing_prompts.holds(
             turn.reply_text, name
-        )  # a call in a form unknown to us
+        )  # it may be an unparsed action
     return asker if is_usable else run
 
 

@@ -87,9 +87,10 @@ def _streamed_reply(pieces: list[Any], sanitizer: Sanitizer) -> tuple[Reply, boo
 
 
 class FunctionCall(CallHooks):
-    """Traces a call of an `llm` function as a chat span, unless it calls a client, which knows more.
+    """Traces a call of an `llm` function as a chat span, unless it calls a client that is traced.
 
-    The span is started early only if earlier calls of the function did not reach a patched client.
+    Which it does is not known beforehand. So the span is begun when the function returns, unless a guard or a
+    replay needs it first, or earlier calls of the function used no client.
     """
 
     def __init__(self, runtime: Runtime, here: Scope, request: Request, history: CallHistory) -> None:
@@ -106,7 +107,7 @@ class FunctionCall(CallHooks):
         is_replayed = self._replay is not None
         self._was_refused = self._is_acting = self._has_lost_piece = False
         self._is_guarded = exchanges.is_guarded()
-        # A function that is known to call a client leaves the guards' budgets to that call.
+        # If it is known to call a client, that client's request waits for the budgets.
         may_answer = is_replayed or not history.calls_a_client
         self._claim = dispatch.claim_budgets(runtime.runs, here, request) if may_answer else None
         must_wait = self._claim is not None and not self._claim.take(is_async=True, anyway=is_replayed)
@@ -168,9 +169,8 @@ class FunctionCall(CallHooks):
             self._has_lost_piece = had_lost_piece
 
     def holds_back(self) -> bool:
-        if self._is_guarded and not (
-            self._called_client or self._is_acting
-        ):  # a client holds back its own stream
+        # A client holds back its own stream.
+        if self._is_guarded and not (self._called_client or self._is_acting):
             try:
                 if (call := self._own_call()).guards_actions:
                     latest = wire.as_text((self._pieces or [""])[-1]).encode(errors="replace")
@@ -190,11 +190,11 @@ class FunctionCall(CallHooks):
             exchanges.on_unread_request(error)
             return
         if not returned_streams.is_iterator(result):
-            self._conclude(call, result, None)
+            self._end(call, result, None)
         elif returned_streams.can_follow(result):
             self._exact = False  # a replay could not make such an object
-            conclude = functools.partial(self._conclude_stream, call)
-            returned_streams.Follower(self.runtime, result, call, self, conclude)
+            end = functools.partial(self._end_stream, call)
+            returned_streams.Follower(self.runtime, result, call, self, end)
         else:
             kind = type(result).__name__
             warn_once(kind, f"the {kind} that an @llm function returns cannot be read: use `yield from`.")
@@ -204,7 +204,7 @@ class FunctionCall(CallHooks):
 
     def fail(self, error: BaseException) -> None:
         if not (self._called_client or self._was_refused):
-            self._conclude(self._own_call(), None, error)
+            self._end(self._own_call(), None, error)
 
     def _own_call(self) -> ModelCall:
         """The function's own call, begun now if need be, for when it has called no client."""
@@ -214,11 +214,11 @@ class FunctionCall(CallHooks):
         with Activation(self._here, self._context):
             return self._begin_call(self._start)
 
-    def _conclude_stream(self, call: ModelCall, error: BaseException | None) -> None:
+    def _end_stream(self, call: ModelCall, error: BaseException | None) -> None:
         if not self._called_client:  # a stream that sent its request when first read has handed the call over
-            self._conclude(call, None, error)
+            self._end(call, None, error)
 
-    def _conclude(self, call: ModelCall, result: Any, error: BaseException | None) -> None:
+    def _end(self, call: ModelCall, result: Any, error: BaseException | None) -> None:
         if call.ended:
             return
         call.stated_usage, call.first_chunk_at = self._usage, self._first_piece_at

@@ -1,4 +1,8 @@
-"""One call of a wrapped tool, and the guard that may stand before it."""
+"""A wrapped tool's call from start to end.
+
+`open_tool` reads its arguments and finds its run. `ToolHooks.steps` asks the guards, and runs or replays it.
+`ToolHooks.finish` or `fail` ends it. `call_hooks` calls these in turn, whatever kind of function it is.
+"""
 
 import contextvars
 import json
@@ -170,7 +174,7 @@ class ToolHooks(CallHooks):
 
 
 class DispatchedToolHooks(ToolHooks):
-    """The tool that a dispatcher chose. The dispatcher's span is already its span."""
+    """The tool that a dispatcher chose. It shares the dispatcher's span, and only asks the guards again."""
 
     def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
         self.tool_call.admitted = False

@@ -116,12 +116,12 @@ def _watched(name: str) -> Any:
 
 
 def _iterating(name: str) -> Any:
-    """The stream's own method, which only binds one of the reading methods, applied to the proxy."""
+    """The stream's own way to iterate, called on the proxy so that it uses the proxy's reading methods."""
     return lambda self, *args, **options: getattr(self.__wrapped__.__class__, name)(self, *args, **options)
 
 
 class _Content(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A response's `content`, whose class has no room for shadowed methods."""
+    """A proxy for a response's `content`, whose methods cannot be replaced on the object itself."""
 
     def __init__(self, content: Any, reader: StreamReader, *, is_raw: bool) -> None:
         super().__init__(content)

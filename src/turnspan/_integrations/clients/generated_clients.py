@@ -1,4 +1,4 @@
-"""The openai, anthropic and groq clients, which one generator wrote. Each sends its calls through `request`.
+"""The openai, anthropic and groq clients, which share generated code. Each sends through `request`.
 
 Their HTTP library would show the same calls. But here a guard's refusal is not taken for a network error and
 tried again, the body need not be decoded, and a replay needs no credentials.
@@ -29,14 +29,14 @@ _PROVIDER_BY_CLASS = {
     "Vertex": "gcp.vertex_ai",
     "Groq": "groq",
 }
-_LEFT_OUT = ("Omit", "NotGiven")  # the classes of the values that stand for no field
+_LEFT_OUT = ("Omit", "NotGiven")  # the classes of the values that mean "leave this field out"
 PATCH_POINTS = tuple(
     f"{library}._base_client:{kind}APIClient.request" for library in LIBRARIES for kind in ("Sync", "Async")
 )
 
 
 def install(runtime: Runtime) -> None:
-    """Patch each client when the program imports it. Neither is imported here."""
+    """Patch each client when the program imports it. None is imported here."""
     for library in LIBRARIES:
         for module in _WRAPPERS:
             wrapt.register_post_import_hook(
@@ -56,7 +56,7 @@ def _patch(runtime: Runtime, library: str, module: ModuleType) -> None:
         else:
             runtime.patches.replace(owner, method, wrap(runtime, original))
             for subclass in getattr(owner, "__subclasses__", list)():
-                # A tracer that came first holds the unpatched method, and would pass us by.
+                # Another tracer that wrapped the subclass earlier calls the unpatched method.
                 if other_tracers.tracer_in(theirs := vars(subclass).get(method)) is not None:
                     runtime.patches.replace(subclass, method, wrap(runtime, _bound_late(theirs)))
 
@@ -75,8 +75,7 @@ def _wrap_request(runtime: Runtime, original: Any) -> Any:
     @functools.wraps(original)
     def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         send = functools.partial(original, self, cast_to, options, *args, **kwargs)
-        exchange = GeneratedExchange(runtime, send, self, cast_to, options, kwargs, is_async=False)
-        return run_steps(trace_request(exchange))
+        return run_steps(trace_request(GeneratedExchange(runtime, send, is_async=False)))
 
     return request
 
@@ -85,8 +84,7 @@ def _wrap_async_request(runtime: Runtime, original: Any) -> Any:
     @functools.wraps(original)
     async def request(self: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         send = functools.partial(original, self, cast_to, options, *args, **kwargs)
-        exchange = GeneratedExchange(runtime, send, self, cast_to, options, kwargs, is_async=True)
-        return await run_steps_async(trace_request(exchange))
+        return await run_steps_async(trace_request(GeneratedExchange(runtime, send, is_async=True)))
 
     return request
 
@@ -115,27 +113,12 @@ _WRAPPERS = {
 
 
 class GeneratedExchange(Exchange):
-    """One call of a client's `request`, with that call's arguments."""
+    """One call of a client's `request`. `send` is the unpatched method, with that call's arguments."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        send: Callable[[], Any],
-        client: Any,
-        cast_to: Any,
-        options: Any,
-        keywords: dict[str, Any],
-        *,
-        is_async: bool,
-    ) -> None:
+    def __init__(self, runtime: Runtime, send: functools.partial[Any], *, is_async: bool) -> None:
         super().__init__(runtime, is_async=is_async)
-        self._send, self.client, self.cast_to, self.options, self.keywords = (
-            send,
-            client,
-            cast_to,
-            options,
-            keywords,
-        )
+        self._send, self.keywords = send, send.keywords
+        self.client, self.cast_to, self.options = send.args[:3]
         self._before_parsing: list[Any] = []  # the reply as it was before the program's own parser saw it
 
     def read(self) -> tuple[str, Body, Server] | None:

@@ -15,7 +15,7 @@ def head_of(response: Any) -> Head:
 
 
 def attach(reader: StreamReader, response: Any, *, is_async: bool, by_frame: bool = False) -> None:
-    """Pass the response's bytes through `reader`. Its methods are shadowed, so that its type stays.
+    """Pass the response's bytes through `reader`. Its methods are replaced, and it keeps its type.
 
     `by_frame` changes where the chunks end, so it is for a program that sees only parsed events.
     """

@@ -85,16 +85,16 @@ def _whole_url(pool: Any, url: str) -> str:
 
 
 def _is_raw(response: Any, decode_content: bool | None) -> bool:
-    """Whether a read leaves the content compressed. A stand-in, such as vcrpy's, cannot decode at all."""
+    """Whether a read leaves the content compressed. A mock, such as vcrpy's, cannot decode at all."""
     if not hasattr(response, "decode_content"):
         return True
     return not (response.decode_content if decode_content is None else decode_content)
 
 
 def _attach(reader: StreamReader, response: Any) -> None:
-    """Shadow each way to read the response. They call one another, and the outermost tells `reader`.
+    """Wrap each method that reads the response. They call one another, so the outermost tells `reader`.
 
-    Their arguments are passed on as they were given, since a stand-in may take fewer.
+    Their arguments are passed on as they were given, since a mock may take fewer.
     """
 
     def read_as(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int | None, bool]:

@@ -56,7 +56,7 @@ class Watch(NamedTuple):
 
 
 class ToolCheck:
-    """The tools that one turn's reply leads to: those that forbid giving it, and those to watch after."""
+    """The tools that a turn's reply asks for: those that would really run, and those to watch."""
 
     def __init__(self, recording: Recording, turn: RecordedTurn) -> None:
         self._recording, self._turn = recording, turn
@@ -110,7 +110,7 @@ class ToolCheck:
         return (evidence.WRAPPED_BY.read(self._turn.span) or {}).get(name)
 
     def _is_newly_wrapped(self, name: str) -> bool:
-        """Whether the recording had no wrapper to go round, or a target now wraps what it did not."""
+        """Whether the tool had no wrapper when it was recorded, or has gained one from a target since."""
         then, now = self._wrapped_then(name), {spec.origin for spec in wrapped_tools.named(name)}
         if then is None:  # an older recording, which does not say
             return bool(now - {IN_CODE}) and name not in self._recording.wrapped_names

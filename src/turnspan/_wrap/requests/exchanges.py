@@ -54,9 +54,9 @@ def trace_request(exchange: "Exchange") -> Steps:
     except Exception as error:
         on_unread_request(error)
 
-    # Wait while the calls in flight could use up a budget.
+    # Wait while the calls in flight could use up a budget. An interrupt is raised here, not in `_waits`.
     if claim is not None:
-        for seconds in _waits(claim, is_async=exchange.is_async):  # noqa: UP028 - keeps interrupts out of it
+        for seconds in _waits(claim, is_async=exchange.is_async):  # noqa: UP028
             yield seconds
         here = scope.live()
 
@@ -104,7 +104,7 @@ def trace_request(exchange: "Exchange") -> Steps:
 
 
 class Exchange:
-    """One request and its response. A subclass gives the methods that come first, as far as it needs them.
+    """One request and its response. A subclass overrides what it needs of `read` to `reply_before_error`.
 
     For an async client, `send`, `discard` and `follow` may return an awaitable.
     """

@@ -22,7 +22,7 @@ TOOL_CALL = re.compile(
 class StreamReader:
     """Passes a response's bytes on to the program, builds the reply from them, and ends the call.
 
-    `is_raw` says of some bytes that the library has not undone their `Content-Encoding`.
+    Bytes that come with `is_raw` may still be compressed.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class StreamReader:
         self._run_outside_gc = run_outside_gc
         self.is_waiting = False  # for the server's next bytes
         self.read_at = time.monotonic()
-        # When the program left its loop over the stream. It may retry without reading an error at all.
+        # When the program stopped reading. An error starts so, since a program may retry without reading it.
         self.paused_at = self.read_at if body.is_error else None
         # From the first sign of an action, what is read waits here until the guards have seen the reply.
         self._held: list[bytes] = []
@@ -46,7 +46,7 @@ class StreamReader:
         call.keep_open(self)
 
     def end_when_dropped(self, owner: object) -> None:
-        """End the call once `owner`, without which no more can be read, is collected."""
+        """End the call when `owner` is collected, after which nothing can read the response."""
         weakref.finalize(owner, self._run_outside_gc, self.end).atexit = False
 
     def pause_when_dropped(self, iterator: object) -> None:
@@ -156,7 +156,7 @@ class StreamReader:
         return held
 
     def _pieces(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
-        """Record and yield a chunk, or what is left at None.
+        """Record and yield a chunk. None means the stream has ended, and yields what is left.
 
         With `by_frame`, a frame is recorded only as the program reaches it. A filter needs whole frames.
         """

@@ -67,9 +67,7 @@ def _asker(tracker: RunTracker, scope: Scope, name: str, arguments: Any) -> Run 
     asker = tracker.inferred.for_tool(name, arguments, scope.principal.owner, sender_in(scope))
     is_usable = asker is not None and not asker.ended and (run is None or asker.parent is run)
     if asker is not None and asker.state.has_answered and (turn := asker.state.turn) is not None:
-        is_usable = is_usable and growing_prompts.holds(
-            turn.reply_text, name
-        )  # it may be an unparsed action
+        is_usable = is_usable and growing_prompts.holds(turn.reply_text, name)  # it may be an unparsed action
     return asker if is_usable else run
 
 

@@ -249,7 +249,7 @@ def test_any_subprocess_passes_on_the_limits_and_only_python_learns_the_user(rec
     program = desk(
         "spawn",
         "if sys.argv[1:]:",
-        "    from turnspan._base.inheritance import VARIABLE, Inheritance",
+        "    from turnspan._integrations.inheritance import VARIABLE, Inheritance",
         "    assert Inheritance.unpack(os.environ[VARIABLE]).work.identity.user_id is None",
         "    sys.exit(job())",
         "with context(user_id='alice'):",

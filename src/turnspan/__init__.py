@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from turnspan._base import upcalls as _upcalls
 from turnspan._base.version import VERSION
 
 if TYPE_CHECKING:
@@ -44,6 +45,29 @@ _HOMES = {
     "_wrap.decorators": ("agent", "llm", "tool"),
     "_wrap.registry": ("tools",),
 }
+
+
+def _hold_guards() -> object:
+    from turnspan._process import lifecycle
+
+    return lifecycle.hold_guards()
+
+
+def _teach_picklers(is_restricted: bool) -> None:
+    from turnspan._integrations import picklers
+
+    picklers.on_decoration(is_restricted)
+
+
+def _deliver_score(run_id: str, name: str, value: bool | float) -> None:
+    from turnspan._offline import score_delivery
+
+    score_delivery.deliver_now(run_id, name, value)
+
+
+_upcalls.hold_guards = _hold_guards
+_upcalls.teach_picklers = _teach_picklers
+_upcalls.deliver_score = _deliver_score
 
 if not TYPE_CHECKING:
 

@@ -300,9 +300,9 @@ def test_a_target_in_a_folder_that_the_script_puts_on_the_path(receiver, argumen
     assert receiver.spans().shape() == ["invoke_agent greet"]
 
 
-def test_a_mistyped_package_stops_a_script_that_extends_its_path():
+def test_a_mistyped_package_is_reported_when_a_script_that_extends_its_path_ends():
     write_program_that_extends_its_path()
     done = programs.turnspan("run", "--agent", "greter:greet", "app.py")
 
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "Did you mean greeter" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "hello\n")
+    assert "never reached: greter was not imported" in done.stderr

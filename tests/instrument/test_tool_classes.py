@@ -43,7 +43,7 @@ def test_a_class_has_the_name_that_the_model_uses(traced, capsys, is_keyed):
 
     assert [kind.invoke() for kind in classes] == ["noon", "today", "plans", "shipped"]
     assert classes[0]().invoke() == "noon"
-    names = "abcda" if is_keyed else ["Clock", "today", "plans", "find_order", "Clock"]
+    names = "abcda" if is_keyed else ["Clock", "today", "plans", "FindOrder", "Clock"]
     assert traced.spans().shape() == [f"execute_tool {name}" for name in names]
     assert capsys.readouterr().out == ""
 

@@ -1,6 +1,8 @@
 """Replacing attributes of other people's classes, and putting them back."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 _MISSING = object()
@@ -23,6 +25,12 @@ class Patches:
                 delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
 
         self._undo.append(restore)
+
+    def replace_copies(self, name: str, original: Any, replacement: Any) -> None:
+        """Replace a function in every module that has it under this name, as `from x import name` gives."""
+        for module in list(sys.modules.values()):
+            if type(module) is ModuleType and module.__dict__.get(name) is original:
+                self.replace(module, name, replacement)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
         """Have `undo` called with the rest, for a change that is not one attribute."""

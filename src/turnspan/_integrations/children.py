@@ -11,14 +11,6 @@ from typing import Any
 from turnspan import _settings
 from turnspan._base import naming
 from turnspan._base.faults import contained, warn_once
-from turnspan._base.inheritance import (
-    VARIABLE,
-    Inheritance,
-    add_to_environment,
-    remove_from_environment,
-    send_to_workers,
-    withhold,
-)
 from turnspan._base.patching import Patches
 from turnspan._checks.guard import Guard
 from turnspan._integrations import clients
@@ -29,6 +21,14 @@ from turnspan._integrations.concurrency.parcels import (
     Parcel,
     Pickler,
     pickled,
+)
+from turnspan._integrations.inheritance import (
+    VARIABLE,
+    Inheritance,
+    add_to_environment,
+    remove_from_environment,
+    send_to_workers,
+    withhold,
 )
 from turnspan._runs import active, silence
 from turnspan._runs.carrying import when_imported

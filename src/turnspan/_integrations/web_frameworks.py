@@ -9,23 +9,24 @@ import io
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from contextlib import nullcontext
 from typing import Any
 
 from turnspan._base.patching import Patches
 from turnspan._runs.carrying import Origin, carry_async, carry_if_needed, is_anything_in_force, when_imported
+from turnspan._runs.runtime import Runtime
+from turnspan._wrap import lazy_results
 from turnspan._wrap.bodies import AsyncBody, Body
 from turnspan._wrap.call_hooks import CallHooks, abandon
-
-OpenBody = Callable[[], CallHooks]
+from turnspan._wrap.lazy_results import OpenBody
 
 # By the response's id: the calls that wait for its body, the innermost agent's first.
 _waiting: dict[int, list[CallHooks]] = {}
 _task_origins: "weakref.WeakKeyDictionary[Any, Origin]" = weakref.WeakKeyDictionary()
 
 
-def follow(response: Any, open_body: OpenBody) -> bool:
+def _follow(response: Any, open_body: OpenBody) -> bool:
     """If this is a web response, have its streamed body, if any, run in the hooks that `open_body` gives."""
     for module, name, follow_kind in _FRAMEWORKS:
         if issubclass(type(response), getattr(sys.modules.get(module), name, ())):
@@ -78,8 +79,11 @@ _FRAMEWORKS = (
 )
 
 
-def install(patches: Patches) -> None:
+def install(runtime: Runtime) -> None:
     """Patch the places where a framework is done with a response, or puts work off until it is."""
+    patches = runtime.patches
+    lazy_results.followers.append(_follow)
+    patches.on_undo(lambda: lazy_results.followers.remove(_follow))
     when_imported(patches, "starlette.responses", functools.partial(_patch_sending, "StreamingResponse"))
     when_imported(patches, "sse_starlette.sse", functools.partial(_patch_sending, "EventSourceResponse"))
     when_imported(patches, "starlette.background", _patch_background_tasks)

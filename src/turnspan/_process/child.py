@@ -15,8 +15,8 @@ import wrapt
 
 from turnspan._base import naming
 from turnspan._base.faults import contained, warn_once
-from turnspan._base.inheritance import VARIABLE, Inheritance, remove_from_environment, send_to_workers
 from turnspan._base.patching import Patches
+from turnspan._integrations.inheritance import VARIABLE, Inheritance, remove_from_environment, send_to_workers
 
 _STAGE = "tracing a child process"
 _MAIN_NAMES = ("__main__", "__mp_main__")
@@ -130,7 +130,9 @@ class Child:
                 self._stop_looking()
                 if self._is_script(getattr(sys.modules["__main__"], "__file__", "")):
                     self._wake()
-                    sys.modules["turnspan._wrap.targets"].apply_to_imported_script()
+                    from turnspan._wrap import targets
+
+                    targets.apply_to_imported_script()
             if self._is_awake or self.inheritance.needs_program or self.inheritance.work:
                 self.start()
         self.take_work()

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from re import Pattern
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -69,7 +68,7 @@ def instrument(**settings: Unpack[Keywords]) -> None:
     from turnspan import _settings
     from turnspan._integrations import children, logs
     from turnspan._process import sigterm
-    from turnspan._runs import ambient
+    from turnspan._runs import scope
     from turnspan._wrap import targets
 
     with _lock:
@@ -92,8 +91,8 @@ def instrument(**settings: Unpack[Keywords]) -> None:
             _settings.warn_of_unknown_variables()
             if earlier is None:
                 logs.install(runtime.patches)
-            if earlier is None or earlier.baggage != chosen.baggage:
-                ambient.install(runtime.patches, chosen.baggage, is_recorded=children.is_recorded())
+                runtime.patches.on_undo(lambda: setattr(scope, "ambient", None))
+            scope.ambient = scope.Ambient(chosen.baggage, children.is_recorded())
             if chosen.sigterm:
                 sigterm.install(runtime.deliver_before_dying, runtime.patches)
             else:
@@ -130,9 +129,8 @@ def hold_guards() -> "Runtime":
 
 def _start(settings: "Settings") -> "Runtime":
     """Put a runtime in force, with the patches that no setting changes."""
-    from turnspan._integrations import clients, langgraph, last_chances, web_frameworks
-    from turnspan._integrations.concurrency import greenlets, processes, threads
-    from turnspan._integrations.mcp import clients as mcp_clients
+    from turnspan import _integrations
+    from turnspan._integrations import last_chances
     from turnspan._process import sigterm
     from turnspan._runs import reaper, scope
     from turnspan._runs.runtime import Runtime
@@ -144,9 +142,7 @@ def _start(settings: "Settings") -> "Runtime":
     runtime.runs.before_run += [sigterm.before_run, targets.wrap_new_entries, scope.note_run]
     _hook_process()
     reaper.watch_collector()
-    clients.install(runtime)
-    for part in (mcp_clients, langgraph, threads, greenlets, processes, web_frameworks):
-        part.install(runtime.patches)
+    _integrations.install(runtime)
     last_chances.flush_before_lambda_freezes(runtime)
     last_chances.deliver_before_os_exit(runtime.patches, _before_os_exit)
     provider_watch = last_chances.ProviderWatch(runtime)
@@ -167,9 +163,10 @@ def uninstrument() -> None:
     """
     if active.replayer is None:  # in a replay, the patches keep the model and the tools from running
         _stop()
-        if (targets := sys.modules.get("turnspan._wrap.targets")) is not None:
-            with contained("stopping"):
-                targets.undo()
+        with contained("stopping"):
+            from turnspan._wrap import targets
+
+            targets.undo()
 
 
 def given_settings() -> dict[str, Any]:
@@ -236,4 +233,6 @@ def _after_fork() -> None:
         return
     with contained("forking"):
         runtime.after_fork()
-        sys.modules["turnspan._wrap.targets"].suppress_target_warnings()
+        from turnspan._wrap import targets
+
+        targets.suppress_target_warnings()

@@ -13,7 +13,7 @@ from opentelemetry import context as otel_context
 from turnspan._base.faults import contained
 from turnspan._base.patching import Patches
 from turnspan._runs import scope
-from turnspan._runs.matching.match_state import RunMatchState
+from turnspan._runs.matching.inferred_runs import RunMatchState
 from turnspan._runs.scope import Activation, Scope
 
 

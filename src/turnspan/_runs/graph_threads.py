@@ -1,25 +1,14 @@
-"""LangGraph's own name for a conversation, which is the same in every process that resumes it."""
+"""A framework's own id for a conversation, which is the same in every process that resumes it.
 
-import sys
-from typing import Any
-
-
-def _config() -> dict[str, Any]:
-    if (get_config := getattr(sys.modules.get("langgraph.config"), "get_config", None)) is None:
-        return {}
-    try:
-        return dict(get_config())
-    except RuntimeError:  # no graph is running
-        return {}
+Without a framework there is none. `_integrations/langgraph.py` replaces both functions.
+"""
 
 
 def current_thread_id() -> str | None:
-    """The `thread_id` of the graph that is running here, if the program uses LangGraph."""
-    thread_id = _config().get("configurable", {}).get("thread_id")
-    return None if thread_id is None else str(thread_id)
+    """The id of the conversation that a graph is running here."""
+    return None
 
 
 def thread_of_tool_node() -> str | None:
     """That id, if the node that is running is the one that carries out the model's calls."""
-    node = _config().get("metadata", {}).get("langgraph_node")
-    return current_thread_id() if "tool" in str(node).lower() else None
+    return None

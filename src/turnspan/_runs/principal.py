@@ -45,9 +45,8 @@ class Principal(NamedTuple):
     agent: object = None  # see `Owner`
     context_grants: tuple[Grant, ...] = ()  # from `context` blocks
     agent_grants: tuple[Grant, ...] = ()  # from every `@agent` round the work
-    ceilings: tuple[
-        Grant, ...
-    ] = ()  # the grants of a caller, or of whoever started this worker: they only restrict
+    # Grants of a caller, or of the user who started this thread. They only restrict.
+    ceilings: tuple[Grant, ...] = ()
     guards: tuple[GuardInForce, ...] = ()
     tags: Tags = ()
     is_traced: bool = True  # or else nothing is recorded, though the guards apply
@@ -109,7 +108,7 @@ class Principal(NamedTuple):
         )
 
     def for_nobody(self) -> "Principal":
-        """What held before the work was said to be someone's, with the limits that have been added since."""
+        """This principal without its user and conversation. Its guards and grants still restrict it."""
         base: Principal | None = self
         while base is not None and (
             base.user_id or base.conversation_id or (base.block and base.block is self.block)

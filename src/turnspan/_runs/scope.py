@@ -1,23 +1,26 @@
-"""Where the running code stands: for whom, and in which run, turn and tool."""
+"""Which user the running code works for, and which run, turn and tool it is inside."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from opentelemetry import baggage, trace
 from opentelemetry import context as otel_context
-from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._base.faults import warn_once
 from turnspan._base.workers import Worker, current_worker
+from turnspan._deliver import sdk_compat
+from turnspan._model import names
+from turnspan._model.tags import joined
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.principal import Block, Principal
 
 if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._model.records import Request, Usage
-    from turnspan._runs.matching.match_state import RunMatchState
+    from turnspan._runs.matching.inferred_runs import RunMatchState
     from turnspan._runs.run import Run
     from turnspan._runs.tool_call import ToolCall
     from turnspan._turns.turn import Turn
@@ -43,7 +46,7 @@ class Scope(NamedTuple):
     llm: LlmFunction | None = None
     # The scope of another user or conversation, which a `context` block has stepped out of.
     left: "Scope | None" = None
-    is_still_inside: bool = False  # that run is the caller all the same, and not a leftover on a worker
+    is_still_inside: bool = False  # the run in `left` called this code, and is not a leftover on a worker
     # A worker's leftover OpenTelemetry context, and the one that stands in for it during this job.
     swapped_context: tuple[Context, Context] | None = None
     before_block: "Scope | None" = None  # what the innermost `context` block puts back
@@ -99,8 +102,15 @@ last_inferred: "ContextVar[RunMatchState | None]" = ContextVar("turnspan.last_in
 receipts: ContextVar[tuple[Receipt, ...]] = ContextVar("turnspan.receipts", default=())  # the newest first
 _last_served: ContextVar[tuple[Block, Worker] | None] = ContextVar("turnspan.last_served", default=None)
 
-# While turnspan is on, adds what OpenTelemetry's context says. See `ambient.py`.
-with_ambient: Callable[[Scope], Principal] | None = None
+
+class Ambient(NamedTuple):
+    """What every scope takes from outside turnspan's own blocks and decorators."""
+
+    baggage_keys: Sequence[str]
+    is_recorded: bool  # False in a process that was started inside `context(trace=False)`
+
+
+ambient: Ambient | None = None  # set by `instrument`
 
 
 def inherited() -> Scope:
@@ -114,7 +124,7 @@ def inherited() -> Scope:
 
 
 def in_force() -> Scope:
-    """The current scope. On a worker it is that of the job's sender, or nobody's, and not its starter's."""
+    """The current scope. A queue's worker gets that of whoever sent its job, and between jobs has no user."""
     scope = inherited()
     if (taken := receipts.get()) and (job := _job_in(scope, taken)) is not None:
         return job
@@ -156,7 +166,7 @@ def note_run() -> None:
 
 
 def _has_served(scope: Scope, block: Block) -> bool:
-    """Whether this worker, which the block started, has been through a run and is now in none."""
+    """Whether this thread or task, started inside the block, has finished a run and is between runs."""
     run = scope.run or (scope.tool and scope.tool.run)
     if (run is not None and not run.ended) or scope.llm is not None or scope.principal.is_checking:
         return False
@@ -168,12 +178,12 @@ def _has_served(scope: Scope, block: Block) -> bool:
 
 
 def live() -> Scope:
-    """The current scope, less a run that work here cannot join. Its limits stay.
+    """The current scope, without its run if that has ended or is another user's or conversation's.
 
-    That is one that has ended, as in a thread that outlived it, or one of another user or conversation.
+    The run's guards and grants stay in force either way.
     """
     scope = in_force()
-    if with_ambient is not None and (principal := with_ambient(scope)) is not scope.principal:
+    if ambient is not None and (principal := _with_ambient(scope, ambient)) is not scope.principal:
         scope = scope._replace(principal=principal)
     run = scope.run or (scope.tool and scope.tool.run)
     if run is None:
@@ -183,6 +193,22 @@ def live() -> Scope:
     if scope.principal is not run.principal and scope.principal.differs_from(run.principal):
         return scope._replace(run=None, turn=None, tool=None, left=scope, is_still_inside=True)
     return scope
+
+
+def _with_ambient(scope: Scope, outside: Ambient) -> Principal:
+    """Add OpenTelemetry's suppression key and baggage. What `context` declares comes first."""
+    principal, keys = scope.principal, outside.baggage_keys
+    if principal.is_traced and (not outside.is_recorded or sdk_compat.is_instrumentation_suppressed()):
+        principal = principal._replace(is_traced=False)
+    if not keys or not (carried := baggage.get_all(scope.trace_context())):
+        return principal
+    found = {key: str(carried[key]) for key in keys if carried.get(key) not in (None, "")}
+    user_id, conversation_id = found.pop(names.USER_ID, None), found.pop(names.CONVERSATION_ID, None)
+    return principal._replace(
+        user_id=principal.user_id or user_id,
+        conversation_id=principal.conversation_id or conversation_id,
+        tags=joined(found.items(), principal.tags),
+    )
 
 
 def for_answer_check() -> Scope:

@@ -12,10 +12,9 @@ from turnspan._base.faults import warn_once
 from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import as_grant, as_set
 from turnspan._checks.specs import AgentSpec, CallHistory, ToolSpec, wrapped_tools
-from turnspan._integrations.concurrency import shipping
-from turnspan._integrations.concurrency.shipping import Decoration
 from turnspan._runs import active, scope
-from turnspan._wrap import call_hooks
+from turnspan._wrap import call_hooks, shipping
+from turnspan._wrap.shipping import Decoration
 from turnspan._wrap.signatures import Parameters, code_version, name_of
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ Permissions = Iterable[str] | Callable[..., Iterable[str] | None]
 Opener = Callable[["Runtime", Any, Any, tuple[Any, ...], dict[str, Any]], call_hooks.CallHooks | None]
 
 
-class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+class BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     """A wrapped method, bound to its instance. It pickles and copies as the bare method does."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -49,7 +48,7 @@ class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
 class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     """A proxy for a wrapped function, which shows the function's own signature, hints and `__code__`."""
 
-    __bound_function_wrapper__ = _BoundWrapper
+    __bound_function_wrapper__ = BoundWrapper
 
     def __init__(
         self, function: Any, around: Any, decoration: Decoration, listeners: list[Callable[[], None]]
@@ -99,8 +98,8 @@ def _itself(value: Any) -> Any:
 
 def has_role(function: Any, role: str) -> bool:
     """Whether a function is already wrapped as an agent, a tool or an llm."""
-    while isinstance(function, Wrapper | _BoundWrapper):
-        wrapper = function._self_parent if isinstance(function, _BoundWrapper) else function
+    while isinstance(function, Wrapper | BoundWrapper):
+        wrapper = function._self_parent if isinstance(function, BoundWrapper) else function
         if wrapper._self_role == role:
             return True
         function = wrapper.__wrapped__
@@ -137,7 +136,7 @@ def _wrap(function: Any, decoration: Decoration, opener: Opener, *, is_guarded: 
         # An agent with methods works in those. One with a guard keeps its run, so that the guard holds.
         is_idle = role == "agent" and not decoration.restricts and _methods_of(function)
         return ClassWrapper(function, _untraced if is_idle else around, decoration, listeners)
-    shipping.prepare(decoration, Wrapper, _BoundWrapper)
+    shipping.prepare(decoration)
     return Wrapper(function, around, decoration, listeners)
 
 
@@ -258,7 +257,7 @@ def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
         except Blocked:
             raise
         except Exception as error:
-            if guard or runtime.settings.guards or runtime.replayer or scope.live().principal.guards:
+            if guard or runtime.settings.guards or active.replayer or scope.live().principal.guards:
                 raise Blocked(f"the Guard failed with {type(error).__name__}", "guard") from error
             raise
 
@@ -269,7 +268,7 @@ def mcp_opener(declared: ToolSpec | None) -> Opener:
     """The opener for mcp's `call_tool`. `declared` is from a wrapper that the program puts on it."""
 
     def opener(runtime: "Runtime", *call: Any) -> call_hooks.CallHooks | None:
-        from turnspan._integrations.mcp.calls import open_mcp_call
+        from turnspan._wrap.mcp_calls import open_mcp_call
 
         return open_mcp_call(declared, runtime, *call)
 

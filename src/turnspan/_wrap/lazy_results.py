@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from turnspan._integrations import web_frameworks
-from turnspan._integrations.web_frameworks import OpenBody
 from turnspan._wrap.bodies import Body
-from turnspan._wrap.call_hooks import DEFERRED, keep_open
+from turnspan._wrap.call_hooks import DEFERRED, CallHooks, keep_open
 from turnspan._wrap.returned_streams import is_iterator
+
+OpenBody = Callable[[], CallHooks]
+# Added by integrations. Each returns whether it knows this kind of result, and has followed its lazy parts.
+followers: list[Callable[[Any, OpenBody], bool]] = []
 
 _MOST_ITEMS_SEARCHED = 100
 _DEEPEST_SEARCH = 3
@@ -39,7 +41,7 @@ def follow(result: Any, open_body: OpenBody, passed_over: list[Any]) -> Any:
         parts = [follow(part, open_body, passed_over) for part in result]
         if any(new is not old for new, old in zip(parts, result, strict=True)):
             return tuple.__new__(kind, parts)
-    elif not web_frameworks.follow(result, open_body):
+    elif not any(follower(result, open_body) for follower in followers):
         passed_over.append(result)
     return result
 

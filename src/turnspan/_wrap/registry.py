@@ -1,7 +1,7 @@
 """`tools`: wrapping every tool in a dict or list, in place."""
 
 import inspect
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+from collections.abc import Callable, MutableMapping, MutableSequence
 from typing import Any, TypeVar
 
 from turnspan._base.errors import UsageError
@@ -110,27 +110,6 @@ def _member(kind: type, name: str) -> Any:
 
 def _name_of_class(kind: type) -> str:
     """The name by which the model knows a class, found without running any of its code."""
-    members = list(vars(kind).values())
-    schemas = [member.get("function", member) for member in members if type(member) is dict]
+    schemas = [member.get("function", member) for member in vars(kind).values() if type(member) is dict]
     declared = [_member(kind, "name"), *(each.get("name") for each in schemas if type(each) is dict)]
-    # A method that builds the schema of `FindOrder` has "find_order" among its constants.
-    spellings = (
-        text
-        for member in members
-        for text in _constants(member)
-        if text.replace("_", "").replace("-", "").lower() == kind.__name__.replace("_", "").lower()
-    )
-    return next((each for each in declared if isinstance(each, str)), None) or next(spellings, kind.__name__)
-
-
-def _constants(method: Any) -> Iterator[str]:
-    """The strings in a static or class method that names something `name`, as a schema does."""
-    if isinstance(method, staticmethod | classmethod) and inspect.isfunction(method.__func__):
-        found = [
-            each
-            for constant in method.__func__.__code__.co_consts
-            for each in (constant if type(constant) is tuple else (constant,))
-            if type(each) is str
-        ]
-        if "name" in found or "name" in method.__func__.__name__:
-            yield from found
+    return next((each for each in declared if isinstance(each, str)), kind.__name__)

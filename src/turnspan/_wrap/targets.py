@@ -5,9 +5,11 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, MutableMapping, MutableSequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -91,10 +93,7 @@ class Target:
         self._note_origin(wrapped)
         _patches.replace(owner, name, wrapped)
         if isinstance(owner, ModuleType) and owner.__name__ not in ("__main__", "__mp_main__"):
-            # `from pkg.mod import function` has made copies of the name.
-            for other in list(sys.modules.values()):
-                if type(other) is ModuleType and vars(other).get(name) is function:
-                    _patches.replace(other, name, wrapped)
+            _patches.replace_copies(name, function, wrapped)
 
     def _note_origin(self, wrapped: Any) -> None:
         """Tell a tool which target wrapped it. A registry's entry may be a tuple that holds the tool."""
@@ -170,23 +169,21 @@ def script_path() -> str:
     return path and os.path.realpath(path)
 
 
-def _no_module(target: Target, name: str, foreseen: Iterable[str] = ()) -> UsageError:
+def _no_module(target: Target, name: str) -> UsageError:
     import pkgutil
 
     package, _, last = name.rpartition(".")
     siblings = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []) if package else None)
-    return target.missing(last, {*foreseen, *(module.name for module in siblings)})
+    return target.missing(last, (module.name for module in siblings))
 
 
 def _require_module(target: Target, script: str = "") -> None:
-    """Raise unless the target's package can be imported now, or by `script` once that is running."""
+    """Raise if the target's package cannot be imported, unless `script` imports it or changes the path."""
     package = target.module.partition(".")[0]
     if package not in sys.modules and importlib.util.find_spec(package) is None:
-        from turnspan._wrap.script_imports import foreseen_modules
-
-        foreseen = foreseen_modules(script) if script else set()
-        if package not in foreseen:
-            raise _no_module(target, package, foreseen)
+        source = Path(script).read_text(errors="replace") if os.path.isfile(script) else ""
+        if not re.search(rf"sys\.path|addsitedir|(import|from)\s+{re.escape(package)}\b", source):
+            raise _no_module(target, package)
 
 
 def apply_settings(settings: "Settings") -> None:

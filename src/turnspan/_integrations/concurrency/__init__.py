@@ -1,1 +1,1 @@
-"""The patches that take a run, its user and its guards along to other threads and processes."""
+"""The patches that carry a run into threads, greenlets, queues and other processes."""

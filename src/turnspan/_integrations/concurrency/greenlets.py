@@ -23,10 +23,12 @@ from turnspan._runs.carrying import (
     is_anything_in_force,
     when_imported,
 )
+from turnspan._runs.runtime import Runtime
 
 
-def install(patches: Patches) -> None:
+def install(runtime: Runtime) -> None:
     """Patch gevent when the program imports it."""
+    patches = runtime.patches
     when_imported(patches, "gevent", _patch_greenlets)
     when_imported(patches, "gevent.threadpool", _patch_thread_pools)
     when_imported(patches, "gevent.events", _watch_patching)

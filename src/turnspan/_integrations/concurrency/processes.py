@@ -14,6 +14,7 @@ from turnspan._integrations.concurrency.parcels import Parcel, note_counted_apar
 from turnspan._runs import scope
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.carrying import Carried, Origin, carry, carry_if_needed, carrying, detached, when_imported
+from turnspan._runs.runtime import Runtime
 
 # Each method that takes a job, and the positions of the callbacks that it runs in this process.
 _POOL_METHODS: dict[str, dict[str, int]] = {
@@ -29,8 +30,9 @@ _POOL_METHODS: dict[str, dict[str, int]] = {
 _PROCESS_KINDS = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
 
 
-def install(patches: Patches) -> None:
+def install(runtime: Runtime) -> None:
     """Patch each module when the program imports it."""
+    patches = runtime.patches
     when_imported(patches, "multiprocessing.context", _patch_process)
     when_imported(patches, "multiprocessing.pool", _patch_pool)
     when_imported(patches, "multiprocessing.queues", parcels.patch_queues)

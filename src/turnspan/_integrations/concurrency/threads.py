@@ -22,13 +22,15 @@ from turnspan._runs.carrying import (
     outside_any_run,
     when_imported,
 )
+from turnspan._runs.runtime import Runtime
 
 # These libraries give each job a copy of its caller's context, and have no public place that starts a worker.
 _WORKER_NAMES = ("AnyIO worker thread", "Trio thread ")
 
 
-def install(patches: Patches) -> None:
+def install(runtime: Runtime) -> None:
     """Patch the places where a thread starts, a job is submitted or a callback is added."""
+    patches = runtime.patches
     _patch_threads(patches)
     _patch_futures(patches)
     queues.install(patches)

@@ -1,4 +1,4 @@
-"""The patch that makes mcp's `call_tool` a tool. Nothing happens until the program imports mcp."""
+"""The patch that makes mcp's `call_tool` a tool."""
 
 import functools
 import inspect
@@ -6,7 +6,7 @@ from typing import Any
 
 from turnspan._base.faults import contained
 from turnspan._base.patching import Patches
-from turnspan._integrations.mcp import connections, propagation
+from turnspan._integrations.mcp import propagation
 from turnspan._runs import active
 from turnspan._runs.carrying import when_imported
 from turnspan._wrap import call_hooks
@@ -45,8 +45,6 @@ def _patch_client(patches: Patches, module: Any) -> None:
 
 
 def install(patches: Patches) -> None:
-    """Patch mcp's clients and servers, now or when they are imported."""
+    """Patch mcp's clients, now or when they are imported."""
     when_imported(patches, "mcp.client.session", _patch_session)
     when_imported(patches, "mcp.client.client", _patch_client)
-    connections.install(patches)
-    propagation.install(patches)

@@ -1,15 +1,8 @@
-"""Learning which server an MCP session talks to.
-
-A session shows neither its transport nor its streams. So each transport is noted under the stream that it
-writes from, and each session under the stream that it was given.
-"""
+"""The patches that note the transport and server of each MCP session, for `_wrap/mcp_servers.py`."""
 
 import functools
-import sys
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,30 +10,8 @@ from turnspan._base.faults import contained
 from turnspan._base.patching import Patches
 from turnspan._model import names
 from turnspan._runs.carrying import when_imported
-
-Description = dict[str, Any]
-
-# By the id of the write stream, which takes no weak reference. An entry lasts while its transport is open.
-_transports: dict[int, Callable[[], Description]] = {}
-_write_streams: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-_handshakes: "weakref.WeakKeyDictionary[Any, Description]" = weakref.WeakKeyDictionary()
-
-
-def attributes(client: Any) -> Description:
-    """What is known of the server of a `ClientSession`, or of a `Client` that holds one."""
-    session = client
-    with suppress(RuntimeError):  # a `Client` that is not connected
-        session = getattr(client, "session", client)
-    found = {
-        names.MCP_METHOD: "tools/call",
-        names.MCP_PROTOCOL_VERSION: getattr(session, "protocol_version", None),
-        names.PEER_NAME: getattr(getattr(session, "server_info", None), "name", None),
-    }
-    if session is not None:
-        found |= _handshakes.get(session, {})
-        if (describe := _transports.get(id(_write_streams.get(session)))) is not None:
-            found |= describe()
-    return {key: value for key, value in found.items() if value}
+from turnspan._wrap import mcp_servers
+from turnspan._wrap.mcp_servers import Description
 
 
 def _over_http(url: Any, session_id: str | None = None) -> Description:
@@ -60,11 +31,11 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name
 
 @contextmanager
 def _noted(write_stream: Any, describe: Callable[[], Description]) -> Iterator[None]:
-    _transports[id(write_stream)] = describe
+    mcp_servers.transports[id(write_stream)] = describe
     try:
         yield
     finally:
-        _transports.pop(id(write_stream), None)
+        mcp_servers.transports.pop(id(write_stream), None)
 
 
 def _patch_opener(patches: Patches, module: Any, name: str, describe: Callable[..., Description]) -> None:
@@ -81,10 +52,7 @@ def _patch_opener(patches: Patches, module: Any, name: str, describe: Callable[.
             with _noted(streams[1], description):
                 yield streams
 
-    # `from mcp import stdio_client` has made copies of the name.
-    for other in list(sys.modules.values()):
-        if type(other) is ModuleType and vars(other).get(name) is original:
-            patches.replace(other, name, opener)
+    patches.replace_copies(name, original, opener)
 
 
 def _patch_stdio(patches: Patches, module: Any) -> None:
@@ -118,7 +86,9 @@ def _patch_constructor(patches: Patches, kind: Any) -> None:
         original(self, *args, **kwargs)
         with suppress(TypeError):  # the program's own subclass or dispatcher, which cannot be a weak key
             stream = _argument(args, kwargs, 1, "write_stream")
-            _write_streams[self] = _write_streams.get(kwargs.get("dispatcher")) if stream is None else stream
+            mcp_servers.write_streams[self] = (
+                mcp_servers.write_streams.get(kwargs.get("dispatcher")) if stream is None else stream
+            )
 
     patches.replace(kind, "__init__", __init__)
 
@@ -133,7 +103,7 @@ def _patch_session(patches: Patches, module: Any) -> None:
     async def initialize(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = await original(self, *args, **kwargs)
         with contained("reading an MCP handshake"):
-            _handshakes[self] = {
+            mcp_servers.handshakes[self] = {
                 names.MCP_PROTOCOL_VERSION: str(result.protocolVersion),
                 names.PEER_NAME: result.serverInfo.name,
             }

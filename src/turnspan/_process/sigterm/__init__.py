@@ -240,11 +240,15 @@ def _hide_handler(patches: Patches) -> None:
     def get_hiding(signalnum: int) -> Any:
         return _as_shown(get_signal(signalnum))
 
+    hiding = {id(set_signal): set_hiding, id(get_signal): get_hiding}
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType and module.__name__ != __name__:  # a lazy one would load if asked
+        if type(module) is not ModuleType or module.__name__ == __name__:  # a lazy one would load if asked
+            continue
+        # Nearly every module has neither function, and this finds that out without a loop in Python.
+        if not hiding.keys().isdisjoint(map(id, list(vars(module).values()))):
             for name, value in list(vars(module).items()):
-                if value is set_signal or value is get_signal:
-                    patches.replace(module, name, set_hiding if value is set_signal else get_hiding)
+                if id(value) in hiding:
+                    patches.replace(module, name, hiding[id(value)])
 
 
 def _as_shown(handler: Any) -> Any:

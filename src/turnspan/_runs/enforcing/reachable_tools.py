@@ -44,6 +44,7 @@ _MCP = ToolSpec("call_tool", dispatcher=True, on_mcp_server=True)
 # The function and arguments of each guarded `@agent` call, since a framework may call the model elsewhere.
 agent_calls: "weakref.WeakKeyDictionary[Run, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
 _found: "weakref.WeakKeyDictionary[Run, dict[str, ToolSpec | None]]" = weakref.WeakKeyDictionary()
+_mcp_kinds: dict[int, type] = {}  # mcp's client classes and their subclasses, by id
 
 # An object, and the name or key that it was found under.
 _Held = tuple[str, Any]
@@ -56,6 +57,7 @@ def wrapper_for(run: "Run", name: str) -> ToolSpec | None:
     known = _found.setdefault(run, {})
     if name not in known:
         with contained("looking for a tool's wrapper"):
+            _list_mcp_kinds()
             known[name] = _seek(agent_calls.get(run, ()), name)
     return known.get(name)
 
@@ -127,7 +129,15 @@ def _spec_of(value: Any) -> ToolSpec | None:
     if issubclass(kind, wrapt.FunctionWrapper):
         spec: ToolSpec | None = getattr(value, "_self_spec", None)
         return spec and (spec.ordinary or spec)
-    return _MCP if any((c.__module__, c.__name__) in _MCP_CLIENTS for c in kind.__mro__) else None
+    return _MCP if id(kind) in _mcp_kinds else None
+
+
+def _list_mcp_kinds() -> None:
+    """Fill `_mcp_kinds` before a search, which would be slow if it walked the bases of each object."""
+    kinds = [kind for module, name in _MCP_CLIENTS if (kind := getattr(sys.modules.get(module), name, None))]
+    for kind in kinds:
+        _mcp_kinds[id(kind)] = kind
+        kinds += kind.__subclasses__()
 
 
 def _own_name(value: Any) -> str:

@@ -11,7 +11,6 @@ from typing import Any
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._checks.specs import ToolSpec
-from turnspan._integrations.mcp import connections
 from turnspan._model import mcp, names
 from turnspan._model.values import Snapshot
 from turnspan._read.failures.exceptions import TOOL_ERROR
@@ -21,6 +20,7 @@ from turnspan._runs.runtime import Runtime
 from turnspan._runs.scope import Scope
 from turnspan._runs.tool_call import ToolCall
 from turnspan._turns.actions import Action
+from turnspan._wrap import mcp_servers
 from turnspan._wrap.call_hooks import CallHooks
 from turnspan._wrap.tool_calls import DispatchedToolHooks, ToolHooks
 
@@ -51,7 +51,7 @@ def open_mcp_call(
         hooks = _CallHooks(runtime, call, arguments, here)
     with contained("describing an MCP server"):
         clean = hooks.tool_call.run.sanitizer.identifier
-        for key, value in connections.attributes(client).items():
+        for key, value in mcp_servers.attributes(client).items():
             hooks.tool_call.span.data.attributes[key] = clean(value) if isinstance(value, str) else value
     return hooks
 

@@ -68,3 +68,19 @@ def test_functions_closures_and_methods_arrive_with_their_guards(dumps):
         "8",
         "Error: the call was refused: double is not on the list of allowed tools.",
     ], done.stderr
+
+
+def test_uninstrument_restores_cloudpickle_unless_a_decorator_has_a_guard_to_send():
+    source = """
+import cloudpickle, turnspan
+original = cloudpickle.CloudPickler.reducer_override
+for decorate in (turnspan.agent, turnspan.agent(guard=turnspan.Guard(allow=[]))):
+    turnspan.instrument(guard="max_turns=3")
+    decorate(lambda: None)
+    assert cloudpickle.CloudPickler.reducer_override is not original
+    turnspan.uninstrument()
+    print(cloudpickle.CloudPickler.reducer_override is original)
+"""
+    done = programs.python("-c", source)
+
+    assert done.stdout.split() == ["True", "False"], done.stderr

@@ -100,7 +100,7 @@ def _patched() -> dict[str, str]:
     runtime = Runtime(_settings.Settings(tracer_provider=NoOpTracerProvider()))
     try:
         clients.install(runtime)
-        threads.install(runtime.patches)
+        threads.install(runtime)
         states = {point: "failed" if _resolve(point) is before[point] else "patched" for point in installed}
     finally:
         runtime.stop(0)

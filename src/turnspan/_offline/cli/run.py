@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from turnspan import _settings
 from turnspan._base.errors import UsageError
-from turnspan._base.inheritance import add_to_environment
 from turnspan._integrations import children
+from turnspan._integrations.inheritance import add_to_environment
 from turnspan._offline.cli import commands
 from turnspan._offline.cli.program import Program
 from turnspan._process import child

@@ -62,10 +62,10 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
 @pytest.mark.parametrize(
     ("stage", "target"),
     [
-        ("the price lookup", "turnspan._runs.bills.call_cost"),
+        ("the price lookup", "turnspan._read.formats.cost.call_cost"),
         ("reading a reply", "turnspan._read.grammar.read_reply"),
         ("reading a reply", "turnspan._runs.model_call.read_message"),
-        ("reading a request", "turnspan._record.chat_span.ChatSpan._write_input"),
+        ("reading a request", "turnspan._record.chat_span._write_input"),
         ("reading observations", "turnspan._turns.transitions.on_next_request"),
         ("reading a tool's result", "turnspan._runs.tool_call.result_snapshot"),
         ("ending a turn", "turnspan._checks.flags.Checker.check"),

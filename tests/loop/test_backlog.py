@@ -9,20 +9,19 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
-from turnspan._record import outbox
-from turnspan._runs import run
+from turnspan._record import recorder, turn_span
 
 
 @pytest.fixture
 def written(monkeypatch):
     """The turns that this thread has written."""
-    turns, write, here = [], run.write_turn, threading.get_ident()
+    turns, write, here = [], turn_span.write_turn, threading.get_ident()
 
-    def watched(writer, turn, grants):
-        turns.extend([turn.facts.index] if threading.get_ident() == here else [])
-        write(writer, turn, grants)
+    def watched(writer, closed):
+        turns.extend([closed.turn.facts.index] if threading.get_ident() == here else [])
+        write(writer, closed)
 
-    monkeypatch.setattr(run, "write_turn", watched)
+    monkeypatch.setattr(turn_span, "write_turn", watched)
     return turns
 
 
@@ -53,7 +52,7 @@ def test_nothing_waits_that_the_program_could_see(traced, written, settings, opt
 
 
 def test_nothing_waits_once_the_backlog_is_full(traced, written, monkeypatch):
-    monkeypatch.setattr(outbox, "MOST_PUT_OFF", 0)
+    monkeypatch.setattr(recorder, "MOST_WAITING", 0)
     solve()
     assert written == [1, 2]
 

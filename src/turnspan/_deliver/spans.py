@@ -57,7 +57,7 @@ class OpenSpan:
 ending_span: ContextVar[OpenSpan | None] = ContextVar("turnspan.ending_span", default=None)
 
 
-class Recorder:
+class RunTracer:
     """Starts and ends one run's spans on a tracer, and hands their data to the sinks."""
 
     __slots__ = ("_run_id", "_sinks", "_tracer", "budget", "chain_head", "common")

@@ -1,4 +1,4 @@
-"""Loading the price table, which takes 0.3 s, while the agent waits for its first reply."""
+"""Pricing a model call. The table takes 0.3 s to load, so it loads during the first call."""
 
 import importlib
 import os
@@ -14,9 +14,28 @@ from turnspan._base.locks import Lock
 from turnspan._base.threads import start_thread
 from turnspan._model.records import Request, Server, Usage
 from turnspan._read.formats import cost
+from turnspan._turns.inputs import Spent
 
 _LONGEST_LOAD_SECONDS = 10.0
 _POLL_SECONDS = 0.002
+
+
+def price_call(
+    usage: Usage,
+    models: tuple[str | None, ...],
+    server: Server,
+    prices: Mapping[str, cost.Rates],
+    tier: str | None = None,
+) -> tuple[Spent, float]:
+    """What a call spent, and the USD of those parts of it that have a price, even if others have none."""
+    if not price_table.is_loaded and cost.needs_table(usage, models, prices):
+        price_table.prepare(next(filter(None, models), None), server, {})
+        price_table.wait_for_load()
+    question = (usage, models, prices, server.url, tier, server.provider)
+    with contained("the price lookup"):
+        usd = cost.call_cost(*question)
+        return Spent(usage, usd), cost.known_cost(*question).usd if usd is None else usd
+    return Spent(usage, None), 0.0
 
 
 class PriceTable:
@@ -65,7 +84,7 @@ class PriceTable:
         self.is_loaded = True
 
     def _prepare_all(self, model: str, url: str | None) -> None:
-        """Use the first call's wait for its model. The patterns come first, since its reply needs them."""
+        """Load while the first call waits for its model. Patterns come first: its reply needs them."""
         with contained("compiling patterns"):
             compile_all()
         self._load(model, url)

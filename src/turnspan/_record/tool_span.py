@@ -1,14 +1,16 @@
-"""`execute_tool` spans, for wrapped tools and for those read from the conversation."""
+"""Writing a tool call, wrapped or read from the conversation: its `execute_tool` span and its metrics."""
 
 from opentelemetry.context import Context
 
-from turnspan._checks.permissions import Permissions
-from turnspan._checks.specs import wrapped_tools
+from turnspan._base.faults import contained
+from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._deliver.metrics import OTHER
 from turnspan._deliver.spans import OpenSpan
-from turnspan._model import evidence, names
-from turnspan._model.entries import Attributes, SpanData
-from turnspan._record.status import mark_failed
+from turnspan._model import evidence, mcp, names
+from turnspan._model.entries import LATE, Attributes, SpanData
+from turnspan._record import status
+from turnspan._record.records import ToolEnded, ToolStarted
+from turnspan._text.messages import TURN_KINDS
 from turnspan._record.writer import RunWriter
 from turnspan._turns.actions import Action
 from turnspan._turns.states import RunKind
@@ -26,7 +28,103 @@ def start_tool_span(
         names.INFERRED: inferred,
     }
     title = "execute_tool" if action.known is False else f"execute_tool {name}"
-    return writer.recorder.start("tool", title, parent, attributes, start)
+    return writer.tracer.start("tool", title, parent, attributes, start)
+
+
+def start_wrapped_tool(
+    writer: RunWriter, action: Action, spec: ToolSpec, parent: OpenSpan | Context, start: int
+) -> OpenSpan:
+    """Start the span of a wrapped tool's call."""
+    span = start_tool_span(writer, action, parent, start, inferred=False)
+    if spec.dispatcher and writer.capture.keeps_evidence:
+        (mcp.IS_CALL if spec.on_mcp_server else evidence.DISPATCHED).write(span.data, True)
+    return span
+
+
+def journal_start(writer: RunWriter, call: ToolStarted) -> None:
+    """Tell the journal that a wrapped tool is about to run."""
+    _write_call(writer, call)
+    _publish(writer, call, 0)
+
+
+def journal_end(writer: RunWriter, ended: ToolEnded) -> None:
+    """Fill in a wrapped tool's span, and tell the journal how the call ended."""
+    call, end, data = ended.call, ended.end, ended.call.span.data
+    capture, sanitizer = writer.capture, writer.sanitizer
+    observation = end.observation if "observation" in capture.kinds else None
+    _write_call(writer, call)
+    call.permissions.write(data.attributes, sanitizer.name)
+    if ended.refusal is not None:
+        status.write_refusal(writer, data, ended.refusal)
+    if ended.outcome is not None:
+        data.attributes[names.CALL_OUTCOME] = ended.outcome
+    with contained("reading a tool's result" if ended.error is None else "reading a tool's exception"):
+        if end.error is not None and ended.error is not None:
+            status.mark_raised(data, ended.error, end.at, sanitizer, with_text=capture.kinds >= TURN_KINDS)
+            data.attributes[names.ERROR_TYPE] = sanitizer.name(end.error)
+        elif end.error is not None:
+            status.mark_failed(data, end.error, observation, sanitizer)
+        if capture.keeps_evidence:
+            _write_evidence(writer, data, ended)
+    if observation is not None:
+        data.content[names.TOOL_RESULT] = sanitizer.text(observation)
+    if writer.journals(tool_writes=call.writes):
+        _publish(writer, call, end.at)
+
+
+def write_wrapped_tool(writer: RunWriter, ended: ToolEnded) -> None:
+    """End a wrapped tool's span, unless only its turn's end can show whether its exception was a failure."""
+    turn = ended.call.turn
+    if ended.outcome == LATE:  # the metrics have counted the call already
+        writer.tracer.end(ended.call.span, ended.end.at)
+    elif ended.end.signal is not None and turn is not None and writer.spans_of(turn).finished is not None:
+        writer.spans_of(turn).undecided.append(ended)
+    else:
+        end_wrapped_tool(writer, ended)
+
+
+def end_wrapped_tool(writer: RunWriter, ended: ToolEnded) -> None:
+    """End a wrapped tool's span. An exception that only ended the loop is not recorded as a failure."""
+    call = ended.call
+    if call.action.signal is not None and call.action.error is None:
+        status.unmark_raised(call.span.data)
+    _end_span(writer, call.turn, call.action, call.span, ended.end.at, call.permissions.verdict)
+
+
+def _write_call(writer: RunWriter, call: ToolStarted) -> None:
+    data, sanitizer = call.span.data, writer.sanitizer
+    if call.writes:
+        data.attributes[names.TOOL_WRITES] = True
+    for key, value in call.details.items():
+        data.attributes[key] = sanitizer.identifier(value) if isinstance(value, str) else value
+    if call.approval is not None:
+        status.write_approval(data, call.approval, sanitizer)
+    if call.version is not None:
+        data.attributes[names.TOOL_VERSION] = sanitizer.name(call.version)
+    if call.action.call_id and writer.capture.is_watched:
+        data.attributes[names.TOOL_CALL_ID] = sanitizer.identifier(call.action.call_id)
+    if "action" in writer.capture.kinds and names.TOOL_ARGUMENTS not in data.content:
+        data.content[names.TOOL_ARGUMENTS] = sanitizer.rendered(call.arguments)
+
+
+def _write_evidence(writer: RunWriter, data: SpanData, ended: ToolEnded) -> None:
+    """Record what a replay needs to return or raise the same thing."""
+    result, error, sanitizer = ended.result, ended.error, writer.sanitizer
+    if ended.deferred is not None:
+        evidence.DEFERRED.write(data, ended.deferred)
+    if result.mcp_result is not None:
+        mcp.RESULT.write(data, sanitizer.value(result.mcp_result))
+    form = evidence.ResultForm()
+    if result.type is not None:
+        form = evidence.ResultForm(type=result.type, is_text=type(ended.end.result) is str)
+    if result.pieces is not None:
+        form["pieces"] = sanitizer.pieces(result.pieces)
+    if form:
+        evidence.RESULT.write(data, form | {"exact": result.is_exact})
+    if error is not None and ended.outcome != LATE:
+        evidence.EXCEPTION.write(data, status.exception_evidence(error, sanitizer))
+        if (sent := mcp.error_data(error)) is not None:
+            mcp.ERROR.write(data, sanitizer.value(mcp.stored(sent)))
 
 
 def input_text(writer: RunWriter, action: Action) -> str:
@@ -36,8 +134,8 @@ def input_text(writer: RunWriter, action: Action) -> str:
     return writer.sanitizer.rendered(action.input)
 
 
-def end_tool_span(
-    writer: RunWriter, turn: Turn | None, action: Action, span: OpenSpan, end: int, verdict: str = "unknown"
+def _end_span(
+    writer: RunWriter, turn: Turn | None, action: Action, span: OpenSpan, end: int, verdict: str
 ) -> None:
     """Record an action's result, end its span, and count it in the metrics."""
     data, capture, sanitizer = span.data, writer.capture, writer.sanitizer
@@ -49,7 +147,7 @@ def end_tool_span(
     is_due = "observation" in capture.kinds and names.TOOL_RESULT not in data.content
     if action.observation is not None and is_due:
         data.content[names.TOOL_RESULT] = sanitizer.text(action.observation)
-    writer.keep(writer.recorder.end(span, end), turn)
+    writer.keep(writer.tracer.end(span, end), turn)
     if (metrics := writer.metrics) is not None:
         name = OTHER if action.known is False else sanitizer.name(action.label(writer.settings.content))
         tool = (writer.agent_label, (names.TOOL_NAME, name))
@@ -60,12 +158,9 @@ def end_tool_span(
             metrics.count(names.METRIC_TOOL_ERRORS, labels)
 
 
-def publish_action(
-    writer: RunWriter, turn: Turn | None, span: SpanData, end: int, permissions: Permissions
-) -> None:
+def _publish(writer: RunWriter, call: ToolStarted, end: int) -> None:
     """Hand the journal a copy of a wrapped tool's span, ahead of its turn. `end` is 0 as the call begins."""
-    if not writer.journals(span):
-        return
+    span, turn, permissions = call.span.data, call.turn, call.permissions
     attributes = dict(span.attributes)
     if writer.identity.kind is RunKind.TOOL_ONLY:  # no run's span says whose call it is
         attributes[names.AGENT_NAME] = writer.sanitizer.name(writer.identity.agent_name)
@@ -76,7 +171,7 @@ def publish_action(
     ids = (span.trace_id, span.span_id, span.parent_id)
     copy = SpanData("tool", span.name, *ids, span.start, end, span.error, attributes, dict(span.content))
     copy.events = list(span.events)
-    writer.recorder.publish("action", [copy], None if turn is None else turn.facts.index)
+    writer.tracer.publish("action", [copy], None if turn is None else turn.facts.index)
 
 
 def inferred_span(writer: RunWriter, turn: Turn, action: Action) -> OpenSpan:
@@ -96,11 +191,11 @@ def write_inferred_tool(writer: RunWriter, turn: Turn, action: Action) -> None:
     span = inferred_span(writer, turn, action)
     if action.error is not None:
         said = action.observation if "observation" in writer.capture.kinds else None
-        mark_failed(span.data, action.error, said, writer.sanitizer)
+        status.mark_failed(span.data, action.error, said, writer.sanitizer)
     action.permissions.write(span.data.attributes, writer.sanitizer.name)
     if action.writes:
         span.data.attributes[names.TOOL_WRITES] = True
-    end_tool_span(writer, turn, action, span, action.inferred_end, action.permissions.verdict)
+    _end_span(writer, turn, action, span, action.inferred_end, action.permissions.verdict)
 
 
 def write_unused_wrappers(writer: RunWriter, turn: Turn, data: SpanData) -> None:

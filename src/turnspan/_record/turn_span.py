@@ -7,14 +7,15 @@ from turnspan._checks import permissions
 from turnspan._checks.permissions import Grant
 from turnspan._model import evidence, names
 from turnspan._model.actions import MOST_ACTION_NAMES
-from turnspan._model.entries import Event, SpanData
+from turnspan._model.entries import Attributes, Event, SpanData
 from turnspan._model.facts import EMPTY_OBSERVATIONS, signals
 from turnspan._model.hashing import sha256
 from turnspan._model.values import WITHHELD
 from turnspan._read import grammar
 from turnspan._record.status import STATUS_BYTES, mark_failed, mark_refused, write_approval
-from turnspan._record.tool_span import input_text, write_inferred_tool, write_unused_wrappers
-from turnspan._record.usage import write_totals
+from turnspan._record.tool_span import end_wrapped_tool, input_text, write_inferred_tool, write_unused_wrappers
+from turnspan._record.records import TurnClosed
+from turnspan._turns.totals import Totals
 from turnspan._record.writer import RunWriter
 from turnspan._text.fit import byte_length, cut
 from turnspan._text.messages import TURN_KINDS
@@ -24,13 +25,14 @@ from turnspan._turns.turn import Turn
 _MOST_FLAGS = 32
 
 
-def write_turn(writer: RunWriter, turn: Turn, grants: Sequence[Grant]) -> None:
+def write_turn(writer: RunWriter, closed: TurnClosed) -> None:
     """End a turn's span, and hand it to the sinks with the spans under it."""
+    turn, grants = closed
     spans, end = writer.spans_of(turn), turn.end or turn.start
     data = spans.span.data
     with contained("ending a turn"):
         while spans.undecided:
-            spans.undecided.pop(0)()
+            end_wrapped_tool(writer, spans.undecided.pop(0))
         for action in turn.actions:
             if action.is_inferred:
                 write_inferred_tool(writer, turn, action)
@@ -39,14 +41,23 @@ def write_turn(writer: RunWriter, turn: Turn, grants: Sequence[Grant]) -> None:
             _write_setup(writer, turn, data)
             _write_exchange(writer, turn, data)
             _write_permissions(writer, turn, data, grants if spans.grants is None else spans.grants)
-            _write_rest(writer, turn, data)
+            _write_state_and_status(writer, turn, data)
     children, spans.finished = spans.finished or [], None
-    writer.recorder.end(spans.span, end, chained=writer.capture.is_watched)
-    writer.recorder.publish("turn", [data, *children])
+    writer.tracer.end(spans.span, end, chained=writer.capture.is_watched)
+    writer.tracer.publish("turn", [data, *children])
     if (metrics := writer.metrics) is not None:
         seconds = (data.end - data.start) / 1e9
         metrics.record(names.METRIC_TURN_DURATION, (writer.agent_label,), seconds, spans.span)
         metrics.count(names.METRIC_TURNS, (writer.agent_label, (names.TURN_OUTCOME, turn.facts.outcome)))
+
+
+def write_totals(
+    attributes: Attributes, totals: Totals, input_key: str, output_key: str, cost_key: str
+) -> None:
+    """Add the sums that are known."""
+    for key, total in ((input_key, totals.input), (output_key, totals.output), (cost_key, totals.cost)):
+        if total is not None:
+            attributes[key] = total
 
 
 def shown_answer(writer: RunWriter, turn: Turn, answer: str) -> str:
@@ -154,7 +165,7 @@ def _write_permissions(writer: RunWriter, turn: Turn, data: SpanData, grants: Se
         write_approval(data, turn.approval, writer.sanitizer)
 
 
-def _write_rest(writer: RunWriter, turn: Turn, data: SpanData) -> None:
+def _write_state_and_status(writer: RunWriter, turn: Turn, data: SpanData) -> None:
     """The agent's state, the signals for an audit, and the span's status."""
     if turn.state_before is not None:
         data.content[names.STATE_BEFORE] = turn.state_before

@@ -1,9 +1,9 @@
 """`RunWriter`: one run's open spans, where they go, and what text they may hold."""
 
-from collections.abc import Callable
+import json
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from opentelemetry.context import Context
@@ -12,12 +12,15 @@ from turnspan._base.faults import warn_once
 from turnspan._checks.permissions import Grant
 from turnspan._deliver.destinations import Route
 from turnspan._deliver.metrics import Labels
-from turnspan._deliver.spans import OpenSpan, Recorder, new_id
+from turnspan._deliver.spans import OpenSpan, RunTracer, new_id
 from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.sizes import size_of
 from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._record.hashes import HashedPrompt, HashedTools, PromptHashes
+from turnspan._model.values import Snapshot, readable_json
+from turnspan._record.records import ToolEnded
+from turnspan._text.redact import Redactor
 from turnspan._settings import Settings
 from turnspan._text.budget import Budget
 from turnspan._text.fit import cut
@@ -33,13 +36,13 @@ _ALL_TEXT = TURN_KINDS | {"messages"}
 
 
 class RunIdentity(NamedTuple):
-    """What a run's spans say of whose run it is."""
+    """The agent, user, conversation and tags that a run's spans carry."""
 
     kind: RunKind
     agent_name: str
     user_id: str | None
     conversation_id: str | None
-    is_conversation_known: bool = False  # or else the id is made up, if there is one
+    is_conversation_known: bool = False  # False if there is no id, or we made it up
     tags: Tags = ()
 
 
@@ -70,8 +73,19 @@ class TurnSpans:
     span: OpenSpan
     finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
     grants: tuple[Grant, ...] | None = None  # in an inferred run, those in force at its request
-    undecided: list[Callable[[], None]] = field(default_factory=list)  # each ends a tool's span
+    undecided: list[ToolEnded] = field(default_factory=list)  # tools whose exception may be no failure
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
+
+
+def sanitizer_for(settings: Settings) -> Sanitizer:
+    """Make the sanitizer that these settings ask for."""
+    wanted = (settings.redact, settings.redact_patterns, settings.redactor)
+    return Sanitizer(Redactor(*wanted) if any(wanted) else None)
+
+
+def score_name(name: str, settings: Settings) -> str:
+    """A score's name as it may be recorded."""
+    return sanitizer_for(settings).name(name)
 
 
 def _tag_attributes(tags: Tags, sanitizer: Sanitizer) -> dict[str, str]:
@@ -129,11 +143,11 @@ class RunWriter:
         if identity.conversation_id:
             common[names.CONVERSATION_ID] = sanitizer.identifier(identity.conversation_id)
         # A nested run shares its caller's trace, and so the limit on that trace's size.
-        budget = parent.recorder.budget if parent else Budget(int(settings.content_budget), route.ceiling)
+        budget = parent.tracer.budget if parent else Budget(int(settings.content_budget), route.ceiling)
         sinks = route.sinks if has_span or route.has_journal else ()
         self._has_sinks = has_span and bool(sinks)
         self._journals_writes = route.has_journal and not is_replay
-        self.recorder: Recorder = Recorder(route.tracer, sinks, budget, self.run_id, common)
+        self.tracer: RunTracer = RunTracer(route.tracer, sinks, budget, self.run_id, common)
         if has_span:
             self.span = self._start_run_span(name, parent, outer, start)
         self.capture = CapturePolicy.of(
@@ -153,13 +167,31 @@ class RunWriter:
             attributes[names.USER_ID] = self.user_id
         if parent is not None:
             attributes[names.RUN_PARENT_ID] = parent.run_id
-        span = self.recorder.start("run", f"invoke_agent {name}", outer, attributes, start)
-        self.recorder.announce(span)
+        span = self.tracer.start("run", f"invoke_agent {name}", outer, attributes, start)
+        self.tracer.announce(span)
         return span
 
-    def journals(self, call: SpanData) -> bool:
+    def journals(self, *, tool_writes: bool) -> bool:
         """Whether the journal gets a wrapped tool's call. Outside any run, it gets those that write."""
-        return self.capture.has_journal or (self._journals_writes and names.TOOL_WRITES in call.attributes)
+        return self.capture.has_journal or (self._journals_writes and tool_writes)
+
+    def as_text(self, value: Any) -> str:
+        """A JSON value as sanitized text. Secrets are easier to find while it still has its keys."""
+        return self.sanitizer.rendered(value)
+
+    def safe_pieces(self, pieces: list[Any]) -> Any:
+        """A generator's items, sanitized together, since a secret may be split between them."""
+        return self.sanitizer.pieces(pieces)
+
+    def result_text(self, value: Any, *, is_pieces: bool) -> str:
+        """The text of a tool's result that is not a string. It is sanitized if it will be recorded."""
+        if not self.capture.is_watched:
+            return readable_json(value)
+        return self.as_text(self.safe_pieces(value) if is_pieces else value)
+
+    def state_text(self, state: Any) -> str:
+        """An agent's state as sanitized JSON."""
+        return json.dumps(self.sanitizer.value(Snapshot(state).value), ensure_ascii=False)
 
     def name_user(self, user_id: str) -> None:
         """Take the user that a request names, unless the run has one."""
@@ -172,14 +204,14 @@ class RunWriter:
             self.identity = self.identity._replace(
                 conversation_id=conversation_id, is_conversation_known=True
             )
-            self.recorder.common[names.CONVERSATION_ID] = self.sanitizer.identifier(conversation_id)
+            self.tracer.common[names.CONVERSATION_ID] = self.sanitizer.identifier(conversation_id)
 
     def spans_of(self, turn: Turn) -> TurnSpans:
         """A turn's spans. Whoever asks first starts its own span."""
         spans = self._turns.get(turn)
         if spans is None:
             attributes: Attributes = {names.OPERATION: "react", names.TURN_INDEX: turn.facts.index}
-            span = self.recorder.start("turn", "turn", self.span, attributes, turn.start)
+            span = self.tracer.start("turn", "turn", self.span, attributes, turn.start)
             # Of two threads that start it at once, one wins. The other's span never ends, so is never sent.
             spans = self._turns.setdefault(turn, TurnSpans(span))
         return spans
@@ -229,7 +261,7 @@ class RunWriter:
                 return hashed
         return hash_of(is_withheld=True)
 
-    def owes_text_of(self, prompt: Prompt) -> bool:
+    def needs_text_of(self, prompt: Prompt) -> bool:
         """Whether the journal has yet to be given this prompt's text."""
         return self.capture.has_journal and self.hashed_prompt(prompt).hash != self.stored_prompt
 

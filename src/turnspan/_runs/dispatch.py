@@ -269,10 +269,7 @@ class _RequestDispatch:
                 nested.end("returned")  # its caller has the answer
         call = begin_loop_call(self._tracker, run, self._request, None, self._start)
         if call is not None and call.turn is not None:
-            grants = scope.principal.with_grant(run.policy_grant).grants
-            run.writer.spans_of(call.turn).grants = grants
-            if any(map(callable, grants)):
-                run.write_promptly()
+            run.set_grants(call.turn, scope.principal.with_grant(run.policy_grant).grants)
         return call
 
 

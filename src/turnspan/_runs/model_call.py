@@ -12,11 +12,10 @@ from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
 from turnspan._read.failures.exceptions import outcome_of
 from turnspan._read.grammar import teaches_acting
-from turnspan._record.chat_span import ChatResult, ChatSpan
-from turnspan._record.pricing import price_table
-from turnspan._record.usage import count_usage
+from turnspan._record import chat_span
+from turnspan._record.records import CallEnded, UsageReported
+from turnspan._record.pricing import price_call, price_table
 from turnspan._runs import budgets, holding, pauses, scope
-from turnspan._runs.bills import Bill
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
 from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
@@ -44,6 +43,7 @@ def begin_loop_call(
         run.writer.name_user(user_id)
     if run.streams and run.state.history.is_outgrown_by(request):
         run.end_streams(run.state.turn_for(marked))  # the program has moved on from that reply
+    conversation = None
     try:
         with run.changing() as state:
             if not state.takes_requests:
@@ -51,11 +51,15 @@ def begin_loop_call(
             start = start or time.time_ns()
             if not state.trail.requests:
                 with contained("resuming a conversation"):
-                    pauses.take_first_request(run, request, start)
+                    conversation = pauses.take_first_request(run, request, start)
             placement = state.on_request(request, start, marked)
     except Blocked:
         tracker.inferred.expect_retry(run)
         raise
+    finally:
+        if conversation is not None:
+            run.writer.join_conversation(conversation)
+        run.recorder.hand_on()  # the turn that this request has closed
     return ModelCall(tracker, run, placement, run.writer.turn_span(placement.turn), request, start)
 
 
@@ -72,14 +76,12 @@ def add_unseen_call(run: Run, turn: Turn | None, usage: Usage, model: str | None
     """Count a model call that only the program saw, in `turn` or else the open one. Returns that turn."""
     known = turn or run.state.turn
     model = model or (None if known is None else known.model)
-    name = None if model is None else run.sanitizer.name(model)
-    bill = Bill(run, usage, (name,), Server())
-    if (noted := run.note(turn, notes.UnseenCall(bill.spent, model))) is None:
+    spent, priced_usd = price_call(usage, (model,), Server(), run.settings.prices)
+    if (noted := run.note(turn, notes.UnseenCall(spent, model))) is None:
         return None
-    budgets.charge(run.principal.guards, *bill.spent)
-    with run.changing() as state:
-        prompt, writer = state.prompts.current, run.writer
-        run.write_later(lambda: count_usage(writer, bill.spent, None, name, prompt, writer.turn_span(noted)))
+    budgets.charge(run.principal.guards, *spent, priced_usd)
+    run.recorder.add(UsageReported(noted, spent, model, run.state.prompts.current))
+    run.recorder.hand_on()
     return noted
 
 
@@ -104,6 +106,7 @@ class ModelCall:
         self.first_chunk_at: int | None = None
         self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
         self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
+        self.deferred: str | None = None  # the kind of coroutine or generator that an `@llm` returned
         self.claim: Claim | None = None  # its hold on the guards' budgets
         self._guard = None if placement.role is CallRole.SIDE else ReplyGuard.of(run)
         self.has_budget = any(
@@ -112,25 +115,18 @@ class ModelCall:
         self._request = request if self.has_budget else None  # for an estimate, if no usage comes
         self._index, self._memory, self._reaper = tracker.inferred, tracker.memory, tracker.reaper
         self._placement = placement
+        self.turn = placement.turn
+        self._replying_turn = None if placement.role is CallRole.SIDE else placement.turn
         self._stream: OpenStream | None = None
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
-        self._chat = ChatSpan(run.writer, placement, parent, request, start)
-        self.span = self._chat.span
+        self._model, self._server = request.model or None, request.server
+        self.span = chat_span.start_call(run.writer, placement, parent, request, start)
         price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
 
     @property
     def ended(self) -> bool:
         """Whether `finish` has been called."""
         return self._finishing.locked()
-
-    @property
-    def turn(self) -> Turn | None:
-        """The turn that it belongs to."""
-        return self._placement.turn
-
-    @property
-    def _replying_turn(self) -> Turn | None:
-        return None if self._placement.role is CallRole.SIDE else self._placement.turn
 
     @property
     def guards_actions(self) -> bool:
@@ -147,13 +143,14 @@ class ModelCall:
     def keep_open(self, stream: OpenStream) -> None:
         """The reply is still to be read. The run may end `stream` if the program leaves it."""
         self._stream = stream
-        self.run.streams[stream] = self._placement.turn
+        self.run.streams[stream] = self.turn
         if self.claim is not None:
             self.claim.stream = stream
 
     def adopt(self, request: Request) -> None:
-        """Describe the call again, by a request that knows more: a client's, inside an `llm` function."""
-        self._chat.adopt(request)
+        """Describe an `@llm` function's call by the request that a client sent from inside it."""
+        chat_span.describe_again(self.run.writer, self.span.data, request)
+        self._model, self._server = request.model or None, request.server
         self._request = request if self.has_budget else None
         if request.model and (turn := self._replying_turn) is not None:
             self.run.note(turn, notes.ModelName(request.model))
@@ -188,13 +185,16 @@ class ModelCall:
             with contained("reading a reply", self.on_fault):
                 state.on_reply(self._placement, end)
             is_answer = turn is not None and turn.answered
-            result = ChatResult(end, reply, error, self.first_chunk_at, state.prompts.current, is_answer)
-            run.write_later(lambda: self._chat.end(result))
+            first_chunk_at, prompt = self.first_chunk_at, state.prompts.current
+            run.recorder.add(
+                CallEnded(self.span, self._placement, end, reply, error, first_chunk_at, prompt, is_answer, self.deferred)
+            )
             if self._stream is not None:
                 run.streams.pop(self._stream, None)
                 self._stream = None
             with contained("ending a model call", self.on_fault):
                 afterwards = self._next_step(state, good_reply)
+        run.recorder.hand_on()
         if self.refusal is not None and turn is not None:
             run.note(turn, notes.ToolRefused(self.refusal, withholds_reply=True))
         elif reply is not None and error is None:
@@ -207,9 +207,9 @@ class ModelCall:
                 self._memory.weigh(run)
 
     def check_actions(self, reply: Reply, choices: Sequence[ReadReply] = ()) -> None:
-        """Put every choice's actions before the guards. `choices` are those that the turn took, if it did.
+        """Have the guards check the actions in every choice of a reply. Pass `choices` if they are read.
 
-        It takes none from a reply that ends in an error or comes too late, yet the program may act on one.
+        A reply that ends in an error or comes too late is checked too, since the program may act on it.
         """
         if self._guard is None or (turn := self._replying_turn) is None:
             return
@@ -244,24 +244,25 @@ class ModelCall:
 
     def _price(self, end: CallEnd, reply: Reply | None) -> None:
         """Work out what the call cost, and charge that, or else an estimate, to the guards' budgets."""
-        chat, request, known = self._chat, self._request, reply or Reply([])
-        self._request = None
-        usage, models = self.stated_usage or known.usage, (known.model, chat.model)
-        if chat.server.provider == "aws.bedrock":  # only the request says which profile, and so which price
-            models = (chat.model, known.model)
-        bill_for = partial(Bill, self.run, models=models, server=chat.server, tier=known.service_tier)
-        bill = None if reply is None or (end.failure is not None and usage.input is None) else bill_for(usage)
-        end.spent = None if bill is None else bill.spent
+        request, self._request, known = self._request, None, reply or Reply([])
+        usage, models = self.stated_usage or known.usage, (known.model, self._model)
+        if self._server.provider == "aws.bedrock":  # the price depends on a profile that only the request names
+            models = (self._model, known.model)
+        tariff = (models, self._server, self.run.settings.prices, known.service_tier)
+        spent, priced_usd = None, 0.0
+        if reply is not None and (end.failure is None or usage.input is not None):
+            spent, priced_usd = price_call(usage, *tariff)
+        end.spent = spent
         is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
-        was_billed = bill or end.outcome is None or known.message["parts"]
+        was_billed = spent or end.outcome is None or known.message["parts"]
         if request is not None and was_billed and not (is_counted or request.is_billed_only):
-            bill = bill_for(estimated_usage(request, known, is_partial=end.is_partial))
-        if bill is not None:
-            bill.charge()
+            spent, priced_usd = price_call(estimated_usage(request, known, is_partial=end.is_partial), *tariff)
+        if spent is not None and (guards := self.run.principal.guards):
+            budgets.charge(guards, *spent, priced_usd)
 
     def _next_step(self, state: RunState, reply: Reply | None) -> Callable[[], None] | None:
         """Decide whether this reply ends the run. Returns what to do about that once the lock is released."""
-        run, turn = self.run, self._placement.turn
+        run, turn = self.run, self.turn
         if state.phase is RunPhase.RETURNED and not run.streams:
             state.on_ending()
             is_due = run.checks_streamed_answer and turn is not None and _may_be_shown(turn)
@@ -281,7 +282,7 @@ class ModelCall:
             state.on_ending()
             return partial(self._end_run, turn if _may_be_shown(turn) else None)
         if run.principal.guards and _answers(turn) and not _acts_in_code(state):
-            # No wrapper will say whether this was the answer, and afterwards is too late.
+            # This may be the answer, and a check after the program has shown it would be too late.
             return partial(self._end_run_if_refused, turn)
         return None
 

@@ -1,11 +1,10 @@
-"""`Run`: a run in progress. It joins the state machine to threads, streams and spans."""
+"""`Run`: a run in progress. It locks the state machine, and passes what that decides to the recorder."""
 
-import json
 import time
-from collections.abc import Callable
+from copy import copy
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from opentelemetry.context import Context
 
@@ -15,13 +14,14 @@ from turnspan._checks.specs import AgentSpec
 from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
-from turnspan._record.outbox import Backlog, Outbox
-from turnspan._record.run_span import write_run
-from turnspan._record.turn_span import write_turn
+from turnspan._record.recorder import Recorder
+from turnspan._record.records import RunEnded, TurnClosed
+from turnspan._checks.permissions import Grant, Permissions
+from turnspan._model.entries import SpanData
+from turnspan._turns.actions import Action
 from turnspan._record.writer import RunWriter
 from turnspan._runs.budgets import Spending, note_unenforced, note_unwrapped_action
-from turnspan._runs.opening_calls import OpeningCall
-from turnspan._runs.principal import Principal
+from turnspan._runs.principal import Owner, Principal
 from turnspan._turns import notes
 from turnspan._turns.guesses.endings import Departure
 from turnspan._turns.inputs import Interruption
@@ -60,6 +60,15 @@ class RunListener(Protocol):
         """All of the run's spans have been handed on."""
 
 
+class OpeningCall(NamedTuple):
+    """A finished tool call that belonged to no turn. The next request may show that it resumed one."""
+
+    action: Action
+    span: SpanData
+    permissions: Permissions
+    owner: Owner
+
+
 class NestedRuns:
     """The inferred runs that began inside a run or a tool call. Any thread may use it."""
 
@@ -83,8 +92,8 @@ class NestedRuns:
 class Run:
     """One run of an agent, while it lasts.
 
-    `state` may be read at any time, and is changed only inside `changing`. No code of the user's runs in
-    there: what needs it is done before, or is queued with `write_later`.
+    `state` may be read at any time, but is changed only inside `changing`, where none of the user's code
+    may run. Records are queued in there, to keep their order. `recorder.hand_on` writes them afterwards.
     """
 
     def __init__(
@@ -96,26 +105,25 @@ class Run:
         outer: Context,
         state: RunState,
         writer: RunWriter,
+        recorder: Recorder,
         listener: RunListener,
-        backlog: Backlog | None = None,
     ) -> None:
         self.spec, self.principal, self.spending = spec, principal, spending
         self.parent = parent
         self.outer = outer  # the OpenTelemetry context that it started in
-        self.state, self.writer = state, writer
+        self.state, self.writer, self.recorder = state, writer, recorder
         self.id, self.settings, self.sanitizer = writer.run_id, writer.settings, writer.sanitizer
         self.nested, self.is_nested = NestedRuns(), parent is not None
-        self.policy_grant: frozenset[str] | None = None  # for a run of this agent's name
+        self.policy_grant: frozenset[str] | None = None  # what the policy grants this agent
         self.loop_watch: object = None  # keeps alive the callback that ends a held run
         self.opening_calls: tuple[OpeningCall, ...] = ()  # tools that ran before its first turn
-        self.conversation_key: str | None = None  # what another process would call its conversation
+        self.conversation_key: str | None = None  # the id that a resuming process would work out
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
         self.llm_functions_called = 0  # such a call may be under way before its turn has opened
         self._listener = listener
         # Reentrant, since a signal handler or a finalizer may interrupt the thread that holds it.
         self._lock = RLock()
-        self._outbox = Outbox(backlog)
         self._answer_is_in_stream = False
         self._checked_turn: Turn | None = None
 
@@ -130,7 +138,7 @@ class Run:
         return self.state.phase is RunPhase.ENDED
 
     def changing(self) -> AbstractContextManager[RunState]:
-        """Lock the state for a transition. Afterwards, and unlocked, write the spans that it finished."""
+        """Lock the state for a transition. The turns that it closes are queued for the recorder."""
         return self
 
     def __enter__(self) -> RunState:
@@ -143,38 +151,47 @@ class Run:
             self._queue_closed_turns()
         finally:
             self._lock.release()
-            self._outbox.hand_on()
-
-    def write_promptly(self) -> None:
-        """From now on, write spans on the program's thread: they will call its code, or hold its objects."""
-        self._outbox.backlog = None
-
-    def write_later(self, job: Callable[[], None]) -> None:
-        """From inside `changing`, queue the writing of a span, after all that finished before it."""
-        self._queue_closed_turns()
-        self._outbox.add(job)
 
     def _queue_closed_turns(self) -> None:
         for turn in self.state.take_closed():
-            self._outbox.add(partial(self._write_turn, turn))
+            if self.principal.guards:
+                self.recorder.add(partial(self._note_unenforced_in, turn))
+            self.recorder.add(TurnClosed(turn, self.principal.grants))
 
-    def _write_turn(self, turn: Turn) -> None:
-        if guards := self.principal.guards:
-            for action in turn.unwrapped_actions(self.state.style):
-                note_unwrapped_action(guards, action)
-            if self.state.for_rules is not None and not self.state.for_rules.is_whole:
-                note_unenforced(guards, ["rules"], "the run is longer than the history that is kept for them")
-        write_turn(self.writer, turn, self.principal.grants)
+    def _note_unenforced_in(self, turn: Turn) -> None:
+        guards = self.principal.guards
+        for action in turn.unwrapped_actions(self.state.style):
+            note_unwrapped_action(guards, action)
+        if self.state.for_rules is not None and not self.state.for_rules.is_whole:
+            note_unenforced(guards, ["rules"], "the run is longer than the history that is kept for them")
 
-    def _write_end(self, ending: Ending, now: int, result: Any, error: BaseException | None) -> None:
-        # A guard's own run lists what the runs nested in it could not enforce, unless it is over by then.
-        inherited = [held.spending for held in self.principal.guards] if self.parent is None else []
-        unmeasured = self.spending.unmeasured.union(*[spending.unmeasured for spending in inherited])
-        write_run(self.writer, self.state, ending, now, result, error, sorted(unmeasured))
+    def write_promptly(self) -> None:
+        """From here on, write records on the program's thread: they call its code, or hold its objects."""
+        self.recorder.may_wait = False
 
-    def wait_until_written(self, timeout: float) -> bool:
-        """Wait for spans that another thread is writing. False if time runs out."""
-        return self._outbox.wait(timeout)
+    def set_grants(self, turn: Turn, grants: tuple[Grant, ...]) -> None:
+        """Say which grants were in force at a turn's request, since an inferred run's may vary."""
+        self.writer.spans_of(turn).grants = grants
+        if any(map(callable, grants)):
+            self.write_promptly()
+
+    def begin_block(self) -> Turn:
+        """Open the turn of a `turn()` block. Raises `Blocked` if a guard's budget is used up."""
+        self.read_agent_state()
+        try:
+            with self.changing() as state:
+                return state.on_block_start(time.time_ns())
+        finally:
+            self.recorder.hand_on()
+
+    def end_block(self, turn: Turn, error: BaseException | None) -> None:
+        """Leave a `turn()` block."""
+        self.read_agent_state()
+        self.end_streams(turn, only_paused=True)
+        interruption = self.interruption(error)
+        with self.changing() as state:
+            state.on_block_end(turn, time.time_ns(), interruption)
+        self.recorder.hand_on()
 
     def note(self, turn: Turn | None, note: notes.Note) -> Turn | None:
         """Tell a turn something. See `RunState.on_note`."""
@@ -189,13 +206,9 @@ class Run:
         if self.spec.state is not None and "state" in self.writer.capture.kinds:
             text = None
             with contained("the state callable"):
-                text = self.state_text(self.spec.state())
+                text = self.writer.state_text(self.spec.state())
             with self.changing() as state:
                 state.on_agent_state(text)
-
-    def state_text(self, state: Any) -> str:
-        """An agent's state as sanitized JSON."""
-        return json.dumps(self.sanitizer.value(Snapshot(state).value), ensure_ascii=False)
 
     def interruption(self, error: BaseException | None) -> Interruption | None:
         """What an exception does to a turn or a run. None if it is only control flow."""
@@ -253,23 +266,34 @@ class Run:
             is_paused = awaits_a_person(result)
             departure = self._departure(None if is_paused else result, error)
         interruption = None if departure.signals_success else self.interruption(error)
+        may_be_resumed = is_paused or state.is_paused or ((turn := state.turn) is not None and turn.actions)
+        if self.conversation_key and may_be_resumed and not self.ended:
+            self.writer.join_conversation(self.conversation_key)
         with self.changing() as state:
             if self.ended:
                 return
             now, self.loop_watch, self.opening_calls = time.time_ns(), None, ()
             if is_paused:
                 state.on_pause()
-            if self.conversation_key and (state.is_paused or (state.turn and state.turn.actions)):
-                self.writer.join_conversation(self.conversation_key)  # another run may take it up
             ending = state.on_end(now, reason, departure, error, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
-            self.write_later(partial(self._write_end, ending, now, answer, error))
-            self.write_later(partial(self._listener.run_written, self))
+            self._queue_closed_turns()
+            totals, prompt, unenforced = copy(state.totals), state.prompts.first, self._unenforced()
+            self.recorder.add(
+                RunEnded(ending, now, state.turn_count, totals, prompt, answer, error, unenforced)
+            )
+            self.recorder.add(partial(self._listener.run_written, self))
+        self.recorder.hand_on()
+
+    def _unenforced(self) -> list[set[str]]:
+        # A nested run leaves its parent's guards for the parent to report.
+        inherited = self.principal.guards if self.parent is None else ()
+        return [self.spending.unmeasured, *[held.spending.unmeasured for held in inherited]]
 
     def _departure(self, result: Any, error: BaseException | None) -> Departure:
         signal, turn = None if error is None else signal_of(error), self.state.turn
-        if type(result) is not str:  # it matters only if it may be what an action was given
+        if type(result) is not str:  # needed only to compare it with the input of the last action
             result = Snapshot(result).value if turn is not None and turn.actions else None
         return Departure(result, signals_success=signal is not None and signal.is_named_success)
 
@@ -293,13 +317,13 @@ class Run:
         return held
 
     def shrink(self, *, is_growing: bool) -> bool:
-        """Give up the text that the next request will bring again. False if the run is not idle."""
-        self._outbox.drain()  # a span that waits holds its text
+        """Drop the text that the next request will bring again. False if the run is not idle."""
+        self.recorder.write_queued()  # a queued record holds its text
         prompts, hashes = self.state.prompts, {}
         for prompt in {prompts.first, prompts.current}:
-            if prompt is not None and prompt.is_long and not self.writer.owes_text_of(prompt):
+            if prompt is not None and prompt.is_long and not self.writer.needs_text_of(prompt):
                 hashes[prompt] = self.writer.hashed_prompt(prompt).hash
-        with self._lock:  # not `changing`, since this is no sign of life
+        with self._lock:  # `changing` would count as activity, and delay the idle timeout
             if self.state.work_under_way or not self.state.takes_requests:
                 return False
             self.state.on_shortage_of_memory(hashes, is_growing=is_growing)
@@ -308,5 +332,5 @@ class Run:
 
     def after_fork(self) -> None:
         """In a forked child, drop the run, which is the parent's to end."""
-        self._outbox, self.streams = Outbox(), {}
+        self.recorder, self.streams = Recorder(self.writer), {}
         self.state.on_fork()

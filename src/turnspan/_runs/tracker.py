@@ -12,8 +12,8 @@ from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.destinations import NOWHERE, Destinations
 from turnspan._deliver.spans import new_id
 from turnspan._record.hashes import PromptHashes
-from turnspan._record.outbox import Backlog
-from turnspan._record.writer import RunIdentity, RunWriter
+from turnspan._record.recorder import Recorder
+from turnspan._record.writer import RunIdentity, RunWriter, sanitizer_for
 from turnspan._runs.budgets import Spending, over_budget
 from turnspan._runs.matching.inferred_runs import InferredRunIndex
 from turnspan._runs.matching.memory import MemoryLimit
@@ -21,8 +21,6 @@ from turnspan._runs.principal import Principal
 from turnspan._runs.reaper import Reaper
 from turnspan._runs.run import Run
 from turnspan._settings import Settings
-from turnspan._text.redact import Redactor
-from turnspan._text.sanitizer import Sanitizer
 from turnspan._turns.options import RunOptions
 from turnspan._turns.prompts import ToolLists
 from turnspan._turns.run_state import RunState
@@ -53,7 +51,7 @@ class RunTracker:
         self.configure(settings, destinations)
 
     def _begin_process(self) -> None:
-        self.inferred, self._backlog = InferredRunIndex(), Backlog()
+        self.inferred = InferredRunIndex()
         self.memory = MemoryLimit(self.inferred)
         self.reaper = Reaper(self._sweep, lambda: min(self.settings.idle_timeout / 2, 1.0))
         self.has_begun = False  # whether this process has started a run
@@ -61,11 +59,7 @@ class RunTracker:
 
     def configure(self, settings: Settings, destinations: Destinations) -> None:
         """Use these for the runs that start from here on. An open run keeps those that it began with."""
-        redacts = settings.redact or settings.redact_patterns or settings.redactor
-        self.sanitizer = Sanitizer(
-            Redactor(settings.redact, settings.redact_patterns, settings.redactor) if redacts else None
-        )
-        self.settings, self._hashes = settings, PromptHashes()
+        self.settings, self.sanitizer, self._hashes = settings, sanitizer_for(settings), PromptHashes()
         earlier, self.destinations = self.destinations, destinations
         if earlier is not destinations:
             self._retired.add(earlier)
@@ -100,7 +94,7 @@ class RunTracker:
     ) -> Run:
         """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
         settings, destinations, spending = self.settings, self.destinations, Spending()
-        # With no part in the guarded run that it came from, it would otherwise have no limit on its turns.
+        # A run detached from its parent keeps the parent's turn limit.
         takes_over = parent is None or (
             kind is not RunKind.WRAPPED and principal.differs_from(parent.principal)
         )
@@ -144,20 +138,9 @@ class RunTracker:
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
-        is_unobserved = (
-            route.is_ours and not (rules or principal.guards) and self._may_put_off(kind, principal)
-        )
-        run = Run(
-            spec,
-            principal,
-            spending,
-            parent,
-            outer,
-            RunState(options),
-            writer,
-            self,
-            self._backlog if is_unobserved else None,
-        )
+        may_wait = route.is_ours and not (rules or principal.guards) and self._reaper_can_write(kind, principal)
+        recorder = Recorder(writer, may_wait=may_wait)
+        run = Run(spec, principal, spending, parent, outer, RunState(options), writer, recorder, self)
         run.policy_grant = grant
         self.has_begun = True
         if kind is not RunKind.TOOL_ONLY:
@@ -168,7 +151,7 @@ class RunTracker:
                     hook()
         return run
 
-    def _may_put_off(self, kind: RunKind, principal: Principal) -> bool:
+    def _reaper_can_write(self, kind: RunKind, principal: Principal) -> bool:
         """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
         if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
             return False
@@ -190,7 +173,7 @@ class RunTracker:
         return [run for run in reversed(list(self._runs)) if not run.ended]
 
     def settle(self, timeout: float) -> bool:
-        """End the streams and inferred runs that the program has left, without waiting for their grace.
+        """End the streams and inferred runs that the program has left, without the usual delay.
 
         False if another thread was still writing spans after `timeout` seconds.
         """
@@ -199,9 +182,9 @@ class RunTracker:
         return self._wait_until_written(timeout)
 
     def hand_on_finished(self, timeout: float, *, is_last_chance: bool) -> bool:
-        """Write the runs that only wait to see whether their loop goes on. False if time runs out.
+        """End and write the inferred runs that have answered. False if time runs out.
 
-        If it `is_last_chance`, so are all others that the program may have left.
+        With `is_last_chance`, every idle inferred run is ended, answered or not.
         """
         self.reaper.catch_up()
         if is_last_chance:
@@ -223,7 +206,7 @@ class RunTracker:
 
     def _wait_until_written(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        written = [run.wait_until_written(deadline - time.monotonic()) for run in list(self._runs)]
+        written = [run.recorder.wait_until_written(deadline - time.monotonic()) for run in list(self._runs)]
         return all(written)
 
     def _sweep(self, *, impatient: bool = False) -> None:
@@ -236,6 +219,6 @@ class RunTracker:
                     stream.end()
         for run in self.inferred.overdue(idle_timeout, impatient=impatient):
             run.end("idle_timeout")
-        self._backlog.work_off()
+        Recorder.write_waiting([run.recorder for run in list(self._runs)])
         if not impatient:
             self._close_retired()

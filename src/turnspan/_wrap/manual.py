@@ -98,7 +98,7 @@ class TurnHandle:
     def observation(self, value: Any) -> None:
         """Record the result of the first action that has none yet."""
         copy = result_snapshot(value).value
-        self._note(notes.Observation(copy if type(copy) is str else self._run.sanitizer.rendered(copy)))
+        self._note(notes.Observation(copy if type(copy) is str else self._run.writer.as_text(copy)))
 
     @_recording
     def answer(self, text: str) -> None:
@@ -110,19 +110,17 @@ class TurnHandle:
         """Record the agent's own state before the turn, after it, or both."""
         run = self._run
         given = (before, after) if "state" in run.writer.capture.kinds else ()
-        self._note(notes.AgentState(*[None if state is _UNSET else run.state_text(state) for state in given]))
+        self._note(notes.AgentState(*[None if state is _UNSET else run.writer.state_text(state) for state in given]))
 
     @_recording
     def approval(self, approved: bool, by: str | None = None) -> None:
         """Record whether a person approved the turn's action, and who did."""
-        from turnspan._record.status import write_approval
-
         # Not its truth: a reply such as "no" is truthy.
         approval = notes.Approval(approved in _APPROVALS, None if by is None else _text(by))
         self._note(approval)
         is_recorded = self._turn is not None and not self._turn.closed
         if is_recorded and (tool := scope.in_force().tool) is not None and not tool.ended:
-            write_approval(tool.span.data, approval, self._run.sanitizer)
+            tool.approval = approval
 
     def usage(
         self,
@@ -209,19 +207,13 @@ class _Block:
         here = scope.live()
         self.reaper = tracker.reaper
         self.run = run = dispatch.run_for_marked_turn(tracker, here)
-        run.read_agent_state()
-        with run.changing() as state:
-            self.turn = state.on_block_start(time.time_ns())
+        self.turn = run.begin_block()
         inside = Scope(here.principal.working_for(run.principal), run, self.turn, llm=here.llm)
         self.activation = Activation(inside, trace.set_span_in_context(run.writer.turn_span(self.turn).span))
 
     def close(self, error: BaseException | None) -> None:
         run = self.run
-        run.read_agent_state()
-        run.end_streams(self.turn, only_paused=True)
-        interruption = run.interruption(error)
-        with run.changing() as state:
-            state.on_block_end(self.turn, time.time_ns(), interruption)
+        run.end_block(self.turn, error)
         if run.kind is RunKind.MARKED_TURNS and self.turn.answered:
             run.end("returned")
 

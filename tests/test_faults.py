@@ -62,7 +62,7 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
 @pytest.mark.parametrize(
     ("stage", "target"),
     [
-        ("the price lookup", "turnspan._read.formats.cost.call_cost"),
+        ("the price lookup", "turnspan._record.pricing.call_cost"),
         ("reading a reply", "turnspan._read.grammar.read_reply"),
         ("reading a reply", "turnspan._runs.model_call.read_message"),
         ("reading a request", "turnspan._record.chat_span._write_input"),

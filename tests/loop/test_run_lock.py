@@ -15,16 +15,16 @@ from turnspan._runs.run import Run
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Notes each call of the user's code in `calls.unlocked`, or in `calls.locked`."""
+    """Notes the kinds of the user's code that are called, and which were called under the lock."""
 
     class Calls:
         def __init__(self):
-            self.depth, self.locked, self.unlocked = 0, [], set()
+            self.depth, self.locked, self.kinds = 0, [], set()
 
         def note(self, kind):
             if self.depth:
                 self.locked.append((kind, sys._getframe(2).f_code.co_qualname))
-            self.unlocked.add(kind)
+            self.kinds.add(kind)
 
     found, create = Calls(), Run.__init__
 
@@ -80,7 +80,7 @@ def test_the_users_code_is_called_only_outside_the_lock(calls, is_wrapped, endin
     def solve():
         client = Model(call("lookup", order="7"), call("lookup", order="8"), "Shipped.").client()
         with turnspan.turn() if ending == "block" else contextlib.nullcontext():
-            native_loop(client, registry={"lookup": lookup})
+            native_loop(client, registry={"lookup": lambda order: lookup(order) and "shipped"})
 
     provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(Processor())
@@ -99,4 +99,4 @@ def test_the_users_code_is_called_only_outside_the_lock(calls, is_wrapped, endin
     turnspan.uninstrument()
 
     assert calls.locked == []
-    assert calls.unlocked == {"processor", "repr", "redactor", "rule", "grant"}
+    assert calls.kinds == {"processor", "repr", "redactor", "rule", "grant"}

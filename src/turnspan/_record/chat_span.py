@@ -3,21 +3,21 @@
 from typing import Any, cast
 
 from turnspan._base.faults import contained
+from turnspan._deliver.metrics import OTHER, Labels
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_part
 from turnspan._model.values import Snapshot
-from turnspan._record.status import exception_evidence, mark_failed, mark_raised
 from turnspan._record.records import CallEnded, UsageReported
-from turnspan._deliver.metrics import OTHER, Labels
+from turnspan._record.status import exception_evidence, mark_failed, mark_raised
 from turnspan._record.writer import RunWriter
 from turnspan._text.messages import TURN_KINDS, sanitized, without_kinds
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._turns.history import Delta
 from turnspan._turns.inputs import Spent
-from turnspan._turns.outputs import Placement
 from turnspan._turns.prompts import Prompt, ToolDefinitions
+from turnspan._turns.run_state import Placement
 from turnspan._turns.states import CallRole
 
 
@@ -143,9 +143,7 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         )
     data.content[names.INPUT_MESSAGES] = sanitized(messages, writer.sanitizer)
     if placement.instructions and not (is_partial and (is_side or not placement.is_first_turn)):
-        data.content[names.SYSTEM_INSTRUCTIONS] = [
-            text_part(writer.sanitizer.text(placement.instructions))
-        ]
+        data.content[names.SYSTEM_INSTRUCTIONS] = [text_part(writer.sanitizer.text(placement.instructions))]
     if placement.tools is not None:
         data.content[names.TOOL_DEFINITIONS] = writer.hashed_tools(placement.tools).definitions
 
@@ -197,9 +195,7 @@ def _write_reply(writer: RunWriter, reply: Reply, call: CallEnded) -> None:
         outputs = reply.outputs
         if not capture.kinds >= TURN_KINDS:
             is_side = placement.role is CallRole.SIDE
-            unclear = (
-                call.end.is_partial or is_side or not call.is_answer or placement.cue is not None
-            )
+            unclear = call.end.is_partial or is_side or not call.is_answer or placement.cue is not None
             outputs = without_kinds(outputs, capture.kinds, mixed=is_side, acted=lambda _: unclear)
         data.content[names.OUTPUT_MESSAGES] = sanitized(outputs, sanitizer)
     if capture.keeps_evidence and attributes[names.OPERATION] not in BILLED_ONLY:

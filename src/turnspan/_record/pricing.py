@@ -14,6 +14,7 @@ from turnspan._base.locks import Lock
 from turnspan._base.threads import start_thread
 from turnspan._model.records import Request, Server, Usage
 from turnspan._read.formats import cost
+from turnspan._read.formats.cost import call_cost, known_cost, needs_table
 from turnspan._turns.inputs import Spent
 
 _LONGEST_LOAD_SECONDS = 10.0
@@ -28,13 +29,13 @@ def price_call(
     tier: str | None = None,
 ) -> tuple[Spent, float]:
     """What a call spent, and the USD of those parts of it that have a price, even if others have none."""
-    if not price_table.is_loaded and cost.needs_table(usage, models, prices):
+    if not price_table.is_loaded and needs_table(usage, models, prices):
         price_table.prepare(next(filter(None, models), None), server, {})
         price_table.wait_for_load()
     question = (usage, models, prices, server.url, tier, server.provider)
     with contained("the price lookup"):
-        usd = cost.call_cost(*question)
-        return Spent(usage, usd), cost.known_cost(*question).usd if usd is None else usd
+        usd = call_cost(*question)
+        return Spent(usage, usd), known_cost(*question).usd if usd is None else usd
     return Spent(usage, None), 0.0
 
 

@@ -14,10 +14,9 @@ from turnspan._model.records import Reply
 from turnspan._turns.actions import Action
 from turnspan._turns.inputs import CallEnd, Spent, ToolEnd
 from turnspan._turns.notes import Approval
-from turnspan._turns.outputs import Ending, Placement
 from turnspan._turns.prompts import Prompt
-from turnspan._turns.totals import Totals
-from turnspan._turns.turn import Turn
+from turnspan._turns.run_state import Ending, Placement
+from turnspan._turns.turn import Totals, Turn
 
 
 class CallEnded(NamedTuple):

@@ -5,9 +5,9 @@ from turnspan._base.faults import contained
 from turnspan._model import names
 from turnspan._model.values import WITHHELD
 from turnspan._read.grammar import has_labels
+from turnspan._record.records import RunEnded
 from turnspan._record.status import mark_failed, mark_raised, mark_refused
 from turnspan._record.turn_span import shown_answer, write_totals
-from turnspan._record.records import RunEnded
 from turnspan._record.writer import RunWriter
 from turnspan._turns.turn import Turn
 

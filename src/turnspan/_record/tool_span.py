@@ -10,8 +10,8 @@ from turnspan._model import evidence, mcp, names
 from turnspan._model.entries import LATE, Attributes, SpanData
 from turnspan._record import status
 from turnspan._record.records import ToolEnded, ToolStarted
-from turnspan._text.messages import TURN_KINDS
 from turnspan._record.writer import RunWriter
+from turnspan._text.messages import TURN_KINDS
 from turnspan._turns.actions import Action
 from turnspan._turns.states import RunKind
 from turnspan._turns.turn import Turn
@@ -114,13 +114,13 @@ def _write_evidence(writer: RunWriter, data: SpanData, ended: ToolEnded) -> None
         evidence.DEFERRED.write(data, ended.deferred)
     if result.mcp_result is not None:
         mcp.RESULT.write(data, sanitizer.value(result.mcp_result))
-    form = evidence.ResultForm()
-    if result.type is not None:
-        form = evidence.ResultForm(type=result.type, is_text=type(ended.end.result) is str)
-    if result.pieces is not None:
-        form["pieces"] = sanitizer.pieces(result.pieces)
-    if form:
-        evidence.RESULT.write(data, form | {"exact": result.is_exact})
+    if result.type is not None or result.pieces is not None:
+        form = evidence.ResultForm(exact=result.is_exact)
+        if result.type is not None:
+            form["type"], form["is_text"] = result.type, type(ended.end.result) is str
+        if result.pieces is not None:
+            form["pieces"] = sanitizer.pieces(result.pieces)
+        evidence.RESULT.write(data, form)
     if error is not None and ended.outcome != LATE:
         evidence.EXCEPTION.write(data, status.exception_evidence(error, sanitizer))
         if (sent := mcp.error_data(error)) is not None:

@@ -12,15 +12,19 @@ from turnspan._model.facts import EMPTY_OBSERVATIONS, signals
 from turnspan._model.hashing import sha256
 from turnspan._model.values import WITHHELD
 from turnspan._read import grammar
-from turnspan._record.status import STATUS_BYTES, mark_failed, mark_refused, write_approval
-from turnspan._record.tool_span import end_wrapped_tool, input_text, write_inferred_tool, write_unused_wrappers
 from turnspan._record.records import TurnClosed
-from turnspan._turns.totals import Totals
+from turnspan._record.status import STATUS_BYTES, mark_failed, mark_refused, write_approval
+from turnspan._record.tool_span import (
+    end_wrapped_tool,
+    input_text,
+    write_inferred_tool,
+    write_unused_wrappers,
+)
 from turnspan._record.writer import RunWriter
 from turnspan._text.fit import byte_length, cut
 from turnspan._text.messages import TURN_KINDS
-from turnspan._turns.observations import says_the_same
-from turnspan._turns.turn import Turn
+from turnspan._turns.actions import says_the_same
+from turnspan._turns.turn import Totals, Turn
 
 _MOST_FLAGS = 32
 

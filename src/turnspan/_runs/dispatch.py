@@ -9,20 +9,19 @@ from turnspan._deliver.spans import OpenSpan
 from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Request
 from turnspan._runs import graph_threads, unwrapped_tools
+from turnspan._runs.call_stack import call_path
 from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.forwarding import ForwardingSpan, with_real_span
-from turnspan._runs.matching import match_keys
+from turnspan._runs.matching import inferred_runs
 from turnspan._runs.matching.follow_ups import carries_on, is_follow_up
-from turnspan._runs.matching.inferred_runs import Found
-from turnspan._runs.matching.match_keys import HistoryPosition
-from turnspan._runs.matching.match_state import Origin, RunMatchState, Sender
+from turnspan._runs.matching.inferred_runs import Found, HistoryPosition, Origin, RunMatchState, Sender
 from turnspan._runs.model_call import ModelCall, begin_loop_call, begin_side_call
 from turnspan._runs.run import NestedRuns, Run
 from turnspan._runs.scope import Scope, last_inferred
 from turnspan._runs.tracker import RunTracker
-from turnspan._turns.call_stack import call_path
-from turnspan._turns.guesses.requests import has_history, looks_like_agent_request, task_of
-from turnspan._turns.observations import sends_back
+from turnspan._turns.guesses.observations import sends_back
+from turnspan._turns.guesses.side_calls import looks_like_agent_request
+from turnspan._turns.history import has_history, task_of
 from turnspan._turns.states import RunKind
 from turnspan._turns.turn import Turn
 
@@ -137,7 +136,7 @@ class _RequestDispatch:
         return sender_in(scope, self._request.path.calls)
 
     def _position(self, scope: Scope) -> HistoryPosition:
-        return match_keys.position_of(self._request, scope.principal.owner)
+        return inferred_runs.position_of(self._request, scope.principal.owner)
 
     def _in_run(self, scope: Scope, run: Run) -> ModelCall | None:
         """Begin the call in the run in scope, or in one nested in it. None if that run has just ended."""

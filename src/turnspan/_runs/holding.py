@@ -2,9 +2,9 @@
 
 import weakref
 
+from turnspan._runs.call_stack import CallMark
 from turnspan._runs.reaper import Reaper
 from turnspan._runs.run import Run
-from turnspan._turns.call_stack import CallMark
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import RunKind
 

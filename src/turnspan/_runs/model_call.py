@@ -13,8 +13,8 @@ from turnspan._model.values import printed
 from turnspan._read.failures.exceptions import outcome_of
 from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
-from turnspan._record.records import CallEnded, UsageReported
 from turnspan._record.pricing import price_call, price_table
+from turnspan._record.records import CallEnded, UsageReported
 from turnspan._runs import budgets, holding, pauses, scope
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
@@ -24,9 +24,8 @@ from turnspan._runs.tracker import RunTracker
 from turnspan._turns import notes
 from turnspan._turns.actions import Action
 from turnspan._turns.inputs import CallEnd, Failure, ReadReply
-from turnspan._turns.outputs import Placement
 from turnspan._turns.replies import read_message
-from turnspan._turns.run_state import RunState
+from turnspan._turns.run_state import Placement, RunState
 from turnspan._turns.states import CallRole, RunPhase
 from turnspan._turns.turn import Turn
 
@@ -187,7 +186,17 @@ class ModelCall:
             is_answer = turn is not None and turn.answered
             first_chunk_at, prompt = self.first_chunk_at, state.prompts.current
             run.recorder.add(
-                CallEnded(self.span, self._placement, end, reply, error, first_chunk_at, prompt, is_answer, self.deferred)
+                CallEnded(
+                    self.span,
+                    self._placement,
+                    end,
+                    reply,
+                    error,
+                    first_chunk_at,
+                    prompt,
+                    is_answer,
+                    self.deferred,
+                )
             )
             if self._stream is not None:
                 run.streams.pop(self._stream, None)
@@ -246,7 +255,9 @@ class ModelCall:
         """Work out what the call cost, and charge that, or else an estimate, to the guards' budgets."""
         request, self._request, known = self._request, None, reply or Reply([])
         usage, models = self.stated_usage or known.usage, (known.model, self._model)
-        if self._server.provider == "aws.bedrock":  # the price depends on a profile that only the request names
+        if (
+            self._server.provider == "aws.bedrock"
+        ):  # the price depends on a profile that only the request names
             models = (self._model, known.model)
         tariff = (models, self._server, self.run.settings.prices, known.service_tier)
         spent, priced_usd = None, 0.0
@@ -256,7 +267,9 @@ class ModelCall:
         is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
         was_billed = spent or end.outcome is None or known.message["parts"]
         if request is not None and was_billed and not (is_counted or request.is_billed_only):
-            spent, priced_usd = price_call(estimated_usage(request, known, is_partial=end.is_partial), *tariff)
+            spent, priced_usd = price_call(
+                estimated_usage(request, known, is_partial=end.is_partial), *tariff
+            )
         if spent is not None and (guards := self.run.principal.guards):
             budgets.charge(guards, *spent, priced_usd)
 

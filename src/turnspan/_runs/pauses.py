@@ -1,22 +1,16 @@
 """Runs that stop to wait for a person, and the runs that take their conversations up again."""
 
 import time
-from contextvars import ContextVar
 
 from turnspan._model.records import Message, Request, parts_of
-from turnspan._runs import graph_threads, scope
 from turnspan._record.records import ToolJoinedTurn
-from turnspan._turns.states import RunKind
-from turnspan._runs.run import OpeningCall, Run
+from turnspan._runs import graph_threads, scope
+from turnspan._runs.opening_calls import OpeningCall, take_outside_runs
+from turnspan._runs.run import Run
 from turnspan._runs.tracker import RunTracker
 from turnspan._turns import notes
 from turnspan._turns.actions import Action, action_for, is_passed_whole
 from turnspan._turns.resuming import calls_answered_by, conversation_key
-
-_MOST_OPENING_CALLS = 8
-
-# The latest tool calls that this thread or task made outside any run.
-_outside_runs: ContextVar[tuple[OpeningCall, ...]] = ContextVar("turnspan.opening_calls", default=())
 
 
 def note_pause(tracker: RunTracker, here: scope.Scope) -> None:
@@ -36,21 +30,10 @@ def resume(run: Run, actions: list[Action], conversation_id: str | None = None) 
             state.on_resume(actions, time.time_ns())
 
 
-def keep_opening_call(run: Run, call: OpeningCall) -> None:
-    """Remember a tool call that belonged to no turn, in case the next request brings its result."""
-    if run.kind is RunKind.TOOL_ONLY:
-        _outside_runs.set((*_outside_runs.get(), call)[-_MOST_OPENING_CALLS:])
-    elif not run.state.turn_count:
-        run.opening_calls = (*run.opening_calls, call)[-_MOST_OPENING_CALLS:]
-
-
 def take_first_request(run: Run, request: Request, now: int) -> str | None:
     """From inside `changing`, give a run's opening tools a turn. Returns the conversation to join, if any."""
     thread_id, asked = graph_threads.current_thread_id(), calls_answered_by(request)
-    opening, run.opening_calls = run.opening_calls, ()
-    if not opening and (outside := _outside_runs.get()):
-        _outside_runs.set(())
-        opening = tuple(call for call in outside if call.owner == run.principal.owner)
+    opening, run.opening_calls = run.opening_calls or take_outside_runs(run.principal.owner), ()
     ran = _carried_out(asked, opening)
     if asked and not run.state.turn_count and (ran or thread_id):
         _open_turn(run, asked, ran, min([now, *[call.span.start for call in ran]]))

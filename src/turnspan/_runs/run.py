@@ -1,32 +1,30 @@
 """`Run`: a run in progress. It locks the state machine, and passes what that decides to the recorder."""
 
 import time
-from copy import copy
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from opentelemetry.context import Context
 
 from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
+from turnspan._checks.permissions import Grant
 from turnspan._checks.specs import AgentSpec
 from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
 from turnspan._record.recorder import Recorder
 from turnspan._record.records import RunEnded, TurnClosed
-from turnspan._checks.permissions import Grant, Permissions
-from turnspan._model.entries import SpanData
-from turnspan._turns.actions import Action
 from turnspan._record.writer import RunWriter
 from turnspan._runs.budgets import Spending, note_unenforced, note_unwrapped_action
-from turnspan._runs.principal import Owner, Principal
+from turnspan._runs.opening_calls import OpeningCall
+from turnspan._runs.principal import Principal
 from turnspan._turns import notes
 from turnspan._turns.guesses.endings import Departure
 from turnspan._turns.inputs import Interruption
-from turnspan._turns.outputs import Ending
-from turnspan._turns.run_state import RunState
+from turnspan._turns.run_state import Ending, RunState
 from turnspan._turns.states import RunKind, RunPhase
 from turnspan._turns.turn import Turn
 
@@ -58,15 +56,6 @@ class RunListener(Protocol):
 
     def run_written(self, run: "Run") -> None:
         """All of the run's spans have been handed on."""
-
-
-class OpeningCall(NamedTuple):
-    """A finished tool call that belonged to no turn. The next request may show that it resumed one."""
-
-    action: Action
-    span: SpanData
-    permissions: Permissions
-    owner: Owner
 
 
 class NestedRuns:

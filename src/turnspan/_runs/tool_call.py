@@ -22,9 +22,9 @@ from turnspan._read.failures.exceptions import TOOL_ERROR, outcome_of, signal_of
 from turnspan._read.failures.results import looks_failed
 from turnspan._record.records import ToolEnded, ToolResult, ToolStarted
 from turnspan._record.tool_span import start_tool_span, start_wrapped_tool
-from turnspan._runs import pauses
+from turnspan._runs.opening_calls import OpeningCall, outside_runs, with_call
 from turnspan._runs.principal import Principal
-from turnspan._runs.run import NestedRuns, OpeningCall, Run
+from turnspan._runs.run import NestedRuns, Run
 from turnspan._turns import notes
 from turnspan._turns.actions import input_key
 from turnspan._turns.inputs import ToolEnd, ToolStart
@@ -130,7 +130,9 @@ class ToolCall:
     def _record(self) -> ToolStarted:
         declared = (self.spec.version, self._writes, self.permissions)
         details = dict(self.details)
-        return ToolStarted(self.span, self.turn, self.action, self.arguments, *declared, self.approval, details)
+        return ToolStarted(
+            self.span, self.turn, self.action, self.arguments, *declared, self.approval, details
+        )
 
     def argument_problem(self) -> str | None:
         """Why the arguments do not fit the signature or the schema on offer, if they do not."""
@@ -191,7 +193,9 @@ class ToolCall:
                 form = self._read_result(end, result, None, exact=True)
             else:
                 form, end.error = ToolResult(), type(error).__name__
-            ended = ToolEnded(self._record()._replace(span=span, approval=None, details={}), end, form, error, LATE)
+            ended = ToolEnded(
+                self._record()._replace(span=span, approval=None, details={}), end, form, error, LATE
+            )
             recorder.journal_now(ended)
             recorder.add(ended)
             recorder.hand_on()
@@ -203,7 +207,11 @@ class ToolCall:
             stored = mcp.stored(result) if mcp.is_result(result) else None
             snapshot = result_snapshot(result) if stored is None else Snapshot(mcp.observed(stored))
             end.result = value = snapshot.value
-            end.observation = value if type(value) is str else self.run.writer.result_text(value, is_pieces=pieces is not None)
+            end.observation = (
+                value
+                if type(value) is str
+                else self.run.writer.result_text(value, is_pieces=pieces is not None)
+            )
             form = ToolResult(type(result).__name__, exact and snapshot.exact, pieces, stored)
             failed = mcp.is_error_result(result) or looks_failed(value)
             if spec.failed is not None:
@@ -245,4 +253,8 @@ class ToolCall:
             run.recorder.add(ended._replace(error=None, refusal=None))
         run.recorder.hand_on()
         if self.turn is None and self._is_outermost:
-            pauses.keep_opening_call(run, OpeningCall(self.action, data, self.permissions, self.principal.owner))
+            call = OpeningCall(self.action, data, self.permissions, self.principal.owner)
+            if run.kind is RunKind.TOOL_ONLY:
+                outside_runs.set(with_call(outside_runs.get(), call))
+            elif not run.state.turn_count:
+                run.opening_calls = with_call(run.opening_calls, call)

@@ -21,7 +21,7 @@ from turnspan._runs.principal import Principal
 from turnspan._runs.reaper import Reaper
 from turnspan._runs.run import Run
 from turnspan._settings import Settings
-from turnspan._turns.options import RunOptions
+from turnspan._turns.inputs import RunOptions
 from turnspan._turns.prompts import ToolLists
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import RunKind
@@ -138,7 +138,9 @@ class RunTracker:
             over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
-        may_wait = route.is_ours and not (rules or principal.guards) and self._reaper_can_write(kind, principal)
+        may_wait = (
+            route.is_ours and not (rules or principal.guards) and self._reaper_can_write(kind, principal)
+        )
         recorder = Recorder(writer, may_wait=may_wait)
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, recorder, self)
         run.policy_grant = grant

@@ -5,11 +5,11 @@ from turnspan._deliver.spans import OpenSpan
 from turnspan._model.records import Request
 from turnspan._read import grammar
 from turnspan._record.tool_span import inferred_span
+from turnspan._runs.call_stack import running_functions
 from turnspan._runs.run import Run
 from turnspan._turns import notes
 from turnspan._turns.actions import Action, input_key
-from turnspan._turns.call_stack import running_functions
-from turnspan._turns.guesses.requests import has_history, prompt_text, task_of
+from turnspan._turns.history import has_history, prompt_text, task_of
 from turnspan._turns.prompts import system_of
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs

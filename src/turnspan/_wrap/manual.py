@@ -110,7 +110,9 @@ class TurnHandle:
         """Record the agent's own state before the turn, after it, or both."""
         run = self._run
         given = (before, after) if "state" in run.writer.capture.kinds else ()
-        self._note(notes.AgentState(*[None if state is _UNSET else run.writer.state_text(state) for state in given]))
+        self._note(
+            notes.AgentState(*[None if state is _UNSET else run.writer.state_text(state) for state in given])
+        )
 
     @_recording
     def approval(self, approved: bool, by: str | None = None) -> None:
@@ -203,7 +205,7 @@ class _Block:
     def __init__(self, tracker: RunTracker) -> None:
         from turnspan._runs import dispatch
 
-        silence.explain()  # the program says by itself what its model does
+        silence.suppress_no_calls_warning()  # the program says by itself what its model does
         here = scope.live()
         self.reaper = tracker.reaper
         self.run = run = dispatch.run_for_marked_turn(tracker, here)

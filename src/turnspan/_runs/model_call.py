@@ -107,7 +107,8 @@ class ModelCall:
         self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
         self.deferred: str | None = None  # the kind of coroutine or generator that an `@llm` returned
         self.claim: Claim | None = None  # its hold on the guards' budgets
-        self._guard = None if placement.role is CallRole.SIDE else ReplyGuard.of(run)
+        is_guarded = run.principal.guards or run.settings.policy is not None
+        self._guard = ReplyGuard.of(run) if is_guarded and placement.role is not CallRole.SIDE else None
         self.has_budget = any(
             held.guard.max_tokens or held.guard.max_cost_usd for held in run.principal.guards
         )

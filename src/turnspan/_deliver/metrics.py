@@ -89,7 +89,7 @@ class Metrics:
         self._totals = {}
 
     def _totals_in_child(self, name: str) -> dict[Labels, float]:
-        """Make counters on a new meter. The old one would take the parent's totals off ours for a delta."""
+        """Make counters on a new meter, since the old one would subtract the parent's totals from ours."""
         with _renewing:
             if name not in self._totals and (provider := self._provider()) is not None:
                 own = {"process.pid": os.getpid()}
@@ -121,7 +121,7 @@ class Metrics:
             attributes = {key: self._admit(key, value) for key, value in labels if value is not None}
             key: Labels = tuple(attributes.items())
             if key not in self._series and len(self._series) >= _TAGGED_SERIES_LIMIT:
-                # Tenants must not use up the room for agents, models and tools.
+                # Tags give way first, to leave room for new agents, models and tools.
                 attributes |= {name: OTHER for name in attributes if name.startswith(names.TAG_PREFIX)}
                 key = tuple(attributes.items())
             if key not in self._series and len(self._series) >= _SERIES_LIMIT:

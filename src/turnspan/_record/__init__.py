@@ -1,1 +1,1 @@
-"""Writing what the state machine decided as spans and metrics. No run's lock is held in here."""
+"""Turning a run's records into spans, metrics and journal entries. Start at `recorder.py`."""

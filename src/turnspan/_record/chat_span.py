@@ -47,8 +47,7 @@ def describe_again(writer: RunWriter, data: SpanData, request: Request) -> None:
 def write_call(writer: RunWriter, call: CallEnded) -> None:
     """Record the reply or the failure, end the span, and count the call in the metrics."""
     span, data, spent = call.span, call.span.data, call.end.spent
-    keys = (names.OPERATION, names.PROVIDER, names.REQUEST_MODEL)
-    labels = _labels(writer, *cast("list[str | None]", map(data.attributes.get, keys)))
+    labels = _labels(writer, data.attributes)
     with contained("reading a reply"):
         _write_ending(writer, call)
         if spent is not None:
@@ -67,7 +66,8 @@ def write_call(writer: RunWriter, call: CallEnded) -> None:
 
 def write_reported_usage(writer: RunWriter, report: UsageReported) -> None:
     """Count a call that has no span of its own in the metrics."""
-    labels = _labels(writer, "chat", None, report.model and writer.sanitizer.name(report.model))
+    model = {names.REQUEST_MODEL: writer.sanitizer.name(report.model)} if report.model else {}
+    labels = _labels(writer, {names.OPERATION: "chat", **model})
     _count_usage(writer, report.spent, labels, report.prompt, writer.turn_span(report.turn))
 
 
@@ -133,9 +133,9 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         evidence.CARRIED.write(data, cast(evidence.Carried, {k: v for k, v in carried.items() if v}))
     is_partial = not capture.kinds >= TURN_KINDS
     if is_partial:
-        # A tool's own prompt is made of its arguments and whatever it found.
+        # The prompt that a tool sends may mix its arguments with its results.
         mixed = is_rebuilt or is_side or writer.is_nested
-        # Nothing says what the messages of an earlier run, sent again here, were answering.
+        # Messages from an earlier run cannot be told apart as thoughts, answers and observations.
         mixed |= delta.shape == "first" and any(message["role"] == "assistant" for message in messages)
         acted = placement.follows_action
         messages = without_kinds(
@@ -202,14 +202,10 @@ def _write_reply(writer: RunWriter, reply: Reply, call: CallEnded) -> None:
         evidence.REPLY.write(data, sanitizer.reply(reply.wire))
 
 
-def _labels(writer: RunWriter, operation: str | None, provider: str | None, model: str | None) -> Labels:
-    """The labels of OpenTelemetry's standard metrics of a model call."""
-    return (
-        writer.agent_label,
-        (names.OPERATION, operation),
-        (names.PROVIDER, provider),
-        (names.REQUEST_MODEL, model),
-    )
+def _labels(writer: RunWriter, attributes: Attributes) -> Labels:
+    """The labels of OpenTelemetry's standard metrics of a model call. The model's comes last."""
+    keys = (names.OPERATION, names.PROVIDER, names.REQUEST_MODEL)
+    return (writer.agent_label, *cast("Labels", tuple(zip(keys, map(attributes.get, keys), strict=True))))
 
 
 def _count_usage(

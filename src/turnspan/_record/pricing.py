@@ -63,13 +63,13 @@ class PriceTable:
     def is_ready_for(self, request: Request, prices: Mapping[str, cost.Rates]) -> bool:
         """As `prepare`, for the model that a request names."""
         self._needs_validator |= bool(request.tools)
-        return self.prepare(request.model, request.server, prices)
+        return self.is_loaded or self.prepare(request.model, request.server, prices)
 
     def wait_for_load(self) -> None:
         """Wait for a load that is under way, whose modules may be only half imported."""
         deadline = time.monotonic() + _LONGEST_LOAD_SECONDS
         while self._is_started and not self.is_loaded and time.monotonic() < deadline:
-            # Before a fork, another greenlet might fork too, and wait for a lock that this one holds.
+            # This may run just before a fork. A greenlet that ran meanwhile could fork too, and deadlock.
             sleep_without_yielding(_POLL_SECONDS)
 
     def after_fork(self) -> None:

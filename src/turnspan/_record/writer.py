@@ -55,16 +55,6 @@ class CapturePolicy(NamedTuple):
     has_journal: bool
     keeps_evidence: bool  # the journal gets what a replay needs
 
-    @classmethod
-    def of(
-        cls, content: frozenset[str], *, is_watched: bool, has_journal: bool, is_replay: bool
-    ) -> "CapturePolicy":
-        """Work out the policy from the `content` setting and from where the spans go."""
-        kinds = content if is_watched else frozenset()
-        if is_replay:  # it compares all the text, and stores none
-            kinds |= _ALL_TEXT
-        return cls(is_watched, kinds, kinds >= _ALL_TEXT, has_journal, has_journal and kinds >= _ALL_TEXT)
-
 
 @dataclass(slots=True)
 class TurnSpans:
@@ -72,9 +62,9 @@ class TurnSpans:
 
     span: OpenSpan
     finished: list[SpanData] | None = field(default_factory=list)  # None once the turn has been written
-    grants: tuple[Grant, ...] | None = None  # in an inferred run, those in force at its request
+    grants: tuple[Grant, ...] | None = None  # for an inferred run: the grants at the turn's request
     undecided: list[ToolEnded] = field(default_factory=list)  # tools whose exception may be no failure
-    inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # of unwrapped tools with work inside
+    inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # unwrapped tools' spans, once started
 
 
 def sanitizer_for(settings: Settings) -> Sanitizer:
@@ -150,12 +140,12 @@ class RunWriter:
         self.tracer: RunTracer = RunTracer(route.tracer, sinks, budget, self.run_id, common)
         if has_span:
             self.span = self._start_run_span(name, parent, outer, start)
-        self.capture = CapturePolicy.of(
-            settings.content,
-            is_watched=not has_span or bool(sinks) or self.span.span.is_recording(),
-            has_journal=has_span and route.has_journal,
-            is_replay=is_replay,
-        )
+        is_watched = not has_span or bool(sinks) or self.span.span.is_recording()
+        kinds = settings.content if is_watched else frozenset()
+        if is_replay:  # a replay compares all the text, and stores none
+            kinds |= _ALL_TEXT
+        has_journal, shows_all = has_span and route.has_journal, kinds >= _ALL_TEXT
+        self.capture = CapturePolicy(is_watched, kinds, shows_all, has_journal, has_journal and shows_all)
 
     def _start_run_span(self, name: str, parent: "RunWriter | None", outer: Context, start: int) -> OpenSpan:
         identity = self.identity
@@ -199,7 +189,7 @@ class RunWriter:
             self.user_id = self.span.data.attributes[names.USER_ID] = self.sanitizer.identifier(user_id)
 
     def join_conversation(self, conversation_id: str) -> None:
-        """Put the spans that have yet to end in this conversation, unless the run's is declared."""
+        """Give this conversation id to the spans that are still open, unless the run already has one."""
         if not self.identity.is_conversation_known:
             self.identity = self.identity._replace(
                 conversation_id=conversation_id, is_conversation_known=True

@@ -1,4 +1,4 @@
-"""Keeping an inferred run open for a moment after its answer, to see whether the loop takes it as one."""
+"""Keeping an inferred run open for a moment after its answer, in case the loop rejects it and goes on."""
 
 import weakref
 

@@ -1,4 +1,4 @@
-"""One background thread, for what must end although the program will not come back to it."""
+"""The background thread that ends abandoned runs and streams, and writes the records that may wait."""
 
 import gc
 from collections import deque

@@ -27,14 +27,14 @@ from turnspan._turns.turn import Turn
 
 
 def sender_in(scope: Scope, calls: tuple[LiveCall, ...] = ()) -> Sender:
-    """Where the work in this scope comes from. A hint that another owner has left behind is ignored."""
+    """The trace, thread and latest inferred run of this scope. Another user's latest run is ignored."""
     hint, principal = last_inferred.get(), scope.principal
     origin = Origin(_trace_id(), current_worker(), principal.context_grants, calls)
     return Sender(origin, hint if hint is not None and hint.position.owner == principal.owner else None)
 
 
 def hinted_run(scope: Scope) -> Run | None:
-    """The inferred run that this task or thread last served, if it is still at work for the same owner."""
+    """The inferred run that this task or thread last served, if it is unanswered and the same user's."""
     hint = last_inferred.get()
     run = None if hint is None or hint.position.owner != scope.principal.owner else hint.run
     return None if run is None or run.ended or run.state.has_answered else run
@@ -67,10 +67,10 @@ def begin_call(
     The call releases `claim` when it ends.
     """
     try:
-        # A wrapper has told whose call this is, and only a new prompt raises the question of its site.
+        # Skip the stack walk for a tool-calling request inside `@agent`, whose run is known.
         if scope.run is None or scope.tool is not None or scope.run.nested.still_open() or not request.tools:
             request.path = call_path()
-        call = _RequestDispatch(tracker, request, start).begin(scope)
+        call = _RunSearch(tracker, request, start).begin(scope)
     except BaseException:
         if claim is not None:
             claim.release()
@@ -116,8 +116,8 @@ def _payer(scope: Scope) -> tuple[Run, Turn | None, OpenSpan] | None:
     return run, turn, unwrapped or run.writer.turn_span(turn)
 
 
-class _RequestDispatch:
-    """The search for one request's run."""
+class _RunSearch:
+    """Tries the places where a request may belong, in order, and begins its call in the first that fits."""
 
     def __init__(self, tracker: RunTracker, request: Request, start: int | None) -> None:
         self._tracker, self._request, self._start = tracker, request, start
@@ -164,23 +164,28 @@ class _RequestDispatch:
                 return self._beside_loop(run) or self._in_new_run(
                     scope, outer_context(scope), position, None, siblings
                 )
-            if is_follow_up(run.state, request):
+            turn = run.state.turn
+            if not (turn and turn.is_plain_tool_call) and is_follow_up(run.state, request):
                 run.end("returned")
             elif (call := self._continue(scope, found.match, position)) is not None:
                 return call
-        if found is None and siblings is None and (call := self._for_caller(scope)) is not None:
+        if (
+            found is None
+            and siblings is None
+            and (call := self._under_tool_of_inferred_run(scope)) is not None
+        ):
             return call
-        if (call := self._by_its_caller(scope, position, found)) is not None:
+        if (call := self._in_run_of_same_function(scope, position, found)) is not None:
             return call
         return self._in_new_run(scope, outer_context(scope), position, found, siblings)
 
     def _beside_loop(self, run: Run) -> ModelCall | None:
         return begin_loop_call(self._tracker, run, self._request, None, self._start)
 
-    def _by_its_caller(
+    def _in_run_of_same_function(
         self, scope: Scope, position: HistoryPosition, found: Found | None
     ) -> ModelCall | None:
-        """Begin the call in the run that the same live call was serving, if the request is about that run."""
+        """Begin the call in the run that this call of the program's function last served, if it fits."""
         index, request, sender = self._tracker.inferred, self._request, self._sender(scope)
         resumed = index.in_thread(scope.principal.owner, graph_threads.current_thread_id())
         if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
@@ -203,9 +208,9 @@ class _RequestDispatch:
             run.end("returned")  # its thread has moved on
         return None
 
-    def _for_caller(self, scope: Scope) -> ModelCall | None:
+    def _under_tool_of_inferred_run(self, scope: Scope) -> ModelCall | None:
         """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
-        # A framework that gives each step a context of its own leaves no hint, or a stale one.
+        # `hinted_run` misses where a framework gives each step its own context, so search by content too.
         for find in (hinted_run, self._asker_of_request):
             if (caller := find(scope)) is not None and not caller.ended:
                 call = self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
@@ -273,7 +278,7 @@ class _RequestDispatch:
 
 
 def _is_mid_loop(found: Found, request: Request) -> bool:
-    """Whether the request is a loop's next step, which could not be told from those of other open runs."""
+    """Whether the request is the next step of some open run, though it is not certain of which."""
     run = found.match.run
     return not found.certain and run is not None and not is_follow_up(run.state, request)
 

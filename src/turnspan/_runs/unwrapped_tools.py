@@ -15,7 +15,7 @@ from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn
 
-_SHORTEST_TASK = 12
+_SHORTEST_TASK = 12  # a shorter string in the model's code could be in a prompt by chance
 
 
 def span_behind_request(run: Run, turn: Turn, request: Request) -> OpenSpan | None:
@@ -78,7 +78,7 @@ def _is_called_by(code: str, state: RunState, turn: Turn, request: Request, runn
         return True
     if system_of(request) == (prompts.current and prompts.current.raw):
         return False  # the same agent, with its next task
-    # A pipeline hands the answer itself to its next agent.
+    # Text from the answer proves nothing: a pipeline passes the answer to its next agent.
     answer = turn.facts.answer or ""
     is_computed = any(f"{name}(" in answer for name in tools)
     handed = [text for text in grammar.string_literals(code) if is_computed or text not in answer]

@@ -11,7 +11,6 @@ from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained, warn_once
 from turnspan._base.steps import Steps
 from turnspan._checks.specs import CallHistory
-from turnspan._model import evidence
 from turnspan._model.records import Reply, Request, Usage, text_message
 from turnspan._model.values import Snapshot, model_fields, result_snapshot
 from turnspan._read.formats import format_of_events, format_of_reply, openai_chat, wire
@@ -20,7 +19,6 @@ from turnspan._runs import active, dispatch, scope, silence
 from turnspan._runs.model_call import ModelCall
 from turnspan._runs.runtime import Runtime
 from turnspan._runs.scope import Activation, Scope
-from turnspan._text.sanitizer import Sanitizer
 from turnspan._wrap import returned_streams
 from turnspan._wrap.call_hooks import CallHooks
 from turnspan._wrap.llm_arguments import request_of
@@ -71,13 +69,13 @@ def _piece_text(piece: Any) -> str | None:
     return wire.string(piece) if key is None else wire.as_text(fields[key])
 
 
-def _streamed_reply(pieces: list[Any], sanitizer: Sanitizer) -> tuple[Reply, bool]:
+def _streamed_reply(pieces: list[Any], call: ModelCall) -> tuple[Reply, bool]:
     """Read a reply from pieces of text, or from a format's events. True if they say that it is whole."""
     events = wire.dicts(pieces)
     if (wire_format := format_of_events(events)) is None:
         texts = list(map(_piece_text, pieces))
         # Pieces of an unknown shape are written as JSON, whose punctuation would hide a split secret.
-        shown = sanitizer.pieces(pieces) if None in texts else pieces
+        shown = call.run.writer.safe_pieces(pieces) if None in texts else pieces
         pairs = zip(texts, shown, strict=True)
         return _reply("".join(wire.as_text(piece) if text is None else text for text, piece in pairs)), False
     accumulator = wire_format.accumulator()
@@ -222,12 +220,11 @@ class FunctionCall(CallHooks):
         if call.ended:
             return
         call.stated_usage, call.first_chunk_at = self._usage, self._first_piece_at
-        if self.deferred is not None and call.run.writer.capture.keeps_evidence:
-            evidence.DEFERRED.write(call.span.data, self.deferred)
+        call.deferred = self.deferred
         reply, is_whole = None, False
         with contained("reading a reply", call.on_fault):
             if self._pieces is not None:
-                reply, is_whole = _streamed_reply(self._pieces, call.run.sanitizer)
+                reply, is_whole = _streamed_reply(self._pieces, call)
                 reply.wire.update(pieces=self._pieces, exact=self._exact)
                 reply.is_unread = self._has_lost_piece
             elif error is None:

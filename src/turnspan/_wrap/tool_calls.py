@@ -18,7 +18,6 @@ from turnspan._base.errors import Blocked
 from turnspan._base.steps import Steps
 from turnspan._base.workers import within
 from turnspan._checks.specs import ToolSpec, wrapped_tools
-from turnspan._model import evidence
 from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
 from turnspan._runs import active, scope, tool_dispatch
 from turnspan._runs.budgets import note_unenforced
@@ -150,27 +149,25 @@ class ToolHooks(CallHooks):
         if len(self._items) <= MAX_ITEMS:
             self._items.append(Snapshot(item))
 
-    def _write_deferred(self) -> None:
-        if self.deferred is not None and self.tool_call.run.writer.capture.keeps_evidence:
-            evidence.DEFERRED.write(self.tool_call.span.data, self.deferred)
+    def _pieces(self) -> tuple[list[Any] | None, bool]:
+        """The items that a generator gave, and whether they are all there, as plain JSON."""
+        if (items := self._items) is None:
+            return None, True
+        return [item.value for item in items], len(items) <= MAX_ITEMS and all(item.exact for item in items)
 
     def finish(self, result: Any) -> None:
-        self._write_deferred()
-        if self._items is None:
+        self.tool_call.deferred = self.deferred
+        pieces, exact = self._pieces()
+        if pieces is None:
             self.tool_call.finish(result)
-            return
-        values = [item.value for item in self._items]
-        exact = result is None and len(values) <= MAX_ITEMS and all(item.exact for item in self._items)
-        whole = "".join(values) if all(type(value) is str for value in values) else values
-        self.tool_call.finish(whole, pieces=values, exact=exact)
+        else:
+            whole = "".join(pieces) if all(type(piece) is str for piece in pieces) else pieces
+            self.tool_call.finish(whole, pieces=pieces, exact=exact and result is None)
 
     def fail(self, error: BaseException) -> None:
-        self._write_deferred()
-        if self._items is not None and (run := self.tool_call.run).writer.capture.keeps_evidence:
-            exact = len(self._items) <= MAX_ITEMS and all(item.exact for item in self._items)
-            pieces = run.sanitizer.pieces([item.value for item in self._items])
-            evidence.RESULT.write(self.tool_call.span.data, {"exact": exact, "pieces": pieces})
-        self.tool_call.fail(error)
+        self.tool_call.deferred = self.deferred
+        pieces, exact = self._pieces()
+        self.tool_call.fail(error, pieces=pieces, exact=exact)
 
 
 class DispatchedToolHooks(ToolHooks):

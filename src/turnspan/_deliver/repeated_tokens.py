@@ -53,13 +53,14 @@ def watch_global_provider(patches: Patches) -> None:
 
 def count_only_on(ours: trace.Span, context: Context) -> Context:
     """Make `ours` the one span that has the tokens of a request. Gives the context to send it in."""
-    with contained("looking for other tracers"):
-        current = trace.get_current_span()
-        for span in (*_open_here(), current):
-            if _is_beside(span, ours):
-                _leave_out_usage(span)
-        if ours.is_recording() and (source := _other_scope(current)) and not _is_beside(current, ours):
-            _warn_if_for_a_model(current, source)
+    current = trace.get_current_span()
+    if _started_here.get() or isinstance(current, Span):
+        with contained("looking for other tracers"):
+            for span in (*_open_here(), current):
+                if _is_beside(span, ours):
+                    _leave_out_usage(span)
+            if ours.is_recording() and (source := _other_scope(current)) and not _is_beside(current, ours):
+                _warn_if_for_a_model(current, source)
     return otel_context.set_value(_OUR_CALL, ours, context)
 
 

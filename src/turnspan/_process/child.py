@@ -124,7 +124,7 @@ class Child:
             self.start()
 
     def on_main_imported(self) -> None:
-        """Settle the settings, now that the script has defined its functions and made its own calls."""
+        """Apply the settings, once the script has defined its functions and made its own calls."""
         with contained(_STAGE):
             if self.inheritance.has_script_targets:
                 self._stop_looking()
@@ -138,7 +138,7 @@ class Child:
         self.take_work()
 
     def take_work(self) -> None:
-        """Work for whoever started this process, within their limits."""
+        """Put in force the user, grants and guards of the code that started this process."""
         if self.inheritance.work is not None:
             with self.as_parent():
                 self.inheritance.work.adopt()

@@ -138,7 +138,7 @@ def _start(settings: "Settings") -> "Runtime":
     # `agent_calls` and `tool_calls` are only loaded, so that the first call does not stall an event loop.
     from turnspan._wrap import agent_calls, targets, tool_calls  # noqa: F401
 
-    runtime = Runtime(settings, lambda: active.replayer)
+    runtime = Runtime(settings, lambda: active.replayer is not None)
     runtime.runs.before_run += [sigterm.before_run, targets.wrap_new_entries, scope.note_run]
     _hook_process()
     reaper.watch_collector()

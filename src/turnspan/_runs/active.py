@@ -1,7 +1,8 @@
 """The runtime in force. Decorators read it at each call, so it must cost nothing to import."""
 
-import importlib
 from typing import TYPE_CHECKING, Any, Protocol
+
+from turnspan._base import upcalls
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -31,9 +32,6 @@ replayer: Replayer | None = None  # set for the length of a replay, whichever ru
 
 
 def for_guards() -> "Runtime":
-    """The runtime in force, or else a new one that only enforces guards.
-
-    This is the one call up to the top layer, which is loaded by name because it imports every other.
-    """
-    held: Runtime = runtime or importlib.import_module("turnspan._process.lifecycle").hold_guards()
+    """The runtime in force, or else a new one that only enforces guards."""
+    held: Runtime = runtime or upcalls.hold_guards()
     return held

@@ -26,8 +26,8 @@ def is_anything_in_force() -> bool:
 class Origin:
     """What was in force where it was made: the scope, the inferred run's hint and the trace context.
 
-    None of the program's own context variables go along, so it sees no other change. A job stays its
-    sender's however late it runs. A new worker is its starter's only for a time: see `scope.in_force`.
+    The program's own context variables are not copied. A job keeps its sender's user however late it runs.
+    A new thread keeps its starter's only until it has outlived their `context`: see `scope.in_force`.
     """
 
     __slots__ = ("_hint", "_is_empty", "context", "scope")
@@ -42,7 +42,7 @@ class Origin:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         """Put exactly this in force for a block, and leave nothing of the block behind."""
-        # Where no run is involved on either side, the program's own traces keep their shape.
+        # If no run is involved on either side, the trace context is left alone.
         is_unrelated = self._is_empty and not is_anything_in_force()
         with (
             only(self.scope, self._hint),
@@ -86,12 +86,12 @@ def carry(function: Any) -> Any:
 
 
 def carry_if_needed(function: Any) -> Any:
-    """The same, for a function that will start with nothing in force unless it is carried."""
+    """As `carry`, but only if something is in force. For a function that starts in an empty context."""
     return carry(function) if is_anything_in_force() else function
 
 
 def carry_async(function: Any) -> Any:
-    """The same, for a function whose result is awaited."""
+    """As `carry`, for a function whose result is awaited."""
     origin = Origin()
 
     async def carried(*args: Any, **kwargs: Any) -> Any:

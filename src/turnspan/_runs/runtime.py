@@ -25,7 +25,7 @@ _ABOUT_RUNS = {
 class Runtime:
     """The settings in force, the patches, the open runs and where they go."""
 
-    def __init__(self, settings: Settings, find_replayer: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, settings: Settings, is_replaying: Callable[[], bool] = lambda: False) -> None:
         self.stopped = False
         self.only_guards = False  # it was started for a decorator's guard, and records nothing
         self.program_name = program_name()
@@ -33,8 +33,7 @@ class Runtime:
         self.setting_patches = Patches()  # made afresh whenever the settings change
         self._exporting, self._export_patches = _how_exported(settings), Patches()
         destinations = Destinations(settings, self.program_name)
-        self.runs = RunTracker(settings, destinations, self.program_name, lambda: self.replayer is not None)
-        self._find_replayer = find_replayer
+        self.runs = RunTracker(settings, destinations, self.program_name, is_replaying)
         self._on_new_provider: Callable[[], None] = lambda: None
 
     @property
@@ -46,11 +45,6 @@ class Runtime:
     def destinations(self) -> Destinations:
         """Where a run that starts now goes."""
         return self.runs.destinations
-
-    @property
-    def replayer(self) -> object:
-        """What stands in for models and tools, during a replay."""
-        return self._find_replayer()
 
     def start(self, on_new_provider: Callable[[], None]) -> None:
         """Begin exporting. `on_new_provider` is called when the application may have set a provider."""

@@ -57,7 +57,7 @@ class Scope(NamedTuple):
         return swap[1] if swap is not None and swap[0] is context else context
 
     def for_nobody(self) -> "Scope":
-        """The scope of a job that may be anyone's, on a worker that has this one."""
+        """This scope without its user and run, for a worker whose next job may be anyone's."""
         context = otel_context.get_current()
         # A span that the worker has opened is still recording, unlike that of the request that started it.
         swap = None if trace.get_current_span(context).is_recording() else (context, Context())
@@ -77,7 +77,7 @@ class Receipt:
         self.is_used = False
 
     def fill(self, job: Scope, taker: FrameType) -> None:
-        """Take on the job. A thread may go on to other work, where no new frame must get the taker's id."""
+        """Put the job in force. On a thread the taker's frame is kept, so that no new frame gets its id."""
         self.job, self._kept = job, None if job is self.base or self.worker.is_coroutine else taker
 
     def is_current(self) -> bool:

@@ -201,7 +201,7 @@ def apply_settings(settings: "Settings") -> None:
 
 
 def inherit(named: Iterable[tuple[str, str]], aliases: Iterable[str]) -> None:
-    """Take over a parent's targets. This process may never reach them, and that is no news."""
+    """Take over a parent's targets. This process may never reach them, so it does not warn of that."""
     script_aliases.update(aliases)
     for role, text in named:
         if (role, text) in _targets:
@@ -226,7 +226,7 @@ def apply_to_imported_script() -> None:
 
 
 def _apply_or_warn(target: Target, module: ModuleType) -> None:
-    """The program is running by now, and must not be stopped."""
+    """Apply a target while the program is running, when a bad one must not raise."""
     if _targets.get((target.role, target.text)) is target:
         try:
             target.apply(module)
@@ -235,7 +235,7 @@ def _apply_or_warn(target: Target, module: ModuleType) -> None:
 
 
 def wrap_new_entries() -> None:
-    """A registry is often filled after it is made."""
+    """Wrap the tools that have been added to a registry since it was wrapped."""
     for target in list(_targets.values()):
         if target.role == "tools" and target.found_in is not None:
             is_script = target.found_in in ("__main__", "__mp_main__")
@@ -260,7 +260,7 @@ def after_statement() -> None:
 
 
 def suppress_target_warnings() -> None:
-    """For a script that did not start, and a forked worker, where an unreached target is no news."""
+    """Do not warn of unreached targets, as suits a script that did not start or a forked worker."""
     for target in _targets.values():
         target.is_reported = False
 

@@ -1,6 +1,6 @@
 """The pools of `multiprocessing`, and work that is handed to another process.
 
-A child belongs to whoever starts it. A pool's worker belongs to nobody, and each job to whoever submits it.
+A child gets the scope of the code that starts it. A pool's worker gets none, and each job its submitter's.
 """
 
 import functools

@@ -1,7 +1,7 @@
-"""Having a worker do each job from a queue as whoever put it there.
+"""Running each job from a queue under the user, run and guards of the code that put it there.
 
-The items are never touched: their senders are noted beside the queue. Not every item is a job. A result that
-comes back to the queue's maker, or a connection that goes back to its pool, leaves its taker as it was.
+The items are never touched: their senders are noted beside the queue. Not every item is a job. Taking a
+result from a queue that one made oneself, or a connection from its pool, changes nothing for the taker.
 """
 
 import functools
@@ -47,7 +47,7 @@ class _Notes:
 
     def __init__(self, maker: Worker | None) -> None:
         self.maker = maker  # None for a queue that is older than the patches
-        self.is_followed = False  # since a user, run or guard first came near it
+        self.is_followed = False  # True once it has been used under a user, run or guard
         self.senders: dict[int, deque[tuple[Any, Sender]]] = {}  # by the item's id
         self.lent: dict[int, tuple[weakref.ref[Any], Worker]] = {}  # the latest items taken, and their takers
 
@@ -62,7 +62,7 @@ class _Notes:
             taken = _last_filled(id(pipe))
             if taken is None or taken.job is taken.base or not taken.is_current():
                 return  # it goes back to its pool
-            sender = Sender(origin.scope.for_nobody(), Context())  # or it is tried again
+            sender = Sender(origin.scope.for_nobody(), Context())  # a job put back for a retry has no user
         self.senders.setdefault(id(item), deque()).append((item, sender))
         if len(self.senders) > pipe.qsize() + _MOST_UNCLAIMED:
             _drop_oldest(self.senders)
@@ -91,7 +91,7 @@ def install(patches: Patches) -> None:
 
 
 class _StandIn(type):
-    """The kind of a subclass that takes the name of a compiled class, which cannot be patched."""
+    """The metaclass of a subclass that takes the name of a compiled class, which cannot be patched."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return cls.__subclasscheck__(type(instance))
@@ -113,11 +113,7 @@ def _patch_classes(patches: Patches, module: Any) -> None:
 
 
 def _follow(patches: Patches, kind: Any, put_name: str, get_name: str) -> None:
-    original_init, original_put, original_get = (
-        kind.__init__,
-        getattr(kind, put_name),
-        getattr(kind, get_name),
-    )
+    original_init, original_put, original_get = (getattr(kind, n) for n in ("__init__", put_name, get_name))
 
     @functools.wraps(original_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -164,7 +160,7 @@ def _notes_if_followed(pipe: Any) -> _Notes | None:
 
 
 def _patch_asyncio(patches: Patches, module: Any) -> None:
-    """Both `put` and `get` end in their twins that do not wait."""
+    """asyncio's `put` and `get` call `put_nowait` and `get_nowait`, so those two are patched."""
     _follow(patches, module.Queue, "put_nowait", "get_nowait")
 
     def get(original: Any, pipe: Any, args: Any, kwargs: Any) -> Any:
@@ -188,7 +184,7 @@ def taker_of(pipe: Any) -> FrameType:
 
 
 def _keep(receipt: Receipt) -> None:
-    """Add a receipt, and drop those of its queue but the last that has an item."""
+    """Add a receipt. Of the same queue's earlier ones, keep only the latest job, while this one waits."""
     earlier = scope.receipts.get()
     last = _last_filled(receipt.queue_id)
     kept = [r for r in earlier if r.queue_id != receipt.queue_id or (r is last and receipt.job is None)]
@@ -221,7 +217,7 @@ def _awaited(pipe: Any) -> Receipt | None:
 
 
 def receive(pipe: Any, item: Any, sender: Sender | None, *, is_maker: bool, waits: bool = True) -> None:
-    """Work for the sender of an item from here on, if it is a job."""
+    """If an item is a job, put its sender's scope in force for the function that took it."""
     last, taker = _last_filled(id(pipe)), taker_of(pipe)
     if (receipt := _awaited(pipe) if waits else None) is None:
         if sender is None and last is None:
@@ -236,13 +232,13 @@ def receive(pipe: Any, item: Any, sender: Sender | None, *, is_maker: bool, wait
             unheld = [held for held in sender.scope.principal.guards if held not in own.principal.guards]
             note_unenforced(unheld, None, "a job went to a worker that has a user or a run of its own")
     else:
-        # Items that are gathered, with no traced work between them, may be worked on together.
+        # Items taken one after another, with no traced work between them, may be handled as one batch.
         is_gathered = last is not None and not last.is_used and (last.site != receipt.site or not waits)
         receipt.fill(_job(own, sender, last.job if last is not None and is_gathered else None), taker)
 
 
 def _job(own: Scope, sender: Sender, earlier: Scope | None) -> Scope:
-    """The scope of a sender's job, on a worker whose own limits stay. `earlier` is of the same batch."""
+    """The sender's scope, restricted by the worker's own limits and by the `earlier` job of its batch."""
     theirs, starter = sender.scope, own.principal.for_nobody()
     principal, context = theirs.principal, sender.context
     is_traced = all(p.is_traced for p in (principal, starter, (earlier or theirs).principal))
@@ -252,7 +248,7 @@ def _job(own: Scope, sender: Sender, earlier: Scope | None) -> Scope:
         principal = principal.limited_by(earlier.principal)
     principal = principal.limited_by(own.principal)._replace(is_traced=is_traced)
     if own == scope.EMPTY and principal == own.principal:
-        return own  # the program's own traces keep their shape
+        return own  # no run is involved, so the trace context is left alone
     return theirs._replace(principal=principal, swapped_context=(otel_context.get_current(), context))
 
 

@@ -1,6 +1,6 @@
 """Carrying the run into threads, thread pools and futures' callbacks, which have a context of their own.
 
-A thread belongs to whoever starts it. A pool's worker belongs to nobody, and each job to whoever submits it.
+A thread gets the scope of the code that starts it. A pool's worker gets none, and each job its submitter's.
 Tasks need nothing, since asyncio, anyio and trio copy the context into them.
 """
 

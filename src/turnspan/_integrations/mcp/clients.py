@@ -13,9 +13,10 @@ from turnspan._wrap import call_hooks
 from turnspan._wrap.decorators import mcp_opener
 
 
-def _patch_call_tool(patches: Patches, kind: Any, *, sends: bool) -> None:
+def _patch_call_tool(class_name: str, patches: Patches, module: Any) -> None:
+    kind = getattr(module, class_name)
     original, opener = inspect.getattr_static(kind, "call_tool"), mcp_opener(None)
-    takes_trace = sends and "meta" in inspect.signature(original).parameters
+    takes_trace = class_name == "ClientSession" and "meta" in inspect.signature(original).parameters
 
     @functools.wraps(original)
     async def call_tool(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,16 +36,8 @@ def _patch_call_tool(patches: Patches, kind: Any, *, sends: bool) -> None:
     patches.replace(kind, "call_tool", call_tool)
 
 
-def _patch_session(patches: Patches, module: Any) -> None:
-    _patch_call_tool(patches, module.ClientSession, sends=True)
-
-
-def _patch_client(patches: Patches, module: Any) -> None:
-    """mcp 2's `Client` calls its session again each time the server wants input. All that is one action."""
-    _patch_call_tool(patches, module.Client, sends=False)
-
-
 def install(patches: Patches) -> None:
     """Patch mcp's clients, now or when they are imported."""
-    when_imported(patches, "mcp.client.session", _patch_session)
-    when_imported(patches, "mcp.client.client", _patch_client)
+    when_imported(patches, "mcp.client.session", functools.partial(_patch_call_tool, "ClientSession"))
+    # mcp 2's `Client` calls its session again each time the server wants input. All that is one action.
+    when_imported(patches, "mcp.client.client", functools.partial(_patch_call_tool, "Client"))

@@ -29,6 +29,3 @@ def _warn() -> None:
             "a library in the same process, name the function that does so with --llm. If it starts "
             "other Python programs, add --subprocesses.",
         )
-
-
-explain = suppress_no_calls_warning

@@ -13,12 +13,12 @@ from support.wire import Say, call
 import turnspan
 from turnspan._model.facts import TurnFacts
 from turnspan._turns.actions import Action
-from turnspan._turns.history import History
+from turnspan._turns.history import History, Trail
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.run_state import RunState
-from turnspan._turns.turn import LoopStyle, Totals, Turn
+from turnspan._turns.turn import LoopStyle, Turn
 
-STATE = (RunState, Turn, TurnFacts, Action, History, PromptState, LoopStyle, Totals)
+STATE = (RunState, Turn, TurnFacts, Action, History, PromptState, LoopStyle, Trail)
 
 REPLIES = st.sampled_from(
     [

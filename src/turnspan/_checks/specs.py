@@ -1,7 +1,7 @@
 """What is known of each wrapped function: what its decorator declares, and what its calls have shown."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,6 +54,8 @@ class WrappedTools:
         self._by_name: dict[str, weakref.WeakSet[ToolSpec]] = {}
         self.dispatchers: weakref.WeakSet[ToolSpec] = weakref.WeakSet()
         self.packages: set[str] = set()  # that define them
+        self._edition = object()  # replaced whenever a tool comes or goes
+        self._names: tuple[object, Collection[str]] = (self._edition, ())
 
     def add(self, spec: ToolSpec) -> None:
         """List a tool, for as long as its wrapper lives."""
@@ -61,7 +63,13 @@ class WrappedTools:
         if spec.dispatcher:
             self.dispatchers.add(spec)
         else:
+            # Registered first, so that it is called after the set has dropped the tool.
+            weakref.finalize(spec, self._on_change)
             self._by_name.setdefault(spec.name.casefold(), weakref.WeakSet()).add(spec)
+            self._on_change()
+
+    def _on_change(self) -> None:
+        self._edition = object()
 
     def make_ordinary(self, spec: ToolSpec) -> ToolSpec:
         """List as an ordinary tool one that only looked like a dispatcher, such as `git(action, args)`."""
@@ -78,9 +86,13 @@ class WrappedTools:
         """The tools of this name that are not dispatchers."""
         return list(self._by_name.get(name.casefold(), ()))
 
-    def names(self) -> list[str]:
-        """The names of the tools that are not dispatchers, casefolded."""
-        return [name for name, specs in list(self._by_name.items()) if specs]
+    def names(self) -> Collection[str]:
+        """The names of the tools that are not dispatchers, casefolded. The result is a copy."""
+        edition, names = self._names
+        if edition is not (latest := self._edition):
+            names = dict.fromkeys([name for name, specs in list(self._by_name.items()) if specs])
+            self._names = latest, names
+        return names
 
     def any_requires(self, permission: str) -> bool:
         """Whether some tool declares that it requires this permission."""

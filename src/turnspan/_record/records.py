@@ -6,13 +6,12 @@ Times are in nanoseconds since the epoch.
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import Grant, Permissions
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.entries import SpanData
 from turnspan._model.records import Reply
 from turnspan._turns.actions import Action
-from turnspan._turns.inputs import CallEnd, Spent, ToolEnd
+from turnspan._turns.inputs import CallEnd, Refusal, Spent, ToolEnd
 from turnspan._turns.notes import Approval
 from turnspan._turns.prompts import Prompt
 from turnspan._turns.run_state import Ending, Placement
@@ -73,7 +72,7 @@ class ToolEnded(NamedTuple):
     result: ToolResult = ToolResult()
     error: BaseException | None = None
     outcome: str | None = None  # cancelled, paused or late
-    refusal: Blocked | None = None
+    refusal: Refusal | None = None
     deferred: str | None = None  # the kind of coroutine or generator that the tool returned
 
 

@@ -9,6 +9,7 @@ from turnspan._record.records import RunEnded
 from turnspan._record.status import mark_failed, mark_raised, mark_refused
 from turnspan._record.turn_span import shown_answer, write_totals
 from turnspan._record.writer import RunWriter
+from turnspan._turns.inputs import Refusal
 from turnspan._turns.turn import Turn
 
 
@@ -70,8 +71,8 @@ def _write_answer(writer: RunWriter, last: Turn | None, result: str | None) -> N
 def _write_status(writer: RunWriter, run: RunEnded) -> None:
     ending, error = run.ending, run.error
     data, last = writer.span.data, ending.last_turn
-    refusal = error if isinstance(error, Blocked) else last and last.refusal
-    if ending.outcome == "blocked" and isinstance(refusal, Blocked):
+    refusal = Refusal.of(error) if isinstance(error, Blocked) else None if last is None else last.refusal
+    if ending.outcome == "blocked" and refusal is not None:
         mark_refused(writer, data, refusal)
     elif ending.outcome == "error" and error is not None:
         mark_raised(data, error, run.at, writer.sanitizer, with_text=writer.capture.shows_all_text)

@@ -3,7 +3,6 @@
 import traceback
 from typing import cast
 
-from turnspan._base.errors import Blocked
 from turnspan._model import names
 from turnspan._model.entries import Event, SpanData
 from turnspan._model.evidence import RaisedException
@@ -11,6 +10,7 @@ from turnspan._model.values import Snapshot, printed
 from turnspan._record.writer import RunWriter
 from turnspan._text.fit import cut
 from turnspan._text.sanitizer import Sanitizer
+from turnspan._turns.inputs import Refusal
 from turnspan._turns.notes import Approval
 
 STATUS_BYTES = 512
@@ -46,7 +46,7 @@ def unmark_raised(data: SpanData) -> None:
     data.events[:] = [event for event in data.events if event.name != names.EXCEPTION_EVENT]
 
 
-def write_refusal(writer: RunWriter, data: SpanData, refusal: Blocked) -> None:
+def write_refusal(writer: RunWriter, data: SpanData, refusal: Refusal) -> None:
     """Say which of a guard's rules refused, and why."""
     is_withheld = refusal.rule in _QUOTING_RULES and not writer.capture.shows_all_text
     reason = "refused" if is_withheld else str(refusal.reason)
@@ -54,10 +54,10 @@ def write_refusal(writer: RunWriter, data: SpanData, refusal: Blocked) -> None:
     data.attributes[names.GUARD_REASON] = cut(writer.sanitizer.text(reason), STATUS_BYTES)
 
 
-def mark_refused(writer: RunWriter, data: SpanData, refusal: Blocked) -> None:
+def mark_refused(writer: RunWriter, data: SpanData, refusal: Refusal) -> None:
     """Fail a turn's or a run's span with a guard's refusal."""
     write_refusal(writer, data, refusal)
-    mark_failed(data, type(refusal).__name__, str(data.attributes[names.GUARD_REASON]), writer.sanitizer)
+    mark_failed(data, refusal.type, str(data.attributes[names.GUARD_REASON]), writer.sanitizer)
 
 
 def write_approval(data: SpanData, approval: Approval, sanitizer: Sanitizer) -> None:

@@ -7,6 +7,7 @@ of an `@llm` function counts as a turn only when it returns.
 import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import warn_once
@@ -18,6 +19,8 @@ if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._turns.actions import Action
 
 _adding = Lock()
+# The guards that let each action run when the model asked for it, before any wrapper saw it.
+admitted_by: "WeakKeyDictionary[Action, tuple[Guard, ...]]" = WeakKeyDictionary()
 
 
 class Spending:
@@ -103,7 +106,7 @@ def note_unwrapped_action(guards: Sequence[GuardInForce], action: "Action") -> N
     for held in guards:
         guard, name = held.guard, action.name
         rules = guard._rules_for(name)
-        if guard in action.admitted_by:
+        if guard in admitted_by.get(action, ()):
             rules = [rule for rule in rules if rule == "tool_timeout"]
             if action.is_inferred:
                 guard._ledger.settle(name, failed=action.error is not None)

@@ -19,12 +19,12 @@ from turnspan._runs import budgets, holding, pauses, scope
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
 from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
+from turnspan._runs.replies import read_message
 from turnspan._runs.run import OpenStream, Run
 from turnspan._runs.tracker import RunTracker
 from turnspan._turns import notes
 from turnspan._turns.actions import Action
-from turnspan._turns.inputs import CallEnd, Failure, ReadReply
-from turnspan._turns.replies import read_message
+from turnspan._turns.inputs import CallEnd, Failure, ReadReply, Refusal
 from turnspan._turns.run_state import Placement, RunState
 from turnspan._turns.states import CallRole, RunPhase
 from turnspan._turns.turn import Turn
@@ -52,6 +52,7 @@ def begin_loop_call(
                 with contained("resuming a conversation"):
                     conversation = pauses.take_first_request(run, request, start)
             placement = state.on_request(request, start, marked)
+            run.start_call(placement, request, start)
     except Blocked:
         tracker.inferred.expect_retry(run)
         raise
@@ -66,9 +67,11 @@ def begin_side_call(
     tracker: RunTracker, run: Run, request: Request, turn: Turn | None, tool: OpenSpan, start: int | None
 ) -> "ModelCall":
     """Begin a call that a tool makes, under the tool's span. Raises `Blocked` if it is refused."""
+    start = start or time.time_ns()
     with run.changing() as state:
         placement = state.on_side_request(request, turn)
-    return ModelCall(tracker, run, placement, tool, request, start or time.time_ns())
+        run.start_call(placement, request, start)
+    return ModelCall(tracker, run, placement, tool, request, start)
 
 
 def add_unseen_call(run: Run, turn: Turn | None, usage: Usage, model: str | None) -> Turn | None:
@@ -206,7 +209,7 @@ class ModelCall:
                 afterwards = self._next_step(state, good_reply)
         run.recorder.hand_on()
         if self.refusal is not None and turn is not None:
-            run.note(turn, notes.ToolRefused(self.refusal, withholds_reply=True))
+            run.note(turn, notes.ToolRefused(Refusal.of(self.refusal), withholds_reply=True))
         elif reply is not None and error is None:
             self.check_actions(reply, end.choices)
         if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):

@@ -8,8 +8,8 @@ from turnspan._runs import graph_threads, scope
 from turnspan._runs.opening_calls import OpeningCall, take_outside_runs
 from turnspan._runs.run import Run
 from turnspan._runs.tracker import RunTracker
-from turnspan._turns import notes
 from turnspan._turns.actions import Action, action_for, is_passed_whole
+from turnspan._turns.inputs import EarlierCall
 from turnspan._turns.resuming import calls_answered_by, conversation_key
 
 
@@ -36,7 +36,10 @@ def take_first_request(run: Run, request: Request, now: int) -> str | None:
     opening, run.opening_calls = run.opening_calls or take_outside_runs(run.principal.owner), ()
     ran = _carried_out(asked, opening)
     if asked and not run.state.turn_count and (ran or thread_id):
-        _open_turn(run, asked, ran, min([now, *[call.span.start for call in ran]]))
+        earlier = [EarlierCall(action, call.action, call.permissions) for action, call in ran.items()]
+        turn = run.state.on_resume(asked, min([now, *[call.span.start for call in ran.values()]]), earlier)
+        for call in ran.values():
+            run.recorder.add(ToolJoinedTurn(turn, call.span))
     run.conversation_key = thread_id or conversation_key(request.messages(), run.principal.user_id)
     return run.conversation_key if run.state.is_inferred or asked or thread_id else None
 
@@ -49,28 +52,17 @@ def take_reply(run: Run, reply: Message) -> None:
             run.writer.join_conversation(run.conversation_key)
 
 
-def _carried_out(asked: list[Action], opening: tuple[OpeningCall, ...]) -> list[OpeningCall]:
-    """Put each call that ran in the place of the action that asked for it. Returns those calls."""
-    ran = []
+def _carried_out(asked: list[Action], opening: tuple[OpeningCall, ...]) -> dict[Action, OpeningCall]:
+    """The actions that have already run, each with its call."""
+    ran: dict[Action, OpeningCall] = {}
     for call in opening:
         done = call.action
-        same = [action for action in asked if action.name == done.name and _was_given(action, done)]
+        same = [a for a in asked if a not in ran and a.name == done.name and _was_given(a, done)]
         if (action := action_for(same, done.name, done.input)) is not None:
-            done.call_id, done.native, done.asked_name = action.call_id, True, action.name
-            asked[asked.index(action)] = done
-            ran.append(call)
+            ran[action] = call
     return ran
 
 
 def _was_given(asked: Action, done: Action) -> bool:
     """Whether a call had the arguments asked for. A framework may add defaults, and convert or nest them."""
     return asked.input in (done.input, {}) or is_passed_whole(asked.input, done.input)
-
-
-def _open_turn(run: Run, actions: list[Action], ran: list[OpeningCall], start: int) -> None:
-    turn = run.state.on_resume(actions, start)
-    for call in ran:
-        missing = tuple(sorted(call.permissions.missing))
-        run.state.on_note(turn, notes.ToolDeclared(call.action, missing, (), False))
-        run.state.on_note(turn, notes.EarlierTool(call.permissions))
-        run.recorder.add(ToolJoinedTurn(turn, call.span))

@@ -2,29 +2,30 @@
 
 import time
 from contextlib import AbstractContextManager
-from copy import copy
 from functools import partial
 from typing import Any, Protocol
 
 from opentelemetry.context import Context
 
+from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
 from turnspan._checks.permissions import Grant
-from turnspan._checks.specs import AgentSpec
+from turnspan._checks.specs import AgentSpec, ToolSpec, wrapped_tools
+from turnspan._model.records import Request
 from turnspan._model.sizes import size_of
 from turnspan._model.values import Snapshot, printed
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
 from turnspan._record.recorder import Recorder
 from turnspan._record.records import RunEnded, TurnClosed
 from turnspan._record.writer import RunWriter
-from turnspan._runs.budgets import Spending, note_unenforced, note_unwrapped_action
+from turnspan._runs.budgets import Spending, note_unenforced, note_unwrapped_action, over_budget
 from turnspan._runs.opening_calls import OpeningCall
 from turnspan._runs.principal import Principal
 from turnspan._turns import notes
 from turnspan._turns.guesses.endings import Departure
-from turnspan._turns.inputs import Interruption
-from turnspan._turns.run_state import Ending, RunState
+from turnspan._turns.inputs import Failure, Interruption, Refusal
+from turnspan._turns.run_state import Ending, Placement, RunState
 from turnspan._turns.states import RunKind, RunPhase
 from turnspan._turns.turn import Turn
 
@@ -107,6 +108,8 @@ class Run:
         self.loop_watch: object = None  # keeps alive the callback that ends a held run
         self.opening_calls: tuple[OpeningCall, ...] = ()  # tools that ran before its first turn
         self.conversation_key: str | None = None  # the id that a resuming process would work out
+        self.takes_over = False  # it carries on a guarded run's loop, so that run's `max_turns` limits it
+        self.tools_called: set[ToolSpec] = set()  # kept alive, and so listed as wrapped, until a turn closes
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
         self.llm_functions_called = 0  # such a call may be under way before its turn has opened
@@ -133,6 +136,7 @@ class Run:
     def __enter__(self) -> RunState:
         self._lock.acquire()
         self.active_at = time.monotonic()
+        self.state.on_wrapped_tools(wrapped_tools.names())
         return self.state
 
     def __exit__(self, *_: object) -> None:
@@ -143,6 +147,7 @@ class Run:
 
     def _queue_closed_turns(self) -> None:
         for turn in self.state.take_closed():
+            self.tools_called.clear()
             if self.principal.guards:
                 self.recorder.add(partial(self._note_unenforced_in, turn))
             self.recorder.add(TurnClosed(turn, self.principal.grants))
@@ -164,14 +169,29 @@ class Run:
         if any(map(callable, grants)):
             self.write_promptly()
 
+    def start_call(self, placement: Placement, request: Request, now: int) -> None:
+        """From inside `changing`, let a placed request go ahead. Raises `Blocked` if a budget is used up."""
+        if self.principal.guards and (refusal := self._over_budget(placement.turns_used)) is not None:
+            self.state.on_call_refused(placement, Refusal.of(refusal), now)
+            raise refusal
+        self.state.on_call_start(placement, request)
+
+    def _over_budget(self, turns_used: int) -> Blocked | None:
+        guards, repeats = self.principal.guards, self.state.repeats
+        return over_budget(guards, self.spending, turns_used, repeats, takes_over=self.takes_over)
+
     def begin_block(self) -> Turn:
         """Open the turn of a `turn()` block. Raises `Blocked` if a guard's budget is used up."""
         self.read_agent_state()
-        try:
-            with self.changing() as state:
-                return state.on_block_start(time.time_ns())
-        finally:
-            self.recorder.hand_on()
+        with self.changing() as state:
+            turn = state.on_block_start(now := time.time_ns())
+            if (refusal := self._over_budget(state.turns_used(turn))) is not None:
+                said = Refusal.of(refusal)
+                state.on_block_end(turn, now, Interruption("blocked", Failure(said.type, None), said))
+        self.recorder.hand_on()
+        if refusal is not None:
+            raise refusal
+        return turn
 
     def end_block(self, turn: Turn, error: BaseException | None) -> None:
         """Leave a `turn()` block."""
@@ -203,7 +223,10 @@ class Run:
         """What an exception does to a turn or a run. None if it is only control flow."""
         if error is None or (outcome := outcome_of(error, self.settings.control_flow)) is None:
             return None
-        return Interruption(outcome, error, printed(error) if self.writer.capture.shows_all_text else None)
+        failure = Failure(
+            type(error).__name__, printed(error) if self.writer.capture.shows_all_text else None
+        )
+        return Interruption(outcome, failure, Refusal.of(error) if isinstance(error, Blocked) else None)
 
     def end_streams(self, turn: Turn | None = None, *, only_paused: bool = False) -> None:
         """End the open streams of one turn, or of all. `only_paused` spares those still being read."""
@@ -254,6 +277,9 @@ class Run:
         with contained("reading an agent's result"):
             is_paused = awaits_a_person(result)
             departure = self._departure(None if is_paused else result, error)
+        departure = departure._replace(
+            raised=error is not None, stopped_reading=isinstance(error, GeneratorExit)
+        )
         interruption = None if departure.signals_success else self.interruption(error)
         may_be_resumed = is_paused or state.is_paused or ((turn := state.turn) is not None and turn.actions)
         if self.conversation_key and may_be_resumed and not self.ended:
@@ -264,11 +290,11 @@ class Run:
             now, self.loop_watch, self.opening_calls = time.time_ns(), None, ()
             if is_paused:
                 state.on_pause()
-            ending = state.on_end(now, reason, departure, error, interruption, was_streaming=was_streaming)
+            ending = state.on_end(now, reason, departure, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
             self._queue_closed_turns()
-            totals, prompt, unenforced = copy(state.totals), state.prompts.first, self._unenforced()
+            totals, prompt, unenforced = state.totals, state.prompts.first, self._unenforced()
             self.recorder.add(
                 RunEnded(ending, now, state.turn_count, totals, prompt, answer, error, unenforced)
             )

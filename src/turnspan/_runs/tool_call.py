@@ -13,7 +13,7 @@ from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Permissions
 from turnspan._checks.policy import ToolPolicy
 from turnspan._checks.schema import result_problem, schema_problem
-from turnspan._checks.specs import ToolSpec, wrapped_tools
+from turnspan._checks.specs import IN_CODE, ToolSpec, wrapped_tools
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import mcp
 from turnspan._model.entries import LATE
@@ -22,12 +22,14 @@ from turnspan._read.failures.exceptions import TOOL_ERROR, outcome_of, signal_of
 from turnspan._read.failures.results import looks_failed
 from turnspan._record.records import ToolEnded, ToolResult, ToolStarted
 from turnspan._record.tool_span import start_tool_span, start_wrapped_tool
+from turnspan._runs.budgets import admitted_by
+from turnspan._runs.call_stack import running_functions
 from turnspan._runs.opening_calls import OpeningCall, outside_runs, with_call
 from turnspan._runs.principal import Principal
 from turnspan._runs.run import NestedRuns, Run
 from turnspan._turns import notes
 from turnspan._turns.actions import input_key
-from turnspan._turns.inputs import ToolEnd, ToolStart
+from turnspan._turns.inputs import Refusal, ToolEnd, ToolStart
 from turnspan._turns.states import RunKind
 from turnspan._turns.turn import Turn
 
@@ -35,6 +37,20 @@ from turnspan._turns.turn import Turn
 def _is_same_input(asked: Any, given: Any) -> bool:
     """Whether a call has the arguments that the model gave, which in text may have no names."""
     return bool(asked == given or (type(asked) is not dict and input_key(asked) == input_key(given)))
+
+
+def _tool_start(turn: Turn | None, spec: ToolSpec, name: str, arguments: Any, is_action: bool) -> ToolStart:
+    """What the state machine needs to know of a call. The stack is read only if no action has its name."""
+    needs_stack = turn is not None and is_action and not turn.awaits_call_of(name)
+    return ToolStart(
+        name,
+        arguments,
+        is_action,
+        is_dispatcher=spec.dispatcher,
+        is_target=spec.origin != IN_CODE,
+        name_on_server=spec.name if spec.on_mcp_server else None,
+        running_functions=running_functions() if needs_stack else (),
+    )
 
 
 class ToolCall:
@@ -75,13 +91,11 @@ class ToolCall:
         self.ended, self._is_outermost = False, not isinstance(outer, OpenSpan)
         self._finishing = threading.Lock()  # taken once, by whoever ends the call, and never waited for
         with run.changing() as state:
-            self.action = state.on_tool_start(turn, ToolStart(spec, asked, arguments, outer is None))
-            if spec.on_mcp_server:
-                # Only a name that the model gave can be an invented one.
-                self.action.name, given = name, self.action.asked_name
-                self.action.known = True if turn is None or given is None else turn.knows(given)
-        if self.action.written is not None or _is_same_input(self.action.input, arguments):
-            self.approved_by += self.action.admitted_by  # the person has seen this very call
+            self.action = state.on_tool_start(turn, _tool_start(turn, spec, asked, arguments, outer is None))
+            if turn is not None:
+                run.tools_called.add(spec)
+        if self.guards and (self.action.written is not None or _is_same_input(self.action.input, arguments)):
+            self.approved_by += admitted_by.get(self.action, ())  # the person has seen this very call
         self.aliases = {name, spec.name, self.action.asked_name or name}
         parent = run.writer.turn_span(turn) if outer is None else outer
         self.span = start_wrapped_tool(run.writer, self.action, spec, parent, time.time_ns())
@@ -174,12 +188,12 @@ class ToolCall:
 
     def refuse(self, refusal: Blocked, returned: str | None) -> None:
         """End the call with a guard's refusal. `returned` is what the loop gets in place of a result."""
-        self._note(notes.ToolRefused(refusal))
+        self._note(notes.ToolRefused(said := Refusal.of(refusal)))
         problem = self.argument_problem() if refusal.rule == "validate_arguments" else None
         if self._finishing.acquire(blocking=False):
             end = ToolEnd(observation=returned, result=returned, bad_arguments=problem)
             outcome = self._read_error(end, refusal, None)
-            self._end(ToolEnded(self._record(), end, error=refusal, outcome=outcome, refusal=refusal))
+            self._end(ToolEnded(self._record(), end, error=refusal, outcome=outcome, refusal=said))
 
     def finish_late(self, result: Any, error: BaseException | None) -> None:
         """Record how the tool really ended, after its caller stopped waiting for it.

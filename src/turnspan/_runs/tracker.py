@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from opentelemetry.context import Context
 
@@ -14,7 +13,7 @@ from turnspan._deliver.spans import new_id
 from turnspan._record.hashes import PromptHashes
 from turnspan._record.recorder import Recorder
 from turnspan._record.writer import RunIdentity, RunWriter, sanitizer_for
-from turnspan._runs.budgets import Spending, over_budget
+from turnspan._runs.budgets import Spending
 from turnspan._runs.matching.inferred_runs import InferredRunIndex
 from turnspan._runs.matching.memory import MemoryLimit
 from turnspan._runs.principal import Principal
@@ -107,7 +106,6 @@ class RunTracker:
             *settings.flagging_rules.values(),
             *[r for guard, _ in principal.guards for r in guard.rules],
         ]
-        budget = partial(over_budget, principal.guards, spending, takes_over=takes_over)
         inherited = None if parent is None else parent.writer.identity.conversation_id
         known = principal.conversation_id or inherited or conversation_id
         made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
@@ -135,7 +133,6 @@ class RunTracker:
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and destinations.is_ephemeral_process(),
             keeps_history=bool(rules),
-            over_budget=budget if principal.guards else None,
             tool_lists=self._tool_lists,
         )
         may_wait = (
@@ -143,7 +140,7 @@ class RunTracker:
         )
         recorder = Recorder(writer, may_wait=may_wait)
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, recorder, self)
-        run.policy_grant = grant
+        run.policy_grant, run.takes_over = grant, takes_over
         self.has_begun = True
         if kind is not RunKind.TOOL_ONLY:
             self._runs[run] = destinations

@@ -2,25 +2,23 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import UNKNOWN, Permissions
-from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._model.facts import ActionFacts
 from turnspan._model.records import APPROVED, RAW_ARGUMENTS, Message, Part
 from turnspan._model.values import WITHHELD, readable_json
 from turnspan._read.failures.exceptions import TOOL_ERROR, Signal
-from turnspan._turns.call_stack import running_functions
 from turnspan._turns.history import Delta, reply_group
 
 _LONGEST_SEARCHED = 4096
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Action(ActionFacts):
     """One tool call that a reply asked for, or that the loop made."""
 
@@ -29,14 +27,13 @@ class Action(ActionFacts):
     written: str | None = None  # the arguments as the model wrote them
     asked_name: str | None = None  # None for a tool that ran unasked
     ran: bool = False  # a wrapped tool was called for it
-    tool: ToolSpec | None = None  # that tool, held so that it counts as wrapped until the turn closes
+    is_dispatched: bool = False  # that tool is a dispatcher
     result: Any = None  # what that tool returned, in JSON types
     shown: str | None = None  # what the model was sent, if the observation is known another way
     answered: bool = False  # the loop ran it, though its result may be mixed with other actions'
     approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
     permissions: Permissions = UNKNOWN  # by the policy, until a wrapped tool says more
     writes: bool = False
-    admitted_by: tuple[Guard, ...] = ()  # as it was asked for, before any wrapper saw it
     is_paused: bool = False  # its tool stopped to wait for a person, and may be called again
     signal: Signal | None = None  # its tool raised an exception that may only end the loop
     inferred_start: int | None = None  # set once it is known that an unwrapped tool ran for it
@@ -93,8 +90,11 @@ def is_named_in(action: Action, arguments: Any) -> bool:
     return any(said.search(value, 0, _LONGEST_SEARCHED) for value in input_key(arguments))
 
 
-def action_for(actions: list[Action], name: str, arguments: Any) -> Action | None:
-    """Find the action that a call of a wrapped tool answers: by name and arguments, then by name."""
+def action_for(actions: list[Action], name: str, arguments: Any, *taken: Collection[str]) -> Action | None:
+    """Find the action that a call of a wrapped tool answers: by name and arguments, then by name.
+
+    `taken` are sets of other functions' names, casefolded. An action with such a name is not for this tool.
+    """
     waiting = [action for action in actions if not action.ran or action.is_paused]
     folded = name.casefold()
     named = [action for action in waiting if action.name.casefold() == folded]
@@ -106,10 +106,7 @@ def action_for(actions: list[Action], name: str, arguments: Any) -> Action | Non
         alike = (action for action in named if input_key(action.input) == key)
         return next(same, None) or next(alike, named[0])
     # The loop may know the function by another name.
-    others = [action for action in waiting if action.name not in wrapped_tools and not action.is_inferred]
-    if others:
-        running = running_functions()
-        others = [action for action in others if action.name.casefold() not in running]
+    others = [a for a in waiting if not (a.is_inferred or any(a.name.casefold() in names for names in taken))]
     alike = (action for action in others if input_key(action.input) == key)
     passed_on = (action for action in others if is_named_in(action, arguments))
     added_to = (action for action in others if is_passed_whole(action.input, arguments))

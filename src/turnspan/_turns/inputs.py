@@ -1,12 +1,11 @@
 """The plain records that the state machine is given. Any text of a user's object is already read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import UNKNOWN, Permissions
-from turnspan._checks.specs import ToolSpec
 from turnspan._model.records import Usage
 from turnspan._read.failures.exceptions import Signal
 from turnspan._read.grammar import Reading
@@ -25,13 +24,11 @@ class RunOptions:
     flags: Mapping[str, float] = field(default_factory=dict)  # the rules in force, with their thresholds
     content: frozenset[str] = KINDS  # the kinds of text that may be recorded
     full_history: bool = False
-    # An answer's check cannot wait to see whether the loop accepts the answer.
+    # A guard checks answers, and must do so before the loop shows whether it accepts one.
     checks_answers: bool = False
     # The process may stop without warning, and a run left open would be lost with it.
     must_end_promptly: bool = False
     keeps_history: bool = False  # a user's rule reads earlier turns
-    # (the turn's index, or 0 for a side call; rounds of the same action) -> a guard's refusal, if any
-    over_budget: Callable[[int, int], Blocked | None] | None = None
     tool_lists: ToolLists = field(default_factory=ToolLists)
 
 
@@ -42,12 +39,25 @@ class Failure(NamedTuple):
     message: str | None
 
 
+class Refusal(NamedTuple):
+    """What a guard's `Blocked` said, and the name of its class."""
+
+    type: str
+    rule: str
+    reason: str
+
+    @classmethod
+    def of(cls, error: Blocked) -> "Refusal":
+        """Copy out of the exception, which holds the program's frames."""
+        return cls(type(error).__name__, error.rule, error.reason)
+
+
 class Interruption(NamedTuple):
     """An exception that left a turn or a run, and was not mere control flow."""
 
     outcome: str  # error, cancelled, blocked or paused
-    error: BaseException
-    message: str | None = None
+    failure: Failure
+    refusal: Refusal | None = None  # if the exception is a guard's
 
 
 class ReadReply(NamedTuple):
@@ -58,6 +68,14 @@ class ReadReply(NamedTuple):
     actions: list[Action]
     stopped_short: ReadAs | None = None  # CUT_OFF or PAUSED, which override the reading
     added_tools: Mapping[str, Any] | None = None  # the schema of each tool that it puts on offer
+
+
+class EarlierCall(NamedTuple):
+    """A wrapped tool ran before the request that shows which action it was for."""
+
+    asked: Action
+    done: Action
+    permissions: Permissions
 
 
 class Spent(NamedTuple):
@@ -83,10 +101,13 @@ class CallEnd:
 class ToolStart(NamedTuple):
     """A wrapped tool is called."""
 
-    tool: ToolSpec
     name: str  # for a dispatcher, of the tool that it is asked for
     arguments: Any
     is_action: bool = True  # False if another tool called it
+    is_dispatcher: bool = False
+    is_target: bool = False  # it was wrapped by `--tool` or the like, and not in the program's code
+    name_on_server: str | None = None  # of an MCP tool, which the model may know by another name
+    running_functions: Collection[str] = ()  # casefolded; needed only if no action has the tool's name
 
 
 @dataclass(slots=True)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turnspan._base.errors import Blocked
-from turnspan._checks.guard import Guard
 from turnspan._checks.permissions import Permissions
 
 if TYPE_CHECKING:  # `turnspan.turn` imports this module, and must not load the rest
     from turnspan._turns.actions import Action
-    from turnspan._turns.inputs import Spent
+    from turnspan._turns.inputs import Refusal, Spent
 
 
 class Thought(NamedTuple):
@@ -69,7 +67,7 @@ class UnseenCall(NamedTuple):
 class ToolRefused(NamedTuple):
     """A guard refused one of the turn's tools."""
 
-    error: Blocked
+    refusal: Refusal
     withholds_reply: bool = False  # it was refused as the model asked for it, with no wrapper
 
 
@@ -81,13 +79,6 @@ class PolicyApplied(NamedTuple):
     writes: bool
 
 
-class ActionAdmitted(NamedTuple):
-    """These guards have let an action run, as the model asked for it."""
-
-    action: Action
-    guards: tuple[Guard, ...]
-
-
 class ToolDeclared(NamedTuple):
     """How a running tool's declared permissions compare with those granted."""
 
@@ -95,12 +86,6 @@ class ToolDeclared(NamedTuple):
     missing: tuple[str, ...]
     unneeded: tuple[str, ...]
     is_dispatcher: bool
-
-
-class EarlierTool(NamedTuple):
-    """A tool ran for the turn before the turn was known."""
-
-    permissions: Permissions
 
 
 class WorkInside(NamedTuple):
@@ -120,8 +105,6 @@ Note = (
     | UnseenCall
     | ToolRefused
     | PolicyApplied
-    | ActionAdmitted
     | ToolDeclared
-    | EarlierTool
     | WorkInside
 )

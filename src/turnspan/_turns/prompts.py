@@ -1,7 +1,7 @@
 """The prompt and the tools that a run's requests carry."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from turnspan._model.records import ADDED_TOOLS, Message, Request, frozen, text_of
@@ -102,6 +102,7 @@ class PromptState:
         self.current = self.first = None if template is None else Prompt("template", template)
         self.tools: ToolDefinitions | None = None
         self.added_tools: dict[str, Any] = {}  # by the conversation, and not in the request's list
+        self.wrapped_tools: Collection[str] = ()  # the casefolded names of those in the process
         self.instructions: str | None = None
         self.system = ""
         self._template = template

@@ -1,10 +1,9 @@
 """`RunState`: the state machine of one run, and the records that it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._checks.flags import Checker
 from turnspan._checks.history import RunHistory
@@ -17,7 +16,7 @@ from turnspan._turns.guesses.endings import Departure
 from turnspan._turns.guesses.side_calls import looks_like_agent_request
 from turnspan._turns.guesses.verdicts import Verdict, result_beside_quotation, verdict_on
 from turnspan._turns.history import LONGEST_QUOTED, Delta, History, Trail, has_history
-from turnspan._turns.inputs import CallEnd, Failure, Interruption, RunOptions, ToolEnd, ToolStart
+from turnspan._turns.inputs import CallEnd, EarlierCall, Interruption, Refusal, RunOptions, ToolEnd, ToolStart
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
 from turnspan._turns.turn import LoopStyle, Totals, Turn
@@ -29,12 +28,14 @@ class Placement:
 
     role: CallRole
     turn: Turn | None
+    turns_used: int  # what counts against `max_turns` if the call is made; 0 for a side call
     delta: Delta | None = None  # for a main call; any other is recorded whole
     instructions: str | None = None
     tools: ToolDefinitions | None = None
     cue: str | None = None
     follows_action: bool = False  # its new messages may hold observations
     is_first_turn: bool = True
+    is_beside_loop: bool = False  # a side call that no tool made, such as a critic's
 
 
 class Ending(NamedTuple):
@@ -107,18 +108,29 @@ class RunState:
         """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
         return marked if marked is not None and not marked.closed else self.turn
 
+    def turns_used(self, turn: Turn) -> int:
+        """What counts against a guard's `max_turns`, up to and including this turn."""
+        return turn.facts.index + self._extra_calls
+
+    @property
+    def repeats(self) -> int:
+        """How many times in a row the same action has come, for a guard's `max_repeats`."""
+        return self._checker.repeats.count
+
     def take_closed(self) -> list[Turn]:
         """Hand over the turns that have closed since this was last called, in order."""
         closed, self._closed = self._closed, []
         return closed
 
+    def on_wrapped_tools(self, names: Collection[str]) -> None:
+        """These are the casefolded names of the tools that are wrapped in this process."""
+        self.prompts.wrapped_tools = names
+
     def on_request(self, request: Request, now: int, marked: Turn | None = None) -> Placement:
-        """The loop calls the model. Raises `Blocked` if a guard's budget is used up."""
+        """The loop is about to call the model. `on_call_start` or `on_call_refused` must follow."""
         turn = self.turn_for(marked)
         if turn is not None and turn.calls_in_flight and not (turn.replied and has_history(request)):
-            self._require_budget(turn, now, extra_turns=1)
-            self._extra_calls += 1
-            return self._placed(self._whole(CallRole.OVERLAPPING, turn, request), request)
+            return self._outside_history(CallRole.OVERLAPPING, turn, request)
         is_fresh = (
             turn is not None
             and turn.replied
@@ -129,26 +141,35 @@ class RunState:
         awaits_results = is_fresh and turn is not None and not turn.explicit and turn.awaits_results
         is_beside = (awaits_results and not looks_like_agent_request(request)) or self.is_side_call(request)
         if is_beside and (turn is None or turn.side_requests < side_calls.MOST_IN_A_TURN):
-            return self._beside_loop(request, turn)
-        return self._placed(self._advance(request, turn, now, is_fresh=is_fresh), request)
+            return self._outside_history(CallRole.SIDE, turn, request, is_beside_loop=True)
+        return self._advance(request, turn, now, is_fresh=is_fresh)
 
     def on_side_request(self, request: Request, turn: Turn | None) -> Placement:
-        """A tool calls the model. Raises `Blocked` if a guard's budget is used up."""
-        if (refusal := self._refusal(0)) is not None:
-            raise refusal
-        return self._placed(self._whole(CallRole.SIDE, turn, request), request)
+        """A tool is about to call the model. `on_call_start` or `on_call_refused` must follow."""
+        return self._outside_history(CallRole.SIDE, turn, request)
 
-    def _beside_loop(self, request: Request, turn: Turn | None) -> Placement:
-        placement = self.on_side_request(request, turn)
-        self.trail.on_side_request(request, side_calls.role_of(request))
-        if turn is not None:
-            turn.side_requests += 1
-        return placement
+    def on_call_start(self, placement: Placement, request: Request) -> None:
+        """The request that was just placed is sent."""
+        turn = placement.turn
+        self.work_under_way += 1
+        self._extra_calls += placement.role is CallRole.OVERLAPPING
+        if placement.is_beside_loop:
+            self.trail.on_side_request(request, side_calls.role_of(request))
+            if turn is not None:
+                turn.side_requests += 1
+        elif turn is not None and placement.role is not CallRole.SIDE:
+            turn.calls_in_flight += 1
+            turn.model = request.model or turn.model
 
-    def on_resume(self, actions: list[Action], at: int) -> Turn:
+    def on_call_refused(self, placement: Placement, refusal: Refusal, now: int) -> None:
+        """A guard refuses the request that was just placed."""
+        if (turn := placement.turn) is not None and placement.role is not CallRole.SIDE:
+            turn.refusal, turn.replied_at = refusal, now
+
+    def on_resume(self, actions: list[Action], at: int, earlier: Sequence[EarlierCall] = ()) -> Turn:
         """The run opens by carrying out actions that the model asked an earlier run for."""
         turn = self._open_turn(at, explicit=False)
-        transitions.on_resume(turn, actions)
+        transitions.on_resume(turn, actions, earlier)
         return turn
 
     def on_pause(self) -> None:
@@ -160,9 +181,9 @@ class RunState:
         turn = placement.turn
         self._work_ended(turn, end.at)
         if end.spent is not None:
-            self.totals.on_call(end.spent)
+            self.totals = self.totals.plus(end.spent)
             if turn is not None:
-                turn.totals.on_call(end.spent)
+                turn.totals = turn.totals.plus(end.spent)
         if turn is None or placement.role is CallRole.SIDE:
             self.trail.side_reply = end.side_reply[:LONGEST_QUOTED] or self.trail.side_reply
             return
@@ -207,7 +228,7 @@ class RunState:
             return None
         transitions.on_note(turn, note)
         if isinstance(note, notes.UnseenCall):
-            self.totals.on_call(note.spent)
+            self.totals = self.totals.plus(note.spent)
         return turn
 
     def on_agent_state(self, text: str | None) -> None:
@@ -215,14 +236,9 @@ class RunState:
         self._agent_state = text
 
     def on_block_start(self, now: int) -> Turn:
-        """A `turn()` block is entered. Raises `Blocked`, and closes the turn, if a budget is used up."""
+        """A `turn()` block is entered."""
         turn = self._open_turn(now, explicit=True)
         self.work_under_way += 1
-        try:
-            self._require_budget(turn, now)
-        except Blocked as refusal:
-            self.on_block_end(turn, now, Interruption("blocked", refusal))
-            raise
         return turn
 
     def on_block_end(self, turn: Turn, now: int, interruption: Interruption | None = None) -> None:
@@ -271,12 +287,11 @@ class RunState:
         now: int,
         reason: str = "returned",
         departure: Departure | None = None,
-        error: BaseException | None = None,
         interruption: Interruption | None = None,
         *,
         was_streaming: bool = False,
     ) -> Ending:
-        """The run ends, and its turns close. An `error` with no `interruption` was only control flow."""
+        """The run ends, and its turns close."""
         self.phase = RunPhase.ENDED
         turn, last = self.turn, self.last_turn
         departure = (departure or Departure())._replace(is_unseen=self.is_inferred)
@@ -290,12 +305,12 @@ class RunState:
             self._close(turn, now, departure)
         self.history, self.turn, self.last_turn = History(), None, None
         # A caller that has its answer may read no further.
-        stopped_reading = isinstance(error, GeneratorExit) and last is not None and last.answered
+        stopped_reading = departure.stopped_reading and last is not None and last.answered
         if interruption is not None and not stopped_reading:
             outcome = interruption.outcome
         else:
             returned = reason == "returned" and not self.is_inferred
-            returned = returned and (error is None or departure.signals_success)
+            returned = returned and (not departure.raised or departure.signals_success)
             outcome = _run_outcome(last, returned=returned or (last is None and bool(self.trail.side_reply)))
             outcome = "paused" if self.is_paused and outcome in ("final", "unfinished") else outcome
         if outcome == "final" and reason == "exit" and (was_streaming or not self.is_inferred):
@@ -334,10 +349,10 @@ class RunState:
         )
         style.tool_choice = _tool_choice_of(request)
         turn.prompt, turn.tools = prompts.current, prompts.tools or turn.tools
-        self._require_budget(turn, now)
         return Placement(
             CallRole.MAIN,
             turn,
+            self.turns_used(turn),
             delta,
             None if prompts.instructions == known[0] else prompts.instructions,
             None if prompts.tools is known[1] else prompts.tools,
@@ -358,18 +373,22 @@ class RunState:
             self.trail.has_refused_prose |= turn.is_prose and self.trail.side_role is None
         return verdict
 
-    def _whole(self, role: CallRole, turn: Turn | None, request: Request) -> Placement:
-        """Place a call that leaves the history to the main call."""
-        cue = None if role is CallRole.SIDE else self.style.cue
-        tools, is_later = self.prompts.tools_in(request), self.turn_count > 1
-        return Placement(role, turn, None, request.instructions, tools, cue, is_later, not is_later)
-
-    def _placed(self, placement: Placement, request: Request) -> Placement:
-        self.work_under_way += 1
-        if (turn := placement.turn) is not None and placement.role is not CallRole.SIDE:
-            turn.calls_in_flight += 1
-            turn.model = request.model or turn.model
-        return placement
+    def _outside_history(
+        self, role: CallRole, turn: Turn | None, request: Request, *, is_beside_loop: bool = False
+    ) -> Placement:
+        """Place a call that is not the main one. It is recorded whole, and the history stays as it is."""
+        is_side, is_later = role is CallRole.SIDE, self.turn_count > 1
+        return Placement(
+            role,
+            turn,
+            0 if turn is None or is_side else self.turns_used(turn) + 1,
+            instructions=request.instructions,
+            tools=self.prompts.tools_in(request),
+            cue=None if is_side else self.style.cue,
+            follows_action=is_later,
+            is_first_turn=not is_later,
+            is_beside_loop=is_beside_loop,
+        )
 
     def _observe_then_open(
         self, turn: Turn | None, delta: Delta, now: int, verdict: Verdict | None, *, is_fresh: bool
@@ -386,15 +405,6 @@ class RunState:
         if turn is not None and (turn.explicit or continues or not (turn.replied or turn.actions)):
             return turn
         return self._open_turn(now, explicit=False)
-
-    def _refusal(self, turn_index: int) -> Blocked | None:
-        over_budget = self.options.over_budget
-        return None if over_budget is None else over_budget(turn_index, self._checker.repeats.count)
-
-    def _require_budget(self, turn: Turn, now: int, *, extra_turns: int = 0) -> None:
-        if (refusal := self._refusal(turn.facts.index + self._extra_calls + extra_turns)) is not None:
-            turn.refusal, turn.replied_at = refusal, now
-            raise refusal
 
     def _work_ended(self, turn: Turn | None, at: int) -> None:
         self.work_under_way -= 1
@@ -416,11 +426,9 @@ class RunState:
 
     @staticmethod
     def _interrupt(turn: Turn, interruption: Interruption) -> None:
-        outcome, error, message = turn.interruption = interruption
-        if isinstance(error, Blocked):
-            turn.refusal = turn.refusal or error
-        if outcome == "error":
-            turn.failure = Failure(type(error).__name__, message)
+        turn.interruption, turn.refusal = interruption, turn.refusal or interruption.refusal
+        if interruption.outcome == "error":
+            turn.failure = interruption.failure
 
     def _seal(self, turn: Turn, now: int) -> None:
         turn.phase, turn.end = TurnPhase.SEALED, now

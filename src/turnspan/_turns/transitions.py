@@ -1,9 +1,9 @@
 """How one turn changes: on a reply, a tool call, the next request or a note, and as it closes."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
-from turnspan._checks.specs import IN_CODE, wrapped_tools
 from turnspan._read import grammar
 from turnspan._read.failures.exceptions import TOOL_ERROR
 from turnspan._read.failures.results import looks_failed, says_no_such_tool
@@ -14,7 +14,7 @@ from turnspan._turns.guesses import observations
 from turnspan._turns.guesses.endings import Departure, closing_action, may_go_on_after_prose
 from turnspan._turns.guesses.verdicts import Verdict
 from turnspan._turns.history import LONGEST_QUOTED, Delta, Trail
-from turnspan._turns.inputs import ReadReply, RunOptions, ToolStart
+from turnspan._turns.inputs import EarlierCall, ReadReply, RunOptions, ToolStart
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.states import ReadAs, Standing, TurnPhase
 from turnspan._turns.turn import LoopStyle, Turn
@@ -109,7 +109,7 @@ def _add_actions(turn: Turn, asked: list[Action]) -> None:
     asked = list(asked)
     # A loop may run a tool as soon as the stream has named it.
     for early in [action for action in turn.actions if action.asked_name is None and action.ran]:
-        if (same := action_for(asked, early.name, early.input)) is not None:
+        if (same := action_for(asked, early.name, early.input, turn.wrapped_tools)) is not None:
             asked.remove(same)
             early.call_id, early.native, early.asked_name = same.call_id, same.native, same.name
     for action in asked:
@@ -117,10 +117,15 @@ def _add_actions(turn: Turn, asked: list[Action]) -> None:
     turn.actions += asked
 
 
-def on_resume(turn: Turn, actions: list[Action]) -> None:
-    """Give a turn the actions of a reply that an earlier run had."""
+def on_resume(turn: Turn, actions: list[Action], earlier: Sequence[EarlierCall]) -> None:
+    """Give a new turn the actions of an earlier run's reply, with the calls already made for them."""
     turn.phase, turn.read_as, turn.facts.outcome = TurnPhase.REPLIED, ReadAs.ACTION, "action"
     turn.actions += actions
+    for asked, done, permissions in earlier:
+        done.call_id, done.native, done.asked_name = asked.call_id, True, asked.name
+        done.known, done.missing, done.unneeded = True, tuple(sorted(permissions.missing)), ()
+        turn.actions[actions.index(asked)] = done
+        turn.permissions = turn.permissions.joined(permissions)
 
 
 def on_tool(turn: Turn | None, call: ToolStart) -> Action:
@@ -128,7 +133,7 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     name, arguments = call.name, call.arguments
     action = None
     if turn is not None and call.is_action and not (grammar.is_finish(name) or _delivers_answer(turn, call)):
-        action = action_for(turn.actions, name, arguments)
+        action = action_for(turn.actions, name, arguments, turn.wrapped_tools, call.running_functions)
         if action is None:
             turn.actions.append(action := Action(name, arguments))
         _confirm(turn)
@@ -136,12 +141,12 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     is_other_name = action.asked_name is not None and action.name.casefold() != name.casefold()
     passes_it_on = is_other_name and is_named_in(action, arguments)
     # A function wrapped by `--tool` need not be named after the action, so the model's name is kept.
-    keeps_name = passes_it_on or (action.asked_name is not None and call.tool.origin != IN_CODE)
-    action.ran, action.is_paused, action.tool = True, False, call.tool
+    keeps_name = passes_it_on or (action.asked_name is not None and call.is_target)
+    action.ran, action.is_paused, action.is_dispatched = True, False, call.is_dispatcher
     action.name = action.name if keeps_name else name
     if passes_it_on or (keeps_name and is_other_name):
         action.known = action.known if action.native else action.known or None
-    elif not call.tool.dispatcher:
+    elif not call.is_dispatcher:
         action.known = True
     elif turn is not None:
         action.known = turn.knows(name)
@@ -150,14 +155,17 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
         if turn is not None and action.asked_name is not None:
             action.bad_arguments = action.bad_arguments or turn.argument_problem(action)
         action.input, action.written = arguments, None
+    if call.name_on_server is not None:
+        # Only a name that the model gave can be an invented one.
+        action.name, given = call.name_on_server, action.asked_name
+        action.known = True if turn is None or given is None else turn.knows(given)
     return action
 
 
 def _delivers_answer(turn: Turn, call: ToolStart) -> bool:
     """Whether a function wrapped by `--tool`, which sees every reply, is only being handed the answer."""
-    is_target = call.tool.origin != IN_CODE
     return (
-        is_target
+        call.is_target
         and turn.answered
         and not turn.actions
         and is_passed_whole(turn.facts.answer, call.arguments)
@@ -311,23 +319,19 @@ def on_note(turn: Turn, note: notes.Note) -> None:
             turn.model = name
         case notes.UnseenCall(spent, model):
             turn.model = turn.model if model is None else model
-            turn.totals.on_call(spent)
-        case notes.ToolRefused(error, withholds_reply):
-            turn.refusal = turn.refusal or error
+            turn.totals = turn.totals.plus(spent)
+        case notes.ToolRefused(refusal, withholds_reply):
+            turn.refusal = turn.refusal or refusal
             if withholds_reply:
                 _confirm(turn)
                 for action in turn.pending():  # the program never gets the reply, so none of them runs
-                    action.error = type(error).__name__
+                    action.error = refusal.type
         case notes.PolicyApplied(action, permissions, writes):
             action.permissions, action.writes = permissions, writes
             action.missing = tuple(sorted(permissions.missing))
-        case notes.ActionAdmitted(action, guards):
-            action.admitted_by = guards
         case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
             action.missing, action.unneeded = missing, unneeded
             action.known = action.known if is_dispatcher else True
-        case notes.EarlierTool(permissions):
-            turn.permissions = turn.permissions.joined(permissions)
         case notes.WorkInside(action):
             action.inferred_start = action.inferred_start or turn.replied_at
 
@@ -380,7 +384,7 @@ def settle_outcome(
         turn.actions.clear()  # the tool stored or sent the answer
     elif has_run_a_tool:
         style.runs_wrapped_tools = True
-        style.has_dispatcher |= any(action.tool and action.tool.dispatcher for action in turn.actions)
+        style.has_dispatcher |= any(action.is_dispatched for action in turn.actions)
         _prefer_what_ran(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE and is_last and turn.actions and turn.interruption is None:
         turn.standing = Standing.GOES_ON if any(a.error for a in turn.actions) else Standing.ANSWERED
@@ -493,8 +497,6 @@ def settle_actions(
             _withhold_quotations(action, content)
         if not action.ran and (action.observation is not None or action.inferred_start or action.answered):
             _infer_tool_call(turn, action, end)
-    for action in turn.actions:
-        action.tool = None
         if not action.ran:
             turn.permissions = turn.permissions.joined(action.permissions)
 
@@ -505,7 +507,9 @@ def _is_invented(turn: Turn, action: Action, style: LoopStyle, prompts: PromptSt
         return True
     if action.ran or turn.stated_actions or turn.answered:
         return False
-    return style.runs_wrapped_tools or any(map(prompts.mentions, wrapped_tools.names()[:_MOST_TOOLS_SOUGHT]))
+    return style.runs_wrapped_tools or any(
+        map(prompts.mentions, islice(turn.wrapped_tools, _MOST_TOOLS_SOUGHT))
+    )
 
 
 def _withhold_quotations(action: Action, allowed: frozenset[str]) -> None:

@@ -1,17 +1,15 @@
 """What is known of one turn, and what the turns of a run add up to."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
-from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import UNKNOWN
 from turnspan._checks.schema import schema_problem
-from turnspan._checks.specs import wrapped_tools
 from turnspan._model.facts import TurnFacts
 from turnspan._read import grammar
 from turnspan._turns.actions import Action
-from turnspan._turns.inputs import Failure, Interruption, ReadReply, Spent
+from turnspan._turns.inputs import Failure, Interruption, ReadReply, Refusal, Spent
 from turnspan._turns.notes import Approval
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
 from turnspan._turns.states import ReadAs, Standing, TurnPhase
@@ -29,29 +27,25 @@ class LoopStyle:
     rejects_prose: bool = False
 
 
-class Totals:
+class Totals(NamedTuple):
     """The tokens and cost of a turn's or a run's model calls. A sum is None while nothing is known."""
 
-    __slots__ = ("calls_without_price", "calls_without_usage", "cost", "input", "output")
+    input: int | None = None
+    output: int | None = None
+    cost: float | None = None
+    calls_without_usage: int = 0
+    calls_without_price: int = 0
 
-    def __init__(self) -> None:
-        self.input: int | None = None
-        self.output: int | None = None
-        self.cost: float | None = None
-        self.calls_without_usage = 0
-        self.calls_without_price = 0
-
-    def on_call(self, spent: Spent) -> None:
-        """Add one model call."""
+    def plus(self, spent: Spent) -> "Totals":
+        """The totals with one more model call."""
         usage, cost = spent
-        if usage.input is not None:
-            self.input = (self.input or 0) + usage.input
-        if usage.output is not None:
-            self.output = (self.output or 0) + usage.output
-        if cost is not None:
-            self.cost = round((self.cost or 0.0) + cost, 12)
-        self.calls_without_usage += usage.input is None and usage.output is None
-        self.calls_without_price += cost is None
+        return Totals(
+            self.input if usage.input is None else (self.input or 0) + usage.input,
+            self.output if usage.output is None else (self.output or 0) + usage.output,
+            self.cost if cost is None else round((self.cost or 0.0) + cost, 12),
+            self.calls_without_usage + (usage.input is None and usage.output is None),
+            self.calls_without_price + (cost is None),
+        )
 
 
 class Turn:
@@ -132,7 +126,7 @@ class Turn:
         # What went wrong
         self.failure: Failure | None = None
         self.interruption: Interruption | None = None
-        self.refusal: Blocked | None = None
+        self.refusal: Refusal | None = None
         self.flags: dict[str, str] = {}  # the built-in rules that fired, with their reasons
 
         # What is only recorded
@@ -196,14 +190,27 @@ class Turn:
             return False
         return self.facts.answer.strip() == grammar.split_reasoning(self.reply_text)[1].strip()
 
+    @property
+    def wrapped_tools(self) -> Collection[str]:
+        """The casefolded names of the tools that are wrapped in this process."""
+        return self._prompts.wrapped_tools
+
     def pending(self) -> list[Action]:
         """The actions that are not yet known to have run."""
         return [action for action in self.actions if not action.ran and action.observation is None]
 
+    def awaits_call_of(self, tool: str) -> bool:
+        """Whether an action of this name has yet to run."""
+        return any(not action.ran and action.name.casefold() == tool.casefold() for action in self.actions)
+
     def unwrapped_actions(self, style: LoopStyle) -> list[Action]:
         """The actions that the loop ran without a wrapper, or may have run, if this is its last turn."""
         unseen = [action for action in self.actions if not action.ran and action.known is not False]
-        return [a for a in unseen if a.is_inferred or not (style.has_dispatcher or a.name in wrapped_tools)]
+        return [
+            a
+            for a in unseen
+            if a.is_inferred or not (style.has_dispatcher or a.name.casefold() in self.wrapped_tools)
+        ]
 
     def knows(self, name: str) -> bool | None:
         """Whether a tool of this name exists. None if nothing says which tools do."""
@@ -211,7 +218,7 @@ class Turn:
             return True
         if self.tools is not None:
             return name in self.tools.schemas
-        return True if name in wrapped_tools or self._prompts.mentions(name) else None
+        return True if name.casefold() in self.wrapped_tools or self._prompts.mentions(name) else None
 
     def argument_problem(self, action: Action) -> str | None:
         """Why the arguments that the model gave do not fit the tool's schema, if they do not."""

@@ -2,12 +2,19 @@
 
 import pytest
 
-from turnspan import Blocked
-from turnspan._checks.specs import ToolSpec
 from turnspan._model.records import Request, Usage, text_message
+from turnspan._runs.replies import read_message
 from turnspan._turns import notes
-from turnspan._turns.inputs import CallEnd, Failure, Interruption, RunOptions, Spent, ToolEnd, ToolStart
-from turnspan._turns.replies import read_message
+from turnspan._turns.inputs import (
+    CallEnd,
+    Failure,
+    Interruption,
+    Refusal,
+    RunOptions,
+    Spent,
+    ToolEnd,
+    ToolStart,
+)
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
 
@@ -28,7 +35,10 @@ class Loop:
         return self.now
 
     def request(self, marked=None):
-        return self.state.on_request(Request("test", "m", list(self.messages), dict), self.tick(), marked)
+        request = Request("test", "m", list(self.messages), dict)
+        placement = self.state.on_request(request, self.tick(), marked)
+        self.state.on_call_start(placement, request)
+        return placement
 
     def reply(self, placement, text, **end):
         self.messages.append(message := text_message("assistant", text))
@@ -42,7 +52,7 @@ class Loop:
 
     def tool(self, name, arguments, result):
         turn = self.state.turn
-        action = self.state.on_tool_start(turn, ToolStart(ToolSpec(name), name, arguments))
+        action = self.state.on_tool_start(turn, ToolStart(name, arguments))
         self.state.on_tool_end(turn, action, ToolEnd(self.tick(), observation=result, result=result))
 
     def end(self, **how):
@@ -173,11 +183,13 @@ def test_a_note_opens_a_turn_and_a_closed_turn_takes_none():
 
 
 def test_a_refused_request_is_a_turn_of_its_own():
-    loop = Loop(over_budget=lambda index, repeats: Blocked("enough", "max_turns") if index > 1 else None)
+    loop, refusal = Loop(), Refusal("Blocked", "max_turns", "enough")
     loop.exchange("Action: lookup[7]")
-    with pytest.raises(Blocked) as refused:
-        loop.exchange("Final Answer: 4", after="Observation: shipped")
-    ending = loop.end(error=refused.value, interruption=Interruption("blocked", refused.value))
+    loop.messages.append(text_message("user", "Observation: shipped"))
+    placement = loop.state.on_request(Request("test", "m", loop.messages, dict), loop.tick())
+    assert placement.turns_used == 2
+    loop.state.on_call_refused(placement, refusal, loop.now)
+    ending = loop.end(interruption=Interruption("blocked", Failure("Blocked", None), refusal))
 
     assert [turn.facts.outcome for turn in loop.state.take_closed()] == ["action", "blocked"]
     assert ending.outcome == "blocked"

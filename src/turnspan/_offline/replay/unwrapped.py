@@ -17,7 +17,7 @@ from turnspan._offline.replay.bare_functions import functions_behind, functions_
 from turnspan._offline.replay.recording import Recording, is_wrapped
 from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed, says_no_such_tool
-from turnspan._turns.replies import read_message
+from turnspan._runs.replies import read_message
 
 _ALLOW = "--allow-unwrapped (in Python, allow_unwrapped=True)"
 _REWIRE = "Make the loop call the wrapped function, as turnspan.tools(registry) or --tools does"

@@ -17,6 +17,7 @@ from turnspan._checks.history import RunHistory
 from turnspan._checks.permissions import Permissions
 from turnspan._checks.tool_names import without_namespace
 from turnspan._model.facts import TurnFacts
+from turnspan._runs.budgets import admitted_by
 from turnspan._runs.run import Run
 from turnspan._runs.tool_call import ToolCall
 from turnspan._turns.actions import Action
@@ -58,7 +59,9 @@ def admit_tool(call: ToolCall, arguments: dict[str, Any], *, counted: bool = Fal
         # At the reply, a person was asked only if the model's name for the tool is a risky one.
         asked = [name := call.action.asked_name or call.name, without_namespace(name)]
         call.approved_by = [guard for guard in call.approved_by if guard._is_risky(asked)]
-    yield from admit(call, call.guards, arguments, call.guards if counted else call.action.admitted_by)
+    yield from admit(
+        call, call.guards, arguments, call.guards if counted else admitted_by.get(call.action, ())
+    )
     call.admitted = True
     call.record_start()
 
@@ -114,7 +117,7 @@ def _about_to_run(call: Proposal, before: Sequence[Action] | None) -> TurnFacts:
     if (turn := call.turn) is None:
         return TurnFacts(1, "action", actions=[call.action], history=RunHistory())
     others = [action for action in turn.actions if action is not call.action]
-    passed = [a for a in others if (a.ran or a.admitted_by) and a.error != Blocked.__name__]
+    passed = [a for a in others if (a.ran or admitted_by.get(a)) and a.error != Blocked.__name__]
     actions = [*(passed if before is None else before), call.action]
     return replace(turn.facts, outcome="action", answer=None, actions=list(actions))
 

@@ -20,6 +20,7 @@ from turnspan._runs.enforcing.reachable_tools import wrapper_for
 from turnspan._runs.run import Run
 from turnspan._turns import notes
 from turnspan._turns.actions import Action
+from turnspan._turns.inputs import Refusal
 from turnspan._turns.turn import Turn
 
 
@@ -45,7 +46,7 @@ class ReplyGuard:
         try:
             enforce(self._check(turn, choices))
         except Blocked as refusal:
-            self._run.note(turn, notes.ToolRefused(refusal, withholds_reply=True))
+            self._run.note(turn, notes.ToolRefused(Refusal.of(refusal), withholds_reply=True))
             return refusal
         return None
 
@@ -90,7 +91,8 @@ class ReplyGuard:
             rivals.remove((same or namesakes)[0])
         call.approved_by += guards if same else ()
         yield from admit(call, guards, _arguments(action), guards if namesakes else (), call.before())
-        self._run.note(call.turn, notes.ActionAdmitted(action, tuple(guards)))
+        if call.turn is not None and not call.turn.closed:
+            budgets.admitted_by[action] = tuple(guards)
         return not namesakes
 
     def _needs_check(self, call: "_Asked") -> bool:

@@ -15,7 +15,9 @@ class Departure(NamedTuple):
 
     result: Any = None  # what the agent returned, in JSON types
     is_unseen: bool = False  # the run is inferred, so no wrapper saw it end
-    signals_success: bool = False  # it raised an exception whose name says so
+    raised: bool = False  # it left by an exception, even one that is only control flow
+    signals_success: bool = False  # the name of that exception says that it had finished
+    stopped_reading: bool = False  # the agent is a generator, and its caller closed it
 
     @property
     def text(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Reading a model's reply into a thought, actions or an answer."""
+"""Reading a model's reply into the record that the state machine takes. It may call the user's parser."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,14 +9,13 @@ from turnspan._model.values import Snapshot
 from turnspan._read import grammar
 from turnspan._read.grammar import ParsedAction, Reading
 from turnspan._turns.actions import Action, native_action
-from turnspan._turns.guesses.observations import ends_itself
+from turnspan._turns.guesses import text_replies
 from turnspan._turns.inputs import ReadReply
 from turnspan._turns.prompts import PromptState, tools_added_by
 from turnspan._turns.states import ReadAs
 
 _PARSER_KEYS = frozenset({"thought", "action", "input", "answer"})
 _PAUSES = ("pause_turn", "compaction")
-_CLOSERS = ("}", "]", ")", ">", "```")
 
 
 def read_message(
@@ -35,7 +34,7 @@ def read_message(
     reply = _read_parts(message, cue, offered or {}, parser, on_fault)
     if prompts is not None and not (offered or parser or reply.actions):
         with contained("reading a reply", on_fault):
-            reply = _as_taught(reply, prompts) or reply
+            reply = text_replies.as_taught(reply, prompts) or reply
     reason, stopped_short = message.get("finish_reason"), None
     if reason in _PAUSES and not parts_of(message, "tool_call"):
         stopped_short = ReadAs.PAUSED
@@ -46,34 +45,15 @@ def read_message(
     return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by([message]))
 
 
-def _as_taught(reply: ReadReply, prompts: PromptState) -> ReadReply | None:
-    """Read a reply that no grammar takes for an action by the forms that its prompt teaches."""
-    reading, text = reply.reading, grammar.split_reasoning(reply.text)[1]
-    if (taught := grammar.read_taught(text, prompts.teaching)) is None:
-        return None
-    asked, before = taught
-    call = text.strip()[len(before) :].strip()
-    is_marked_answer = (reading.answer or "").strip() not in (text.strip(), call)
-    if reading.outcome == "final" and is_marked_answer:
-        return None
-    thought = reading.thought and reading.thought.partition(call)[0].strip()
-    guess = Reading("action", thought or before or None, [asked], reading.answer or text, tentative=True)
-    return ReadReply(reply.text, guess, [Action(asked.name, asked.input, asked_name=asked.name)])
-
-
 def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) -> bool:
-    """Whether a reply that ran out of tokens had already given an action, or closed a marked answer."""
+    """Whether a reply that ran out of tokens can be acted on all the same."""
     if calls := parts_of(message, "tool_call"):
         first = calls[0]
         is_parsed = type(first.get("arguments")) is not str
         # A call that was cut before its first argument looks like one that has none.
         has_arguments = is_parsed and bool(first.get("arguments")) and not _is_incomplete(first, offered)
         return len(calls) > 1 or has_arguments
-    if reply.actions:
-        return not reply.reading.tentative or ends_itself(reply.actions)
-    text, answer = reply.text.rstrip(), (reply.reading.answer or "").strip()
-    is_closed = not text.endswith(answer) and (answer in text or text.endswith(_CLOSERS))
-    return reply.reading.outcome == "final" and is_closed
+    return text_replies.is_whole(reply)
 
 
 def _read_parts(
@@ -95,13 +75,8 @@ def _read_parts(
         with contained("reading a reply", on_fault):
             if text.strip():
                 reading = grammar.read_reply(text, cue, offered)
-    is_code_or_prose = reading.tentative or (reading.answer or "").strip() == text.strip()
-    if offered and is_code_or_prose and (fenced := grammar.read_named_fence(text, offered)) is not None:
-        thought = reading.thought or text.partition("```")[0].strip() or None
-        reading = Reading("action", thought, [fenced], text.strip(), tentative=True)
-    if offered and reading.actions and not reading.tentative and reading.actions[0].name not in offered:
-        # A model with tools calls them natively, so this is more likely an answer that looks like a call.
-        reading.tentative, reading.answer = True, text.strip()
+    if offered:
+        reading = text_replies.given_tools(reading, text, offered)
     if reasoning:
         reading.thought = reasoning
     actions = [Action(asked.name, asked.input, asked_name=asked.name) for asked in reading.actions]

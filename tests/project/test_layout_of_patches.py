@@ -11,7 +11,6 @@ SOURCE = Path(turnspan.__file__).parent
 # Outside `_integrations/`, the files that may patch, and what each patches.
 OTHER_PATCHERS = {
     "_base/patching.py": "nothing: it is the helper",
-    "_deliver/repeated_tokens.py": "set_tracer_provider",
     "_deliver/sdk_compat.py": "OpenTelemetry's private names",
     "_offline/replay/network_block.py": "sockets, during a replay",
     "_offline/replay/session.py": "the environment of a replay",

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
+from turnspan._base.faults import contained
+
 _MISSING = object()
 
 
@@ -40,3 +44,16 @@ class Patches:
         """Undo every change, newest first."""
         while self._undo:
             self._undo.pop()()
+
+
+def when_imported(patches: Patches, name: str, patch: Callable[[Patches, Any], None]) -> None:
+    """Call `patch` with a module once the program has imported it, unless the patches are undone by then."""
+    pending = [patches]
+    patches.on_undo(pending.clear)
+
+    def hook(module: ModuleType) -> None:
+        if pending:
+            with contained(f"patching {name}"):
+                patch(pending[0], module)
+
+    wrapt.register_post_import_hook(hook, name)

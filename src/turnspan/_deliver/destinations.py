@@ -104,10 +104,7 @@ class Destinations:
     def start(self, patches: Patches, on_new_provider: Callable[[], None]) -> None:
         """Begin exporting. `on_new_provider` is called when a run first uses one of the application's."""
         self._on_new_provider = on_new_provider
-        if (provider := self._tracer_provider()) is None:
-            repeated_tokens.watch_global_provider(patches)
-        else:
-            repeated_tokens.watch(provider)
+        repeated_tokens.watch(self._tracer_provider())
         if self._defaults is not None:
             if self._defaults.sends_spans:
                 sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)

@@ -5,7 +5,6 @@ is open around one of our calls, or starts inside it, is given setters that pass
 we do not trace keep theirs, and so do spans on any other provider.
 """
 
-import functools
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -17,7 +16,6 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from turnspan._base.faults import contained, warn_once
-from turnspan._base.patching import Patches
 from turnspan._model import names
 
 _USAGE = ("gen_ai.usage.", "llm.token_count.", "llm.usage.", "llm.cost.", "operation.cost")
@@ -36,19 +34,6 @@ def watch(provider: Any) -> None:
         if hasattr(provider, "add_span_processor") and provider not in _watched:
             _watched.add(provider)
             provider.add_span_processor(_Watcher())
-
-
-def watch_global_provider(patches: Patches) -> None:
-    """Watch one from the moment that it is set, since a framework starts its spans before our first run."""
-    original = trace.set_tracer_provider
-
-    @functools.wraps(original)
-    def set_tracer_provider(tracer_provider: trace.TracerProvider) -> None:
-        original(tracer_provider)
-        if trace.set_tracer_provider is not original:
-            watch(tracer_provider)
-
-    patches.replace(trace, "set_tracer_provider", set_tracer_provider)
 
 
 def count_only_on(ours: trace.Span, context: Context) -> Context:

@@ -3,16 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from turnspan._base.patching import when_imported
+
 if TYPE_CHECKING:  # a child process imports this package before it knows whether it will be traced
     from turnspan._runs.runtime import Runtime
 
 # Each module here that has `install(runtime)`, and the libraries whose import loads it. With none, it is
-# always loaded. `logs` and `children` depend on the settings, so `instrument` installs those itself.
+# always loaded. `_process/lifecycle.py` itself installs `logs`, `children` and `last_chances`, which
+# depend on the settings or call back into it.
 INTEGRATIONS: dict[str, tuple[str, ...]] = {
     "clients": (),
     "concurrency.threads": (),
     "concurrency.greenlets": ("gevent",),
     "concurrency.processes": (),
+    "global_provider": (),
     "langgraph": ("langgraph.errors", "langgraph.config"),
     "mcp": ("mcp",),
     "picklers": (),
@@ -27,8 +31,6 @@ def install(runtime: "Runtime") -> None:
 
 
 def _install_once(runtime: "Runtime", module: str, libraries: tuple[str, ...]) -> None:
-    from turnspan._runs.carrying import when_imported
-
     waiting = [module]
 
     def load(*_: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from turnspan import _settings
 from turnspan._base import naming
 from turnspan._base.faults import contained, warn_once
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._checks.guard import Guard
 from turnspan._integrations import clients
 from turnspan._integrations.concurrency.parcels import (
@@ -31,7 +31,6 @@ from turnspan._integrations.inheritance import (
     withhold,
 )
 from turnspan._runs import active, silence
-from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap import targets
 

@@ -5,9 +5,8 @@ import sys
 from typing import Any
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._runs import active, graph_threads, pauses, scope
-from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 
 

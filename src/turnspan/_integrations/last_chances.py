@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 from turnspan._base.faults import contained
 from turnspan._base.gevent import native_thread_id, own_thread_ids
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._deliver.destinations import is_serverless
 from turnspan._record.recorder import is_writing
-from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 
 _WAIT_SECONDS = 2.5

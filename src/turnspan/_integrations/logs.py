@@ -17,9 +17,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._runs import dispatch, scope
-from turnspan._runs.carrying import when_imported
 
 # None is on the stack round a handler's `emit`, where one that looks for its caller would find our frame.
 _STEPS = ((logging.Logger, "makeRecord"), (logging.Filterer, "filter"), (logging.Handler, "format"))

@@ -6,9 +6,8 @@ Left to themselves, dill sends only its name, and cloudpickle only the bare func
 import functools
 from typing import TYPE_CHECKING, Any
 
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._runs import active
-from turnspan._runs.carrying import when_imported
 from turnspan._wrap import shipping
 from turnspan._wrap.decorators import BoundWrapper, Wrapper
 

@@ -13,8 +13,8 @@ from collections.abc import Sized
 from contextlib import nullcontext
 from typing import Any
 
-from turnspan._base.patching import Patches
-from turnspan._runs.carrying import Origin, carry_async, carry_if_needed, is_anything_in_force, when_imported
+from turnspan._base.patching import Patches, when_imported
+from turnspan._runs.carrying import Origin, carry_async, carry_if_needed, is_anything_in_force
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap import lazy_results
 from turnspan._wrap.bodies import AsyncBody, Body

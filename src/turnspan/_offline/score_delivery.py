@@ -26,8 +26,7 @@ from turnspan._model.scores import LateScore, full_run_id
 from turnspan._offline.export.journal_sender import RunOrigin, find_origin, late_score_span
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.reader import Journal
-from turnspan._text.redact import Redactor
-from turnspan._text.sanitizer import Sanitizer
+from turnspan._record.writer import score_name
 from turnspan._wrap.late_scores import NOT_SAMPLED, warn
 
 
@@ -82,8 +81,7 @@ def deliver_now(run_id: str, name: str, value: bool | float) -> None:
     """Carry out `turnspan.score(..., run=ID)` in a process that is not traced."""
     try:
         settings = _settings.load({})
-        sanitizer = Sanitizer(Redactor(settings.redact, settings.redact_patterns, settings.redactor))
-        _deliver(settings, run_id, sanitizer.name(name), value)
+        _deliver(settings, run_id, score_name(name, settings), value)
     except UsageError as error:
         warn(run_id, f"was not recorded: {error}")
 

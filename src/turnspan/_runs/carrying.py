@@ -4,14 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import Token
-from types import ModuleType
 from typing import Any
 
-import wrapt
 from opentelemetry import context as otel_context
 
-from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
 from turnspan._runs import scope
 from turnspan._runs.matching.inferred_runs import RunMatchState
 from turnspan._runs.scope import Activation, Scope
@@ -147,16 +143,3 @@ def carrying(original: Callable[..., Any], *, using: Callable[[Any], Any] = carr
         return original(*given, **kwargs)
 
     return call
-
-
-def when_imported(patches: Patches, name: str, patch: Callable[[Patches, Any], None]) -> None:
-    """Call `patch` with a module once the program has imported it, unless the patches are undone by then."""
-    pending = [patches]
-    patches.on_undo(pending.clear)
-
-    def hook(module: ModuleType) -> None:
-        if pending:
-            with contained(f"patching {name}"):
-                patch(pending[0], module)
-
-    wrapt.register_post_import_hook(hook, name)

@@ -13,6 +13,7 @@ from turnspan._deliver.otlp import targets
 from turnspan._deliver.score_spans import RunSpan, emit_score
 from turnspan._model.entries import SpanData
 from turnspan._model.scores import LateScore
+from turnspan._record.writer import score_name
 from turnspan._runs import active, scope
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def give_score(run_id: str, name: str, value: bool | float) -> None:
     if not scope.in_force().principal.is_traced or sdk_compat.is_instrumentation_suppressed():
         return
     if (runtime := active.runtime) is not None:
-        _queue(runtime, LateScore(run_id, runtime.runs.sanitizer.name(name), value, time.time_ns()))
+        _queue(runtime, LateScore(run_id, score_name(name, runtime.settings), value, time.time_ns()))
     else:
         upcalls.deliver_score(run_id, name, value)
 

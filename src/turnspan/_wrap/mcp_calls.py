@@ -50,9 +50,7 @@ def open_mcp_call(
         call = tool_dispatch.begin_tool(runtime.runs, here, spec, asked, recorded)
         hooks = _CallHooks(runtime, call, arguments, here)
     with contained("describing an MCP server"):
-        clean = hooks.tool_call.run.sanitizer.identifier
-        for key, value in mcp_servers.attributes(client).items():
-            hooks.tool_call.span.data.attributes[key] = clean(value) if isinstance(value, str) else value
+        hooks.tool_call.details.update(mcp_servers.attributes(client))
     return hooks
 
 
@@ -80,7 +78,7 @@ def _note_error(call: ToolCall, error: BaseException) -> str | None:
     """Record the code of a JSON-RPC error, and return it."""
     if (data := mcp.error_data(error)) is None:
         return None
-    call.span.data.attributes[names.RPC_STATUS_CODE] = code = str(data.code)
+    call.details[names.RPC_STATUS_CODE] = code = str(data.code)
     return code
 
 
@@ -109,7 +107,7 @@ class _CallInsideToolHooks(_RefusingByResult, DispatchedToolHooks):
     def finish(self, result: Any) -> None:
         if not self.tool_call.ended:  # as a refusal leaves it
             self.tool_call.inner_error = TOOL_ERROR if mcp.is_error_result(result) else None
-            self.tool_call.span.data.attributes.pop(names.RPC_STATUS_CODE, None)  # of an earlier try
+            self.tool_call.details.pop(names.RPC_STATUS_CODE, None)  # of an earlier try
 
     def fail(self, error: BaseException) -> None:
         if not self.tool_call.ended:

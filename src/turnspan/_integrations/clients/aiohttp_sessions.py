@@ -7,11 +7,10 @@ from typing import Any
 
 import wrapt
 
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._base.steps import run_steps_async
 from turnspan._model.records import Server
 from turnspan._read.formats.wire import Body
-from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap.requests import http_calls
 from turnspan._wrap.requests.exchanges import Exchange, trace_request

@@ -5,11 +5,10 @@ from collections.abc import Generator
 from types import ModuleType
 from typing import Any
 
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._base.steps import run_steps, run_steps_async
 from turnspan._model.records import Server
 from turnspan._read.formats.wire import Body
-from turnspan._runs.carrying import when_imported
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap.requests import http_calls
 from turnspan._wrap.requests.exchanges import Exchange, trace_request

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._runs import scope
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.carrying import (
@@ -21,7 +21,6 @@ from turnspan._runs.carrying import (
     carrying,
     detached,
     is_anything_in_force,
-    when_imported,
 )
 from turnspan._runs.runtime import Runtime
 

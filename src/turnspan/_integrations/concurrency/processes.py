@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._integrations.concurrency import parcels
 from turnspan._integrations.concurrency.parcels import Parcel, note_counted_apart
 from turnspan._runs import scope
 from turnspan._runs.budgets import note_unenforced
-from turnspan._runs.carrying import Carried, Origin, carry, carry_if_needed, carrying, detached, when_imported
+from turnspan._runs.carrying import Carried, Origin, carry, carry_if_needed, carrying, detached
 from turnspan._runs.runtime import Runtime
 
 # Each method that takes a job, and the positions of the callbacks that it runs in this process.

@@ -20,11 +20,11 @@ from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._base.workers import Worker, current_worker
 from turnspan._runs import scope
 from turnspan._runs.budgets import note_unenforced
-from turnspan._runs.carrying import Origin, is_anything_in_force, when_imported
+from turnspan._runs.carrying import Origin, is_anything_in_force
 from turnspan._runs.scope import Receipt, Scope
 
 _NOTES = "_turnspan_notes"

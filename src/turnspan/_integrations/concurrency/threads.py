@@ -10,7 +10,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._integrations.concurrency import processes, queues
 from turnspan._runs.carrying import (
     Carried,
@@ -20,7 +20,6 @@ from turnspan._runs.carrying import (
     detached,
     is_anything_in_force,
     outside_any_run,
-    when_imported,
 )
 from turnspan._runs.runtime import Runtime
 

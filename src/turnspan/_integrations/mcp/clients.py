@@ -5,10 +5,9 @@ import inspect
 from typing import Any
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._integrations.mcp import propagation
 from turnspan._runs import active
-from turnspan._runs.carrying import when_imported
 from turnspan._wrap import call_hooks
 from turnspan._wrap.decorators import mcp_opener
 

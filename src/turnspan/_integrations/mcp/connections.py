@@ -7,9 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._model import names
-from turnspan._runs.carrying import when_imported
 from turnspan._wrap import mcp_servers
 from turnspan._wrap.mcp_servers import Description
 

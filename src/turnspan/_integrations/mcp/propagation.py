@@ -11,10 +11,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from turnspan._base.faults import contained
-from turnspan._base.patching import Patches
+from turnspan._base.patching import Patches, when_imported
 from turnspan._deliver import sdk_compat
 from turnspan._runs import active, scope
-from turnspan._runs.carrying import when_imported
 
 # Not the global propagator, which would also hand the program's baggage to someone else's server.
 _PROPAGATOR = TraceContextTextMapPropagator()

@@ -15,10 +15,10 @@ from turnspan._deliver.metrics import Labels
 from turnspan._deliver.spans import OpenSpan, RunTracer, new_id
 from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.hashing import outline, sha256
 from turnspan._model.sizes import size_of
 from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._model.values import Snapshot, readable_json
-from turnspan._record.hashes import HashedPrompt, HashedTools, PromptHashes
 from turnspan._record.records import ToolEnded
 from turnspan._settings import Settings
 from turnspan._text.budget import Budget
@@ -32,6 +32,8 @@ from turnspan._turns.states import RunKind
 from turnspan._turns.turn import Turn
 
 _MOST_SCORES = 32
+_REMEMBERED_PROMPTS = 32
+_LONGEST_REMEMBERED = 262_144
 _ALL_TEXT = TURN_KINDS | {"messages"}
 
 
@@ -65,6 +67,53 @@ class TurnSpans:
     grants: tuple[Grant, ...] | None = None  # for an inferred run: the grants at the turn's request
     undecided: list[ToolEnded] = field(default_factory=list)  # tools whose exception may be no failure
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # unwrapped tools' spans, once started
+
+
+class HashedPrompt(NamedTuple):
+    """A prompt's hash, and its sanitized text if that may be recorded."""
+
+    text: str | None
+    hash: str
+
+
+class HashedTools(NamedTuple):
+    """Sanitized tool definitions, and the hash of them."""
+
+    definitions: list[Any]
+    hash: str
+
+
+class PromptHashes:
+    """Sanitizes and hashes prompts and tool lists, once for all the runs that share them."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[tuple[Prompt, bool], HashedPrompt] = {}
+        self._tools: WeakKeyDictionary[ToolDefinitions, HashedTools] = WeakKeyDictionary()
+
+    def of_prompt(self, prompt: Prompt, sanitizer: Sanitizer, *, is_withheld: bool) -> HashedPrompt:
+        """Sanitize and hash a prompt. Of one that is withheld, only the outline is hashed."""
+        hashed = self._prompts.get((prompt, is_withheld))
+        if hashed is None:
+            text = sanitizer.text(prompt.raw)
+            hashed = (
+                HashedPrompt(None, sha256(outline(text))) if is_withheld else HashedPrompt(text, sha256(text))
+            )
+            if prompt.is_reused and len(prompt.raw) <= _LONGEST_REMEMBERED:
+                if len(self._prompts) >= _REMEMBERED_PROMPTS:
+                    self._prompts.clear()
+                self._prompts[prompt, is_withheld] = hashed
+        return hashed
+
+    def of_tools(self, tools: ToolDefinitions, sanitizer: Sanitizer, *, is_withheld: bool) -> HashedTools:
+        """Sanitize and hash a list of tools. If it is withheld, only its names and outline are hashed."""
+        hashed = self._tools.get(tools)
+        if hashed is None:
+            definitions = sanitizer.schema(tools.definitions)
+            text = json.dumps(definitions, sort_keys=True, ensure_ascii=False)
+            if is_withheld:
+                text = json.dumps([[tool.get("name") for tool in definitions], outline(text)])
+            hashed = self._tools[tools] = HashedTools(definitions, sha256(text))
+        return hashed
 
 
 def sanitizer_for(settings: Settings) -> Sanitizer:
@@ -174,7 +223,9 @@ class RunWriter:
         return self.sanitizer.pieces(pieces)
 
     def result_text(self, value: Any, *, is_pieces: bool) -> str:
-        """The text of a tool's result that is not a string. It is sanitized if it will be recorded."""
+        """A tool's result as text. Any value but a string is sanitized first, if it will be recorded."""
+        if type(value) is str:
+            return value
         if not self.capture.is_watched:
             return readable_json(value)
         return self.as_text(self.safe_pieces(value) if is_pieces else value)

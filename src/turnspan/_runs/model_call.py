@@ -176,7 +176,8 @@ class ModelCall:
             self._price(end, reply)
             if good_reply is not None and turn is not None and not turn.closed:
                 end.choices = self._read_choices(good_reply, turn)
-                pauses.take_reply(run, good_reply.message)
+                if run.conversation_key is None:
+                    pauses.take_reply(run, good_reply.message)
             elif good_reply is not None:
                 end.side_reply = text_of(good_reply.message)
         if self.claim is not None:
@@ -210,7 +211,7 @@ class ModelCall:
         run.recorder.hand_on()
         if self.refusal is not None and turn is not None:
             run.note(turn, notes.ToolRefused(Refusal.of(self.refusal), withholds_reply=True))
-        elif reply is not None and error is None:
+        elif self._guard is not None and reply is not None and error is None:
             self.check_actions(reply, end.choices)
         if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):
             with contained("ending a model call", self.on_fault):
@@ -318,7 +319,7 @@ class ModelCall:
     def _check_answer(self, turn: Turn) -> None:
         run = self.run
         if run.principal.guards and self.refusal is None:
-            run.answer_was_checked(turn)
+            run.checked_turn = turn
             try:
                 with scope.Activation(scope.Scope(run.principal.for_answer_check()), run.writer.span.context):
                     for answer in _answers(turn) or [turn.facts.answer]:

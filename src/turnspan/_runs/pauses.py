@@ -45,8 +45,8 @@ def take_first_request(run: Run, request: Request, now: int) -> str | None:
 
 
 def take_reply(run: Run, reply: Message) -> None:
-    """Name the conversation after its first tool call, as a process that resumes it will."""
-    if run.conversation_key is None and not run.state.trail.answered_tools and parts_of(reply, "tool_call"):
+    """Give a conversation that has no key one from its first tool call, as a resuming process will."""
+    if not run.state.trail.answered_tools and parts_of(reply, "tool_call"):
         run.conversation_key = conversation_key([*run.state.history.messages, reply], run.principal.user_id)
         if run.conversation_key is not None and run.state.is_inferred and run.state.turn_count == 1:
             run.writer.join_conversation(run.conversation_key)

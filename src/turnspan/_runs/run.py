@@ -113,11 +113,11 @@ class Run:
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
         self.llm_functions_called = 0  # such a call may be under way before its turn has opened
+        self.checks_streamed_answer = False  # the guards have yet to see the answer in its last stream
+        self.checked_turn: Turn | None = None  # the guards have seen this turn's answer
         self._listener = listener
         # Reentrant, since a signal handler or a finalizer may interrupt the thread that holds it.
         self._lock = RLock()
-        self._answer_is_in_stream = False
-        self._checked_turn: Turn | None = None
 
     @property
     def kind(self) -> RunKind:
@@ -236,16 +236,7 @@ class Run:
 
     def check_answer_when_streamed(self) -> None:
         """Leave the guards' check of the answer until the stream that the agent returns has been read."""
-        self._answer_is_in_stream = True
-
-    @property
-    def checks_streamed_answer(self) -> bool:
-        """Whether the answer in the run's last stream is still to be checked."""
-        return self._answer_is_in_stream
-
-    def answer_was_checked(self, turn: Turn) -> None:
-        """Note that the guards have seen this turn's answer."""
-        self._checked_turn = turn
+        self.checks_streamed_answer = True
 
     def leave(self, result: Any) -> None:
         """The agent has returned. If it has handed a stream to its caller, the run goes on."""
@@ -263,8 +254,10 @@ class Run:
             self.read_agent_state()
         self.finish(reason, error=error)
 
-    def finish(self, reason: str, *, result: Any = None, error: BaseException | None = None) -> None:
-        """End the run, after the runs nested in it and its streams. A second call does nothing."""
+    def finish(
+        self, reason: str, *, result: Any = None, error: BaseException | None = None, at: int = 0
+    ) -> None:
+        """End the run, now or `at` a time, after the runs nested in it and its streams, unless it has ended."""
         for nested in self.nested.still_open():
             nested.end(reason)
         with self.changing() as state:
@@ -287,24 +280,20 @@ class Run:
         with self.changing() as state:
             if self.ended:
                 return
-            now, self.loop_watch, self.opening_calls = time.time_ns(), None, ()
+            now, self.loop_watch, self.opening_calls = at or time.time_ns(), None, ()
             if is_paused:
                 state.on_pause()
             ending = state.on_end(now, reason, departure, interruption, was_streaming=was_streaming)
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
             self._queue_closed_turns()
-            totals, prompt, unenforced = state.totals, state.prompts.first, self._unenforced()
-            self.recorder.add(
-                RunEnded(ending, now, state.turn_count, totals, prompt, answer, error, unenforced)
-            )
+            # A nested run leaves its parent's guards for the parent to report.
+            guards = self.principal.guards if self.parent is None else ()
+            unenforced = [self.spending.unmeasured, *[held.spending.unmeasured for held in guards]]
+            summary = (state.turn_count, state.totals, state.prompts.first)
+            self.recorder.add(RunEnded(ending, now, *summary, answer, error, unenforced))
             self.recorder.add(partial(self._listener.run_written, self))
         self.recorder.hand_on()
-
-    def _unenforced(self) -> list[set[str]]:
-        # A nested run leaves its parent's guards for the parent to report.
-        inherited = self.principal.guards if self.parent is None else ()
-        return [self.spending.unmeasured, *[held.spending.unmeasured for held in inherited]]
 
     def _departure(self, result: Any, error: BaseException | None) -> Departure:
         signal, turn = None if error is None else signal_of(error), self.state.turn
@@ -313,7 +302,7 @@ class Run:
         return Departure(result, signals_success=signal is not None and signal.is_named_success)
 
     def _note_unchecked_answer(self, ending: Ending) -> None:
-        checked, self._checked_turn = self._checked_turn, None
+        checked, self.checked_turn = self.checked_turn, None
         is_unchecked = (
             self.state.is_inferred and ending.outcome == "final" and ending.last_turn is not checked
         )

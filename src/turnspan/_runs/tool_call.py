@@ -65,10 +65,12 @@ class ToolCall:
         name: str,
         arguments: Any,
         principal: Principal,
+        start: int = 0,
     ) -> None:
         """With `outer`, the tool was called by another tool or outside any run, and is no action.
 
         For a tool on an MCP server, `name` is the model's name for it, and `spec.name` the server's.
+        `start`, and `at` in `finish` and `fail`, are for times that were measured elsewhere.
         """
         asked, name = name, spec.name if spec.on_mcp_server else name
         self.own_names: set[str] | None = {asked, name}
@@ -98,7 +100,7 @@ class ToolCall:
             self.approved_by += admitted_by.get(self.action, ())  # the person has seen this very call
         self.aliases = {name, spec.name, self.action.asked_name or name}
         parent = run.writer.turn_span(turn) if outer is None else outer
-        self.span = start_wrapped_tool(run.writer, self.action, spec, parent, time.time_ns())
+        self.span = start_wrapped_tool(run.writer, self.action, spec, parent, start or time.time_ns())
         self.adopt(spec)
 
     def _note(self, note: notes.Note) -> None:
@@ -139,14 +141,11 @@ class ToolCall:
     def record_start(self) -> None:
         """Tell the journal that the tool is about to run, in case the process dies inside it."""
         if self.run.writer.journals(tool_writes=self._writes) and not self.ended:
-            self.run.recorder.journal_now(self._record())
+            self.run.recorder.journal_now(self._started())
 
-    def _record(self) -> ToolStarted:
-        declared = (self.spec.version, self._writes, self.permissions)
-        details = dict(self.details)
-        return ToolStarted(
-            self.span, self.turn, self.action, self.arguments, *declared, self.approval, details
-        )
+    def _started(self) -> ToolStarted:
+        declared = (self.spec.version, self._writes, self.permissions, self.approval, dict(self.details))
+        return ToolStarted(self.span, self.turn, self.action, self.arguments, *declared)
 
     def argument_problem(self) -> str | None:
         """Why the arguments do not fit the signature or the schema on offer, if they do not."""
@@ -162,12 +161,14 @@ class ToolCall:
         self.approval = notes.Approval(approved, None if by is None else str(by))
         self._note(self.approval)
 
-    def finish(self, result: Any, *, pieces: list[Any] | None = None, exact: bool = True) -> None:
+    def finish(
+        self, result: Any, *, pieces: list[Any] | None = None, exact: bool = True, at: int = 0
+    ) -> None:
         """End the call with its result. `pieces` are the items of a tool that is a generator."""
         if self._finishing.acquire(blocking=False):
-            end = ToolEnd()
+            end = ToolEnd(at)
             form = self._read_result(end, result, pieces, exact=exact)
-            self._end(ToolEnded(self._record(), end, form, deferred=self.deferred))
+            self._end(ToolEnded(self._started(), end, form, deferred=self.deferred))
 
     def fail(
         self,
@@ -176,15 +177,16 @@ class ToolCall:
         error_type: str | None = None,
         pieces: list[Any] | None = None,
         exact: bool = True,
+        at: int = 0,
     ) -> None:
         """End the call with the exception that it raised, after any `pieces` that a generator gave.
 
         `error_type` stands in for the name of the exception's class.
         """
         if self._finishing.acquire(blocking=False):
-            end, form = ToolEnd(), ToolResult(None, exact, pieces)
+            end, form = ToolEnd(at), ToolResult(None, exact, pieces)
             outcome = self._read_error(end, error, error_type)
-            self._end(ToolEnded(self._record(), end, form, error, outcome, deferred=self.deferred))
+            self._end(ToolEnded(self._started(), end, form, error, outcome, deferred=self.deferred))
 
     def refuse(self, refusal: Blocked, returned: str | None) -> None:
         """End the call with a guard's refusal. `returned` is what the loop gets in place of a result."""
@@ -193,7 +195,7 @@ class ToolCall:
         if self._finishing.acquire(blocking=False):
             end = ToolEnd(observation=returned, result=returned, bad_arguments=problem)
             outcome = self._read_error(end, refusal, None)
-            self._end(ToolEnded(self._record(), end, error=refusal, outcome=outcome, refusal=said))
+            self._end(ToolEnded(self._started(), end, error=refusal, outcome=outcome, refusal=said))
 
     def finish_late(self, result: Any, error: BaseException | None) -> None:
         """Record how the tool really ended, after its caller stopped waiting for it.
@@ -207,10 +209,8 @@ class ToolCall:
                 form = self._read_result(end, result, None, exact=True)
             else:
                 form, end.error = ToolResult(), type(error).__name__
-            ended = ToolEnded(
-                self._record()._replace(span=span, approval=None, details={}), end, form, error, LATE
-            )
-            recorder.journal_now(ended)
+            call = self._started()._replace(span=span, approval=None, details={})
+            recorder.journal_now(ended := ToolEnded(call, end, form, error, LATE))
             recorder.add(ended)
             recorder.hand_on()
 
@@ -221,11 +221,7 @@ class ToolCall:
             stored = mcp.stored(result) if mcp.is_result(result) else None
             snapshot = result_snapshot(result) if stored is None else Snapshot(mcp.observed(stored))
             end.result = value = snapshot.value
-            end.observation = (
-                value
-                if type(value) is str
-                else self.run.writer.result_text(value, is_pieces=pieces is not None)
-            )
+            end.observation = self.run.writer.result_text(value, is_pieces=pieces is not None)
             form = ToolResult(type(result).__name__, exact and snapshot.exact, pieces, stored)
             failed = mcp.is_error_result(result) or looks_failed(value)
             if spec.failed is not None:
@@ -257,14 +253,14 @@ class ToolCall:
         if self.admitted and ended.outcome is None:
             for guard in self.guards:
                 guard._ledger.settle(self.name, failed=(end.error or self.action.error) is not None)
-        end.at = max(time.time_ns(), data.start)
+        end.at = max(end.at or time.time_ns(), data.start)
         end.seconds, end.permissions = (end.at - data.start) / 1e9, self.permissions
         end.bad_arguments = end.bad_arguments or self.argument_error
         run.recorder.journal_now(ended)
         with run.changing() as state:
             state.on_tool_end(self.turn, self.action, end)
             # The exception is on the span by now, and the queue must not keep its frames alive.
-            run.recorder.add(ended._replace(error=None, refusal=None))
+            run.recorder.add(ended._replace(error=None))
         run.recorder.hand_on()
         if self.turn is None and self._is_outermost:
             call = OpeningCall(self.action, data, self.permissions, self.principal.owner)

@@ -10,9 +10,8 @@ from turnspan._base.gevent import main_hub
 from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.destinations import NOWHERE, Destinations
 from turnspan._deliver.spans import new_id
-from turnspan._record.hashes import PromptHashes
 from turnspan._record.recorder import Recorder
-from turnspan._record.writer import RunIdentity, RunWriter, sanitizer_for
+from turnspan._record.writer import PromptHashes, RunIdentity, RunWriter, sanitizer_for
 from turnspan._runs.budgets import Spending
 from turnspan._runs.matching.inferred_runs import InferredRunIndex
 from turnspan._runs.matching.memory import MemoryLimit

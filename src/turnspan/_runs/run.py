@@ -257,7 +257,7 @@ class Run:
     def finish(
         self, reason: str, *, result: Any = None, error: BaseException | None = None, at: int = 0
     ) -> None:
-        """End the run, now or `at` a time, after the runs nested in it and its streams, unless it has ended."""
+        """End the nested runs, the streams and the run, now or `at` a time. A second call does nothing."""
         for nested in self.nested.still_open():
             nested.end(reason)
         with self.changing() as state:

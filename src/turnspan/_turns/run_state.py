@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from turnspan._base.faults import contained
 from turnspan._checks.flags import Checker
 from turnspan._checks.history import RunHistory
+from turnspan._model.facts import TurnFacts
 from turnspan._model.records import Request, text_of
 from turnspan._read import grammar
 from turnspan._turns import notes, transitions
@@ -420,9 +421,9 @@ class RunState:
             else:
                 self._close(previous, now, None)
         self.turn_count += 1
-        self.turn = self.last_turn = turn = Turn(self.turn_count, now, self.prompts, explicit=explicit)
-        turn.state_before, turn.facts.history = self._agent_state, self.for_rules
-        return turn
+        facts = TurnFacts(self.turn_count, history=self.for_rules)
+        self.turn = self.last_turn = Turn(facts, self.prompts, explicit, now, state_before=self._agent_state)
+        return self.turn
 
     @staticmethod
     def _interrupt(turn: Turn, interruption: Interruption) -> None:

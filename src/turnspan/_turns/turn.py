@@ -1,10 +1,10 @@
 """What is known of one turn, and what the turns of a run add up to."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
-from turnspan._checks.permissions import UNKNOWN
+from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._checks.schema import schema_problem
 from turnspan._model.facts import TurnFacts
 from turnspan._read import grammar
@@ -48,93 +48,58 @@ class Totals(NamedTuple):
         )
 
 
+@dataclass(slots=True, eq=False, repr=False, weakref_slot=True)
 class Turn:
     """What is known of one turn. The functions in `transitions.py` change it."""
 
-    __slots__ = (
-        "__weakref__",
-        "_prompts",
-        "actions",
-        "answer_is_whole_reply",
-        "approval",
-        "calls_in_flight",
-        "choice",
-        "choices",
-        "complaint",
-        "continuations",
-        "end",
-        "explicit",
-        "facts",
-        "failure",
-        "flags",
-        "interruption",
-        "is_uncertain",
-        "last_child_end",
-        "model",
-        "paused_thoughts",
-        "permissions",
-        "phase",
-        "prompt",
-        "read_as",
-        "refusal",
-        "replied_at",
-        "reply_text",
-        "side_requests",
-        "standing",
-        "start",
-        "state_after",
-        "state_before",
-        "stated_actions",
-        "stated_answer",
-        "tools",
-        "totals",
-    )
+    facts: TurnFacts  # the part that rules see
+    _prompts: PromptState
+    explicit: bool  # a `turn()` block marks it
 
-    def __init__(self, index: int, start: int, prompts: PromptState, *, explicit: bool) -> None:
-        self.explicit = explicit  # a `turn()` block marks it
-        self._prompts = prompts
+    # Its times, in nanoseconds since the epoch
+    start: int
+    replied_at: int = field(init=False)
+    last_child_end: int = 0
+    end: int | None = None
 
-        # Its state
-        self.phase = TurnPhase.AWAITING_REPLY
-        self.read_as = ReadAs.NO_REPLY
-        self.standing = Standing.GOES_ON
-        self.is_uncertain = False  # it closed with a reading that nothing confirmed
-        self.calls_in_flight = 0
-        self.side_requests = 0  # calls beside the loop since its reply, such as a critic's
-        self.continuations = 0  # requests that only asked for the rest of its reply
+    # Its state
+    phase: TurnPhase = TurnPhase.AWAITING_REPLY
+    read_as: ReadAs = ReadAs.NO_REPLY
+    standing: Standing = Standing.GOES_ON
+    is_uncertain: bool = False  # it closed with a reading that nothing confirmed
+    calls_in_flight: int = 0
+    side_requests: int = 0  # calls beside the loop since its reply, such as a critic's
+    continuations: int = 0  # requests that only asked for the rest of its reply
 
-        # Its times, in nanoseconds since the epoch
-        self.start = self.replied_at = start
-        self.last_child_end = 0
-        self.end: int | None = None
+    # What was asked, said and done
+    actions: list[Action] = field(init=False)  # the same list as `facts.actions`
+    prompt: Prompt | None = None
+    tools: ToolDefinitions | None = None
+    model: str | None = None
+    reply_text: str = ""
+    choices: Sequence[ReadReply] = ()  # of a reply that has several, until the loop has taken one
+    choice: ReadReply | None = None  # the choice that is assumed until then
+    paused_thoughts: list[str] = field(default_factory=list)  # what the model said before each pause
+    answer_is_whole_reply: bool = False  # an unclear reply turned out to be the answer, thought and all
+    complaint: str | None = None  # what the loop sent back when there was no action
+    stated_actions: list[Action] = field(default_factory=list)
+    stated_answer: str | None = None
 
-        # What was asked, said and done
-        self.facts = TurnFacts(index)
-        self.actions = cast("list[Action]", self.facts.actions)
-        self.prompt: Prompt | None = None
-        self.tools: ToolDefinitions | None = None
-        self.model: str | None = None
-        self.reply_text = ""
-        self.choices: Sequence[ReadReply] = ()  # of a reply that has several, until the loop has taken one
-        self.choice: ReadReply | None = None  # the choice that is assumed until then
-        self.paused_thoughts: list[str] = []  # what the model said before each pause of its reply
-        self.answer_is_whole_reply = False  # an unclear reply turned out to be the answer, thought and all
-        self.complaint: str | None = None  # what the loop sent back when there was no action
-        self.stated_actions: list[Action] = []
-        self.stated_answer: str | None = None
+    # What went wrong
+    failure: Failure | None = None
+    interruption: Interruption | None = None
+    refusal: Refusal | None = None
+    flags: dict[str, str] = field(default_factory=dict)  # the built-in rules that fired, with their reasons
 
-        # What went wrong
-        self.failure: Failure | None = None
-        self.interruption: Interruption | None = None
-        self.refusal: Refusal | None = None
-        self.flags: dict[str, str] = {}  # the built-in rules that fired, with their reasons
+    # What is only recorded
+    totals: Totals = field(default_factory=Totals)
+    permissions: Permissions = UNKNOWN
+    approval: Approval | None = None
+    state_before: str | None = None
+    state_after: str | None = None
 
-        # What is only recorded
-        self.totals = Totals()
-        self.permissions = UNKNOWN
-        self.approval: Approval | None = None
-        self.state_before: str | None = None
-        self.state_after: str | None = None
+    def __post_init__(self) -> None:
+        self.replied_at, self.actions = self.start, cast("list[Action]", self.facts.actions)
 
     @property
     def replied(self) -> bool:

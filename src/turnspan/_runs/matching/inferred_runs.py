@@ -10,6 +10,7 @@ call starts a new run too, since it could be another person's.
 
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn
 
 Key = tuple[Hashable, ...]
-_LOOKBACK = 8
+
+_LOOKBACK = 8  # how many messages before a reply are searched for the end of the previous request
 _SAID = ("content", "name", "arguments", "response")
 _RESULT_START = 48  # characters of a tool's result that are looked for in a request
 MOST_OPEN = 4096
@@ -200,48 +202,28 @@ class Origin(NamedTuple):
         return not (is_other_trace or is_other_call) and self.grants[: len(earlier.grants)] == earlier.grants
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class RunMatchState:
     """What is kept of an inferred run to know its next request, even after it has ended."""
 
-    __slots__ = (
-        "began_mid_loop",
-        "call_ids",
-        "conversation_id",
-        "expected_snippets",
-        "keys",
-        "line",
-        "opening",
-        "origin",
-        "position",
-        "run",
-        "server_conversation",
-        "shares_worker",
-        "spent",
-        "system_hash",
-        "text",
-        "thread_id",
-        "user_id",
-    )
-
-    def __init__(self, run: Run, *, began_mid_loop: bool) -> None:
-        self.began_mid_loop = began_mid_loop  # its first request already followed a reply
-        self.run: Run | None = run  # None once it has ended
-        self.conversation_id = run.writer.identity.conversation_id
-        self.keys: list[Key] = []  # what the index lists it under
-        self.origin = Origin()  # of its last request
-        self.shares_worker = False  # its thread or task has served another open run between its requests
-        self.position = HistoryPosition(run.principal.owner, 0, 0, 0)
-        self.server_conversation: str | None = None
-        self.spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
-        self.thread_id: str | None = None  # LangGraph's
-        self.user_id: str | None = None  # as its requests name it
-        self.text = ""  # its last prompt, if a scratchpad may be growing in that
-        self.opening = ""  # the first of the prompts that have grown into `text`
-        self.system_hash = 0  # of its last request's system prompt
-        # What a request will hold if it follows the last reply
-        self.call_ids: frozenset[str] = frozenset()
-        self.expected_snippets: list[str] = []
-        self.line = ""  # the line of that reply which holds its action
+    run: Run | None  # None once it has ended
+    position: HistoryPosition  # of its last request
+    conversation_id: str | None
+    began_mid_loop: bool  # its first request already followed a reply
+    keys: list[Key] = field(default_factory=list)  # what the index lists it under
+    origin: Origin = field(default_factory=Origin)  # of its last request
+    shares_worker: bool = False  # its thread or task has served another open run between its requests
+    server_conversation: str | None = None
+    spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
+    thread_id: str | None = None  # LangGraph's
+    user_id: str | None = None  # as its requests name it
+    text: str = ""  # its last prompt, if a scratchpad may be growing in that
+    opening: str = ""  # the first of the prompts that have grown into `text`
+    system_hash: int = 0  # of its last request's system prompt
+    # What a request will hold if it follows the last reply
+    call_ids: frozenset[str] = frozenset()
+    expected_snippets: list[str] = field(default_factory=list)
+    line: str = ""  # the line of that reply which holds its action
 
     @property
     def owner(self) -> Owner:
@@ -351,8 +333,12 @@ class InferredRunIndex:
 
     def add(self, run: Run, *, began_mid_loop: bool = False) -> RunMatchState:
         """List a new run. If too many are open, end the one that has been idle longest."""
+        start, conversation = (
+            HistoryPosition(run.principal.owner, 0, 0, 0),
+            run.writer.identity.conversation_id,
+        )
         with self._lock:
-            match = self._open[run] = RunMatchState(run, began_mid_loop=began_mid_loop)
+            match = self._open[run] = RunMatchState(run, start, conversation, began_mid_loop)
             oldest = next(iter(self._open)) if len(self._open) > MOST_OPEN else None
         if oldest is not None:
             oldest.end("evicted")

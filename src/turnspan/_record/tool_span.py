@@ -53,7 +53,7 @@ def journal_end(writer: RunWriter, ended: ToolEnded) -> None:
     capture, sanitizer = writer.capture, writer.sanitizer
     observation = end.observation if "observation" in capture.kinds else None
     _write_call(writer, call)
-    call.permissions.write(data.attributes, sanitizer.name)
+    _write_unsettled(writer, data.attributes, call)
     if ended.refusal is not None:
         status.write_refusal(writer, data, ended.refusal)
     if ended.outcome is not None:
@@ -95,8 +95,6 @@ def _write_call(writer: RunWriter, call: ToolStarted) -> None:
     data, sanitizer = call.span.data, writer.sanitizer
     if call.writes:
         data.attributes[names.TOOL_WRITES] = True
-    for key, value in call.details.items():
-        data.attributes[key] = sanitizer.identifier(value) if isinstance(value, str) else value
     if call.approval is not None:
         status.write_approval(data, call.approval, sanitizer)
     if call.version is not None:
@@ -105,6 +103,13 @@ def _write_call(writer: RunWriter, call: ToolStarted) -> None:
         data.attributes[names.TOOL_CALL_ID] = sanitizer.identifier(call.action.call_id)
     if "action" in writer.capture.kinds and names.TOOL_ARGUMENTS not in data.content:
         data.content[names.TOOL_ARGUMENTS] = sanitizer.rendered(call.arguments)
+
+
+def _write_unsettled(writer: RunWriter, attributes: Attributes, call: ToolStarted) -> None:
+    """Record what may still change while the tool runs. The span itself gets it only at the end."""
+    call.permissions.write(attributes, writer.sanitizer.name)
+    for key, value in call.details.items():
+        attributes[key] = writer.sanitizer.identifier(value) if isinstance(value, str) else value
 
 
 def _write_evidence(writer: RunWriter, data: SpanData, ended: ToolEnded) -> None:
@@ -160,14 +165,14 @@ def _end_span(
 
 def _publish(writer: RunWriter, call: ToolStarted, end: int) -> None:
     """Hand the journal a copy of a wrapped tool's span, ahead of its turn. `end` is 0 as the call begins."""
-    span, turn, permissions = call.span.data, call.turn, call.permissions
+    span, turn = call.span.data, call.turn
     attributes = dict(span.attributes)
     if writer.identity.kind is RunKind.TOOL_ONLY:  # no run's span says whose call it is
         attributes[names.AGENT_NAME] = writer.sanitizer.name(writer.identity.agent_name)
         if writer.user_id is not None:
             attributes[names.USER_ID] = writer.user_id
-    permissions.write(attributes, writer.sanitizer.name)
-    attributes[names.PERMISSIONS_VERDICT] = permissions.verdict
+    _write_unsettled(writer, attributes, call)
+    attributes[names.PERMISSIONS_VERDICT] = call.permissions.verdict
     ids = (span.trace_id, span.span_id, span.parent_id)
     copy = SpanData("tool", span.name, *ids, span.start, end, span.error, attributes, dict(span.content))
     copy.events = list(span.events)

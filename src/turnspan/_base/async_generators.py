@@ -6,7 +6,7 @@ from typing import Any
 
 
 def first_step(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
-    """Hides it from the event loop, which would otherwise close it and its wrapper at the same time."""
+    """Start the generator unseen by the event loop, which would close it and its wrapper at once."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:

@@ -22,7 +22,7 @@ class Blocked(Exception):
 
 
 class ProgramError(BaseException):
-    """Carries a traced program's own exception past the command's handlers, which are for ours."""
+    """Wraps a traced program's exception, so that the CLI does not handle it as one of its own."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

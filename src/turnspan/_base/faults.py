@@ -14,7 +14,7 @@ _warned: dict[str, object] = {}
 
 def warn_once(key: str, message: str) -> None:
     """Log a warning, unless one was logged under this key since `forget_warnings`."""
-    # No lock, which a fork or a finalizer could find held. `setdefault` settles a race.
+    # A lock could deadlock after a fork or in a finalizer, so `setdefault` settles any race.
     if _warned.setdefault(key, claim := object()) is claim:
         logger.warning("turnspan: %s", message)
 

@@ -39,7 +39,7 @@ def yielding_greenlet() -> Any:
 
 
 def sleep_without_yielding(seconds: float) -> None:
-    """Block the whole thread, where no other greenlet may run, as in the handlers of a fork."""
+    """Sleep without letting other greenlets run, as a fork's handlers must."""
     with (lock := native_lock()):
         lock.acquire(timeout=seconds)
 

@@ -14,14 +14,14 @@ _per_thread = threading.local()
 
 
 class Worker(NamedTuple):
-    """One line of work. Two are equal only if they are the same: unlike an id, neither part is reused."""
+    """A thread, and the task or greenlet on it. It holds objects, since ids can be reused."""
 
     thread: object
     task: "weakref.ref[Any] | None"  # a task of asyncio or trio, or a greenlet
     is_coroutine: bool = False
 
     def needs(self, thread: object) -> bool:
-        """Whether it stands still while that thread is blocked, as a task on the thread's event loop does."""
+        """Whether blocking `thread` would also block this worker, as a task on its event loop."""
         return self.thread is thread and self.is_coroutine
 
 

@@ -9,7 +9,7 @@ from turnspan._model.facts import TurnFacts
 
 
 def tuned(changes: Mapping[str, Any], known: Mapping[str, Rule] | None = None) -> dict[str, float]:
-    """The rules in force after a user's changes, each with its threshold. By default, of the live rules."""
+    """The rules in force after a user's changes, with their thresholds. `known` defaults to live rules."""
     known = live_rules() if known is None else known
     in_force = {name: rule.threshold.default if rule.threshold else 0 for name, rule in known.items()}
     for name, change in changes.items():
@@ -42,7 +42,7 @@ class Checker:
         """The reason for each rule that fires."""
         self.repeats.add(turn)
         fired: dict[str, str] = {}
-        # The last action goes first, so that the reason which stays is the first action's.
+        # In reverse, so that the first action's reason overwrites the others.
         for action in reversed(turn.actions):
             for name, check_action, threshold in self._action_checks:
                 if reason := check_action(action, threshold):

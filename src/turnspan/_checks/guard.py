@@ -17,7 +17,7 @@ from turnspan._checks.tool_names import tool_key
 _COUNTS = ("max_turns", "max_tokens", "max_repeats", "max_failures")
 _AMOUNTS = ("max_seconds", "max_cost_usd", "tool_timeout", "cooldown")
 _BUDGETS = ("max_turns", "max_seconds", "max_tokens", "max_cost_usd", "max_repeats")
-# The rules that stand before a tool's call, whichever tool it is.
+# The rules that are checked before every tool call.
 _FOR_ANY_TOOL = (
     "enforce_permissions",
     "validate_arguments",
@@ -171,7 +171,7 @@ class Guard:
         return not set(map(tool_key, names)).isdisjoint(map(tool_key, self.risky))
 
     def _rules_for(self, name: str) -> list[str]:
-        """The rules that, if set, stand before a call of this tool."""
+        """The rules that, if set, are checked before a call of this tool."""
         named = {"allow": not self._allows([name]), "approve": self._is_risky([name])}
         return [*_FOR_ANY_TOOL, *[rule for rule, applies in named.items() if applies]]
 

@@ -31,10 +31,10 @@ class RunHistory:
             return
         latest = new[max((at + 1 for at, m in enumerate(new) if m["role"] == "assistant"), default=0) :]
         has_results = any(parts_of(message, "tool_call_response") for message in latest)
-        # After an action in text, or a reply that the loop refused, the "user" is the loop.
+        # After a text action or an unparsed reply, a "user" message comes from the loop, not a person.
         if has_results or self._last is None or self._last.outcome in ("final", "incomplete"):
             for message in latest:
-                self._take_speech(index, message)
+                self._take_user_message(index, message)
 
     def on_turn(self, turn: TurnFacts) -> None:
         """Take a turn that has closed."""
@@ -51,7 +51,7 @@ class RunHistory:
         return [kept for at, kept, _ in list(self._entries) if at <= index and isinstance(kept, str)]
 
     def _take_opening(self, index: int, messages: Sequence[Message]) -> None:
-        """A run that follows others is sent their calls and answers. Those are its turns numbered 0."""
+        """Take the first request's messages. Replies from earlier runs among them become turns numbered 0."""
         turns: list[TurnFacts] = []
         waiting: dict[Any, ActionFacts] = {}
         for message in messages:
@@ -64,17 +64,17 @@ class RunHistory:
                 if (action := waiting.get(result.get("id"))) is not None:
                     given = result["response"]
                     action.observation = given if type(given) is str else readable_json(given)
-            self._take_speech(index, message)
+            self._take_user_message(index, message)
         resumed, self._last = self._last, None
         kept = [entry for entry in self._entries if entry[1] is resumed]
         for entry in kept:
             self._entries.remove(entry)
-        for turn in turns[:-1] if index > 1 else turns:  # a resumed run has the last as its own first turn
+        for turn in turns[:-1] if index > 1 else turns:  # in a resumed run, the last is already turn 1
             self.on_turn(turn)
         self._entries += kept
         self._last = resumed
 
-    def _take_speech(self, index: int, message: Message) -> None:
+    def _take_user_message(self, index: int, message: Message) -> None:
         text = text_of(message) if message["role"] == "user" else ""
         if text.strip() and not grammar.read_observations(text)[1]:
             self._add(index, text, size_of(text))

@@ -23,7 +23,7 @@ class Policy:
 
     path: Path
     text: str
-    rules: Mapping[str, Callable[..., Any]] = field(compare=False)  # which only flag
+    rules: Mapping[str, Callable[..., Any]] = field(compare=False)  # these flag a turn, and do not block it
     tools: Mapping[str, ToolPolicy] = field(compare=False)
     agents: Mapping[str, frozenset[str]] = field(compare=False)
     guard: Guard | None = field(compare=False)
@@ -35,7 +35,7 @@ class Policy:
         return ToolPolicy(frozenset().union(*required) if required else None, any(s.writes for s in found))
 
     def grant(self, agent: str) -> frozenset[str] | None:
-        """What an agent may do: what its own name is given, or else what its patterns agree on."""
+        """An agent's permissions: those under its exact name, or else those common to its patterns."""
         if agent in self.agents:
             return self.agents[agent]
         found = [granted for pattern, granted in self.agents.items() if _matches(pattern, [agent])]

@@ -81,7 +81,7 @@ class _Reader:
         return frozenset(self._texts((*place, "permissions"), given["permissions"]))
 
     def _guard(self, given: Any, rules: list[str]) -> Guard:
-        # A guard that names nothing can only be meant for the policy's rules.
+        # An empty [guard] table means that the policy's rules are enforced.
         arguments = self._table(("guard",), given, _GUARD_KEYS) or {"rules": True}
         if arguments.get("rules") is True:
             arguments = {**arguments, "rules": rules}

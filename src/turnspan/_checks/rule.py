@@ -50,9 +50,9 @@ class Rule:
     check: Callable[[TurnFacts, float, RunMemory], str | None] | None = None
     check_action: Callable[[ActionFacts, float], str | None] | None = None
     threshold: Threshold | None = None
-    # It shows harm done or attempted, or a false account. An audit puts such runs first.
+    # True for harm done or attempted, and for false claims. An audit lists such runs first.
     is_serious: bool = False
-    # The kinds of content without which an audit cannot apply it again, or only in part.
+    # The kinds of content that must be recorded for an audit to apply the rule in full.
     needs: tuple[str, ...] = ()
     needs_whole_run: bool = False
     # Findings in two runs count as the same if any one of these pieces of evidence matches.

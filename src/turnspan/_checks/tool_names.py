@@ -13,7 +13,7 @@ def snake_case(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def tool_key(name: str) -> str:
-    """What is equal for all the spellings of one name."""
+    """A key that is the same for every spelling of a name: `getorder` for `GetOrder` and `get_order`."""
     return snake_case(name).replace("_", "") or name
 
 

@@ -1,6 +1,5 @@
 """A recorded turn's actions, worked out from its spans. Every reader gets them from here."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.records import Part, parts_of
-from turnspan._model.values import from_json
+from turnspan._model.values import from_json, readable_json
 
 MOST_ACTION_NAMES = 64  # `react.action.names` is cut at this length
 
@@ -49,7 +48,7 @@ class ToolUse(NamedTuple):
     """A turn's tool spans, sorted out. Each is in one of the lists, or in the `inner_calls` of an item."""
 
     actions: list[RecordedAction]
-    # Such as a tool that only took the final answer, or an inner call whose caller is not in the turn.
+    # Calls that match no action: a tool that only took the final answer, or one whose caller is missing.
     other_calls: list[RecordedAction]
 
 
@@ -74,7 +73,7 @@ def tool_use_of(turn: SpanData, children: Sequence[SpanData]) -> ToolUse:
         for action, request in zip(actions[1:], requests[1:], strict=True):
             action.asked_input = _as_text(request.get("arguments"))
     calls = outermost_calls(children, turn)
-    # A turn that resumes a conversation has no model call, and its tool may have begun before it was known.
+    # A resumed turn has no model call, and its tool may have started before the turn span existed.
     resumes = not any(child.role == "chat" and child.parent_id == turn.span_id for child in children)
     waiting = [call for call in calls if call.span and (resumes or call.span.parent_id == turn.span_id)]
     ids = dict(zip(actions, (request.get("id") for request in requests), strict=True))
@@ -154,5 +153,4 @@ def _name_and_values(action: RecordedAction) -> Hashable:
 
 
 def _as_text(arguments: Any) -> str | None:
-    is_text = arguments is None or type(arguments) is str
-    return arguments if is_text else json.dumps(arguments, ensure_ascii=False)
+    return arguments if arguments is None or type(arguments) is str else readable_json(arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-# Gives an object for as long as one call of one function lasts, and None after that.
+# Returns an object while one call of a function is running, and None once that call has ended.
 LiveCall = Callable[[], object]
 
 
@@ -14,14 +14,14 @@ class CallPath(NamedTuple):
     places: tuple[Hashable, ...] = ()  # the line that each of them had reached
 
     def within(self, other: "CallPath") -> "CallPath":
-        """The outer part of this path, which `other` came through too."""
+        """The outer calls that this path shares with `other`."""
         for depth, call in enumerate(self.calls):
             if call in other.calls:
                 return CallPath(self.calls[depth:], self.places[depth:]) if depth else self
         return CallPath()
 
     def has_site_of(self, other: "CallPath") -> bool:
-        """Whether both come from one live call, and went from the same line of it through the same code."""
+        """Whether both requests came from one running call, by the same lines of code from there on."""
         shared = len(self.within(other).calls)
         depth = len(self.calls) - shared + 1
         return shared > 0 and self.places[:depth] == other.places[:depth]

@@ -61,7 +61,7 @@ class TurnFacts:
 
 
 def signals(turn: TurnFacts) -> dict[str, Any]:
-    """What an audit needs to apply the rules again, and no attribute says. It quotes no content."""
+    """The facts that an audit needs and that no span attribute holds. They quote no content."""
     found = {
         "expects_thought": turn.expects_thought,
         "invented_observation": turn.invented_observation,

@@ -11,6 +11,6 @@ def sha256(text: str) -> str:
 def outline(text: str) -> str:
     """The length of each word, to be hashed in place of a text that may not be shown.
 
-    A text's own hash would confirm a guess at it, or at the PIN in a template that is known.
+    A hash of the text itself would let someone check a guess, such as a PIN in a known template.
     """
     return ",".join([str(len(word)) for word in text.split()])

@@ -17,7 +17,7 @@ _REQUEST_PREFIX = "gen_ai.request."
 
 @dataclass(slots=True)
 class Process:
-    """What the process that recorded a run was made of."""
+    """The versions and settings of the process that recorded a run."""
 
     turnspan: str
     python: str
@@ -60,7 +60,7 @@ class RecordedTurn:
 
     @property
     def other_calls(self) -> list[RecordedAction]:
-        """The tool calls that are no action and are under none, such as one that took the final answer."""
+        """The outermost tool calls that match no action, such as one that only took the final answer."""
         return self._tool_use.other_calls
 
     @property
@@ -90,7 +90,7 @@ class RecordedTurn:
 
 @dataclass(slots=True)
 class PendingCalls:
-    """The tool calls of one turn, or of none, that no record of a turn or of the run's end holds."""
+    """Tool calls that only `action` entries record, for example because their turn never ended."""
 
     turn: int | None
     turn_ended: bool
@@ -103,7 +103,7 @@ class PendingCalls:
 
 
 def is_outside_runs(attributes: Attributes) -> bool:
-    """Whether a tool span is of a call that no run made. The journal files it under an id of its own."""
+    """Whether a tool was called outside any run. The journal files such a call under its own id."""
     return names.RUN_ID not in attributes
 
 
@@ -140,7 +140,7 @@ class RecordedRun:
 
     @property
     def is_lone_call(self) -> bool:
-        """Whether this is no run, and only holds the call of a writing tool that no run made."""
+        """Whether this is not a real run, but one call of a writing tool made outside any run."""
         return any(group.place == OUTSIDE_ANY_RUN for group in self.pending)
 
     @property

@@ -17,7 +17,7 @@ RAW_ARGUMENTS = "_raw"
 ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
 APPROVED = "_approved"  # on a result that only says whether the server may run the call
 
-# Calls that are paid for and are no step of a loop. Each is both a `Request.api` and an operation's name.
+# Billed calls that are not a step of the loop. Each is both a `Request.api` and an operation's name.
 BILLED_ONLY = frozenset({"embeddings", "rerank", "compaction", "image_generation", "speech_generation"})
 
 
@@ -72,7 +72,7 @@ class Usage:
     cache_read: int | None = None
     cache_write: int | None = None
     reasoning: int | None = None
-    cache_write_1h: int | None = None  # the dearer share of `cache_write`
+    cache_write_1h: int | None = None  # the part of `cache_write` that is kept for an hour, at a higher rate
     cost: float | None = None  # as the provider reported it
     details: "BillDetails | None" = None  # None for an ordinary call
 
@@ -81,12 +81,12 @@ class Usage:
 class BillDetails:
     """What bears on a call's price, besides its model and its counts of tokens."""
 
-    # By genai-prices' names: tokens of a dearer kind, which are within the counts, and uses of hosted tools.
+    # By genai-prices' unit: tokens with their own rate (already in the counts), and uses of hosted tools.
     units: dict[str, int] = field(default_factory=dict)
     tier: str | None = None
     speed: str | None = None
     token_factor: float = 1.0  # a premium on the table's rates for tokens
-    # The passes that the counts are the sum of, each with its model if it names one.
+    # If the server ran several passes, the model (if named) and usage of each. The counts are their sum.
     passes: list[tuple[str | None, Usage]] = field(default_factory=list)
     has_unknown_charge: bool = False  # something else may have been billed, and the reply gives no amount
 
@@ -146,7 +146,7 @@ class Request:
 
     @property
     def user_id(self) -> str | None:
-        """Whom the request says that it is for, in OpenAI's fields or in Anthropic's."""
+        """The end user's id, from OpenAI's request fields or Anthropic's."""
         given, metadata = self.parameters, self.parameters.get("metadata")
         found = given.get("user") or given.get("safety_identifier")
         found = found or (metadata.get("user_id") if type(metadata) is dict else None)
@@ -154,7 +154,7 @@ class Request:
 
     @property
     def is_billed_only(self) -> bool:
-        """Whether the call is paid for and is no step of a loop, as an embedding is."""
+        """Whether the call is billed but is not a step of the loop, such as an embedding."""
         return self.api in BILLED_ONLY
 
     @property

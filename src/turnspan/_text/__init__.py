@@ -1,1 +1,1 @@
-"""Redacting, mending and cutting text before it leaves the process."""
+"""Redacting text, fixing its encoding and cutting it to size before it leaves the process."""

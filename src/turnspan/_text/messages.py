@@ -45,7 +45,7 @@ def _parts(parts: list[Part], sanitizer: Sanitizer) -> list[Part]:
         for key, value in part.items():
             if key in _OUR_KEYS:
                 copy[key] = value
-            elif not key.startswith("_"):  # those are for the state machine alone
+            elif not key.startswith("_"):  # keys that start with "_" are internal
                 copy[key] = sanitizer.text(value) if type(value) is str else sanitizer.value(value)
     return copies
 

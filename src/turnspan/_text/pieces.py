@@ -19,7 +19,7 @@ class _Change(NamedTuple):
 
 
 def _changes(raw: str, clean: str) -> list[_Change]:
-    """Line up two texts. The changes always give `clean` exactly, so a poor guess reveals nothing."""
+    """Find where two texts differ. The changes always add up to `clean`, so a poor match leaks nothing."""
     first, *rest = clean.split(MASK)
     if rest and raw.startswith(first) and raw.endswith(rest[-1]):
         changes, done, last = [], len(first), len(raw) - len(rest[-1])
@@ -42,7 +42,7 @@ def _shared_length(first: str, second: str) -> int:
 
 
 def _recut(texts: list[str], separators: list[str], raw: str, clean: str, *, marks_all: bool) -> list[str]:
-    """Cut `clean` where `raw` was cut. With `marks_all`, each text that a secret runs into gets a mask."""
+    """Split `clean` as `raw` was split. With `marks_all`, every piece of a secret gets its own mask."""
     pending, recut, start = _changes(raw, clean)[::-1], [], 0
     for text, separator in zip(texts, separators, strict=True):
         parts: list[str] = []
@@ -62,9 +62,9 @@ def _recut(texts: list[str], separators: list[str], raw: str, clean: str, *, mar
 
 
 def joined_by(separator: str, texts: list[str], clean: Clean, clean_one: Clean) -> list[str]:
-    """Return the texts without what `clean` removes when `separator` joins them.
+    """Mask the secrets that show only when the texts are joined by `separator`.
 
-    What `clean_one` removes from a single text may still be there, so that more joins can be tried.
+    A secret inside a single text may be left, so that the caller can try another separator.
     """
     separators = ["" if text.endswith("\n") else separator for text in texts]
     raw = "".join(map(str.__add__, texts, separators))
@@ -79,7 +79,7 @@ def joined_by(separator: str, texts: list[str], clean: Clean, clean_one: Clean) 
 
 
 def as_one_text(texts: list[str], clean: Clean) -> list[str]:
-    """Return as many texts, which join to the clean form of the whole."""
+    """Clean the texts as if they were one, and return the result in the same number of pieces."""
     raw = "".join(texts)
     masked = clean(raw) if raw else raw
     return texts if masked == raw else _recut(texts, [""] * len(texts), raw, masked, marks_all=False)
@@ -113,7 +113,7 @@ def with_fields_joined(pieces: list[Any], clean: Clean, is_label: Callable[[str]
         return made
 
     copied: list[Any] = copy(pieces, "", (), 0)
-    # Each is read as it came, since a mask from another reading could hide the start of a secret.
+    # Clean each from its raw text: a mask from another grouping could hide the start of a secret.
     raw = {stream: [holder[place] for holder, place in places] for stream, places in streams.items()}
     for stream, texts in raw.items():
         if len(set(texts)) > 1:

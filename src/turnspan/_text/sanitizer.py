@@ -1,4 +1,4 @@
-"""What all text passes on its way out: redact, then fix surrogates. Hashing and cutting come after."""
+"""Redacts outgoing text and fixes its surrogates. Hashing and cutting come afterwards."""
 
 import json
 import re
@@ -70,7 +70,7 @@ def _with_shared_work_limit(
             size = _LARGE_STRUCTURE
         if size < _LARGE_STRUCTURE:
             return method(self, raw)
-        # Remembered texts would cost nothing, and so move the point at which the rest is withheld.
+        # Start with an empty cache: hits cost no steps, so the cut-off would depend on earlier calls.
         fresh = Sanitizer(self._redact)
         fresh._rendered = self._rendered
         with work.shared_limit(size):
@@ -131,7 +131,7 @@ class Sanitizer:
 
     @_with_shared_work_limit
     def value(self, raw: Any) -> Any:
-        """Sanitize a JSON value. It keeps its shape, and loses all that its JSON text would."""
+        """Sanitize a JSON value and keep its shape. Whatever would be masked in its JSON text is masked."""
         clean = self._walk(raw, 0)
         return self._checked_as_json(clean) if type(clean) in (dict, list, int) else clean
 
@@ -152,7 +152,7 @@ class Sanitizer:
 
     @_with_shared_work_limit
     def lines(self, raw: list[str]) -> list[str]:
-        """Sanitize texts that follow one another, such as a message's parts, and what runs across them."""
+        """Sanitize consecutive texts, such as a message's parts, including secrets that span them."""
         return list(map(self.text, self._joined_by("\n", raw)))
 
     @_with_shared_work_limit
@@ -268,7 +268,7 @@ class Sanitizer:
 
     def _sanitize(self, text: str) -> str:
         if len(text) > MAX_CHARACTERS:
-            # The margin goes too, since it may hold the first half of a secret.
+            # Drop the last 8 KiB as well, since the cut may have left half of a secret there.
             return cut(self._sanitize(text[:MAX_CHARACTERS]), MAX_CHARACTERS - 8192)
         if ";base64," in text:
             text = _DATA_URI.sub(_summarise_blob, text)

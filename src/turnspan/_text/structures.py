@@ -10,6 +10,7 @@ from typing import Any
 
 from turnspan._model.values import MAX_DEPTH
 from turnspan._text.redact import MASK, is_secret_key
+from turnspan._text.redact.labels import words_of
 
 # Last words of keys whose values describe a thing, and so are not its secret.
 _LABELS = frozenset(
@@ -24,7 +25,6 @@ _AMBIGUOUS = frozenset({"auth", "authorization", "token", "tokens"})
 _CONTENTS = frozenset({"value", "values", "val", "data", "key", "pin", "otp", "pass", "pw", "raw", "bearer"})
 _NAMING = frozenset({"name", "key", "header", "field", "variable", "var", "param", "parameter", "setting"})
 _NAMED = frozenset({"value", "values", "val"})
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME = re.compile(r"[\w./:-]{1,80}(?: [\w-]{1,20})?")
 _PLAIN = re.compile(r"(?:(?:[A-Z]?[a-z]{1,14}+|[A-Z]{1,14}+|\d{1,4}+)(?:[ _.,:/-]{1,2}+|$)){1,12}")
 _HEADER_KEYS = ("columns", "header", "headers", "fields")
@@ -32,8 +32,7 @@ _HEADER_KEYS = ("columns", "header", "headers", "fields")
 
 @lru_cache(maxsize=4096)
 def _last_word(tail: str) -> str:
-    words = _WORD.findall(tail)
-    return words[-1].lower() if words else ""
+    return "".join(words_of(tail)[-1:])
 
 
 def last_word(key: Any) -> str:
@@ -55,7 +54,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def concealed(value: Any, name: str, depth: int = 0) -> Any:
-    """Mask what a secret's name stands for. Of a container, the shape and the descriptions stay."""
+    """Mask the value under a secret's name. A container keeps its shape and fields such as `status`."""
     if value is None or type(value) is bool or value == "":
         return value
     if type(value) is list and depth < MAX_DEPTH:
@@ -96,7 +95,7 @@ def dict_without_secrets(entries: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def list_without_secrets(items: list[Any], *, is_row: bool) -> list[Any]:
-    """Mask the second of a name and its value, and the secret columns of rows under a header."""
+    """Mask the value in a pair such as `["password", x]`, and secret columns in rows under a header."""
     if len(items) < 2:
         return items
     first, second = items[:2]

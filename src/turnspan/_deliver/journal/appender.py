@@ -126,7 +126,7 @@ class Appender:
             self._sealed = True
         self.store()
         if self._file is not None:
-            # A closed name promises a whole file, after a power cut too.
+            # Sync before renaming, so that a closed segment is whole even after a power cut.
             os.fsync(self._file)
         self.release_file()
         # Windows refuses while a reader has it open. A sealed segment is valid under either name.

@@ -16,7 +16,7 @@ FORMAT = 1
 NO_HASH = "0" * 64
 CLOSED_SUFFIX = ".jsonl"
 OPEN_SUFFIX = ".open.jsonl"
-STALLED_SUFFIX = ".stalled"  # of an empty file, there while records wait for a disk that refuses them
+STALLED_SUFFIX = ".stalled"  # an empty file that exists while the disk is refusing writes
 INDEX_FILE = "index.sqlite"
 EXPORT_FILE = "exported.json"
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -177,7 +177,7 @@ def _every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
         for file_name in file_names:
             name = segment_name(file_name)
             closed = not file_name.endswith(OPEN_SUFFIX)
-            if name and (closed or name not in found):  # of both names in one folder, the closed counts
+            if name and (closed or name not in found):  # if a folder has both files, prefer the closed one
                 found[name] = Segment(folder, name, closed)
         yield from found.values()
 

@@ -43,7 +43,7 @@ class Packer:
                 del self._by_run[next(iter(self._by_run))]
 
     def begin_aside(self, run_id: str) -> None:
-        """Start on an entry that leaves the texts of the one before it for the next to quote."""
+        """Start on an `action` entry. The run's next entry may still quote the one before this."""
         self._previous, self._current = self._by_run.get(run_id, {}), {}
 
     def whole(self, text: str) -> Reference:

@@ -31,7 +31,7 @@ def _attribute_bytes(attributes: Mapping[str, Any] | None) -> int:
 
 
 def _plain(attributes: Any) -> Mapping[str, Any]:
-    """The SDK's own mapping is slow to walk, and its copy is a dict."""
+    """The attributes as a dict, which is much quicker to iterate than the SDK's mapping."""
     return attributes.copy() if attributes else {}
 
 

@@ -109,7 +109,7 @@ class OtlpClient:
         return response
 
     def hurry(self) -> None:
-        """Cut short our own backing off, but not a wait that the server asked for. For any thread."""
+        """Retry sooner, unless the server asked for the wait. Any thread may call this."""
         with self._changed:
             self._is_hurried = True
             self._changed.notify_all()

@@ -26,7 +26,7 @@ from turnspan._deliver.spans import chosen_span_id, new_id
 from turnspan._model import names
 from turnspan._settings import Settings
 
-# With spans of its own, the client would add a trace header that the program does not send without us.
+# Given real spans, Anthropic's client would add a trace header to the program's requests.
 _ANTHROPIC_SCOPES = "com.anthropic.sdk.python"
 
 
@@ -41,7 +41,7 @@ class PrivateIds(IdGenerator):
 
 
 class _NoSpans(trace.NoOpTracer):
-    """Its spans have no ids. The stock one's repeat the current span's, which would be sent in a header."""
+    """A tracer whose spans have no ids. `NoOpTracer` reuses the current span's, which would be sent."""
 
     def start_span(self, *_: Any, **__: Any) -> trace.Span:
         return trace.INVALID_SPAN
@@ -70,7 +70,7 @@ class DefaultProviders:
             self._deliveries.append(delivery)
         self.sends_spans = bool(self._deliveries)
         self._sends_metrics = targets.is_exported("metrics")
-        # A framework that traces itself has no other switch: without us it would export nothing.
+        # Frameworks that trace themselves export only through our provider, so this must switch them off.
         self._disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
         self._begin_process()
 

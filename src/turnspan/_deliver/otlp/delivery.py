@@ -113,7 +113,7 @@ class Delivery(SpanProcessor):
         return in_time and whole
 
     def copy_to_disk(self) -> None:
-        """Store what has yet to arrive, in case the process is killed. A copy is removed once it has."""
+        """Store unsent spans in case the process is killed. Each copy is removed on delivery."""
         if self._on_disk is not None:
             with contained("keeping undelivered spans"):
                 self._on_disk.copy(self._waiting())

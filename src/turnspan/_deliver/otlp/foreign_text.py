@@ -22,7 +22,7 @@ from turnspan._text.structures import last_word
 _STATUS_BYTES = 512
 _is_redacting = ContextVar("turnspan.is_redacting", default=False)
 
-# Another library's text may hold any kind of content. So while a kind is off, only what follows is kept.
+# Another library's text may hold any kind of content, so if any kind is off, only these keys are kept.
 _KIND_OF_KEY = {names.TOOL_ARGUMENTS: "action", names.TOOL_RESULT: "observation"}
 _LABEL_KEYS = frozenset(
     """code.file.path code.filepath code.function code.function.name code.namespace db.collection.name db.name
@@ -57,7 +57,7 @@ def _is_free_of_content(key: str, value: Any) -> bool:
 
 
 def _name_without_content(name: str, attributes: Mapping[str, Any]) -> str:
-    """Keep a name such as `Agent.run`. Of any other, keep the first words that are also in its labels."""
+    """Keep a name such as `Agent.run`. Cut any other at the first word that might be content."""
     if _NAME_IN_CODE.fullmatch(name):
         return name
     labels = (str(value) for key, value in attributes.items() if key in _LABEL_KEYS)

@@ -24,7 +24,7 @@ from turnspan._deliver.otlp.targets import Connection
 from turnspan._deliver.otlp.transport import Response, first_cause, read_answer
 
 _RETRYABLE = (429, 502, 503, 504)
-_REDIRECTS = (307, 308)  # the others would leave the data behind
+_REDIRECTS = (307, 308)  # other redirects drop the request's body
 _MOST_REDIRECTS = 5
 _BAD_SETTINGS = (FileNotFoundError, ValueError, h11.LocalProtocolError)
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
@@ -54,9 +54,9 @@ class HttpTransport:
                     answer = self._post(url := urljoin(url, answer.headers["location"]), body, timeout)
             return self._read(answer)
         except (OSError, *_BAD_SETTINGS) as error:
-            is_proxys = isinstance(error, ProxyError | requests.exceptions.ProxyError)
+            at_proxy = isinstance(error, ProxyError | requests.exceptions.ProxyError)
             is_retryable = not isinstance(error, _BAD_SETTINGS) or isinstance(error, ssl.SSLError)
-            return Response("proxy" if is_proxys else "unanswered", first_cause(error), None, is_retryable)
+            return Response("proxy" if at_proxy else "unanswered", first_cause(error), None, is_retryable)
 
     def close(self) -> None:
         self._http.close()

@@ -12,7 +12,7 @@ from turnspan._deliver.otlp.batches import BATCH_SPANS
 
 _SAMPLERS = ("always_on", "always_off", "traceidratio")
 _COUNT_LIMIT = 128
-# For each temporality preference, those of our two kinds of instrument that it makes deltas.
+# For each temporality preference, the kinds of instrument that report deltas.
 _DELTAS: dict[str, tuple[type, ...]] = {
     "cumulative": (),
     "delta": (metrics.Histogram, metrics.ObservableCounter),

@@ -115,7 +115,7 @@ class UndeliveredSpans:
             self.kept += sum(len(ids) for _, ids in self._write(spans))
 
     def copy(self, waiting: Sequence[ReadableSpan]) -> None:
-        """Make the copies on disk be of just these spans, which the process may not live to send."""
+        """Keep copies of exactly these spans on disk, in case the process dies before sending them."""
         with self._lock:
             ids = set(map(span_id_of, waiting))
             outdated = [path for path, held in self._copies.items() if not held <= ids]

@@ -20,7 +20,7 @@ _EMPTY_BY_HASH = {sha256(text + end): text for text in EMPTY_OBSERVATIONS for en
 
 
 class UnseenInput:
-    """Arguments that the record does not show in full, and which so equal no others."""
+    """Arguments that were not recorded in full. They never count as a repeat of others."""
 
     def __init__(self, span: SpanData, position: int, shown: Any) -> None:
         self.shown = shown
@@ -99,11 +99,8 @@ def facts_of_pending(call: RecordedAction, turn: int | None, kinds: frozenset[st
 def _action_facts(
     turn: SpanData, position: int, recorded: RecordedAction, kinds: frozenset[str]
 ) -> ActionFacts:
-    action, tool, arguments = (
-        ActionFacts(recorded.name, observation=recorded.result),
-        recorded.span,
-        recorded.input,
-    )
+    action = ActionFacts(recorded.name, observation=recorded.result)
+    tool, arguments = recorded.span, recorded.input
     if tool is not None:
         attributes: dict[str, Any] = tool.attributes
         action.error = attributes.get(names.ERROR_TYPE)

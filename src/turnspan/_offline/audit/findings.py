@@ -59,7 +59,7 @@ class Rules:
 def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     """Apply the rules to every turn of a run, and to how it ended."""
     kinds, in_force = kinds_of(run), rules.in_force
-    audit = Audit(not_checked=_out_of_reach(run, in_force))
+    audit = Audit(not_checked=_unchecked_rules(run, in_force))
     checker, claims, grounding = flags.Checker(in_force), SuccessClaimChecker(), GroundingChecker()
     checks_grounding = "ungrounded" in in_force and run.whole and kinds >= {"messages", "observation"}
     verdicts = failures(run) if "judge" in in_force else {}
@@ -95,7 +95,7 @@ def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     return audit
 
 
-def _out_of_reach(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, str]:
+def _unchecked_rules(run: RecordedRun, in_force: Mapping[str, float]) -> dict[str, str]:
     """Return the rules that cannot be fully applied to this record, each with the reason."""
     kinds, reasons = kinds_of(run), {}
     if not run.whole:
@@ -141,7 +141,7 @@ def _of_pending_calls(
 
 
 def _outside_turns(breaches: Breaches, earlier: list[Finding]) -> list[Finding]:
-    """Return a finding for each breach that is left, which is by a call in no recorded turn."""
+    """Return a finding for each breach by a call that is in no recorded turn."""
     seen = {(finding.rule, finding.turn) for finding in earlier}
     return [
         Finding(rule, turn, reason)

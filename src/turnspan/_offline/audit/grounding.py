@@ -100,7 +100,7 @@ class GroundingChecker:
         for chat in chats[:1]:
             self._read_request(chat)
         found["thought"] = self._check_prose(facts.thought)
-        # A later call of the same turn is sent the thought, which must not vouch for itself.
+        # Later calls of the turn repeat the thought, so check it before they become sources.
         for chat in chats[1:]:
             self._read_request(chat)
         claims = [claim for action in facts.actions for claim in self._check_value(input_of(action))]
@@ -136,7 +136,7 @@ class GroundingChecker:
             return []
         if (value := decoded(text)) is not text:
             return self._check_value(value)
-        # Code makes up names, constants and strings as a matter of course.
+        # Skip code, where new names, constants and strings are normal.
         prose = _FENCE.sub(" ", text)
         claims = [*self._ids(prose), *self._amounts(prose), *self._quotations(prose)]
         return self._remembered(claims)

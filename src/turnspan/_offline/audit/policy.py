@@ -63,7 +63,7 @@ def _listed(span: SpanData | None, attribute: str) -> frozenset[str] | None:
 
 
 def _check_permissions(run: RecordedRun, policy: Policy, breaches: Breaches) -> None:
-    """Where the record and the policy both speak, the stricter holds."""
+    """Find missing permissions. If both the record and the policy give some, the stricter applies."""
     rule, by_policy = MISSING_PERMISSION.name, policy.grant(str(run.span.attributes.get(names.AGENT_NAME)))
     for index, owner, call in _calls(run):
         asked = policy.of_tool(*tools_of(call)).requires or frozenset()
@@ -118,7 +118,7 @@ def _ask(name: str, rule: Callable[..., Any], turn: TurnFacts, view: RuleView, b
             reason = answer if isinstance(answer, str) else f"the rule {name} fired"
     except (Exception, SystemExit) as error:
         failure = _raised(error)
-    # A gap comes before a failure, which it probably caused.
+    # Report missing content in preference to the rule's exception, which it probably caused.
     gap = max(view.gaps_met, key=lambda gap: gap.is_absent, default=None)
     if why := gap.reason if gap and (gap.is_absent or not failure) else failure:
         breaches.not_checked.setdefault(name, why)

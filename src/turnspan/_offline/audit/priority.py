@@ -22,21 +22,21 @@ class Lead(NamedTuple):
 
 
 class Siblings:
-    """The tries at one task, counted so that comparing one with the rest takes no longer as they grow."""
+    """Counts over the tries at one task, so that one can be compared with the rest in constant time."""
 
     def __init__(self, tries: Sequence[Try], *, are_writes_known: bool) -> None:
         passing = [each for each in tries if each.passed]
         self._by_passing = bool(passing)
-        models = passing or tries
-        self._count = len(models)
-        self._effects = Counter(each.effect for each in models)
-        self._writes = Counter(digest for each in models for digest in each.effect)
+        baseline = passing or tries
+        self._count = len(baseline)
+        self._effects = Counter(each.effect for each in baseline)
+        self._writes = Counter(digest for each in baseline for digest in each.effect)
         self._any_wrote = any(each.effect for each in tries)
-        answers = [each.answer for each in models if each.answer is not None]
+        answers = [each.answer for each in baseline if each.answer is not None]
         self._answers, self._words = len(answers), Counter(word for answer in answers for word in answer)
         self._word_total = self._words.total()
-        # Where agents write, tries that all wrote nothing agree, and only an unusual wording stands out.
-        distances = (self._answer_distance(each) for each in models if are_writes_known)
+        # If the agent has writing tools and no try used one, only an unusually worded answer counts.
+        distances = (self._answer_distance(each) for each in baseline if are_writes_known)
         self._usual_distance = min((each for each in distances if each is not None), default=0)
 
     def _own(self, run: Try) -> int:

@@ -19,8 +19,8 @@ from turnspan._offline.journal.audit_store import AuditStore, Burst, Oddity, Rep
 from turnspan._offline.printing.tables import iso_time
 
 WINDOW_MINUTES = 10
-_RUNS_THAT_SET_A_HABIT = 20  # a tool is new to an agent only after this many audited runs without it
-_NEW = ""  # the oddity of a tool that its agent had never called
+_BASELINE_RUNS = 20  # a tool is new to an agent only after this many audited runs without it
+_NEW = ""  # in place of a rule's name, for a tool that its agent had never called
 
 
 class Ranking:
@@ -113,7 +113,7 @@ class Ranking:
 
     def _is_new(self, agent: str, tool: str, runs_so_far: int, time: int) -> bool:
         runs_before, debut = self._database.first_use(agent, tool, runs_so_far, time)
-        return bool(runs_before >= _RUNS_THAT_SET_A_HABIT and time - debut <= WINDOW_MINUTES * 60e9)
+        return bool(runs_before >= _BASELINE_RUNS and time - debut <= WINDOW_MINUTES * 60e9)
 
     def _find_bursts(self) -> None:
         """Mark the turns whose oddity many runs shared within one window of time."""

@@ -47,7 +47,7 @@ class _Watch:
 
 
 class _Watched:
-    """Notes each read of a field that has a gap. So a rule is held only to the content that it uses."""
+    """Notes each read of a field that has a gap, so that only gaps which a rule uses are reported."""
 
     __slots__ = ()
 
@@ -72,9 +72,9 @@ class RuleView:
     def __init__(self, run: RecordedRun) -> None:
         self._run, self._kinds, self._history = run, kinds_of(run), RunHistory()
         self._has_opened = False
-        self._of_earlier = self._of_speech = None if run.whole else _LOST
+        self._earlier_gap = self._user_gap = None if run.whole else _LOST
         if "messages" not in self._kinds:  # which also hold the turns of the chat before this run
-            self._of_earlier = self._of_speech = _unrecorded("messages")
+            self._earlier_gap = self._user_gap = _unrecorded("messages")
         self.gaps_met: list[Gap] = []
 
     def turns(self) -> Iterator[TurnFacts]:
@@ -96,8 +96,8 @@ class RuleView:
                 absent = TURN_KINDS - self._kinds
                 results = [message for message in messages if message["role"] == "tool"]
                 gap = _unrecorded(*absent) if absent else _altered([replies, results])
-                self._of_earlier = self._of_earlier or gap
-            self._of_speech = self._of_speech or _altered([m for m in messages if m["role"] == "user"])
+                self._earlier_gap = self._earlier_gap or gap
+            self._user_gap = self._user_gap or _altered([m for m in messages if m["role"] == "user"])
             previous, self._has_opened = messages, True
 
     def _gap(self, kind: str, value: Any) -> Gap | None:
@@ -121,8 +121,8 @@ class RuleView:
         gaps = {
             "thought": self._gap("thought", facts.thought),
             "answer": None if actions else self._gap("answer", facts.answer),
-            "earlier": self._of_earlier or dropped,
-            "user_messages": self._of_speech or dropped,
+            "earlier": self._earlier_gap or dropped,
+            "user_messages": self._user_gap or dropped,
         }
         watch = _Watch(gaps, self.gaps_met)
         return _Turn(facts.index, facts.outcome, facts.thought, facts.answer, actions, watch=watch)

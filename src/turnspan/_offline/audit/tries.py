@@ -1,4 +1,4 @@
-"""A run as one try at a task: the little that is needed to compare it with other tries, its siblings."""
+"""A summary of a run, for comparing it with its siblings: other tries at the same task."""
 
 import itertools
 import json
@@ -90,7 +90,7 @@ def _writes(run: RecordedRun, policy: Policy | None) -> Iterator[Write]:
             is_declared = call.span is not None and call.span.attributes.get(names.TOOL_WRITES)
             if is_declared or (policy is not None and policy.of_tool(*tools_of(call)).writes):
                 what, worked = _canonical(call), error_of(call, turn) is None
-                # A second refund is another effect than the first.
+                # Number repeats, so that two identical refunds differ from one.
                 yield Write(turn.index, call.name, sha256(f"{done[what]} {what}")[-16:], worked)
                 done[what] += worked
 

@@ -1,7 +1,6 @@
 """`turnspan diff`"""
 
 import argparse
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,10 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         found = _compare(journal, first, second, ignoring)
     for run in (first, second):
         if not run.whole:
-            print(
-                f"turnspan: some records of run {run.id[:SHORT_ID]} are lost, pruned or damaged.",
-                file=sys.stderr,
-            )
+            options.warn(f"some records of run {run.id[:SHORT_ID]} are lost, pruned or damaged.")
     if arguments.json:
         tables.print_json(found)
     else:

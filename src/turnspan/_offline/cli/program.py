@@ -1,4 +1,4 @@
-"""Running a script or module as `python` would, with a look at its names after each statement."""
+"""Running a script or module as `python` would, and wrapping its targets as they are defined."""
 
 import ast
 import builtins

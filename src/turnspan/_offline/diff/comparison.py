@@ -1,4 +1,4 @@
-"""Where two recorded runs part, and what differed in how they were set up."""
+"""Where two recorded runs first differ, and what differed in how they were set up."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ from turnspan._offline.printing.tables import SHORT_HASH
 from turnspan._text.messages import KINDS, TURN_KINDS
 from turnspan._turns.prompts import SYSTEM_ROLES
 
-# Each is another value in every run.
+# These link a request to earlier ones, and differ in every run.
 _CHAINING = ("parameter previous_response_id", "parameter previous_response.id", "parameter conversation")
 
 

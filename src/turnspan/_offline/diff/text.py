@@ -86,7 +86,7 @@ def show(difference: Difference) -> list[str]:
 
 
 def _parts(before: str, after: str) -> tuple[int, int, int]:
-    """Return where the texts part, and where the differing stretch ends in each."""
+    """Return where the texts first differ, and where the difference ends in each."""
     start = common_prefix(before, after)
     tail = common_prefix(before[start:][::-1], after[start:][::-1])
     return start, len(before) - tail, len(after) - tail

@@ -27,7 +27,7 @@ from turnspan._text.budget import Budget
 from turnspan._text.fit import cut, to_json
 
 _RECORDS_AT_ONCE = 128
-_BYTES_AT_ONCE = 1024 * 1024  # of the journal, which keeps what is sent twice after a failure small
+_BYTES_AT_ONCE = 1024 * 1024  # of journal records; small, so that little is resent after a failure
 
 
 @dataclass(slots=True)

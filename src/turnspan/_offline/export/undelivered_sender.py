@@ -34,7 +34,7 @@ def _only(request: Any, span_ids: Collection[int]) -> Any:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Wait for another export of the folder, where the system can, so that no file is sent by both."""
+    """Lock the folder, if the system allows, so that two exports do not send the same file."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):
             import fcntl
@@ -53,7 +53,7 @@ class UndeliveredSender:
         self._backend, self._result, self._arrived, self._warn = backend, result, arrived, warn
 
     def send(self, path: Path) -> list[int]:
-        """Send one file, and leave in it only what a later export may deliver. Gives the ids that left it."""
+        """Send one file, remove the spans that are done with from it, and return their ids."""
         with _locked(path.parent):
             try:
                 request = ExportTraceServiceRequest.FromString(path.read_bytes())

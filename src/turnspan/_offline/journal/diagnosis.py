@@ -62,7 +62,7 @@ def _classify(lines: list[_Line], number: int) -> tuple[ProblemKind, int, str]:
     if line.only_line_end_changed:
         return "edited", number, "its line ends were changed to CRLF; copy journals byte for byte"
     if any(map(fits_here, later)):
-        # A record that was moved is missed where it belongs. An inserted one is not.
+        # Other records link to one that was moved, but not to one that was inserted.
         own = line.intact and any(o.hash == line.prev or o.prev == line.hash for o in later)
         repeated = any(other.hash == line.hash for other in lines if other is not line)
         if own and not repeated:

@@ -69,7 +69,7 @@ class Index:
         self._reopen(None)
 
     def _ways_to_connect(self) -> Iterator[Callable[[], sqlite3.Connection]]:
-        # An index quotes what it covers, so it is stored only where a prune of that will find it.
+        # An index holds journal text, so it is stored only where a prune would find and delete it.
         if len(self._folders) == 1:
             yield from (self._on_disk, self._on_disk_afresh)
         yield self._temporary

@@ -24,7 +24,7 @@ def link_of(turn: Record) -> str:
 class _OpenRun:
     """A run whose chain is not yet known to be whole."""
 
-    # Every hash of a whole chain is named twice: by what it hashes and by what follows. Order is free.
+    # In a whole chain each hash appears twice, in any order: on its own turn, and on the next record.
     named_once: set[str]
     ended_at: tuple[str, int] | None = None
 
@@ -66,7 +66,7 @@ class RunLinks:
 
 
 class RootedLinks:
-    """Finds the turns whose links lead back to their run's start. A head vouches only for those."""
+    """Finds the turns that link back to their run's start. Only their hashes count for `--head`."""
 
     def __init__(self) -> None:
         self._tips: set[str] = set()

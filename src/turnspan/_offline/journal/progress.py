@@ -1,4 +1,4 @@
-"""How long work on a journal tells its caller how far it has come."""
+"""The callbacks through which slow work on a journal reports its progress."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

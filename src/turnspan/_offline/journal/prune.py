@@ -1,4 +1,4 @@
-"""Dropping old segments, and the checkpoints that pin a journal down, both as chained records."""
+"""Dropping old segments, and making checkpoints. Both are recorded in the journal's chain."""
 
 import itertools
 import os

@@ -52,7 +52,7 @@ class RunSummary:
     uncertain: bool  # nothing confirmed how one of its turns was read
     imported_from: str | None
     cut_texts: int
-    is_lone_call: bool  # it is no run, and only holds a writing tool's call
+    is_lone_call: bool  # not a real run, but a writing tool's call outside any run
 
 
 class Journal:
@@ -331,7 +331,7 @@ class Journal:
     def record_at(self, segment: str, offset: int) -> Record | None:
         """Return the raw record at an offset, or None unless the line matches its hash.
 
-        The check means that the index alone can put no words in a run.
+        So an edited index cannot add text to a run.
         """
         try:
             if segment not in self._files:

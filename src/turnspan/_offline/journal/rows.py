@@ -217,11 +217,11 @@ def _add_pending(db: sqlite3.Connection, run: int, segment: int, offset: int, re
 
 
 def _settle_pending(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:
-    """Take the calls that a turn's or an end's record holds off the pending ones."""
+    """Remove from `pending` the calls that this turn or end record holds."""
     for span in (span for span in spans if span["role"] == "tool"):
         db.execute("DELETE FROM pending WHERE run = ? AND span = ?", (run, span["span_id"]))
         if is_outside_runs(span["attributes"]):
-            # The call proved to open this run. Its own listing goes, unless that holds other calls too.
+            # The call turned out to start this run, so hide its lone-call row, unless that has other calls.
             db.execute(
                 """UPDATE runs SET start = NULL WHERE id IN (SELECT run FROM pending WHERE span = ?1)
                 AND is_lone_call AND NOT EXISTS (SELECT * FROM pending WHERE run = runs.id AND span != ?1)""",

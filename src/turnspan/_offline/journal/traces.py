@@ -1,6 +1,5 @@
 """Checking the journal against traces that were saved from a backend."""
 
-import json
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.layout import Record
 from turnspan._deliver.journal.texts import TEXT
 from turnspan._model import names
-from turnspan._model.values import CUT_MARK
+from turnspan._model.values import CUT_MARK, from_json
 from turnspan._offline.journal.findings import JournalFinding
 from turnspan._offline.journal.importing.sources import TraceSource
 from turnspan._text.terminal import counted
@@ -34,10 +33,7 @@ def _same_value(ours: Any, theirs: Any) -> bool:
         except (TypeError, ValueError):
             return False
     if isinstance(ours, list) and isinstance(theirs, str):
-        try:
-            return bool(ours == json.loads(theirs))
-        except layout.MALFORMED:
-            return False
+        theirs = from_json(theirs)
     return bool(ours == theirs)
 
 

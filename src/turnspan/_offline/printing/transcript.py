@@ -1,6 +1,5 @@
 """A run as lines for a terminal."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,12 +17,14 @@ from turnspan._model.recorded import (
     scores_of,
     tags_of,
 )
+from turnspan._model.values import readable_json
 from turnspan._offline.journal.questions import question_of, user_messages_of
 from turnspan._offline.printing.tables import SHORT_HASH, local_time, terminal_columns
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
 _LABEL_COLUMNS = 15
 _MOST_CHANGES = 8
+_SIDES = ("before", "after")
 _OUTCOME_NOTES = {
     "paused": "the loop stopped here to wait for a person",
     "thought": "the reply had no action and no answer, and the loop went on",
@@ -93,14 +94,10 @@ def _lines(fields: Iterator[Field], full: bool) -> Iterator[str]:
     for label, value in fields:
         if value is None:
             continue
-        text = (value or "(empty)") if isinstance(value, str) else _json(value)
+        text = (value or "(empty)") if isinstance(value, str) else readable_json(value)
         # Indented, so that no text can pass for a label.
         shown = harmless(text).replace("\n", "\n" + " " * _LABEL_COLUMNS) if full else one_line(text, room)
         yield f"  {one_line(label, _LABEL_COLUMNS - 3):<{_LABEL_COLUMNS - 2}}{shown}"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _listed(values: Any) -> str | None:
@@ -131,7 +128,7 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     for digest in dict.fromkeys(turn.span.attributes.get(names.PROMPT_HASH) for turn in turns):
         yield "prompt", digest and f"{str(digest)[:SHORT_HASH]}  {prompts.get(str(digest), '')}".rstrip()
     yield "flags", _listed(flags_of(attributes))
-    yield "scores", _listed(f"{name}={_json(value)}" for name, value in scores_of(attributes).items())
+    yield "scores", _listed(f"{name}={readable_json(value)}" for name, value in scores_of(attributes).items())
     yield from _error(run.span)
     if process := run.process:
         yield "recorded by", f"turnspan {process.turnspan} on Python {process.python}"
@@ -229,7 +226,7 @@ def _state_fields(turn: RecordedTurn, full: bool) -> Iterator[Field]:
         yield "state after", turn.span.content.get(names.STATE_AFTER)
     changes = changes or []
     for change in changes if full else changes[:_MOST_CHANGES]:
-        old, new = (_json(change[side]) if side in change else "(absent)" for side in ("before", "after"))
+        old, new = (readable_json(change[side]) if side in change else "(absent)" for side in _SIDES)
         yield "state", f"{change['path']}: {old} → {new}".removeprefix(": ")
     if not full and len(changes) > _MOST_CHANGES:
         yield "state", f"and {len(changes) - _MOST_CHANGES} more changes"
@@ -244,7 +241,7 @@ def _call_fields(span: SpanData) -> Iterator[Field]:
         yield "· arguments", content.get(names.TOOL_ARGUMENTS)
         yield "· result", content.get(names.TOOL_RESULT)
     else:
-        sampling = (f"{name}={_json(value)}" for name, value in sampling_of(span).items())
+        sampling = (f"{name}={readable_json(value)}" for name, value in sampling_of(span).items())
         yield "model call", _heading(model_of(span), _took(span), *sampling)
         yield "· tools", content.get(names.TOOL_DEFINITIONS)
         instructions = {"role": "system", "parts": content.get(names.SYSTEM_INSTRUCTIONS, ())}

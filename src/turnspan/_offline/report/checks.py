@@ -1,4 +1,4 @@
-"""What verifying the journal showed, and what it was not asked to show."""
+"""The report's table of journal checks: which passed, failed or were not run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -68,12 +68,12 @@ class Damage:
         """Return the problems of a segment that name no run, and may be about this one."""
         problems = self._by_segment.get(segment, [])
         nameless = [problem for problem in problems if not problem.run_id]
-        # A text's own line names no run. The runs that use it are named apart, or are no longer whole.
+        # An edited text names no run itself. Runs that use it have their own problem, or are not whole.
         is_anothers_edit = len(nameless) < len(problems) and run.whole and run.finished
         return [problem for problem in nameless if not (is_anothers_edit and problem.kind in _EDITS)]
 
     def _uses_of_edited_texts(self, run: RecordedRun) -> Iterator[JournalFinding]:
-        """A text is stored once and may be used by many turns, of which verifying names only the first."""
+        """Yield a problem for each turn that uses an edited text. Verifying names only the first."""
         for turn in run.turns if self._edited_texts and not run.whole else ():
             recorded = repr([(span.content, span.evidence) for span in (turn.span, *turn.children)])
             if edited := self._edited_texts.keys() & _ABSENT_TEXT.findall(recorded):

@@ -1,12 +1,12 @@
-"""The messages with the user's role that each turn sent, less the loop's reports of its tools."""
+"""The user messages that each turn sent, without those that only carry a tool's result."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedTurn
+from turnspan._model.values import readable_json
 from turnspan._read.grammar.observations import read_observations
 
 
@@ -17,15 +17,11 @@ class UserMessage(NamedTuple):
     kind: Literal["new", "earlier", "rebuilt"]
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def text_of(messages: Iterable[Any]) -> str | None:
     """Return the messages' parts as one text, less the results of tool calls."""
     parts = (part for message in messages for part in message["parts"])
     said = (
-        part["content"] if part["type"] == "text" else as_json(part)
+        part["content"] if part["type"] == "text" else readable_json(part)
         for part in parts
         if part["type"] != "tool_call_response"
     )

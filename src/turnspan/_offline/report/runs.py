@@ -1,4 +1,4 @@
-"""A run, as the report tells it."""
+"""A run, prepared for the report's templates."""
 
 from bisect import bisect
 from collections import defaultdict

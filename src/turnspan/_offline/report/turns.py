@@ -1,4 +1,4 @@
-"""A turn, as the report tells it."""
+"""A turn, prepared for the report's templates."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ from turnspan._model import names
 from turnspan._model.actions import RecordedAction, action_names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
+from turnspan._model.values import readable_json
 from turnspan._offline.report.figures import number
-from turnspan._offline.report.messages import UserMessage, as_json, text_of
+from turnspan._offline.report.messages import UserMessage, text_of
 
 _PERMISSION_LISTS = {
     "required": names.PERMISSIONS_REQUIRED,
@@ -55,7 +56,7 @@ class Authority(NamedTuple):
         return cls(attributes.get(names.PERMISSIONS_VERDICT), lists, *map(attributes.get, told))
 
     def beyond(self, calls: Sequence["Authority"]) -> "Authority":
-        """Return what a turn holds that its calls have not said already."""
+        """Return the turn's permissions, approval and refusal, less what its calls already show."""
         rest = self
         if not calls or any(call.permissions for call in calls):
             rest = rest._replace(permissions=())
@@ -116,7 +117,7 @@ class ModelCallView(NamedTuple):
     @classmethod
     def of(cls, span: SpanData) -> "ModelCallView":
         attributes = span.attributes
-        parameters = (f"{name}={as_json(value)}" for name, value in sampling_of(span).items())
+        parameters = (f"{name}={readable_json(value)}" for name, value in sampling_of(span).items())
         tokens = number(attributes, names.INPUT_TOKENS), number(attributes, names.OUTPUT_TOKENS)
         return cls(
             model_of(span) or "unnamed model", " ".join(parameters), seconds(span), *tokens, error_of(span)
@@ -152,7 +153,7 @@ class TurnView:
         ]
         self.title = ", ".join(action_names(attributes))
         tools = [each for outer in self.actions + self.other_calls for each in (outer, *outer.inner_calls)]
-        # The turn's own is the loop's report of a tool that raised, or was recorded by hand.
+        # Show the turn's observation only if no tool has it: the tool raised, or it was recorded by hand.
         observation = content.get(names.OBSERVATION)
         self.observation = None if any(tool.observation == observation for tool in tools) else observation
         told = [tool.error for tool in tools] + [call.error for call in self.calls]
@@ -164,7 +165,7 @@ class TurnView:
         self.changes = [
             (
                 change["path"],
-                *(as_json(change[side]) if side in change else None for side in ("before", "after")),
+                *(readable_json(change[side]) if side in change else None for side in ("before", "after")),
             )
             for change in changes or ()
         ]

@@ -85,7 +85,7 @@ class Capture:
     def __enter__(self) -> Self:
         if self._override is not None:
             raise RuntimeError("this Capture is already open")
-        # The variable alone: a journal that the program names in code is its production record.
+        # Read only the variable: a journal set in code is for production, and must not get test runs.
         journal = _settings.load({}).journal
         self._sink = CaptureSink(journal if isinstance(journal, Path) else None)
         self._override = SinkOverride(self._sink.sinks_for)

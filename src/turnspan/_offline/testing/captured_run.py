@@ -1,4 +1,4 @@
-"""`CapturedRun`: what a test can ask of a run, and what it is told when the answer is no."""
+"""`CapturedRun`: a test's assertions about a run, and their failure messages."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn

@@ -47,7 +47,7 @@ def outcome_of(error: BaseException, control_flow: Collection[type[BaseException
 
 
 def signal_of(error: BaseException) -> Signal | None:
-    """None if the exception can only be a failure: it is Python's own, or its name says so."""
+    """The exception as a possible way to end a loop. None if it is built in or named as a failure."""
     kind = type(error)
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names or isinstance(error, Blocked):
         return None

@@ -1,6 +1,6 @@
 """Telling whether a tool's result reports a failure, inside whatever the loop has put round it.
 
-Only wrapping is opened. A record, a search hit or a log in the result is data, whatever it says of errors.
+Only the loop's wrapping is read. An error named in a record, a search hit or a log is just data.
 """
 
 import re
@@ -24,7 +24,7 @@ _RESULT_KEYS = frozenset(
     for noun in ("result", "output", "observation", "response")
     for plural in ("", "s")
 ) | {"stdout", "stderr", "returnvalue"}
-# A record may have these too, so they hold a result only where every key is an envelope's.
+# A tool's own data may use these keys, so they count only in a dict of nothing but `_ENVELOPE_KEYS`.
 _CONTENT_KEYS = frozenset({"content", "text", "message", "data", "value", "information"})
 _ERROR_KEYS = frozenset({"error", "errormessage", "exception", "toolerror", "tooluseerror"})
 _CALL_KEYS = frozenset({"tool", "toolname", "toolcallid", "tooluseid", "callid", "function", "action"})
@@ -151,7 +151,7 @@ def _plain(key: Any) -> str:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether this is a dict of the tool's own data, and not one more envelope."""
+    """Whether this is a dict of the tool's own data, and not a wrapper such as `{"result": ...}`."""
     if type(value) is not dict:
         return False
     if len(value) > _MOST_PARTS:

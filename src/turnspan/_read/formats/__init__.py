@@ -50,7 +50,7 @@ def framing_of(content_type: str) -> Framing | None:
 
 
 def formats_at(url: str) -> list[WireFormat]:
-    """The formats served at this URL or path. With none, a request's body need not be decoded."""
+    """The formats served at this URL or path. If there is none, the body need not be decoded."""
     path = url.partition("?")[0].rstrip("/")
     return [each for each in FORMATS if path.endswith(each.paths.endings) and each.paths.pattern.search(path)]
 

@@ -11,7 +11,7 @@ from turnspan._read.formats.wire import Body
 from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _INVOKE = Paths("invoke", "invoke-with-response-stream", after="/model/.+/")
-# Counting tokens is served as if it were a model.
+# Vertex AI serves token counting under the model name `count-tokens`, which is no model call.
 _RAW_PREDICT = Paths("rawPredict", "streamRawPredict", after="/models/(?!count-tokens[:%])[^/]+(?::|%3[Aa])")
 
 
@@ -36,7 +36,7 @@ def _hosted(
             request.sampling[names.STREAM] = True
         return request
 
-    # A reply does not show where it was served, so the model's own format is the one to recognise it.
+    # A reply does not show its host, so replies and events are recognised by the original format alone.
     return replace(
         own,
         api_names=(api,),

@@ -12,8 +12,8 @@ from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _NOT_PARAMETERS = frozenset({"messages", "system", "model", "tools"})
 _DELTA_KEYS = {"text": "text", "thinking": "thinking", "signature": "signature", "partial_json": "input"}
-_SUMMARY_KEYS = ("content", "encrypted_content")  # of a compaction, whose one delta has them whole
-_LATE_KEYS = ("context_management", "input_transformations")  # beside the last event's delta
+_SUMMARY_KEYS = ("content", "encrypted_content")  # of a compaction block; one delta has both in full
+_LATE_KEYS = ("context_management", "input_transformations")  # sent only with `message_delta`
 
 
 def _parts(content: Any) -> list[Part]:
@@ -83,8 +83,7 @@ def _read_message(item: Any) -> Message:
     parts = _parts(message.get("content"))
     if len(parts) > 1 and any(type(block.get("citations")) is list for block in dicts(message["content"])):
         parts = wire.with_texts_joined(parts)
-    only_results = parts and all(part["type"] == "tool_call_response" for part in parts)
-    return {"role": "tool" if only_results else string(message.get("role")) or "user", "parts": parts}
+    return fields.message(string(message.get("role")) or "user", parts)
 
 
 def _read_tool(tool: Body) -> Body:
@@ -188,8 +187,8 @@ class _Accumulator:
             self._message = dict(mapping(event.get("message")))
         elif kind == "message_delta":
             late = {**mapping(event.get("delta")), **{key: event.get(key) for key in _LATE_KEYS}}
-            usage = {**mapping(self._message.get("usage")), **_given(mapping(event.get("usage")))}
-            self._message.update(_given(late), usage=usage)
+            usage = {**mapping(self._message.get("usage")), **_without_nulls(mapping(event.get("usage")))}
+            self._message.update(_without_nulls(late), usage=usage)
             self.complete = True
         elif kind == "error":
             self._message["error"] = event.get("error")
@@ -212,7 +211,7 @@ class _Accumulator:
 
 
 def _as_incomplete(block: Body) -> Body:
-    """A block that the reply stopped in, as a whole reply lists it."""
+    """A block that was cut off, in the form that an unstreamed reply gives it."""
     item = {**wire.without(block, "id", "input", "signature"), "type": f"incomplete_{block.get('type')}"}
     if "input" in block:
         item |= {"tool_use_id": block.get("id"), "partial_json": string(block["input"]) or ""}
@@ -228,7 +227,7 @@ def _as_streamed(item: Body) -> Body:
     return block
 
 
-def _given(body: Body) -> Body:
+def _without_nulls(body: Body) -> Body:
     return {key: value for key, value in body.items() if value is not None}
 
 
@@ -240,7 +239,7 @@ def _write_stream(reply: Body, request: Body, is_whole: bool) -> Iterator[bytes]
 def _events(reply: Body) -> Iterator[Body]:
     usage, is_complete = mapping(reply.get("usage")), bool(reply.get("stop_reason"))
     ending = {key: reply.get(key) for key in ("stop_reason", "stop_sequence")}
-    ending |= _given({key: reply.get(key) for key in ("stop_details", "container")})
+    ending |= _without_nulls({key: reply.get(key) for key in ("stop_details", "container")})
     if "id" in reply or reply.get("content"):
         start = {**wire.without(reply, "error", "incomplete_content"), "content": [], **dict.fromkeys(ending)}
         yield {"type": "message_start", "message": {**start, "usage": {**usage, "output_tokens": 0}}}
@@ -257,7 +256,7 @@ def _events(reply: Body) -> Iterator[Body]:
     if reply.get("error"):
         yield {"type": "error", "error": reply["error"]}
     elif is_complete:
-        late = _given({key: reply.get(key) for key in _LATE_KEYS})
+        late = _without_nulls({key: reply.get(key) for key in _LATE_KEYS})
         yield {"type": "message_delta", "delta": ending, "usage": usage, **late}
         yield {"type": "message_stop"}
 

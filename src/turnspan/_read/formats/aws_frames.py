@@ -67,7 +67,7 @@ def _frame_ends(buffer: bytearray, old_bytes: int) -> list[int]:
     ends, start = [], 0
     while len(buffer) - start >= _PRELUDE.size:
         lengths = _lengths(buffer, start)
-        # Bytes that are no frame are let go at once, so that they are neither held back nor piled up.
+        # Skip bytes that are not a frame, so that they do not wait in the buffer.
         start = len(buffer) if lengths is None else start + lengths[0]
         if start <= len(buffer):
             ends.append(start)

@@ -79,7 +79,7 @@ def _media(kind: str, media: Body) -> list[Part]:
 
 
 def _reply_parts(content: Any) -> list[Part]:
-    """A result in the model's own message comes from a tool that the server ran."""
+    """The parts of an assistant's message. A tool result there is from a tool that the server ran."""
     parts = [
         wire.server_result(part.get("id"), "tool", wire.without(part, "type", "id"))
         if part["type"] == "tool_call_response"
@@ -109,7 +109,7 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     tools = mapping(body.get("toolConfig"))
     parameters = wire.without(body, "messages", "system", "toolConfig")
     if choice := mapping(tools.get("toolChoice")):
-        # The loop knows a forced call by the name and shape that most formats give it.
+        # The state machine reads a forced call from `tool_choice`, as most formats write it.
         parameters["tool_choice"] = choice.get("tool") or ("required" if "any" in choice else "auto")
     settings = {**mapping(body.get("additionalModelRequestFields")), **mapping(body.get("inferenceConfig"))}
     wants_json = "textFormat" in mapping(body.get("outputConfig"))
@@ -151,8 +151,8 @@ def _read_reply(body: Body) -> Reply:
     reason = string(body.get("stopReason"))
     routed_to = string(mapping(mapping(body.get("trace")).get("promptRouter")).get("invokedModelId"))
     parts, usage = _reply_parts(_content(body)), _usage(mapping(body.get("usage")))
-    is_hurried = mapping(body.get("performanceConfig")).get("latency") == "optimized"
-    if is_hurried or any(part.get("name") == "nova_grounding" for part in parts):  # each costs extra
+    is_low_latency = mapping(body.get("performanceConfig")).get("latency") == "optimized"
+    if is_low_latency or any(part.get("name") == "nova_grounding" for part in parts):  # each costs extra
         details_of(usage).has_unknown_charge = True
     return Reply(
         [fields.output(parts, reason, _FINISH_REASONS)],

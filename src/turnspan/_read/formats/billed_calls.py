@@ -73,7 +73,7 @@ def _bedrock_usage(reply: Body) -> Usage:
 
 
 class _UsageEvent:
-    """Keeps, of a streamed image or sound, only what the event that ends it says of usage."""
+    """Keeps only the usage and any error from a stream of images or audio."""
 
     def __init__(self) -> None:
         self._body: Body = {}
@@ -93,7 +93,7 @@ class _UsageEvent:
 def _format(
     operation: str, provider: str, paths: Paths, body_keys: str, read_usage: Callable[[Body], Usage]
 ) -> WireFormat:
-    """A call whose request has one of `body_keys` and names a model, in its body or its path."""
+    """The format of a call whose request has one of `body_keys`, and a model in its body or path."""
     keys = body_keys.split()
     needs_model = "model" not in paths.pattern.pattern
 

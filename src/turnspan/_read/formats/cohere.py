@@ -79,7 +79,7 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
 
 
 def read_usage(reported: Any) -> Usage:
-    """The billed tokens. The other counts include Cohere's own prompt, which is free, cached or not."""
+    """The billed tokens, if they are reported. The other counts include Cohere's own free prompt."""
     usage = mapping(reported)
     billed = mapping(usage.get("billed_units"))
     found = Usage(count(billed.get("input_tokens")), count(billed.get("output_tokens")))

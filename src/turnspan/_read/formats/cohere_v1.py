@@ -25,7 +25,7 @@ _EVENTS = ("stream-start", "text-generation", "tool-calls-generation", "stream-e
 
 
 def _is_request(body: Body) -> bool:
-    """Whether a body is Cohere's. Any app with a chat may take a `message` at this path."""
+    """Whether a body is for Cohere. Other chat apps also take a `message` at this path."""
     if type(body.get("message")) is not str and type(body.get("tool_results")) is not list:
         return False
     return (

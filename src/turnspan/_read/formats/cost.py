@@ -71,7 +71,7 @@ def needs_table(usage: Usage, models: tuple[str | None, ...], own_prices: Mappin
 
 
 class KnownCost(NamedTuple):
-    """What the parts of a call that have a price come to, and whether that is the whole of its cost."""
+    """The cost of the parts of a call that have a price, and whether every part has one."""
 
     usd: float
     is_whole: bool
@@ -101,7 +101,7 @@ def known_cost(
     service_tier: str | None = None,
     provider: str | None = None,
 ) -> KnownCost:
-    """As `call_cost`, for a budget, which must count whatever it can."""
+    """Like `call_cost`, but gives a partial cost too, since a budget must count all that it can."""
     if usage.cost is not None:
         return KnownCost(usage.cost, True)
     if (details := usage.details) is None:
@@ -150,10 +150,10 @@ def _period() -> int:
 def _listed(
     models: tuple[str | None, ...], route: Route, period: int
 ) -> tuple[Listing, list[tuple[int, Rates]]] | None:
-    """The first listed model, with its rates by the input size above which they hold, highest first.
+    """The first model that the table has, and its rates for each range of input size, largest first.
 
     genai-prices' own arithmetic takes longer than the rest of a turn, so for an ordinary call only its
-    rates are used; a test holds the two together.
+    rates are used. A test checks that both give the same cost.
     """
     if (listing := find_listing(models, route)) is None:
         return None

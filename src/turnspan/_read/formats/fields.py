@@ -1,4 +1,4 @@
-"""Telling a chat by its shape, and readers for the formats that have their own names for the usual fields."""
+"""Recognising chat requests, and reading the usual fields of formats that name them differently."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from turnspan._read.formats.wire import Body, count, mapping, string
 def sampling(
     settings: Body, usual_names: Mapping[str, str], *, is_streamed: bool, wants_json: bool = False
 ) -> Attributes:
-    """The sampling attributes, given the name in Chat Completions of each setting that has another."""
+    """The sampling attributes. `usual_names` maps a setting's name to its name in Chat Completions."""
     renamed = {usual_names.get(key, key): value for key, value in settings.items()}
     if wants_json:
         renamed["response_format"] = {"type": "json_object"}
@@ -26,9 +26,9 @@ def total(*values: Any) -> int | None:
 
 
 def has_messages(body: Body) -> bool:
-    """Whether a body has messages with roles, as a batch of texts or mails has not.
+    """Whether a body's `messages` have roles, unlike those of an API that sends SMS or mail.
 
-    A client's own objects count as such. With no message to go by, it must name a model.
+    A client's message objects count as having roles. If the list is empty, the body must name a model.
     """
     given = body.get("messages")
     if given is None or type(given) in (str, dict, int, float, bool):
@@ -69,7 +69,7 @@ def result(call_id: Any, name: Any, value: Any) -> Part:
 
 
 def message(role: str, parts: list[Part]) -> Message:
-    """A message of a history. One that holds only results is the tool's, whoever is said to send it."""
+    """A message of a history. One that holds only tool results gets the role `tool`."""
     only_results = parts and all(part["type"] == "tool_call_response" for part in parts)
     return {"role": "tool" if only_results else role, "parts": parts}
 

@@ -21,7 +21,7 @@ _SAMPLING = {
     "thinkingLevel": "reasoning_effort",
 }
 _MODES = ("MODE_UNSPECIFIED", "AUTO", "ANY", "NONE")
-# Past these, the Gemini API and Vertex AI number their reasons differently. None is an answer.
+# Higher numbers differ between the Gemini API and Vertex AI, and none of them means a normal ending.
 _NUMBERED_REASONS = ("FINISH_REASON_UNSPECIFIED", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION")
 _FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 _FAILED = (
@@ -47,7 +47,7 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
     parameters = wire.without(given, "contents", "systemInstruction", "tools", "model")
     calling = camel(camel(given.get("toolConfig")).get("functionCallingConfig"))
     allowed = wire.sequence(calling.get("allowedFunctionNames"))
-    # The loop knows a barred or a forced call by the name that most formats give it.
+    # The state machine reads a forbidden or forced call from `tool_choice`, as most formats write it.
     mode = (enum_name(calling.get("mode"), _MODES) or "").upper()
     if mode == "NONE":
         parameters["tool_choice"] = "none"
@@ -104,7 +104,7 @@ def _usage(reply: Body) -> Usage:
     )
     for candidate in map(camel, dicts(reply.get("candidates"))):
         sources = dicts(camel(candidate.get("groundingMetadata")).get("groundingChunks"))
-        if any(source.get("maps") for source in sources):  # which has a fee that the table does not list
+        if any(source.get("maps") for source in sources):  # the table has no price for Maps grounding
             details_of(found).has_unknown_charge = True
     return with_google_details(found, reply)
 

@@ -39,7 +39,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def joined_texts(parts: list[Body]) -> list[Body]:
-    """Parts with each run of streamed text made one. A signature ends the text that it is for."""
+    """Join adjacent pieces of streamed text. A `thoughtSignature` marks the end of a text."""
     runs: list[list[Body]] = []
     for part in parts:
         last = runs[-1][-1] if runs else {}
@@ -55,7 +55,7 @@ def joined_texts(parts: list[Body]) -> list[Body]:
 
 
 def _joined_calls(parts: list[Body]) -> list[Body]:
-    """Parts with the pieces of each streamed function call made one."""
+    """Join the pieces of each streamed function call into one part."""
     joined: list[Body] = []
     streamed: list[tuple[Body, list[Body]]] = []
     is_open = False
@@ -77,7 +77,7 @@ def _joined_calls(parts: list[Body]) -> list[Body]:
 
 
 def history(contents: Any) -> list[Any]:
-    """A request's contents, with one for each reply. The SDK sends a streamed reply back chunk by chunk."""
+    """A request's contents, with each reply as one item. The SDK sends back one item for each chunk."""
     items: list[Any] = []
     for is_reply, group in groupby(listed(contents), lambda item: mapping(item).get("role") == "model"):
         run = list(group)

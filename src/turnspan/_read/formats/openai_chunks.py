@@ -6,7 +6,7 @@ from typing import Any
 from turnspan._read.formats import wire
 from turnspan._read.formats.wire import Body, count, dicts, mapping, string
 
-# The fields of an object in a delta whose text comes in pieces. Of the others, the last value holds.
+# Fields whose text arrives in pieces to be joined. Any other field keeps its last value.
 _GROWING = frozenset({"text", "thinking", "summary", "refusal", "transcript", "data"})
 _PROSE = ("text", "thinking", "refusal", "reasoning.text", "reasoning.summary")
 
@@ -149,7 +149,7 @@ class ChunkAccumulator:
                     (self._choices.get(index) or self._choices.setdefault(index, _Choice())).add(choice)
                     self._inner_usage = mapping(choice.get("usage")) or self._inner_usage
             elif value and not (type(value) is dict and key in self._head and wire.is_blank(value)):
-                self._head[key] = value  # the last one holds, where totals are repeated
+                self._head[key] = value  # some servers repeat running totals, so keep the last
         return wire.error_of(self._head) is not None
 
     def body(self) -> Body:

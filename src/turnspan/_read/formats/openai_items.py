@@ -31,7 +31,7 @@ def read_item(item: Any) -> Message:
         return {"role": string(item.get("role")) or "user", "parts": _message_parts(item)}
     if kind == "mcp_approval_response":
         return {"role": "tool", "parts": [_approval(item)]}
-    if kind.endswith("_output") and not _is_the_servers(kind, item):
+    if kind.endswith("_output") and not _is_run_by_server(kind, item):
         return {"role": "tool", "parts": [_result(kind, item)]}
     if kind in _SETTINGS:
         return {"role": string(item.get("role")) or "developer", "parts": _model_parts(kind, item)}
@@ -52,7 +52,7 @@ def read_output(items: list[Body]) -> list[Part]:
         else:
             parts += _model_parts(kind, item)
     if all(part["type"] == "reasoning" for part in parts):
-        # A remark that leads to nothing else is all that the loop has to read.
+        # If the reply is only commentary, that is its text and not its reasoning.
         remarks = [item for item in items if item.get("phase") == "commentary"]
         if remarks:
             others = read_output([item for item in items if item.get("phase") != "commentary"])
@@ -61,7 +61,7 @@ def read_output(items: list[Body]) -> list[Part]:
 
 
 def flat_tools(tools: list[Any]) -> list[Any]:
-    """The tools, with each namespace's own in place of the namespace."""
+    """The tools, with each namespace replaced by the tools in it."""
     if not any(mapping(tool).get("type") == "namespace" for tool in tools):
         return tools
     return [inner for tool in tools for inner in dicts(mapping(tool).get("tools")) or [tool]]
@@ -79,7 +79,7 @@ def _message_parts(item: Body) -> list[Part]:
     return [{**part, "type": "reasoning"} if part["type"] == "text" else part for part in parts]
 
 
-def _is_the_servers(kind: str, item: Body) -> bool:
+def _is_run_by_server(kind: str, item: Body) -> bool:
     is_hosted = mapping(item.get("environment")).get("type") == "container_reference"
     return is_hosted or item.get("execution") == "server" or kind in _SERVER_OUTPUTS
 
@@ -122,7 +122,7 @@ def _model_parts(kind: str, item: Body) -> list[Part]:
         pieces = dicts(item.get("content")) or dicts(item.get("summary"))
         text = "\n".join(wire.as_text(piece.get("text")) for piece in pieces)
         return [{"type": "reasoning", "content": text}] if text else []
-    if not _is_the_servers(kind, item) and (call := _local_call(kind, item)) is not None:
+    if not _is_run_by_server(kind, item) and (call := _local_call(kind, item)) is not None:
         return [call]
     if kind.endswith(("_call", "_output")) or kind == "program":
         return _server_parts(kind, item)

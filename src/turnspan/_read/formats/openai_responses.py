@@ -13,7 +13,7 @@ from turnspan._read.formats.wire import Body, count, dicts, mapping, string
 from turnspan._read.formats.wire_format import Paths, WireFormat
 
 _NOT_PARAMETERS = frozenset({"input", "instructions", "model", "tools"})
-# Fields that a form's answers would not have.
+# Fields that mark a model call. Other APIs, such as those of surveys, also serve `/responses`.
 _OWN_FIELDS = frozenset({"max_output_tokens", "tool_choice", "parallel_tool_calls", "agent_reference"})
 _PLAIN_FIELDS = frozenset(
     {"model", "input", "instructions", "prompt", "previous_response_id", "conversation", "tools", "stream"}

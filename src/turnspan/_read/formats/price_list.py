@@ -18,8 +18,8 @@ _SELLERS = {
     "x_ai": "x-ai",
     **{name: name for name in ("cerebras", "cohere", "deepseek", "fireworks", "groq", "together")},
 }
-# Anyone may serve open weights, at any price or none. These names are sold only by the model's maker, so
-# another server that answers to one is a gateway.
+# Only these makers sell their models, so any other server that offers one is a gateway at their price.
+# Open weights are different: anyone may serve them, at any price.
 _CLOSED_MAKERS = ("anthropic", "google", "openai", "perplexity", "voyageai", "x-ai")
 _OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|\.gguf$|distill|\d+b\b", re.IGNORECASE)
 _HOSTED_NAME = re.compile(r"[a-z-]+-(latest|\d{4})|deepseek-(chat|reasoner)")
@@ -27,7 +27,7 @@ _ORDINARY_TIERS = ("auto", "default", "on_demand", "standard", "unspecified")
 
 
 class Route(NamedTuple):
-    """Where a call went, and on what terms."""
+    """Where a call went, with the service tier and speed that affect its price."""
 
     url: str | None
     provider: str | None
@@ -70,7 +70,7 @@ def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None
     if route.provider == "ollama":
         return None
     named = list(filter(None, models))
-    if route.provider != "aws.bedrock":  # where a profile's name need not resemble its model's
+    if route.provider != "aws.bedrock":  # a Bedrock profile's name need not resemble its model's
         # A router or a local server may answer with another model than was asked for.
         named = [model for model in named if _are_one_model(model, named[0])]
     for model in named:
@@ -102,9 +102,9 @@ def _lookups(route: Route) -> Iterator[tuple[dict[str, str], bool]]:
     if route.url:
         yield {"provider_api_url": route.url}, False
     if (seller := _SELLERS.get(route.provider or "")) is not None:
-        # Google's own hosts are known by their URL. Any other only speaks its format.
+        # Google's own hosts matched by URL above. Any other host may only be using Google's format.
         yield {"provider_id": seller}, seller == "google" and route.url is not None
-    if seller != "aws":  # whose regional prices are above the makers' own
+    if seller != "aws":  # AWS's regional prices are above the makers' own
         yield {}, route.url is not None
         yield {"provider_id": "openai"}, True  # the table does not know its embedding models by name alone
 

@@ -49,7 +49,7 @@ def details_of(usage: Usage) -> BillDetails:
 
 
 def add_units(usage: Usage, unit: str, reported: Any) -> None:
-    """Count tokens of a dearer kind or uses of a hosted tool, if there were any."""
+    """Add tokens with a rate of their own, such as audio, or uses of a hosted tool."""
     if number := count(reported):
         units = details_of(usage).units
         units[unit] = units.get(unit, 0) + number
@@ -89,7 +89,7 @@ def _reported_cost(usage: Body) -> float | None:
 
 
 def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
-    """Read token counts, here or from the Responses API, which has them under other names."""
+    """Read token counts, under the names of Chat Completions or of the Responses API."""
     usage = mapping(reported)
     if not usage:
         return Usage()
@@ -111,7 +111,7 @@ def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
         if kinds.get("audio_tokens") or kinds.get("image_tokens"):
             add_units(found, f"{side}_audio_tokens", kinds.get("audio_tokens"))
             add_units(found, f"{side}_image_tokens", kinds.get("image_tokens"))
-    if any(map(usage.get, _UNLISTED_FEES)):  # these are known only from the server's own figure
+    if any(map(usage.get, _UNLISTED_FEES)):  # the table has no price for these
         details_of(found).has_unknown_charge = True
     total = count(usage.get("total_tokens"))
     if total is not None and found.input is not None and found.output is not None:
@@ -140,7 +140,7 @@ def anthropic_usage(reply: Body) -> Usage:
 
 
 def _anthropic_pass(counts: Body, terms: Body) -> Usage:
-    """One pass of a model, at the speed and in the place that `terms` gives."""
+    """The usage of one pass of a model. `terms` gives the speed and the region, which affect its price."""
     usage = _anthropic_counts(counts)
     speed, geo = string(terms.get("speed")), string(terms.get("inference_geo"))
     if speed and speed != "standard" and counts.get("type") != "advisor_message":
@@ -156,7 +156,7 @@ def _add_iterations(usage: Usage, reported: Body, iterations: list[Body]) -> Non
     kinds = [each.get("type") for each in iterations]
     passes = [(string(each.get("model")), _anthropic_pass(each, reported)) for each in iterations]
     if all(kind == "message" for kind in kinds):
-        # The counts are whole, but the rate for a long prompt goes by the size of each pass.
+        # The totals are right, but each pass is priced apart, since long prompts have a higher rate.
         if len(passes) > 1 and sum(each.input or 0 for _, each in passes) == usage.input:
             details_of(usage).passes = passes
         return
@@ -169,17 +169,15 @@ def _add_iterations(usage: Usage, reported: Body, iterations: list[Body]) -> Non
             setattr(usage, name, sum(counts))
     if is_cut_short:
         usage.output = None
-    # Whether a model that declined before it wrote anything is paid for depends on why it did.
+    # A model that declined with no output may or may not be billed, and the reply does not say which.
     if "fallback_message" in kinds and any(each.output == 0 for _, each in passes[:-1]):
         details.has_unknown_charge = True
 
 
 def _anthropic_counts(usage: Body) -> Usage:
     fresh = count(usage.get("input_tokens"))
-    read, written = (
-        count(usage.get("cache_read_input_tokens")),
-        count(usage.get("cache_creation_input_tokens")),
-    )
+    read = count(usage.get("cache_read_input_tokens"))
+    written = count(usage.get("cache_creation_input_tokens"))
     return Usage(
         None if fresh is None else fresh + (read or 0) + (written or 0),
         count(usage.get("output_tokens")),

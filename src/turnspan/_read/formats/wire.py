@@ -186,7 +186,7 @@ def server_call(call_id: Any, name: str, kind: str, given: Body) -> Part:
 
 
 def server_result(call_id: Any, kind: str, result: Body) -> Part:
-    """What such a tool returned, without what is encrypted, and with only the size and hash of files."""
+    """The result of a tool that the provider ran. Encrypted fields are dropped, and files are hashed."""
     details = {"type": kind, **_readable(Snapshot(result).value)}
     part = {"type": "server_tool_call_response", "server_tool_call_response": details}
     return {**part, "id": call_id} if call_id and type(call_id) is str else part
@@ -206,7 +206,7 @@ def _readable(value: Any) -> Any:
 
 
 def adding_tools(part: Part, definitions: list[Body]) -> Part:
-    """The part, marked as putting these tools on offer."""
+    """The part, marked as making these tools available to the model."""
     schemas = {tool["name"]: tool.get("parameters") for tool in definitions}
     return {**part, ADDED_TOOLS: schemas} if schemas else part
 

@@ -28,7 +28,7 @@ class Framing:
     """How a stream's bytes divide into frames, each holding at most one JSON event."""
 
     content_type: str
-    # Where each whole frame in the buffer ends. No frame ends within the given number of old bytes.
+    # Where each whole frame in the buffer ends. The number is how many bytes were already searched.
     frame_ends: Callable[[bytearray, int], list[int]]
     payload: Callable[[bytes], bytes]  # the JSON text in a frame, or nothing
     end_mark: bytes | None = None  # a payload that says the stream is over
@@ -38,9 +38,9 @@ class Framing:
 class UsageOption:
     """How to get token counts from a format whose streams leave them out unless asked."""
 
-    fields_to_add: Callable[[Body], Body]  # for this request's body; none if it asks already
+    fields_to_add: Callable[[Body], Body]  # given a request's body; empty if it already asks for usage
     is_usage_event: Callable[[Body], bool]  # whether an event came only because it was asked for
-    home: str  # the domain of the format's makers, whose servers are known to take the fields
+    home: str  # the domain whose servers are known to accept those fields
 
 
 class Paths:

@@ -1,4 +1,4 @@
-"""Reads the signs that a call is the one by which a loop ends, and that it ends in success."""
+"""Recognising a tool call that ends the loop, and whether it reports success."""
 
 import re
 from typing import Any
@@ -58,6 +58,6 @@ def admits_failure(input: Any) -> bool:
 
 
 def closing_answer(input: Any) -> str | None:
-    """The answer in a closing call's arguments, if one of them is named as an answer is."""
+    """The answer in a closing call's arguments, under a key such as `answer` or `summary`."""
     keys = [key for key in (*ANSWER_KEYS, "summary") if key in input] if type(input) is dict else []
     return as_text(input[keys[0]]) if keys else None

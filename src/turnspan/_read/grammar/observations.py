@@ -129,7 +129,7 @@ def _unlabelled(text: str) -> str:
 
 
 def _after_echo(added: str, reply: str) -> str | None:
-    """What follows the reply where the loop repeated it word for word, whole or in part."""
+    """The text after the loop's exact copy of the reply, or of its start. None if there is no copy."""
     if reply and added.startswith(reply):
         return added[len(reply) :]
     added, reply = _unlabelled(added), _unlabelled(split_reasoning(reply)[1])
@@ -144,12 +144,12 @@ def _after_echo(added: str, reply: str) -> str | None:
 
 
 def _after_rewritten_echo(added: str, reply: str) -> str:
-    """What follows the reply where the loop wrote it anew, or left it out."""
+    """The text after the reply, when the loop reworded the reply or left it out."""
     lines = "\n" + added
     if label := _LABEL_ON_A_LINE().search(lines):
         invented = _LABEL_ON_A_LINE().search(reply)
-        fiction = reply[invented.end() :].strip() if invented else ""
-        if fiction and lines[label.end() :].lstrip().startswith(fiction):
+        invented_text = reply[invented.end() :].strip() if invented else ""
+        if invented_text and lines[label.end() :].lstrip().startswith(invented_text):
             label = _LABEL_ON_A_LINE().search(lines, label.end()) or label
         return lines[label.start() :]
     last_line = _unlabelled(reply.rpartition("\n")[2])

@@ -32,7 +32,7 @@ class Reading:
     thought: str | None = None
     actions: list[ParsedAction] = field(default_factory=list)
     answer: str | None = None
-    # Only the next request can settle it: if the loop stops here, `answer` was its answer.
+    # It may be an action or an answer. If the loop stops here, `answer` was its answer.
     tentative: bool = False
     # The grammar has a place for a thought, so a missing one is notable.
     expects_thought: bool = False
@@ -49,7 +49,7 @@ def is_finish(name: str) -> bool:
 
 
 def submitted_answer(name: str, input: Any) -> str | None:
-    """The answer in a call that ends some loops, and that others reply to."""
+    """The answer in `submit(answer=...)`. Some loops end on that call, and others carry on."""
     is_submitted = name == "submit" and isinstance(input, dict) and "answer" in input
     return finish_answer(input) if is_submitted else None
 

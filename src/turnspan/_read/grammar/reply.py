@@ -108,7 +108,7 @@ class _Reply:
             kind = section.kind
             if kind == "action":
                 body = trim(self.text[section.start : section.end])
-                if not body and not section.attributes and self._leaves_it_to_the_next(index):
+                if not body and not section.attributes and self._next_section_has_content(index):
                     continue
                 if body and declines_to_act(body, self.offered):
                     declined = section
@@ -140,7 +140,7 @@ class _Reply:
             return self._after_declining(declined)
         return self._unlabelled_call(len(self.text)) or self._thought_or_prose()
 
-    def _leaves_it_to_the_next(self, index: int) -> bool:
+    def _next_section_has_content(self, index: int) -> bool:
         following = self.sections[index + 1 : index + 2]
         return bool(following) and following[0].kind not in ("input", "prose", "observation")
 
@@ -196,7 +196,7 @@ class _Reply:
         return reading
 
     def _call(self, index: int, body: str) -> Reading | None:
-        """What the first reader that can makes of the body of an action's section."""
+        """Read an action's section with the first reader that understands it."""
         section, unfenced, code = self.sections[index], body, None
         if body.startswith("```"):
             fence = next((fence for fence in self.fences if fence.start >= section.start), None)
@@ -238,7 +238,7 @@ class _Reply:
         if section.attributes is not None:
             answer = self._body(section)
         elif section.name == "final" and not self._has_thought_label():
-            return None  # a heading, as "Reasoning" before it is
+            return None  # "Final:" is only a heading unless the reply labels a thought
         elif section.name.startswith(("final", "最终")) or self._has_thought_label():
             answer = self.text[section.start :].strip()
         elif sum(other.kind == "answer" for other in self.sections) > 1:
@@ -272,7 +272,7 @@ class _Reply:
         return Reading("unparsed", thought, answer=thought, tentative=bool(thought), expects_thought=True)
 
     def _unlabelled_call(self, end: int) -> Reading | None:
-        """What the first reader that can makes of the text before `end`."""
+        """Read the text before `end` with the first reader that finds a call in it."""
         fences = [fence for fence in self.fences if fence.start < end] if self.fences else self.fences
         given = UnlabelledText(self.text[:end], fences, self.source, self._has_thought_label(), self.offered)
         for reader in READERS:

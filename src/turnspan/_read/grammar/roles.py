@@ -1,4 +1,4 @@
-"""Reads from a prompt that a model is asked to stand beside an agent, and not to be one."""
+"""Recognising prompts for a model that is not the agent: a simulated user, a critic or a summariser."""
 
 import re
 from typing import Literal

@@ -34,7 +34,7 @@ _NEEDS_BEFORE: dict[str, Kind] = {
 }
 _HEADING_LIKE = frozenset({"reasoning", "thoughts", "thinking"})
 _LOOP_MARKS = (("Thought:", "Observation:"), ("Action:", "Observation:"), ("<action>", "<observation>"))
-# No real reply has more; the rest of one that does stays in its last section.
+# Far above any real reply. Text past this many labels and tags stays in the last section.
 _MAX_MARKS = 400
 
 THOUGHT_LABELS, OBSERVATION_LABELS = _LABELS["thought"], _LABELS["observation"]
@@ -127,12 +127,12 @@ def teaches_a_loop(prompt: str) -> bool:
 
 
 def teaches_an_ending(prompt: str) -> bool:
-    """Whether a prompt shows how to mark an answer as well as an action, so that prose is neither."""
+    """Whether a prompt gives a format for both actions and answers, so that plain prose is neither."""
     return bool(_TAUGHT_ACTION().search(prompt) and _TAUGHT_ANSWER().search(prompt))
 
 
 def split_sections(text: str, lead: Kind) -> tuple[list[Section], list[Fence]]:
-    """The sections and fences of a text that starts with a line break. Its unmarked start is `lead`."""
+    """The sections and fences of a text that starts with a line break. `lead` is the first one's kind."""
     search = (_ANY_MARK if "<" in text or "```" in text else _LABEL_MARK)().search
     size = len(text)
     current = Section(lead, "", 0, 0, size)

@@ -9,7 +9,7 @@ from turnspan._base.lazy_patterns import lazy
 from turnspan._read.grammar.literals import read_value
 from turnspan._read.grammar.reading import ParsedAction
 
-_NEARBY = 200  # characters round a form in the prompt, in which the prompt must speak of acting
+_NEARBY = 200  # how near to a form, in characters, the prompt must mention tools or commands
 _MOST_TRIED = 16
 _LAST_LINES = 12
 _ACTING = lazy(
@@ -17,7 +17,7 @@ _ACTING = lazy(
     r"|action|terminal|interpreter|calculat|repl(?![a-z]))|工具|命令|执行|调用|搜索",
     re.IGNORECASE,
 )
-_SAYING = lazy(
+_NOT_AN_ACTION = lazy(
     r"final|answer|done|finish|complete|result|respon|reply|message|summar|output|observ|think|thought"
     r"|reason|plan|note|step|analy|expla|question|user|assistant|example|source|cit[ea]|score|json|ya?ml"
     r"|text|markdown|csv|http",
@@ -31,7 +31,7 @@ _NAME = lazy(r"""\s*+["'`]?([A-Za-z_][\w.-]{0,63}+)["'`]?[\s:|,]*+""")
 
 
 class _Form(NamedTuple):
-    shown_as: str  # what the prompt must hold to have taught it
+    shown_as: str  # the text to look for in the prompt, such as "<bash"
     word: str
     input: Any
     start: int
@@ -41,7 +41,7 @@ def read_taught(reply: str, prompt: str) -> tuple[ParsedAction, str] | None:
     """The action in a reply, and the text before it, if the prompt shows its form as a way to act."""
     for form in islice(_forms(reply), _MOST_TRIED):
         is_plain = form.shown_as[0] == "<" and "tool" in form.word and _ANY_TOOL().fullmatch(form.word)
-        if not _SAYING().search(form.word) and (is_plain or _teaches(prompt, form.shown_as)):
+        if not _NOT_AN_ACTION().search(form.word) and (is_plain or _teaches(prompt, form.shown_as)):
             return _action(form, prompt), reply[: form.start].strip()
     return None
 
@@ -100,7 +100,7 @@ def _teaches(prompt: str, shown_as: str) -> bool:
 
 
 def _action(form: _Form, prompt: str) -> ParsedAction:
-    """The form's word names the action, unless it only introduces the name of a tool in the prompt."""
+    """The action in a form: `<bash>ls</bash>` calls `bash`, and `TOOL: search x` calls `search`."""
     if form.shown_as.startswith("```"):
         return ParsedAction("code", form.input)
     if type(form.input) is str and _ANY_TOOL().fullmatch(form.word):

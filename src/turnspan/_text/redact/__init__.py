@@ -56,7 +56,7 @@ class Redactor:
             current.reset(token)
 
     def _within_limit(self, text: str, meter: Meter) -> str:
-        """Mask the whole text or, if that is too much work, a start of it that is read afresh."""
+        """Mask the whole text. If that takes too many steps, mask its start and withhold the rest."""
         end = len(text)
         while True:
             meter.start_text()

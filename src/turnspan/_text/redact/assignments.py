@@ -26,7 +26,7 @@ from .work import spend
 
 _SCHEMA = r"""\{\s*+\\*+["'](?:type|description|title|anyOf|\$ref)\\*+["']"""
 _OPENS_DATA = r"""[\[{(][\[{(\s]{0,80}+\\*+["']"""
-# What only converts the literal inside it.
+# Code that only wraps a literal, such as `SecretStr("...")`.
 _WRAPPER = (
     r"(?:(?:new )?(?:[\w.]*Secret(?:Str|Bytes|String)?(?:::new)?|String(?:::from)?|Some|\[\]byte|Buffer\.from"
     r"|(?i:password|md5|crypt)|aws\.String)\(|\w*Field\(default="
@@ -36,7 +36,7 @@ _WRAPPER = (
 _BLOCK = r"([|>][+\d-]{0,2})?[ \t]*+\r*+\n(?=([ \t]*+)(- )?\S)"
 _ENDS_LINE = r"""[ \t]*+(?:$|[\r\n#]|\\*+["'`](?:[\s,\]})\\]|$))"""
 _OF_A_TEXT_TOKEN = r"""(?:prob|score|offset|bytes|position|lemma|["'](?:pos|tag|start|line))\w*+\\*+["']"""
-# Code gives the name at § a value: by assigning to it, or as a parameter or a loop's variable.
+# Matches code that defines a variable, whose name is written § here: an assignment, parameter or loop.
 _BINDS = r"(?<![\w.=-])§(?: ?=|: |, )|(?:[(,] ?|\b(?:for|as|import) |\n +)§(?![\w-])"
 _CODE_REACH = 2048
 _ENDS_STATEMENT = r"[,;]|[)\]}]| \}"
@@ -107,7 +107,7 @@ def _is_printed_field(site: Site, word: Value) -> bool:
 
 
 def _container_spans(site: Site, start: int) -> list[Span]:
-    """A list or mapping goes whole if its key says that it holds nothing but secrets."""
+    """The secrets in a list or mapping. Under a key such as `credentials`, all of it is masked."""
     if compiled(_SCHEMA).match(site.lines, start):
         return []
     head = read(CONTAINER, site.text, start)
@@ -166,7 +166,7 @@ def _block_spans(site: Site, start: int) -> list[Span]:
 
 
 def _mapping_spans(site: Site, first: int, indent: int) -> list[Span]:
-    """Under a label, a mapping's own value or default, and under `secrets` whatever looks like one."""
+    """The secrets in a YAML mapping: its `value` or `default`, and under `secrets` any random text."""
     if site.strength is Strength.WEAK or indent <= len(site.lead):
         return []
     block = read(rf"[^\n]*+(?:\n[ \t]{{{indent}}}[^\n]*+)*+", site.lines, first)
@@ -178,7 +178,7 @@ def _mapping_spans(site: Site, first: int, indent: int) -> list[Span]:
         if (entry[1] or "").lower() in ("value", "default"):
             spans += site.literal(value)
         elif strength_of(entry[1] or ""):
-            break  # a label of its own, which is read in its turn
+            break  # this key is a label too, and is read separately
         elif holds_secrets and looks.is_generated(value.head) and "/" not in value.head[:8]:
             spans += site.literal(value)
     return spans

@@ -21,7 +21,7 @@ _PASSWORD_OPTIONS = {
     "-X": r"snmp\w+",
     "-c": r"snmp\w+",
 }
-# Here the password touches the option. After a space comes the name of a database.
+# Programs that take `-pPASSWORD`. With a space, `-p name` may name a database.
 _ATTACHED = r"mysql\w*|mariadb[\w-]*|7z[ar]?|unrar|rar|sshpass"
 # The value is a user and a password.
 _USER_OPTIONS = {
@@ -32,7 +32,7 @@ _USER_OPTIONS = {
 _OPTION = r"""-(?<![^\s"']-)(?:-(?:user|proxy-user|auth)\b|[sSLkfiv]{0,4}u|[pPawNkKAXcUb])"""
 _GAP = r"""\\*+["'],\s*+|[ \t]++(?:\\\r?\n\s*+)?|=|"""
 _REACH = 300
-# Programs that take a password by position: the word that gives them away, and what lies up to the password.
+# Passwords given by position: a word that identifies the program, and the text from it to the password.
 _POSITIONS = {
     "htpasswd": r" -(?:\w*n\w*b|\w*b\w*n)\w* \S++ | -\w*b\w* \S++ \S++ ",
     "change_password": r"(?<=ctl change_password) \S++ ",

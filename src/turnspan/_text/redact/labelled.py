@@ -1,4 +1,4 @@
-"""Reads label, separator and value. The separator says which syntax it is, and so how to read the value."""
+"""Finds the secret after a label, as in `password = x`. The separator says how to read the value."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -213,7 +213,7 @@ def _call(site: Site) -> list[Span]:
 
 
 def _password_among(site: Site, literals: list[Value]) -> Value | None:
-    """The password follows the user, and is no address. A keyword's value is left to its own label."""
+    """The password among a call's literals: one after the first that is not an address or a keyword's."""
     after_comma = compiled(r""",\s*\\*["']$""")
     later = [value for value in literals if after_comma.search(site.text, site.end, value.start)]
     spend(20 * len(literals))
@@ -245,7 +245,7 @@ def _identified_by(site: Site) -> list[Span]:
 
 
 def _next_word(site: Site) -> list[Span]:
-    """Only space or a few words lie between: an option, a directive, SQL, or a sentence."""
+    """`--label value`, `ENV LABEL value` and `the label is value`"""
     told = site.follows(_TOLD)
     found = told or site.follows(r"[ \t]++(?:\\\r?\n\s*+)?")
     if not found or (site.strength is Strength.WEAK and told and not site.name.lower().endswith("pin")):
@@ -273,7 +273,7 @@ def _next_word(site: Site) -> list[Span]:
     )
     if takes_value and site.strength > Strength.WEAK and not looks.is_expression(word.head):
         is_secret = is_secret or looks.is_password_like(word.head) or (is_number and len(word.head) > 5)
-    is_secret = is_secret or _stands_out(site, word.head)
+    is_secret = is_secret or _is_surely_secret(site, word.head)
     return [word.span()] if is_secret and not looks.is_placeholder(word.head) else []
 
 
@@ -284,11 +284,11 @@ def _is_quoted_for_label(site: Site, value: Value, *, is_told: bool) -> bool:
     is_keyword = site.name.lower() == "password" or (site.opens_line and site.name[0].islower())
     if site.strength is Strength.STRONG and site.text[value.start - 1] != "`" and (is_told or is_keyword):
         return True
-    return _stands_out(site, value.head)
+    return _is_surely_secret(site, value.head)
 
 
 def _is_argument(site: Site, word: Value, *, is_directive: bool) -> bool:
-    """Whether even a plain word is the label's value, since no sentence goes on after it."""
+    """Whether even a plain word is the label's value, as in `--password swordfish`."""
     is_option = site.name.startswith("-")
     is_setting = site.opens_line and compiled(r"password|[a-z]+(?:pass|pw)|masterauth").fullmatch(site.name)
     if not (is_option or is_directive or is_setting) or looks.is_reference(word.head):
@@ -300,7 +300,7 @@ def _is_argument(site: Site, word: Value, *, is_directive: bool) -> bool:
     return ends_line
 
 
-def _stands_out(site: Site, word: str) -> bool:
+def _is_surely_secret(site: Site, word: str) -> bool:
     """Whether a word near a label could be nothing but its secret."""
     if site.strength is Strength.STRONG:
         fits = compiled(r"\d|\w[!@#$%^&*]+\w").search(word) is not None and looks.is_password_like(word)
@@ -328,7 +328,7 @@ def _bearer(site: Site) -> list[Span]:
 
 _Reader = Callable[[Site], list[Span]]
 _QUOTES = "\\\"'"
-# The first to find a secret wins. Each has the characters that can come after a label that it reads.
+# Each reader, with the characters that may follow a label in its syntax. The first to find a secret wins.
 _READERS: dict[_Reader, str] = {
     _bearer: " %", _element: " >", _assignment: _QUOTES + "[]%*`(=!|:?+<： \t\r\n", _pair: "",
     _next_argument: _QUOTES, _fallback: _QUOTES + "|?{ \t\r\n", _call: "({", _account: " ",

@@ -10,7 +10,7 @@ from .work import spend
 
 
 class Strength(IntEnum):
-    """How surely a name announces a secret. The less it says, the more its value must look like one."""
+    """How surely a name means a secret. Under a weaker name, the value must look more like one."""
 
     NONE = 0  # `max_tokens`, `password_file`
     WEAK = 1  # `key`, `storage_key`: mostly something else
@@ -51,7 +51,7 @@ _OTHER_PASSES = word_set(
     " should must will"
 )
 _QUESTIONS = word_set("is has use need needs require requires show forgot allow enable skip no min max ask")
-# Words after the noun. The first kind leaves it a secret, and the second makes it a fact about one.
+# Words after the noun. With a qualifier (`password_hash`) it is a secret; with an attribute (`key_id`), not.
 _QUALIFIERS = word_set(
     "hash value string str confirmation confirm base header pem data b hex raw plain plaintext text prod"
     " production dev development staging stage test live local old new current previous primary secondary"
@@ -70,7 +70,7 @@ _LONGEST_NAME = 80
 NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
 
 # Every label holds one of these stems. `re` is quick only at finding a literal, so each pattern starts at
-# the stem's rarest characters and looks back for the rest. The key is that literal.
+# the stem's rarest characters and looks back for the rest. Each key below is that literal.
 _STEMS = {
     b"k": rb"e(?:y(?!word|board)(?<!ockey)|n(?<=token))|ie(?<=cookie)",
     b"p": rb"(?=[awsiel=: ])(?:laintext|(?<=[/&]p)[=: ]|ass(?!e[dns]|ing|age|ion|port|ive)"
@@ -98,12 +98,7 @@ def words_of(name: str) -> list[str]:
 def strength_of(name: str) -> Strength:
     """Judge a name by its last secret noun, and the words on either side of that."""
     words = words_of(name)
-    if name.rstrip("0123456789") in (
-        "PWD",
-        "PASS",
-        "Pass",
-        "pass",
-    ):  # also a directory, and the verdict of a test
+    if name.rstrip("0123456789") in ("PWD", "PASS", "Pass", "pass"):  # may be a directory or a test result
         return Strength.WEAK
     if not words or (words[0] in _QUESTIONS and len(words) > 1):
         return Strength.NONE

@@ -29,7 +29,7 @@ _ISSUED = (
     # Discover, UnionPay, RuPay, Maestro
     r"|(?:6[025]\d\d|64[4-9]\d|5018|502[08]|5038|5893|6304|6759|676[1-3])\d{12}(?:\d{3})?"
 )
-# A name just before a number, which says that it is something else. One number in ten passes Luhn's check.
+# A name such as `order_id` before a number that is no card. One number in ten passes Luhn's check.
 _OTHER_NUMBER = (
     r"(?:(?<![a-z])(?i:ids?|order|invoice|tracking|timestamp|time|ts|imei|isbn|ean|gtin|sku|barcode|seed|nonce"
     r"|size|bytes|offset)|Ids?|Time|_at)(?i:[ _]?(?:number|no\.?))?(?: is)?[\\\"':=#/ -]{1,8}$"

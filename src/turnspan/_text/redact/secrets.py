@@ -1,4 +1,4 @@
-"""Masks the secrets in a text, and reads JSON's strings decoded."""
+"""Masks the secrets in a text. Strings inside JSON are decoded first."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _OPENING_DASH = r"""-(?:(?<![^\s"']-)[A-Za-z-]|----B)"""  # of an option, or of 
 _SUSPECT = r"""[\\-](?:(?<=\\)|(?<![^\s"']-)|----B)[^"]*+"""
 _SHORTEST_KEY = 20
 _LONG_STRING = 96
-_SHORT_TEXT = 1024  # for a longer one, a first test saves little and may be a second scan
+_SHORT_TEXT = 1024  # longer texts skip the quick test, which would often mean scanning twice
 _LONG_TEXT = 8192
 _MASKED_VALUE = r"""[\w.-]{0,40}+[\\"']{0,8}+ ?[:=] ?(?:\[REDACTED\](?![^\s,;&])|(\\*+["'])\[REDACTED\]\1)"""
 
@@ -58,7 +58,7 @@ def _masked_once(text: str, depth: int, *, is_again: bool) -> str:
         return _json_masked_once(text, depth)
     spans, positions, has_option = scan or _scan(text, is_again=is_again)
     if is_again:
-        positions = [position for position in positions if _may_read_otherwise(text, position)]
+        positions = [position for position in positions if _needs_second_reading(text, position)]
     if has_option:
         spans += _option_and_block_spans(text)
     if positions:
@@ -77,15 +77,15 @@ def _option_and_block_spans(text: str) -> list[Span]:
     return key_block_spans(text) + list(option_spans(text))
 
 
-def _may_read_otherwise(text: str, position: int) -> bool:
-    """Whether a label is near a mask, other than as the label of that mask."""
+def _needs_second_reading(text: str, position: int) -> bool:
+    """Whether a label needs reading again: a mask is near it, and is not its own value."""
     spend(5)
     is_near = text.find(MASK, max(position - HEAD, 0), position + 2 * HEAD) >= 0
     return is_near and not compiled(_MASKED_VALUE).match(text, position)
 
 
 def _json_masked_once(text: str, depth: int) -> str:
-    """Mask the values that another string marks, such as a key or an option, and then within each string."""
+    """Mask the values that follow a secret key or option, and then the secrets inside each string."""
     outline = _outline(text)
     spans, positions, has_option = _scan(outline)
     masked, unmasked = text, [at for at in positions if not compiled(_MASKED_VALUE).match(text, at)]

@@ -9,7 +9,7 @@ from .masking import Span, compiled
 from .work import spend
 
 _TOKENS = (
-    # It opens with the sign before the key, since `re` passes quickly over what cannot begin a match.
+    # It starts at the character before the key, so that `re` can skip letters and digits quickly.
     r"(?a)[^A-Za-z0-9](?:|(?<=\\)(?:[nrt]|u[0-9a-fA-F]{4})|(?<=%)(?:3D|20)|(?<=\[)\d\d?m)"
     r"(?=[ASGcdeghlnprstwxy])(sk-(?:proj|ant|or|svcacct|admin|lf)-[\w-]{12,}"
     r"|(?:sk|xai|pplx|nvapi|tvly|csk)-(?=[a-z_-]{0,64}+[A-Z0-9]|[a-z]{20})[\w-]{16,}|[sr]k_(?:live|test)_\w{10,}"

@@ -1,4 +1,4 @@
-"""Where a value ends: in quotes, in a YAML block, or bare in one of several settings."""
+"""Finding where a value ends: in quotes, in a shell command, a URL, a connection string or XML."""
 
 import re
 from collections.abc import Iterator

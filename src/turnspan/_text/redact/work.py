@@ -36,7 +36,7 @@ class Meter:
         self.start_text()
 
     def start_text(self) -> None:
-        """Begin to note how far into a text the reserve would safely reach."""
+        """Start a new text. `reached` tracks how much of it could be redacted again with the reserve."""
         self.mark: float = self.left - self.reserve * 0.4
         self.offset = self.reached = 0
 
@@ -50,7 +50,7 @@ current: ContextVar[Meter] = ContextVar("turnspan_redaction_meter")
 
 @contextmanager
 def shared_limit(size: int) -> Iterator[None]:
-    """Give all that is redacted inside the block the steps of one text of this size."""
+    """Make everything redacted inside the block share the limit of one text of this size."""
     token = current.set(Meter(size))
     try:
         yield
@@ -64,7 +64,7 @@ def is_shared() -> bool:
 
 
 def until_overrun(items: Iterable[_Item], notice: _Item) -> Iterable[_Item]:
-    """Give the items until the shared steps run out on one, and then the notice in place of the rest."""
+    """Yield the items until one exceeds the shared limit, then `notice` in place of the rest."""
 
     def limited(meter: Meter) -> Iterator[_Item]:
         overruns = meter.overruns
@@ -82,7 +82,7 @@ def spend(steps: float, position: int = 0) -> None:
     """Count work that is about to be done, at a position in the text if it has one."""
     meter = current.get()
     meter.left -= steps
-    if steps > _BULK:  # a pass over the whole text, of which its start would cost only a share
+    if steps > _BULK:  # a pass over the whole text, which would cost less on a shortened one
         meter.mark -= steps
     elif position and meter.left > meter.mark:
         meter.reached = meter.offset + position

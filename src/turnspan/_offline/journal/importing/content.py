@@ -1,6 +1,5 @@
 """Taking a span's content out of its attributes, and finding what was cut on the way."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from turnspan._model.entries import SpanData
 from turnspan._model.hashing import sha256
 from turnspan._model.recorded import cut_count_of
 from turnspan._model.records import text_message, text_part
-from turnspan._model.values import CUT_MARK
+from turnspan._model.values import CUT_MARK, from_json
 from turnspan._text.fit import TEXT_BYTES, byte_length, to_json
 from turnspan._text.messages import KINDS
 
@@ -49,7 +48,7 @@ def separate_content(span: SpanData) -> None:
 
 
 def restore_observation(turn: SpanData, children: Iterable[SpanData]) -> None:
-    """Put a cut observation right from its tool's span, which is allowed a longer text."""
+    """Restore a cut observation from its tool's span, which has a higher size limit."""
     digest, shown = turn.attributes.get(names.OBSERVATION_SHA256), turn.content.get(names.OBSERVATION)
     if shown is None or not _is_cut(turn, names.OBSERVATION, shown):
         return
@@ -108,11 +107,7 @@ def _is_cut(span: SpanData, name: str, text: str) -> bool:
 
 
 def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return from_json(text, otherwise=text) is not text
 
 
 def _items_in(name: str, text: str) -> tuple[list[Any], bool]:

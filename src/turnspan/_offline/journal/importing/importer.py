@@ -71,7 +71,7 @@ def import_traces(
 
 @contextlib.contextmanager
 def _one_import_at_a_time(directory: Path) -> Iterator[None]:
-    """Keep two imports of one trace from each finding it absent. Windows cannot lock a folder."""
+    """Lock the folder, so that two imports do not add the same trace. Windows cannot lock one."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -119,7 +119,7 @@ def _process_of(run: TracedRun) -> Record:
 
 
 def _write(directory: Path, planned: list[tuple[TracedRun, Additions]], key: SigningKey | None) -> None:
-    """Write a sealed segment for each process out of the readers' sight, and then move them all in."""
+    """Write a sealed segment for each process in a temporary folder, then move them all in."""
     by_process: dict[str, tuple[Record, list[Additions]]] = {}
     for run, additions in planned:
         if additions:

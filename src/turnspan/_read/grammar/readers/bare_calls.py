@@ -1,4 +1,4 @@
-"""Reads a call that has no label. With nothing else to go by, its name must be a familiar one."""
+"""Reads a call with no label, such as `search[x]`. Its name must be on offer or well known."""
 
 from collections.abc import Collection
 

@@ -8,7 +8,7 @@ from turnspan._read.grammar.literals import read_arguments
 from turnspan._read.grammar.reading import ParsedAction, Reading, finish_answer
 from turnspan._read.grammar.sections import Fence, has_labels
 
-# More text than this after a fence explains the code to a person.
+# With more characters than this after it, a code block may be part of an answer.
 REMARK_AFTER_CODE = 24
 _NOT_RUN = frozenset(
     {"json", "jsonc", "json5", "yaml", "yml", "toml", "ini", "xml", "html", "css", "csv", "diff"}
@@ -24,7 +24,7 @@ _CODE_TOKEN = lazy(
 _ANSWER_KEYWORD = lazy(r"^answer\s*=(?!=)\s*")
 _TOP_LEVEL_FINISH = lazy(r"^final_answer ?\(", re.MULTILINE)
 _CALLED = lazy(r"(?<![\w.])([^\W\d]\w*+)\(")
-# A literal reaches its reader unchanged only between its escapes and placeholders.
+# Escapes and placeholders change when the code runs, so a literal is split at them.
 _LITERAL_BREAK = lazy(r"\\.|\{[^{}]*+\}")
 
 

@@ -178,7 +178,7 @@ def _holds_json(fence: Fence) -> bool:
 
 
 def _is_quoted_data(value: Any, text: str, start: int, end: int) -> bool:
-    """Whether `{"answer": x}`, or a step that could be any record, is only a part of a longer answer."""
+    """Whether an object such as `{"answer": x}` is only quoted inside a longer answer."""
     if not isinstance(value, dict) or len(text) - (end - start) <= _FENCE_LENGTH:
         return False
     kind, _ = typed_step(value) or ("", None)

@@ -17,7 +17,7 @@ _NO_ACTION = lazy(
     r"[`*\"'(\[]*+(?:none|n/a|null|no (?:further )?(?:action|tool)s?|无|无需\w*+)(?![\w\[(:]|-\w)",
     re.IGNORECASE,
 )
-# Text worlds take commands in words. Unlike a plan in prose, a command is in lower case and not about "it".
+# A text game's command, such as "open drawer 1". Capitals or "it" would suggest a plan in prose.
 _COMMAND = lazy(
     r"(go|take|put|move|open|close|toggle|clean|heat|cool|slice|use|examine|look(?= a)|pick up|drop|teleport"
     r"|focus|pour|mix|activate|deactivate|connect|read|wait|craft|get|turn|switch|eat|dunk"

@@ -1,4 +1,4 @@
-"""Reads a whole reply such as `go to desk 1`, a command in a text world and an answer anywhere else."""
+"""Reads a reply such as `go to desk 1`, which is a command in a text game but may also be an answer."""
 
 from turnspan._base.lazy_patterns import lazy
 from turnspan._read.grammar.call_reader import CallReader

@@ -22,11 +22,11 @@ OTHER_PATCHERS = {
 
 
 def is_patch(node):
-    """Whether this is `patches.replace(owner, name, new)`, which unlike `str.replace` ends in no count."""
+    """Whether this calls a method of `Patches`. Unlike `str.replace`, its `replace` ends in no count."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return False
     takes_three = len(node.args) == 3 and not isinstance(node.args[2], ast.Constant)
-    return takes_three and node.func.attr in ("replace", "replace_copies")
+    return node.func.attr in ("replacing", "replace_copies") or (takes_three and node.func.attr == "replace")
 
 
 def test_every_patch_on_another_library_is_an_integration():

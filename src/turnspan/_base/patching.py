@@ -1,5 +1,6 @@
 """Replacing attributes of other people's classes, and putting them back."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -29,6 +30,10 @@ class Patches:
                 delattr(owner, name) if original is _MISSING else setattr(owner, name, original)
 
         self._undo.append(restore)
+
+    def replacing(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+        """A decorator that puts a function in place of this one, with the same name and signature."""
+        return lambda new: self.replace(owner, name, functools.wraps(getattr(owner, name))(new))
 
     def replace_copies(self, name: str, original: Any, replacement: Any) -> None:
         """Replace a function in every module that has it under this name, as `from x import name` gives."""

@@ -173,14 +173,12 @@ class Parent:
         """Follow the programs that `subprocess` starts."""
         original = subprocess.Popen.__init__
 
-        @functools.wraps(original)
+        @patches.replacing(subprocess.Popen, "__init__")
         def __init__(process: Any, *args: Any, **kwargs: Any) -> None:
             command = args[0] if args else kwargs.get("args")
             if (environment := self._environment(command, kwargs.get("env"))) is not None and len(args) <= 10:
                 kwargs["env"] = environment  # unless it was given by position
             original(process, *args, **kwargs)
-
-        patches.replace(subprocess.Popen, "__init__", __init__)
 
     def patch_exec(self, patches: Patches) -> None:
         """Follow gunicorn when it starts a new master."""

@@ -1,6 +1,5 @@
 """The patch that notices when the application sets OpenTelemetry's global tracer provider."""
 
-import functools
 
 from opentelemetry import trace
 
@@ -12,10 +11,8 @@ def install(runtime: Runtime) -> None:
     """Watch the provider as soon as it is set, since a framework starts its spans before our first run."""
     original = trace.set_tracer_provider
 
-    @functools.wraps(original)
+    @runtime.patches.replacing(trace, "set_tracer_provider")
     def set_tracer_provider(tracer_provider: trace.TracerProvider) -> None:
         original(tracer_provider)
         if not runtime.stopped and runtime.settings.tracer_provider is None:
             repeated_tokens.watch(trace.get_tracer_provider())
-
-    runtime.patches.replace(trace, "set_tracer_provider", set_tracer_provider)

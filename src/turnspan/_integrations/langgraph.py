@@ -1,6 +1,5 @@
 """LangGraph: the conversation that a graph is running, and its pauses for a person."""
 
-import functools
 import sys
 from typing import Any
 
@@ -14,14 +13,12 @@ def _patch_interrupt(patches: Patches, module: Any) -> None:
     """The graph catches its own exception, so a pause is noticed when that is made."""
     original = module.GraphInterrupt.__init__
 
-    @functools.wraps(original)
+    @patches.replacing(module.GraphInterrupt, "__init__")
     def initialise(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if (runtime := active.runtime) is not None:
             with contained("noting a pause"):
                 pauses.note_pause(runtime.runs, scope.live())
-
-    patches.replace(module.GraphInterrupt, "__init__", initialise)
 
 
 def _config() -> dict[str, Any]:

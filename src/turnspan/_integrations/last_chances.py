@@ -66,14 +66,12 @@ def flush_before_lambda_freezes(runtime: Runtime) -> None:
     def patch(patches: Patches, module: Any) -> None:
         wait = module.LambdaRuntimeClient.wait_next_invocation
 
-        @functools.wraps(wait)
+        @patches.replacing(module.LambdaRuntimeClient, "wait_next_invocation")
         def flush_then_wait(*args: Any, **kwargs: Any) -> Any:
             with contained("flush"):
                 # Each run is flushed as it ends.
                 runtime.runs.hand_on_finished(_WAIT_SECONDS, is_last_chance=True)
             return wait(*args, **kwargs)
-
-        patches.replace(module.LambdaRuntimeClient, "wait_next_invocation", flush_then_wait)
 
     when_imported(runtime.patches, "awslambdaric.lambda_runtime_client", patch)
 
@@ -82,12 +80,10 @@ def deliver_before_os_exit(patches: Patches, deliver: Callable[[], None]) -> Non
     """Forked workers leave by `os._exit`, which runs no exit handlers."""
     leave = os._exit
 
-    @functools.wraps(leave)
+    @patches.replacing(os, "_exit")
     def deliver_then_exit(status: int) -> NoReturn:
         try:
             deliver()
             sys.stderr.flush()
         finally:
             leave(status)
-
-    patches.replace(os, "_exit", deliver_then_exit)

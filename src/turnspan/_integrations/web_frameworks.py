@@ -101,51 +101,44 @@ def _patch_sending(class_name: str, patches: Patches, module: Any) -> None:
     kind = getattr(module, class_name)
     original = kind.__call__
 
-    @functools.wraps(original)
+    @patches.replacing(kind, "__call__")
     async def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return await original(self, *args, **kwargs)
         finally:
             _stop_waiting(self)
 
-    patches.replace(kind, "__call__", __call__)
-
 
 def _patch_background_tasks(patches: Patches, module: Any) -> None:
     kind = module.BackgroundTask
     original_init, original_call = kind.__init__, kind.__call__
 
-    @functools.wraps(original_init)
+    @patches.replacing(kind, "__init__")
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original_init(self, *args, **kwargs)
         if is_anything_in_force():
             _task_origins[self] = Origin()
 
-    @functools.wraps(original_call)
+    @patches.replacing(kind, "__call__")
     async def __call__(self: Any) -> Any:
         origin = _task_origins.get(self)
         with nullcontext() if origin is None else origin.in_force():
             return await original_call(self)
 
-    patches.replace(kind, "__init__", __init__)
-    patches.replace(kind, "__call__", __call__)
-
 
 def _patch_werkzeug(patches: Patches, module: Any) -> None:
     original = module.Response.call_on_close
 
-    @functools.wraps(original)
+    @patches.replacing(module.Response, "call_on_close")
     def call_on_close(self: Any, func: Any) -> Any:
         original(self, carry_if_needed(func))
         return func
-
-    patches.replace(module.Response, "call_on_close", call_on_close)
 
 
 def _patch_django(patches: Patches, module: Any) -> None:
     original = module.HttpResponseBase.close
 
-    @functools.wraps(original)
+    @patches.replacing(module.HttpResponseBase, "close")
     def close(self: Any) -> Any:
         waiting = _waiting.get(id(self))
         try:
@@ -153,5 +146,3 @@ def _patch_django(patches: Patches, module: Any) -> None:
                 return original(self)
         finally:
             _stop_waiting(self)
-
-    patches.replace(module.HttpResponseBase, "close", close)

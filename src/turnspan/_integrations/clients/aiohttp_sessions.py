@@ -36,16 +36,13 @@ def _patch(runtime: Runtime, patches: Patches, aiohttp: ModuleType) -> None:
         # The class that makes a coroutine serve `async with` too has no public name.
         return type(pending)(run_steps_async(trace_request(exchange)))
 
-    @functools.wraps(post)
+    @patches.replacing(aiohttp.ClientSession, "post")
     def traced_post(session: Any, url: Any, **options: Any) -> Any:
         return sent(functools.partial(post, session, url), session, "POST", url, options)
 
-    @functools.wraps(request)
+    @patches.replacing(aiohttp.ClientSession, "request")
     def traced_request(session: Any, method: str, url: Any, **options: Any) -> Any:
         return sent(functools.partial(request, session, method, url), session, method, url, options)
-
-    patches.replace(aiohttp.ClientSession, "post", traced_post)
-    patches.replace(aiohttp.ClientSession, "request", traced_request)
 
 
 class AiohttpExchange(Exchange):

@@ -25,7 +25,7 @@ def install(runtime: Runtime) -> None:
 def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
     send, send_async = http.Client.send, http.AsyncClient.send
 
-    @functools.wraps(send)
+    @patches.replacing(http.Client, "send")
     def traced_send(client: Any, request: Any, **options: Any) -> Any:
         if not _could_be_model_call(request):
             return send(client, request, **options)
@@ -34,7 +34,7 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
         )
         return run_steps(trace_request(exchange))
 
-    @functools.wraps(send_async)
+    @patches.replacing(http.AsyncClient, "send")
     async def traced_send_async(client: Any, request: Any, **options: Any) -> Any:
         if not _could_be_model_call(request):
             return await send_async(client, request, **options)
@@ -42,9 +42,6 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
             runtime, http, functools.partial(send_async, client), request, options, is_async=True
         )
         return await run_steps_async(trace_request(exchange))
-
-    patches.replace(http.Client, "send", traced_send)
-    patches.replace(http.AsyncClient, "send", traced_send_async)
 
 
 def _could_be_model_call(request: Any) -> bool:

@@ -26,22 +26,19 @@ def install(runtime: Runtime) -> None:
 def _patch(runtime: Runtime, patches: Patches, lm15: ModuleType) -> None:
     stream, stream_async = lm15.StdlibTransport.stream, lm15.StdlibAsyncTransport.stream
 
-    @functools.wraps(stream)
+    @patches.replacing(lm15.StdlibTransport, "stream")
     def traced_stream(transport: Any, request: Any) -> Any:
         if not http_calls.could_be_model_call(request.method, request.url):
             return stream(transport, request)
         send = functools.partial(stream, transport)
         return run_steps(trace_request(Lm15Exchange(runtime, lm15, send, request, is_async=False)))
 
-    @functools.wraps(stream_async)
+    @patches.replacing(lm15.StdlibAsyncTransport, "stream")
     def traced_stream_async(transport: Any, request: Any) -> Any:
         if not http_calls.could_be_model_call(request.method, request.url):
             return stream_async(transport, request)
         send = functools.partial(stream_async, transport)
         return _Pending(Lm15Exchange(runtime, lm15, send, request, is_async=True))
-
-    patches.replace(lm15.StdlibTransport, "stream", traced_stream)
-    patches.replace(lm15.StdlibAsyncTransport, "stream", traced_stream_async)
 
 
 class Lm15Exchange(Exchange):

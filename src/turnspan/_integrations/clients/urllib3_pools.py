@@ -27,14 +27,12 @@ def install(runtime: Runtime) -> None:
 def _patch(runtime: Runtime, patches: Patches, urllib3: ModuleType) -> None:
     original = urllib3.HTTPConnectionPool.urlopen
 
-    @functools.wraps(original)
+    @patches.replacing(urllib3.HTTPConnectionPool, "urlopen")
     def urlopen(pool: Any, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> Any:
         if not http_calls.could_be_model_call(method, url):
             return original(pool, method, url, body, *args, **options)
         send = functools.partial(original, pool, method, url)
         return run_steps(trace_request(Urllib3Exchange(runtime, send, pool, url, body, args, options)))
-
-    patches.replace(urllib3.HTTPConnectionPool, "urlopen", urlopen)
 
 
 class Urllib3Exchange(Exchange):
@@ -147,7 +145,7 @@ def _let_refusals_through(patches: Patches, module: ModuleType) -> None:
     """botocore wraps whatever urllib3 raises, which would hide a guard's `Blocked` from the program."""
     original = module.URLLib3Session.send
 
-    @functools.wraps(original)
+    @patches.replacing(module.URLLib3Session, "send")
     def send(session: Any, request: Any) -> Any:
         try:
             return original(session, request)
@@ -155,5 +153,3 @@ def _let_refusals_through(patches: Patches, module: ModuleType) -> None:
             if isinstance(refusal := error.__context__, Blocked):
                 raise refusal from None
             raise
-
-    patches.replace(module.URLLib3Session, "send", send)

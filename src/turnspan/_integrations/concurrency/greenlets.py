@@ -97,12 +97,10 @@ def _patch_thread_pools(patches: Patches, module: Any) -> None:
     patches.replace(module.ThreadPool, "spawn", carrying(detached(module.ThreadPool.spawn), func=1))
     original_submit, future_kinds = module.ThreadPoolExecutor.submit, set()
 
-    @functools.wraps(original_submit)
+    @patches.replacing(module.ThreadPoolExecutor, "submit")
     def submit(*args: Any, **kwargs: Any) -> Any:
         future = original_submit(*args, **kwargs)
         if (kind := type(future)) not in future_kinds:  # it is no `concurrent.futures.Future`
             future_kinds.add(kind)
             patches.replace(kind, "add_done_callback", carrying(kind.add_done_callback, fn=1))
         return future
-
-    patches.replace(module.ThreadPoolExecutor, "submit", submit)

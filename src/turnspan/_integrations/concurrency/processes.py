@@ -52,13 +52,11 @@ def _patch_process(patches: Patches, module: Any) -> None:
     original = base.start
     known = tuple(getattr(module, name) for name in _PROCESS_KINDS if hasattr(module, name))
 
-    @functools.wraps(original)
+    @patches.replacing(base, "start")
     def start(self: Any) -> None:
         with Origin().in_force():  # or a forked child would take its starter's `context` for its own
             original(self)
         note_counted_apart() if isinstance(self, known) else note_handover()
-
-    patches.replace(base, "start", start)
 
 
 def _hand_over(function: Any) -> Any:
@@ -80,7 +78,7 @@ def _patch_pool(patches: Patches, module: Any) -> None:
     original_init = detached(pool.__init__)
     carrying_init = carrying(original_init, using=_hand_over, initializer=2)
 
-    @functools.wraps(original_init)
+    @patches.replacing(pool, "__init__")
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(self, thread_pool):
             original_init(self, *args, **kwargs)
@@ -96,7 +94,6 @@ def _patch_pool(patches: Patches, module: Any) -> None:
 
         return method
 
-    patches.replace(pool, "__init__", __init__)
     thread_pool_init = carrying(thread_pool.__init__, using=carry_if_needed, initializer=2)
     patches.replace(thread_pool, "__init__", thread_pool_init)
     for name, callbacks in _POOL_METHODS.items():

@@ -4,7 +4,6 @@ The items are never touched: their senders are noted beside the queue. Not every
 result from a queue that one made oneself, or a connection from its pool, changes nothing for the taker.
 """
 
-import functools
 import itertools
 import queue
 import sys
@@ -115,12 +114,12 @@ def _patch_classes(patches: Patches, module: Any) -> None:
 def _follow(patches: Patches, kind: Any, put_name: str, get_name: str) -> None:
     original_init, original_put, original_get = (getattr(kind, n) for n in ("__init__", put_name, get_name))
 
-    @functools.wraps(original_init)
+    @patches.replacing(kind, "__init__")
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original_init(self, *args, **kwargs)
         vars(self)[_NOTES] = _Notes(current_worker())
 
-    @functools.wraps(original_put)
+    @patches.replacing(kind, put_name)
     def put(self: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
         if (notes := _notes_if_followed(self)) is None:
             return original_put(self, item, *args, **kwargs)
@@ -132,7 +131,7 @@ def _follow(patches: Patches, kind: Any, put_name: str, get_name: str) -> None:
             notes.remove(item, newest=True)
             raise
 
-    @functools.wraps(original_get)
+    @patches.replacing(kind, get_name)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
         _notes_if_followed(self)  # before it waits, so that the next sender is noted
         item = original_get(self, *args, **kwargs)
@@ -142,10 +141,6 @@ def _follow(patches: Patches, kind: Any, put_name: str, get_name: str) -> None:
                 waits = is_awaited if get_name == "get_nowait" else kwargs.get("block", (*args, True)[0])
                 _take(self, notes, item, waits=bool(waits))
         return item
-
-    patches.replace(kind, "__init__", __init__)
-    patches.replace(kind, put_name, put)
-    patches.replace(kind, get_name, get)
 
 
 def _notes_if_followed(pipe: Any) -> _Notes | None:

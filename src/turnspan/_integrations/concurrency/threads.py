@@ -5,7 +5,6 @@ Tasks need nothing, since asyncio, anyio and trio copy the context into them.
 """
 
 import _thread
-import functools
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -39,7 +38,7 @@ def install(runtime: Runtime) -> None:
 def _patch_threads(patches: Patches) -> None:
     original_start = threading.Thread.start
 
-    @functools.wraps(original_start)
+    @patches.replacing(threading.Thread, "start")
     def start(self: threading.Thread) -> None:
         if self.ident is not None or not is_anything_in_force():
             original_start(self)
@@ -58,7 +57,6 @@ def _patch_threads(patches: Patches) -> None:
             self.run = run_carried  # type: ignore[method-assign]
             original_start(self)
 
-    patches.replace(threading.Thread, "start", start)
     start_new = carrying(_thread.start_new_thread, using=carry_if_needed, function=0)
     patches.replace(_thread, "start_new_thread", start_new)
 
@@ -66,7 +64,7 @@ def _patch_threads(patches: Patches) -> None:
 def _patch_futures(patches: Patches) -> None:
     original_submit = detached(ThreadPoolExecutor.submit)
 
-    @functools.wraps(original_submit)
+    @patches.replacing(ThreadPoolExecutor, "submit")
     def submit(self: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _uses_interpreters(self):
             processes.note_handover()
@@ -77,12 +75,10 @@ def _patch_futures(patches: Patches) -> None:
     original_init = ThreadPoolExecutor.__init__
     carrying_init = carrying(original_init, using=carry_if_needed, initializer=3)
 
-    @functools.wraps(original_init)
+    @patches.replacing(ThreadPoolExecutor, "__init__")
     def __init__(self: ThreadPoolExecutor, *args: Any, **kwargs: Any) -> None:
         (original_init if _uses_interpreters(self) else carrying_init)(self, *args, **kwargs)
 
-    patches.replace(ThreadPoolExecutor, "submit", submit)
-    patches.replace(ThreadPoolExecutor, "__init__", __init__)
     patches.replace(Future, "add_done_callback", carrying(Future.add_done_callback, fn=1))
 
 

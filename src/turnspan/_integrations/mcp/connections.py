@@ -67,20 +67,18 @@ def _patch_sse(patches: Patches, module: Any) -> None:
 def _patch_streamable_http(patches: Patches, module: Any) -> None:
     original = module.StreamableHTTPTransport.post_writer
 
-    @functools.wraps(original)
+    @patches.replacing(module.StreamableHTTPTransport, "post_writer")
     async def post_writer(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _noted(
             _argument(args, kwargs, 3, "write_stream"), lambda: _over_http(self.url, self.session_id)
         ):
             return await original(self, *args, **kwargs)
 
-    patches.replace(module.StreamableHTTPTransport, "post_writer", post_writer)
-
 
 def _patch_constructor(patches: Patches, kind: Any) -> None:
     original = kind.__init__
 
-    @functools.wraps(original)
+    @patches.replacing(kind, "__init__")
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         with suppress(TypeError):  # the program's own subclass or dispatcher, which cannot be a weak key
@@ -89,8 +87,6 @@ def _patch_constructor(patches: Patches, kind: Any) -> None:
                 mcp_servers.write_streams.get(kwargs.get("dispatcher")) if stream is None else stream
             )
 
-    patches.replace(kind, "__init__", __init__)
-
 
 def _patch_session(patches: Patches, module: Any) -> None:
     _patch_constructor(patches, module.ClientSession)
@@ -98,7 +94,7 @@ def _patch_session(patches: Patches, module: Any) -> None:
         return
     original = module.ClientSession.initialize  # mcp 1 does not keep what the server said of itself
 
-    @functools.wraps(original)
+    @patches.replacing(module.ClientSession, "initialize")
     async def initialize(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = await original(self, *args, **kwargs)
         with contained("reading an MCP handshake"):
@@ -107,8 +103,6 @@ def _patch_session(patches: Patches, module: Any) -> None:
                 names.PEER_NAME: result.serverInfo.name,
             }
         return result
-
-    patches.replace(module.ClientSession, "initialize", initialize)
 
 
 def _patch_dispatcher(patches: Patches, module: Any) -> None:

@@ -1,6 +1,5 @@
 """Taking a trace from an MCP client to its server, in the request's `_meta`."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -83,7 +82,7 @@ def _patch_server(patches: Patches, module: Any) -> None:
         return  # mcp 2, which reads the trace itself
     original = module.Server.run
 
-    @functools.wraps(original)
+    @patches.replacing(module.Server, "run")
     async def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with contained("patching an MCP server"):
             from mcp.types import CallToolRequest
@@ -92,8 +91,6 @@ def _patch_server(patches: Patches, module: Any) -> None:
             if handler is not None and not isinstance(handler, _InCallersTrace):
                 self.request_handlers[CallToolRequest] = _InCallersTrace(handler)
         return await original(self, *args, **kwargs)
-
-    patches.replace(module.Server, "run", run)
 
 
 def install(patches: Patches) -> None:

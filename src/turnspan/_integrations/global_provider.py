@@ -1,6 +1,5 @@
 """The patch that notices when the application sets OpenTelemetry's global tracer provider."""
 
-
 from opentelemetry import trace
 
 from turnspan._deliver import repeated_tokens

@@ -18,7 +18,7 @@ from turnspan._checks.policy import Policy
 from turnspan._model import tags
 from turnspan._read.formats.cost import PRICE_KEYS, Rates
 from turnspan._text import redact
-from turnspan._text.budget import DEFAULT_BYTES
+from turnspan._text.fit import DEFAULT_BYTES
 from turnspan._text.messages import KINDS
 
 PREFIX = "TURNSPAN_"

@@ -5,7 +5,7 @@ import random
 import time
 
 from turnspan._deliver.journal.writer import JournalWriter
-from turnspan._model import chain, names
+from turnspan._model import hashing, names
 from turnspan._model.entries import Entry, SpanData
 from turnspan._model.hashing import sha256
 
@@ -25,7 +25,7 @@ class Story:
             self.common[names.CONVERSATION_ID] = conversation
         self.prompt = prompt
         self.now = start or time.time_ns()
-        self.head = chain.genesis(self.id)
+        self.head = hashing.chain_start(self.id)
         self.turns = 0
         self.heard = "Where is my order?"
         ids = (_ids.getrandbits(127) + 1, _ids.getrandbits(63) + 1, None)
@@ -56,7 +56,7 @@ class Story:
         turn.content = content | more.get("content", {})
         if self.turns == 1:
             turn.evidence = {"prompt": self.prompt}
-        self.head = turn.attributes[names.CHAIN_HASH] = chain.link(turn)
+        self.head = turn.attributes[names.CHAIN_HASH] = hashing.chain_link(turn)
         chat = self._span("chat", "chat gpt-4o", turn, seconds / 2, {names.REQUEST_MODEL: "gpt-4o"})
         sent = {"role": "user", "parts": [{"type": "text", "content": f"Observation: {self.heard}"}]}
         chat.content = {names.INPUT_MESSAGES: [sent]}

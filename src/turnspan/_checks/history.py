@@ -6,8 +6,7 @@ from typing import Any
 
 from turnspan._model.facts import ActionFacts, TurnFacts
 from turnspan._model.records import Message, parts_of, text_of
-from turnspan._model.sizes import size_of
-from turnspan._model.values import readable_json
+from turnspan._model.values import readable_json, size_of
 from turnspan._read import grammar
 
 MOST_TURNS = 1000

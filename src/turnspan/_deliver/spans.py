@@ -11,9 +11,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, Tracer
 
 from turnspan._base.faults import contained, report
-from turnspan._model import chain, names
+from turnspan._model import hashing, names
 from turnspan._model.entries import Attributes, Entry, Sink, SpanData, SpanRole
-from turnspan._text.budget import Budget
+from turnspan._text.fit import Budget
 
 # Not the shared generator: a program that seeds it must get the same numbers with us as without.
 _random = random.Random()
@@ -116,8 +116,8 @@ class RunTracer:
         attributes.update(self.common)
         try:
             if chained:
-                attributes[names.CHAIN_PREV] = self.chain_head or chain.genesis(self._run_id)
-                attributes[names.CHAIN_HASH] = self.chain_head = chain.link(data)
+                attributes[names.CHAIN_PREV] = self.chain_head or hashing.chain_start(self._run_id)
+                attributes[names.CHAIN_HASH] = self.chain_head = hashing.chain_link(data)
             if span.is_recording():
                 # Content last: if the provider has a low limit on attributes, the numbers stay.
                 given = opened.written

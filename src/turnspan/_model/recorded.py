@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
-from turnspan._model import chain, evidence, names
+from turnspan._model import evidence, hashing, names
 from turnspan._model.actions import RecordedAction, ToolUse, outermost_calls, tool_use_of
 from turnspan._model.entries import LATE, Attributes, Entry, Event, SpanData
 from turnspan._model.state_changes import Change, state_changes
@@ -307,4 +307,4 @@ def _has_every_link(run_id: str, span: SpanData, turns: list[RecordedTurn]) -> b
     present = {turn.span.attributes.get(names.CHAIN_HASH) for turn in turns}
     needed = {turn.span.attributes.get(names.CHAIN_PREV) for turn in turns}
     needed.add(span.attributes.get(names.CHAIN_HASH))
-    return needed <= present | {None, chain.genesis(run_id)}
+    return needed <= present | {None, hashing.chain_start(run_id)}

@@ -16,13 +16,11 @@ from turnspan._deliver.spans import OpenSpan, RunTracer, new_id
 from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.hashing import outline, sha256
-from turnspan._model.sizes import size_of
 from turnspan._model.tags import MOST_TAGS, Tags
-from turnspan._model.values import Snapshot, readable_json
+from turnspan._model.values import Snapshot, readable_json, size_of
 from turnspan._record.records import ToolEnded
 from turnspan._settings import Settings
-from turnspan._text.budget import Budget
-from turnspan._text.fit import cut
+from turnspan._text.fit import Budget, cut
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.redact import Redactor
 from turnspan._text.sanitizer import NAME_BYTES, Sanitizer

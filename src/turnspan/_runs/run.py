@@ -13,8 +13,7 @@ from turnspan._base.locks import RLock
 from turnspan._checks.permissions import Grant
 from turnspan._checks.specs import AgentSpec, ToolSpec, wrapped_tools
 from turnspan._model.records import Request
-from turnspan._model.sizes import size_of
-from turnspan._model.values import Snapshot, printed
+from turnspan._model.values import Snapshot, printed, size_of
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
 from turnspan._record.recorder import Recorder
 from turnspan._record.records import RunEnded, TurnClosed

@@ -1,10 +1,12 @@
-"""Cutting content to the size that a backend keeps."""
+"""Cutting content to the size that a backend keeps, for one attribute and for a whole trace."""
 
 import json
 from typing import Any
 
 import pydantic_core
 
+from turnspan._model import names
+from turnspan._model.entries import Attributes
 from turnspan._model.values import CUT_MARK
 
 TEXT_BYTES = 2048  # what stock Tempo keeps of a string
@@ -89,3 +91,49 @@ def _mark_like(sibling: Any, note: str) -> Any:
     if isinstance(sibling, dict) and "type" in sibling:
         return {"type": "cut", "name": note}
     return note
+
+
+# With the numbers, names and hashes of 1,000 turns, this stays under Tempo's 5 MB for a trace.
+DEFAULT_BYTES = 1_200_000
+_EVENT_TEXTS = (names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE, names.FLAG_REASON)
+
+
+class Budget:
+    """The bytes of content that one trace may still carry.
+
+    `gen_ai.*` content stops at two thirds, which leaves the rest to the searchable turn text.
+    """
+
+    __slots__ = ("_ceiling", "_limit", "_used")
+
+    def __init__(self, limit: int = DEFAULT_BYTES, ceiling: int = CONTENT_BYTES) -> None:
+        self._limit = limit
+        self._ceiling = ceiling
+        self._used = 0
+
+    def spend(self, content: dict[str, Any], *, exempt: bool = False) -> Attributes:
+        """Cut one span's content into attributes, and count it. `exempt` content is kept past the limit."""
+        exported: Attributes = {}
+        for name, whole in content.items():
+            limit = self._limit if name.startswith("react.") else self._limit * 2 // 3
+            if self._used < limit or exempt:
+                exported[name] = text = fit(name, whole, self._ceiling)
+                self._used += len(text) if text.isascii() else byte_length(text)
+            else:
+                exported[names.CONTENT_DROPPED] = True
+        return exported
+
+    def spend_on_text(self, text: str) -> str:
+        """Count the text and give it back, or give "" if the budget is spent."""
+        if self._used >= self._limit:
+            return ""
+        self._used += byte_length(text)
+        return text
+
+    def spend_on_event(self, attributes: Attributes) -> Attributes:
+        """Count an event's free text, and leave it out if the budget is spent."""
+        return {
+            name: value
+            for name, value in attributes.items()
+            if name not in _EVENT_TEXTS or self.spend_on_text(str(value))
+        }

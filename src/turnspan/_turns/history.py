@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from turnspan._model.call_paths import CallPath
 from turnspan._model.records import Message, Request, text_message, text_of
-from turnspan._model.sizes import size_of, with_long_texts_hashed
+from turnspan._model.values import size_of, with_long_texts_hashed
 from turnspan._read.grammar import SideRole
 from turnspan._turns.prompts import SYSTEM_ROLES
 

@@ -15,7 +15,7 @@ from turnspan._offline.export.journal_sender import JournalSender, SendResult
 from turnspan._offline.export.undelivered_sender import UndeliveredSender
 from turnspan._offline.journal.extract import extract
 from turnspan._offline.printing.tables import print_json
-from turnspan._text.budget import DEFAULT_BYTES
+from turnspan._text.fit import DEFAULT_BYTES
 from turnspan._text.terminal import counted, harmless
 
 

@@ -23,8 +23,7 @@ from turnspan._model.entries import Event as EventData
 from turnspan._model.recorded import Evaluation, Process, place_of_pending
 from turnspan._model.scores import LateScore
 from turnspan._offline.journal.reader import Journal, TextCache
-from turnspan._text.budget import Budget
-from turnspan._text.fit import cut, to_json
+from turnspan._text.fit import Budget, cut, to_json
 
 _RECORDS_AT_ONCE = 128
 _BYTES_AT_ONCE = 1024 * 1024  # of journal records; small, so that little is resent after a failure

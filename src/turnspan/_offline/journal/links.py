@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from turnspan._deliver.journal.layout import Record
 from turnspan._deliver.journal.texts import TEXT
-from turnspan._model import chain, names
+from turnspan._model import hashing, names
 from turnspan._model.entries import SpanData
 
 
 def link_of(turn: Record) -> str:
-    """Compute `chain.link` from a turn's record alone: a reference is already its text's hash."""
+    """Compute `hashing.chain_link` from a turn's record alone: a reference is already its text's hash."""
     attributes, short = dict(turn["attributes"]), {}
     for name, value in turn.get("content", {}).items():
         if isinstance(value, str):
             short[name] = value
         else:
             attributes[name] = value[TEXT]
-    return chain.link(SpanData("turn", "", 0, 0, None, 0, attributes=attributes, content=short))
+    return hashing.chain_link(SpanData("turn", "", 0, 0, None, 0, attributes=attributes, content=short))
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class RunLinks:
         self._runs: dict[str, _OpenRun] = {}
 
     def start(self, run_id: str) -> None:
-        self._runs[run_id] = _OpenRun({chain.genesis(run_id)})
+        self._runs[run_id] = _OpenRun({hashing.chain_start(run_id)})
 
     def turn(self, run_id: str, attributes: Record) -> None:
         if run := self._runs.get(run_id):
@@ -45,7 +45,7 @@ class RunLinks:
 
     def end(self, run_id: str, attributes: Record, file: str, line: int) -> None:
         if run := self._runs.get(run_id):
-            run.named_once ^= {attributes.get(names.CHAIN_HASH) or chain.genesis(run_id)}
+            run.named_once ^= {attributes.get(names.CHAIN_HASH) or hashing.chain_start(run_id)}
             run.ended_at = (file, line)
             self._forget_if_whole(run_id)
 
@@ -76,7 +76,7 @@ class RootedLinks:
         """Take in a turn, and return the links that it joins to the start of their run."""
         link = attributes[names.CHAIN_PREV]
         self._waiting[link] = attributes[names.CHAIN_HASH]
-        if link not in self._tips and link != chain.genesis(run_id):
+        if link not in self._tips and link != hashing.chain_start(run_id):
             return []
         self._tips.discard(link)
         rooted = []

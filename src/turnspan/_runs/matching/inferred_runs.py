@@ -19,7 +19,7 @@ from turnspan._base.workers import Worker
 from turnspan._checks.permissions import Grant
 from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Message, Reply, Request, parts_of, text_of
-from turnspan._model.sizes import size_of
+from turnspan._model.values import size_of
 from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed
 from turnspan._runs.budgets import Spending

@@ -5,8 +5,7 @@ import re
 from turnspan._model.records import Message, text_of
 from turnspan._read import grammar
 from turnspan._read.failures.exceptions import TOOL_ERROR
-from turnspan._read.failures.phrases import opens_with_error_label
-from turnspan._read.failures.results import looks_failed
+from turnspan._read.failures.results import looks_failed, opens_with_error_label
 from turnspan._turns.actions import Action, result_text
 from turnspan._turns.history import Delta, reply_group
 from turnspan._turns.prompts import SYSTEM_ROLES

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 
-from turnspan._model import chain, names
+from turnspan._model import hashing, names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.recorded import Evaluation, RecordedRun, RecordedTurn
 from turnspan._model.scores import LateScore
@@ -54,7 +54,7 @@ def _entries(run: TracedRun, known: RecordedRun | None, source: str) -> list[Ent
     for index in sorted(run.turns.keys() - turns.keys()):
         turn = turns[index] = run.turns[index]
         turn.span.attributes |= {names.IMPORT_SOURCE: source, names.CHAIN_PREV: link}
-        turn.span.attributes[names.CHAIN_HASH] = link = chain.link(turn.span)
+        turn.span.attributes[names.CHAIN_HASH] = link = hashing.chain_link(turn.span)
         entries.append(Entry("turn", run.id, [turn.span, *turn.children]))
     held = _held(known)
     starts = sorted((turn.span.start, index) for index, turn in turns.items())
@@ -91,7 +91,7 @@ def _opening_span(run: TracedRun, source: str) -> SpanData:
 def _last_link(run_id: str, turns: list[RecordedTurn]) -> str:
     links = {str(turn.span.attributes.get(names.CHAIN_HASH)) for turn in turns}
     followed = {str(turn.span.attributes.get(names.CHAIN_PREV)) for turn in turns}
-    return min(links - followed, default=chain.genesis(run_id))
+    return min(links - followed, default=hashing.chain_start(run_id))
 
 
 def _held(known: RecordedRun | None) -> set[int]:

@@ -15,8 +15,7 @@ import timeit
 from pathlib import Path
 
 import turnspan
-from turnspan._checks import flags
-from turnspan._checks.rules import all_rules, live_rules
+from turnspan._checks.rules import Checker, all_rules, live_rules, tuned
 from turnspan._model.facts import ActionFacts, TurnFacts
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -98,10 +97,10 @@ def microseconds_a_turn():
         )
         for index in range(1, 21)
     ]
-    rules = flags.tuned({})
+    rules = tuned({})
 
     def check_a_run():
-        checker = flags.Checker(rules)
+        checker = Checker(rules)
         assert not any(map(checker.check, turns))
 
     return min(timeit.repeat(check_a_run, number=200, repeat=15)) / 200 / len(turns) * 1e6

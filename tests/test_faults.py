@@ -68,7 +68,7 @@ def test_a_users_hook(traced, expect_fault, stage, settings, options):
         ("reading a request", "turnspan._record.chat_span._write_input"),
         ("reading observations", "turnspan._turns.transitions.on_next_request"),
         ("reading a tool's result", "turnspan._runs.tool_call.result_snapshot"),
-        ("ending a turn", "turnspan._checks.flags.Checker.check"),
+        ("ending a turn", "turnspan._checks.rules.Checker.check"),
         ("writing a span", "turnspan._model.hashing.chain_link"),
         ("recording metrics", "turnspan._deliver.metrics.Metrics._bound"),
     ],

@@ -12,7 +12,7 @@ from typing import Any
 
 from turnspan._base.errors import UsageError, nearest
 from turnspan._base.faults import warn_once
-from turnspan._checks import flags as flag_rules
+from turnspan._checks import rules as flag_rules
 from turnspan._checks.guard import Guard, read_guard
 from turnspan._checks.policy import Policy
 from turnspan._model import tags

@@ -9,9 +9,7 @@ from support.loops import native_loop
 from support.model import Model
 
 import turnspan
-from turnspan._checks.flags import Checker, tuned
-from turnspan._checks.rule import Rule, Threshold
-from turnspan._checks.rules import RULES
+from turnspan._checks.rules import RULES, Checker, Rule, Threshold, tuned
 from turnspan._model.facts import ActionFacts, TurnFacts
 from turnspan._offline import cli
 

@@ -1,10 +1,69 @@
-"""The built-in rules, in one table that the live checker, the audit, the settings and the dashboards read."""
+"""The rules that flag a turn: what a rule is, the one table of them, and applying them to a run's turns."""
 
 import math
 import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from turnspan._checks.rule import Rule, RunMemory, Threshold
+from turnspan._checks.repeats import Repeats
 from turnspan._model.facts import EMPTY_OBSERVATIONS, ActionFacts, TurnFacts
+
+
+@dataclass(slots=True)
+class RunMemory:
+    """What is kept of a run's turns, the one being checked included. It must not grow with the run."""
+
+    repeats: Repeats = field(default_factory=Repeats)
+
+
+@dataclass(slots=True, frozen=True)
+class Threshold:
+    """The number that a user may tune a rule by: a count from `least` up, or else seconds."""
+
+    default: float
+    least: int = 2
+    is_seconds: bool = False
+
+    def read(self, rule: str, value: Any) -> float:
+        """The user's value as a number. Raises ValueError, naming the rule, if it is not allowed."""
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if self.is_seconds:
+            if not number > 0:
+                raise ValueError(f"{rule} takes a number of seconds above 0")
+        elif not (number.is_integer() and number >= self.least):
+            raise ValueError(f"{rule} takes a whole number from {self.least}")
+        return number
+
+
+@dataclass(slots=True, frozen=True)
+class Rule:
+    """Something that can be wrong with a turn.
+
+    A check is given the threshold in force, and returns a reason if the rule fires. A reason names tools
+    and fields, and never quotes content. A rule with neither check is one that only the audit applies.
+    """
+
+    name: str
+    check: Callable[[TurnFacts, float, RunMemory], str | None] | None = None
+    check_action: Callable[[ActionFacts, float], str | None] | None = None
+    threshold: Threshold | None = None
+    # True for harm done or attempted, and for false claims. An audit lists such runs first.
+    is_serious: bool = False
+    # The kinds of content that must be recorded for an audit to apply the rule in full.
+    needs: tuple[str, ...] = ()
+    needs_whole_run: bool = False
+    # Findings in two runs count as the same if any one of these pieces of evidence matches.
+    alike_by: tuple[str, ...] = ()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it flags a turn as the run goes."""
+        return self.check is not None or self.check_action is not None
+
 
 _NO_FAILURE = (None, "Blocked")  # a refusal is no failure of the tool
 _SCRATCHPAD = "think"  # the usual name of a tool that takes a thought and is meant to return nothing
@@ -140,3 +199,48 @@ def all_rules() -> dict[str, Rule]:
 def live_rules() -> dict[str, Rule]:
     """The rules that flag a turn as the run goes, by name."""
     return {rule.name: rule for rule in RULES if rule.is_live}
+
+
+def tuned(changes: Mapping[str, Any], known: Mapping[str, Rule] | None = None) -> dict[str, float]:
+    """The rules in force after a user's changes, with their thresholds. `known` defaults to live rules."""
+    known = live_rules() if known is None else known
+    in_force = {name: rule.threshold.default if rule.threshold else 0 for name, rule in known.items()}
+    for name, change in changes.items():
+        if name not in known:
+            raise ValueError(f"there is no rule {name!r}; the rules are {', '.join(sorted(known))}")
+        if type(change) is not bool and (threshold := known[name].threshold) is not None:
+            in_force[name] = threshold.read(name, change)
+        elif change not in (True, False):
+            raise ValueError(f"{name} can only be on or off")
+        elif not change:
+            del in_force[name]
+    return in_force
+
+
+class Checker:
+    """Flags the turns of one run, which it must be given in order."""
+
+    __slots__ = ("_action_checks", "_memory", "_turn_checks", "repeats")
+
+    def __init__(self, in_force: Mapping[str, float]) -> None:
+        rules = [(rule, in_force[rule.name]) for rule in RULES if rule.name in in_force]
+        self._action_checks = [
+            (rule.name, rule.check_action, limit) for rule, limit in rules if rule.check_action
+        ]
+        self._turn_checks = [(rule.name, rule.check, limit) for rule, limit in rules if rule.check]
+        self._memory = RunMemory()
+        self.repeats = self._memory.repeats  # a guard reads it, so it counts even when its rule is off
+
+    def check(self, turn: TurnFacts) -> dict[str, str]:
+        """The reason for each rule that fires."""
+        self.repeats.add(turn)
+        fired: dict[str, str] = {}
+        # In reverse, so that the first action's reason overwrites the others.
+        for action in reversed(turn.actions):
+            for name, check_action, threshold in self._action_checks:
+                if reason := check_action(action, threshold):
+                    fired[name] = reason
+        for name, check, threshold in self._turn_checks:
+            if reason := check(turn, threshold, self._memory):
+                fired[name] = reason
+        return fired

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from turnspan._base.faults import contained
-from turnspan._checks.flags import Checker
 from turnspan._checks.history import RunHistory
+from turnspan._checks.rules import Checker
 from turnspan._model.facts import TurnFacts
 from turnspan._model.records import Request, text_of
 from turnspan._read import grammar

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnspan._checks import flags
 from turnspan._checks.policy import Policy
-from turnspan._checks.rules import REPEATED_ACROSS_RUNS, all_rules
+from turnspan._checks.rules import REPEATED_ACROSS_RUNS, Checker, all_rules, tuned
 from turnspan._model import names
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import TurnFacts
@@ -53,14 +52,14 @@ class Rules:
     @classmethod
     def tuned(cls, changes: Mapping[str, Any], policy: Policy | None = None) -> "Rules":
         changed = frozenset(name for name, change in changes.items() if change is not True)
-        return cls(flags.tuned(changes, all_rules()), changed, policy)
+        return cls(tuned(changes, all_rules()), changed, policy)
 
 
 def audit_run(run: RecordedRun, rules: Rules) -> Audit:
     """Apply the rules to every turn of a run, and to how it ended."""
     kinds, in_force = kinds_of(run), rules.in_force
     audit = Audit(not_checked=_unchecked_rules(run, in_force))
-    checker, claims, grounding = flags.Checker(in_force), SuccessClaimChecker(), GroundingChecker()
+    checker, claims, grounding = Checker(in_force), SuccessClaimChecker(), GroundingChecker()
     checks_grounding = "ungrounded" in in_force and run.whole and kinds >= {"messages", "observation"}
     verdicts = failures(run) if "judge" in in_force else {}
     breaches = Breaches()
@@ -128,7 +127,7 @@ def _of_pending_calls(
     seen, found = {(finding.rule, finding.turn) for finding in earlier}, []
     for group in run.pending:
         for call in group.with_inner_calls():
-            fired = flags.Checker(of_actions).check(facts_of_pending(call, group.turn, kinds_of(run)))
+            fired = Checker(of_actions).check(facts_of_pending(call, group.turn, kinds_of(run)))
             if "blocked" in in_force and call.span and names.GUARD_RULE in call.span.attributes:
                 fired["blocked"] = _refusal(call.span)
             shown = {"action": f"{call.name} {call.input or ''}".rstrip(), "observation": call.result}

@@ -11,6 +11,7 @@ import functools
 import os
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from signal import SIG_DFL, SIGTERM
@@ -44,6 +45,8 @@ _set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_
     ("PyOS_setsig", ctypes.pythonapi)
 )
 _python_handler, _set_python_handler = signal.getsignal, signal.signal
+# The modules that hold neither function. A later `instrument` searches one again only if it has grown.
+_sizes_when_searched: weakref.WeakKeyDictionary[ModuleType, int] = weakref.WeakKeyDictionary()
 
 
 class _StandIn:
@@ -244,11 +247,15 @@ def _hide_handler(patches: Patches) -> None:
     for module in list(sys.modules.values()):
         if type(module) is not ModuleType or module.__name__ == __name__:  # a lazy one would load if asked
             continue
+        if _sizes_when_searched.get(module) == len(variables := module.__dict__):
+            continue
         # Nearly every module has neither function, and this finds that out without a loop in Python.
-        if not hiding.keys().isdisjoint(map(id, list(vars(module).values()))):
-            for name, value in list(vars(module).items()):
-                if id(value) in hiding:
-                    patches.replace(module, name, hiding[id(value)])
+        if hiding.keys().isdisjoint(map(id, list(variables.values()))):
+            _sizes_when_searched[module] = len(variables)
+            continue
+        for name, value in list(variables.items()):
+            if id(value) in hiding:
+                patches.replace(module, name, hiding[id(value)])
 
 
 def _as_shown(handler: Any) -> Any:

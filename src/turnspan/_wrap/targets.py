@@ -1,6 +1,7 @@
 """`patch`: wrapping functions by name, in code that the user cannot edit."""
 
 import functools
+import gc
 import importlib
 import importlib.util
 import inspect
@@ -8,9 +9,9 @@ import os
 import re
 import sys
 from collections.abc import Iterable, MutableMapping, MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -45,7 +46,10 @@ class Target:
     found: bool = False
     found_in: str | None = None  # the module's own name
     called: bool = False
+    is_empty: bool = False  # it is a registry with no entry
     is_reported: bool = True
+    # What held a tool's bare function when it was wrapped, such as a table or a framework's object.
+    holders: list[tuple[Any, Any]] = field(default_factory=list)
 
     @property
     def module(self) -> str:
@@ -68,7 +72,10 @@ class Target:
         name = self.path[-1]
         value = self._get(owner, name)
         if self.role == "tools":
+            if not self.found and (functions := _functions_in(value)):
+                self._note_holders(functions.pop())  # one stands for all, since each search reads the heap
             wrap_registry(value, self._write_entry)
+            self.is_empty = not value
         elif not callable(value):
             raise UsageError(
                 f"The {self.role} target {self.text} is a {type(value).__name__}, not a function."
@@ -86,27 +93,43 @@ class Target:
             raise self.missing(name, dir(owner)) from None
 
     def _wrap(self, owner: Any, name: str, function: Any) -> None:
+        if self.role == "tool":
+            self._note_holders(function)
         is_lambda = getattr(function, "__name__", None) == "<lambda>" and self.role != "llm"
         decorate = getattr(decorators, self.role)
         wrapped = decorate(name)(function) if is_lambda else decorate(function)
-        wrapped._self_listeners.append(self._note_call)
-        self._note_origin(wrapped)
+        self._watch(wrapped)
         _patches.replace(owner, name, wrapped)
         if isinstance(owner, ModuleType) and owner.__name__ not in ("__main__", "__mp_main__"):
             _patches.replace_copies(name, function, wrapped)
 
-    def _note_origin(self, wrapped: Any) -> None:
-        """Tell a tool which target wrapped it. A registry's entry may be a tuple that holds the tool."""
+    def _watch(self, wrapped: Any) -> None:
+        """Hear of a wrapper's calls, and tell a tool which target made it. An entry may be a tuple."""
         for each in wrapped if isinstance(wrapped, tuple) else (wrapped,):
-            if self.role in ("tool", "tools") and decorators.has_role(each, "tool"):
-                each._self_spec.origin = f"{self.role} {self.module}:{'.'.join(self.path)}"
+            if decorators.has_role(each, self.role.removesuffix("s")):
+                each._self_listeners.append(self._note_call)
+                if self.role in ("tool", "tools"):
+                    each._self_spec.origin = f"{self.role} {self.module}:{'.'.join(self.path)}"
+
+    def _note_holders(self, function: Any) -> None:
+        """Call this before the function is wrapped, since its wrapper holds it too."""
+        bare = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+        if id(bare) in [id(known) for target in _targets.values() for _, known in target.holders]:
+            return  # another target has wrapped it, and looks out for it
+        for holder in gc.get_referrers(bare):  # a comprehension would hold it too, in a cell
+            if holder is not function:
+                self.holders.append((holder, bare))
+
+    def _is_bypassed(self) -> bool:
+        """Whether the program can still reach the bare function, in a place that no name of ours changed."""
+        return any(held is bare for holder, bare in self.holders for held in gc.get_referents(holder))
 
     def _note_call(self) -> None:
         self.called = True
 
     def _write_entry(self, holder: Any, key: Any, wrapped: Any) -> None:
         if isinstance(holder, type):
-            self._note_origin(wrapped)
+            self._watch(wrapped)
             _patches.replace(holder, key, wrapped)
             return
         is_container = isinstance(holder, MutableMapping | MutableSequence)
@@ -122,7 +145,7 @@ class Target:
                 pass  # the program has removed the entry
 
         original = read()
-        self._note_origin(wrapped)
+        self._watch(wrapped)
         write_entry(holder, key, wrapped)
         _patches.on_undo(restore)
         if inspect.isfunction(original) and (home := sys.modules.get(original.__module__)) is not None:
@@ -136,6 +159,21 @@ class Target:
             warn_once(self.text, f"the {self.role} target {self.text} was never {what}.")
         elif not self.called and self.role in ("agent", "llm"):
             warn_once(self.text, f"the {self.role} target {self.text} was never called.")
+        elif self.is_empty:
+            warn_once(self.text, f"the tools target {self.text} was empty, so it wrapped nothing.")
+        elif not self.called and self._is_bypassed():
+            warn_once(
+                self.text,
+                f"the {self.role} target {self.text} was never called. The program had already put the "
+                "function in a table or handed it to a framework, and calls from there are not timed or "
+                "guarded. Name that table with --tools, or use @turnspan.tool.",
+            )
+
+
+def _functions_in(registry: Any) -> list[Any]:
+    """The first plain function in a registry, if it has one."""
+    entries = registry.values() if type(registry) is dict else registry if type(registry) is list else ()
+    return [entry for entry in entries if type(entry) is FunctionType][:1]
 
 
 def patch(*, agent: Targets = None, tool: Targets = None, tools: Targets = None, llm: Targets = None) -> None:
@@ -266,7 +304,9 @@ def suppress_target_warnings() -> None:
 
 
 def undo() -> None:
-    _patches.undo()
-    while _targets:
-        if (target := _targets.pop(next(iter(_targets)))).is_reported:
-            target.warn_if_unreached()
+    try:
+        while _targets:
+            if (target := _targets.pop(next(iter(_targets)))).is_reported:
+                target.warn_if_unreached()
+    finally:
+        _patches.undo()

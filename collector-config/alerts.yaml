@@ -43,9 +43,9 @@ groups:
           )
           /
           sum by (job, gen_ai_agent_name, gen_ai_tool_name) (
-            last_over_time(gen_ai_execute_tool_duration_seconds_count[15m])
-              - last_over_time(gen_ai_execute_tool_duration_seconds_count[1d] offset 15m) >= 0
-            or last_over_time(gen_ai_execute_tool_duration_seconds_count[15m])
+            last_over_time(react_permission_verdicts_total[15m])
+              - last_over_time(react_permission_verdicts_total[1d] offset 15m) >= 0
+            or last_over_time(react_permission_verdicts_total[15m])
           ) > 0.2
         labels:
           severity: warning

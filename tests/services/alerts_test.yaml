@@ -71,17 +71,17 @@ tests:
     input_series:
       - series: react_tool_errors_total{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="refund"}
         values: _x25 5
-      - series: gen_ai_execute_tool_duration_seconds_count{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="refund", error_type="TimeoutError"}
+      - series: react_permission_verdicts_total{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="refund", react_permissions_verdict="ok"}
         values: _x25 5
-      - series: gen_ai_execute_tool_duration_seconds_count{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="refund"}
+      - series: react_permission_verdicts_total{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="refund"}
         values: _x25 15
       - series: react_tool_errors_total{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="rare"}
         values: _x25 4
-      - series: gen_ai_execute_tool_duration_seconds_count{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="rare"}
+      - series: react_permission_verdicts_total{job="shop", instance="a", gen_ai_agent_name="support", gen_ai_tool_name="rare"}
         values: _x25 4
       - series: react_tool_errors_total{job="shop", instance="b", gen_ai_agent_name="support", gen_ai_tool_name="busy"}
         values: 0+1x30
-      - series: gen_ai_execute_tool_duration_seconds_count{job="shop", instance="b", gen_ai_agent_name="support", gen_ai_tool_name="busy"}
+      - series: react_permission_verdicts_total{job="shop", instance="b", gen_ai_agent_name="support", gen_ai_tool_name="busy"}
         values: 0+6x30
     alert_rule_test:
       - eval_time: 30m

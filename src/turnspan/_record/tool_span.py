@@ -157,7 +157,8 @@ def _end_span(
         name = OTHER if action.known is False else sanitizer.name(action.label(writer.settings.content))
         tool = (writer.agent_label, (names.TOOL_NAME, name))
         labels = (*tool, (names.ERROR_TYPE, action.error and sanitizer.name(action.error)))
-        metrics.record(names.METRIC_TOOL_DURATION, labels, (data.end - data.start) / 1e9, span)
+        if action.ran:  # an unwrapped tool's span only says when it may have run
+            metrics.record(names.METRIC_TOOL_DURATION, labels, (data.end - data.start) / 1e9, span)
         metrics.count(names.METRIC_VERDICTS, (*tool, (names.PERMISSIONS_VERDICT, verdict)))
         if action.error is not None:
             metrics.count(names.METRIC_TOOL_ERRORS, labels)

@@ -104,7 +104,7 @@ def _action_facts(
     if tool is not None:
         attributes: dict[str, Any] = tool.attributes
         action.error = attributes.get(names.ERROR_TYPE)
-        action.seconds = (tool.end - tool.start) / 1e9
+        action.seconds = None if attributes.get(names.INFERRED) else (tool.end - tool.start) / 1e9
         action.missing = tuple(attributes.get(names.PERMISSIONS_MISSING, ()))
     if position == 0 and action.observation is None:
         # The turn's own attributes tell of its first action, even one that never ran.

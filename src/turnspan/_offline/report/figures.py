@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from turnspan._model import names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._text.terminal import duration
 
@@ -53,7 +54,8 @@ class Timeline:
         at, length = (100 * part / self._length for part in (span.start - self._start, took))
         length = max(length, 0.3)  # or an instant call could not be seen
         kind = "failed" if span.error is not None and span.role != "turn" else span.role
-        title = f"{span.name}: {duration(took / 1e9)}"
+        is_bound = span.role == "tool" and span.attributes.get(names.INFERRED)
+        title = f"{span.name}: {'not timed, at most ' if is_bound else ''}{duration(took / 1e9)}"
         return Bar(round(min(at, 100 - length), 3), round(length, 3), kind, title)
 
     def ticks(self) -> list[Tick]:

@@ -290,6 +290,7 @@ class Trail:
     requests: int = 0  # not counting side calls
     path: CallPath = field(default_factory=CallPath)  # the calls that made the latest request
     loop: CallPath = field(default_factory=CallPath)  # the calls that all of them came through, still running
+    opener: CallPath = field(default_factory=CallPath)  # the latest `path` that was known
     opening: list[str] = field(default_factory=list)  # what the first one asked
     plan: str = ""  # the first stage's reply
     stage_replies: deque[str] | None = None  # the latest ones, if the loop works in stages
@@ -307,6 +308,7 @@ class Trail:
         """Take the loop's next request."""
         self.loop = self.loop.within(request.path) if self.requests else request.path
         self.opening = self.opening if self.requests else asked_in(request)
+        self.opener = request.path if request.path.calls else self.opener
         self.requests += 1
         self.path, self.side_reply, self.side_role = request.path, "", None
 

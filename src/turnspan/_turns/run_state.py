@@ -14,8 +14,9 @@ from turnspan._turns import notes, transitions
 from turnspan._turns.actions import Action
 from turnspan._turns.guesses import choices, side_calls
 from turnspan._turns.guesses.endings import Departure
+from turnspan._turns.guesses.observations import is_sent_back
 from turnspan._turns.guesses.side_calls import looks_like_agent_request
-from turnspan._turns.guesses.verdicts import Verdict, result_beside_quotation, verdict_on
+from turnspan._turns.guesses.verdicts import Verdict, can_act, result_beside_quotation, verdict_on
 from turnspan._turns.history import LONGEST_QUOTED, Delta, History, Trail, has_history
 from turnspan._turns.inputs import CallEnd, EarlierCall, Interruption, Refusal, RunOptions, ToolEnd, ToolStart
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
@@ -104,6 +105,18 @@ class RunState:
         return side_calls.is_side_call(
             turn, request, self.history, self.prompts, self.trail, not self.is_inferred
         )
+
+    def is_worker(self, request: Request) -> bool:
+        """Whether the request opens another loop, while the run's own is under way on another call stack."""
+        turn, ours = self.turn, request.path.calls
+        if turn is None or turn.explicit or turn.failure is not None or not ours or has_history(request):
+            return False
+        if not (turn.replied or can_act(self.prompts, self.trail)):
+            return False  # the call under way is the one in the background, such as for a title
+        is_elsewhere = any(call() is not None and call not in ours for call in self.trail.opener.calls)
+        is_same = len(request.items) == len(self.history.messages) and not self.history.changes(request)
+        is_same = is_same and request.instructions == self.prompts.instructions  # as a hedged request is
+        return is_elsewhere and not is_same and looks_like_agent_request(request)
 
     def turn_for(self, marked: Turn | None) -> Turn | None:
         """The turn that work belongs to, given the `turn()` block that it stands in, if any."""
@@ -456,7 +469,8 @@ class RunState:
                 # Waiting for the user's next question, or for a timeout, is no part of the turn.
                 end = max(turn.replied_at, turn.last_child_end)
             for action in turn.actions:
-                self.trail.on_answered(action.name)
+                if not (self.style.tool_choice == "forced" and is_sent_back(action)):
+                    self.trail.on_answered(action.name)
             turn.flags = self._checker.check(turn.facts)
             if self.for_rules is not None:
                 self.for_rules.on_turn(turn.facts)

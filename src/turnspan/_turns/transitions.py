@@ -4,16 +4,24 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from turnspan._model.records import parts_of
 from turnspan._read import grammar
 from turnspan._read.failures.exceptions import TOOL_ERROR
 from turnspan._read.failures.results import looks_failed, says_no_such_tool
 from turnspan._text.messages import TURN_KINDS
 from turnspan._turns import notes
-from turnspan._turns.actions import Action, action_for, is_named_in, is_passed_whole, match_results
+from turnspan._turns.actions import (
+    Action,
+    action_for,
+    is_named_in,
+    is_passed_whole,
+    match_results,
+    native_action,
+)
 from turnspan._turns.guesses import observations
 from turnspan._turns.guesses.endings import Departure, closing_action, may_go_on_after_prose
 from turnspan._turns.guesses.verdicts import Verdict
-from turnspan._turns.history import LONGEST_QUOTED, Delta, Trail
+from turnspan._turns.history import LONGEST_QUOTED, Delta, Trail, reply_group
 from turnspan._turns.inputs import EarlierCall, ReadReply, RunOptions, ToolStart
 from turnspan._turns.prompts import PromptState
 from turnspan._turns.states import ReadAs, Standing, TurnPhase
@@ -204,6 +212,8 @@ def on_next_request(
         return not is_fresh and _resume(turn)
     if turn.read_as is ReadAs.SELF_ENDING_CODE:
         turn.read_as = ReadAs.MAYBE_ACTION  # it did not end the run
+    if verdict is Verdict.REJECTED and turn.answered_by_call and _fail_answering_call(turn, delta):
+        return False
     calls = [action for action in actions if action.native]
     if calls and (match_results(calls, delta) or observations.match_written_results(calls, delta)):
         for action in actions:
@@ -237,6 +247,22 @@ def on_next_request(
         style.runs_code, turn.facts.answer = True, None
     observations.share([action for action in actions if action.shown is None], found)
     return False
+
+
+def _fail_answering_call(turn: Turn, delta: Delta) -> bool:
+    """The loop has sent back a call such as `final_result`, so that is an action which failed."""
+    start, end = reply_group(delta.new)
+    calls = [
+        native_action(call) for message in delta.new[start:end] for call in parts_of(message, "tool_call")
+    ]
+    if not (calls and match_results(calls, delta)):
+        return False
+    for action in calls:
+        action.error = TOOL_ERROR
+    _add_actions(turn, calls)
+    turn.read_as, turn.standing = ReadAs.ACTION, Standing.GOES_ON
+    turn.facts.outcome, turn.facts.answer = "action", None
+    return True
 
 
 def on_result_in_prompt(turn: Turn, result: str, style: LoopStyle) -> None:
@@ -520,9 +546,9 @@ def _withhold_quotations(action: Action, allowed: frozenset[str]) -> None:
 
 
 def _infer_tool_call(turn: Turn, action: Action, end: int) -> None:
-    """An unwrapped tool is taken to run from the reply that asked for it to the request that answered."""
+    """An unwrapped tool ran at some time between the reply and the next request, so it has no `seconds`."""
     action.inferred_start = start = action.inferred_start or turn.replied_at
-    action.inferred_end, action.seconds = end, max(end - start, 0) / 1e9
+    action.inferred_end = end
     turn.last_child_end = max(turn.last_child_end, start, end)
     if action.error is None and (action.known is False or looks_failed(action.observation)):
         action.error = TOOL_ERROR

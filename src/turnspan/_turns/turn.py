@@ -117,6 +117,11 @@ class Turn:
         return self.standing is Standing.ANSWERED
 
     @property
+    def answered_by_call(self) -> bool:
+        """Whether its answer is the input of a native call such as `final_result`, and not in its text."""
+        return self.answered and not self.actions and (self.facts.answer or "") not in self.reply_text
+
+    @property
     def unconfirmed(self) -> bool:
         """Whether only the loop's next move can say what its reply was."""
         return self.standing is Standing.UNCONFIRMED

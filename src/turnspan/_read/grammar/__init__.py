@@ -4,6 +4,7 @@ from turnspan._read.grammar.endings import (
     admits_failure,
     closing_answer,
     holds_sentinel,
+    is_closing_command,
     is_closing_tool,
     words_of,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "finish_answer",
     "has_labels",
     "holds_sentinel",
+    "is_closing_command",
     "is_closing_tool",
     "is_finish",
     "labelled_result",

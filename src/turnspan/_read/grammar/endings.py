@@ -25,6 +25,9 @@ _DESCRIBED_ENDING = lazy(
 _SENTINEL = lazy(r"\b[A-Z][A-Z_]{3,63}+\b")
 _SENTINEL_WORD = lazy(r"(?:^|_)(?:COMPLETED?|FINAL|FINISH(?:ED)?|DONE|SUBMIT|TERMINATE)(?:_|$)")
 _GAVE_UP = lazy(r"fail|error|abort|unable|incomplete|gave.up|give.up|cancel", re.IGNORECASE)
+_SHELLS = frozenset({"code", "command", "cmd", "bash", "shell", "terminal"})
+_COMMAND_BREAK = lazy(r"\n|&&|;")
+_SUBMIT = lazy(r"submit(?: [^=].*)?")
 _STATUS_KEYS = ("status", "outcome", "state", "success", "succeeded", "completed")
 _LONGEST_READ = 2000
 
@@ -43,6 +46,17 @@ def is_closing_tool(name: str, description: str | None = None) -> bool:
     if any(map(_ENDING().fullmatch, words)) and all(map(_ENDING_OR_WORK().fullmatch, words)):
         return True
     return description is not None and _DESCRIBED_ENDING().search(description, 0, 300) is not None
+
+
+def is_closing_command(name: str, input: Any) -> bool:
+    """Whether a shell is given a command such as `submit`, by which its loop is told to stop."""
+    code = input.get("command") if type(input) is dict else input
+    if type(code) is not str or _SHELLS.isdisjoint(words_of(name)):
+        return False
+    *earlier, last = _COMMAND_BREAK().split(code.strip()[-_LONGEST_READ:])
+    if _SUBMIT().fullmatch(last := last.strip()):
+        return True
+    return not earlier and last.isidentifier() and is_closing_tool(last)  # `done` also ends a shell's `for`
 
 
 def holds_sentinel(input: Any, prompt: str) -> bool:

@@ -16,6 +16,7 @@ from turnspan._turns.states import ReadAs
 from turnspan._turns.turn import Turn
 
 _MOST_READ = 16  # messages at the start of a request, where a loop that compacts keeps its task
+_LONGEST_PLACEHOLDER = 32  # such as "none yet", which the first notes replace
 
 
 def is_follow_up(state: RunState, request: Request) -> bool:
@@ -80,12 +81,26 @@ def _is_rebuilt(state: RunState, turn: Turn, request: Request) -> bool:
     if share_quoted(trail.side_reply, text):
         return True
     may_have_ended = turn.may_have_ended_run and not (turn.actions and state.style.runs_code)
-    if may_have_ended or not request.path.has_site_of(trail.path):
+    if not request.path.has_site_of(trail.path):
+        return False
+    if turn.actions and _gained_argument(state, turn.actions[0], request):
+        return True
+    if may_have_ended:
         return False
     if turn.actions and _gained_action(state, turn.actions[0], set(texts)):
         return True
     keeps_task = bool(trail.opening) and all(has_whole(text, each.strip()) for each in trail.opening)
     return trail.requests > 1 and keeps_task
+
+
+def _gained_argument(state: RunState, action: Action, request: Request) -> bool:
+    """Whether the last prompt has had notes put into it, which quote one of the action's named arguments."""
+    if type(action.input) is not dict or action.native or len(request.items) != len(state.history.messages):
+        return False
+    before, after = text_of(state.history.messages[-1]).strip(), task_of(request)
+    added = insertion(before, after)[1]
+    is_same_prompt = len(before) - (len(after) - len(added)) <= _LONGEST_PLACEHOLDER
+    return is_same_prompt and any(share_quoted(value, added) for value in input_key(action.input))
 
 
 def _gained_action(state: RunState, action: Action, texts: set[str]) -> bool:

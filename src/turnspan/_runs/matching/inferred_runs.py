@@ -38,6 +38,7 @@ Key = tuple[Hashable, ...]
 
 _LOOKBACK = 8  # how many messages before a reply are searched for the end of the previous request
 _SAID = ("content", "name", "arguments", "response")
+_ASKED = ("content", "name", "arguments")  # a loop may give calls new ids, and wrap results, for a format
 _RESULT_START = 48  # characters of a tool's result that are looked for in a request
 MOST_OPEN = 4096
 MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
@@ -46,7 +47,7 @@ HOLD_SECONDS = 2.0  # for a run that has answered, in case its loop goes straigh
 _MOST_COMPARED = 64
 _SHORTEST_TASK = 8
 _TOOL_KEYS = ("tool", "tool call", "task")
-_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "line", "prompt", "action", "thread")
+_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt", "action", "thread")
 
 
 class HistoryPosition(NamedTuple):
@@ -81,6 +82,18 @@ def _echo(messages: Sequence[Message]) -> Hashable:
     # A loop that parses a reply and prints it again chooses its own quotes and spacing.
     text = grammar.split_reasoning(text_of(messages[-1]))[1]
     return hash("".join(text.replace('"', "").replace("'", "").split()))
+
+
+def _outline(messages: Iterable[Message], keys: Sequence[str]) -> list[Any]:
+    """What a conversation says under these keys, however a wire format cuts it into messages."""
+    parts = [part for message in messages if message["role"] not in SYSTEM_ROLES for part in message["parts"]]
+    said = [part for part in parts if part["type"] in ("text", "tool_call", "tool_call_response")]
+    return [
+        part[key]
+        for part in said
+        for key in keys
+        if part.get(key) and not (key == "name" and "response" in part)
+    ]
 
 
 def _expected_keys(where: HistoryPosition, reply: Reply, server_conversation: str | None) -> list[Key]:
@@ -375,7 +388,10 @@ class InferredRunIndex:
             if request.user_id is not None:
                 groups = ([match for match in group if match.could_be_for(request)] for group in groups)
             candidates = next(filter(None, groups), ())
-            if retried := self._retried(request, position, sender):
+            retried = self._retried(request, position, sender)
+            if not (retried or any(match.run for match in candidates)):
+                retried = self._fallen_back(request, position, sender)
+            if retried:
                 # One user's retry has the same text as another user's first try.
                 candidates = dict.fromkeys([*retried, *[match for match in candidates if match.run]])
                 match = sender.choose(candidates)
@@ -448,6 +464,29 @@ class InferredRunIndex:
             if not match.is_at_opening or (match is sender.likely_run and match.is_repeated_in(request))
         ]
 
+    def _fallen_back(
+        self, request: Request, position: HistoryPosition, sender: Sender
+    ) -> list[RunMatchState]:
+        """The runs whose request has failed, and is being sent again in another provider's format."""
+        if not (failed := self._with(("fallback", position.owner, position.opening))):
+            return []
+        messages, hint = [request.message(at) for at in range(len(request.items))], sender.likely_run
+
+        def fits(match: RunMatchState) -> bool:
+            if match.run is None or not match.could_be_for(request):
+                return False
+            sent = match.run.state.history.messages
+            if match is hint and match.system_hash == hash(system_of(request)):
+                return _outline(sent, _ASKED) == _outline(messages, _ASKED)
+            is_told_apart = position.owner.is_declared or not match.is_at_opening
+            return is_told_apart and _outline(sent, (*_SAID, "id")) == _outline(messages, (*_SAID, "id"))
+
+        return (
+            [hint]
+            if hint in failed and hint and fits(hint)
+            else list(filter(fits, islice(failed, _MOST_COMPARED)))
+        )
+
     def for_tool(self, name: str, arguments: Any, owner: Owner, sender: Sender) -> Run | None:
         """Find the open run that asked for this call of a wrapped tool, or that this thread is serving."""
         name, given, hint = name.casefold(), input_key(arguments), sender.likely_run
@@ -511,7 +550,10 @@ class InferredRunIndex:
         with self._lock:
             if (match := self._open.get(run)) is not None:
                 self._growing.discard(match)
-                self._list(match, [("retry", match.position)])
+                self._list(
+                    match,
+                    [("retry", position := match.position), ("fallback", position.owner, position.opening)],
+                )
 
     def expect_next(self, run: Run, turn: Turn, reply: Reply) -> None:
         """List a run under all that may follow its latest reply."""

@@ -46,6 +46,8 @@ def _closes(
     closing = () if turn.tools is None else turn.tools.closing
     if action.name in closing or grammar.is_closing_tool(action.name):
         return True
+    if grammar.is_closing_command(action.name, action.input):
+        return True
     if action.name in trail.answered_tools or action.error:
         return False  # the loop has gone on after this tool before, so this time it ran out of steps
     return (action.native and style.tool_choice == "forced") or _was_returned(action, departure)

@@ -15,7 +15,8 @@ _COMPLAINT = re.compile(
     r"invalid (?:json|format|response|output)|not (?:a )?valid json"
     r"|(?:could not|couldn't|failed to) (?:be )?pars"
     r"|format error|no (?:tool|function) calls? (?:was |were )?(?:detected|found)"
-    r"|(?:required|correct|expected) format|格式(?:错误|不正确)",
+    r"|(?:required|correct|expected) format|格式(?:错误|不正确)"
+    r"|validation ?(?:errors?(?::| for| found)|failed|feedback)|fix the errors? and try again",
     re.IGNORECASE,
 )
 _REMINDER = re.compile(r"final_answer|Final Answer|\bAction\b|\bFinish\[|(?i:\b(?:valid|no) action\b)")
@@ -131,6 +132,11 @@ def is_complaint(text: str) -> bool:
     )
 
 
+def faults_the_form(text: str) -> bool:
+    """Whether the message after a marked or structured answer says that it does not fit."""
+    return _COMPLAINT.search(text, 0, 300) is not None and not is_person_speaking(text)
+
+
 def complains_of_form(text: str) -> bool:
     """Whether the message opens by saying that the reply was not written as it must be."""
     return (
@@ -138,6 +144,11 @@ def complains_of_form(text: str) -> bool:
         and not grammar.read_observations(text)[1]
         and not reports_failure(text)
     )
+
+
+def is_sent_back(action: Action) -> bool:
+    """Whether the loop answered a call by saying that its arguments do not fit."""
+    return action.bad_arguments is not None or faults_the_form(action.observation or "")
 
 
 def sends_back(text: str) -> bool:

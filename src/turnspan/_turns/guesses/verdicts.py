@@ -59,6 +59,8 @@ def verdict_on(
     may_be_answer = turn.answered or (turn.unconfirmed and not turn.is_cut_off)
     if not (may_be_answer and request.items and history.messages) or turn.explicit or turn.stated_answer:
         return None
+    if turn.answered_by_call and _ends_in_a_result(request):
+        return Verdict.REJECTED  # the answer was a tool call, and no person has spoken since its result
     if result_beside_quotation(turn, request) is not None:
         return Verdict.RAN
     if request.chained or (history.is_outgrown_by(request) and not _starts_afresh(request, history)):
@@ -68,6 +70,11 @@ def verdict_on(
     if has_history(request) and _echoes(request, turn):
         return _in_same_conversation(turn, request, history, prompts, trail)  # its history is trimmed
     return _in_new_prompt(turn, request, history, prompts, trail)
+
+
+def _ends_in_a_result(request: Request) -> bool:
+    parts = request.message(len(request.items) - 1)["parts"]
+    return bool(parts) and parts[-1]["type"] == "tool_call_response"
 
 
 def _is_sent_back_unread(turn: Turn, request: Request, history: History) -> bool:
@@ -111,7 +118,7 @@ def _in_same_conversation(
     if turn.actions:
         return Verdict.REJECTED if observations.complains_of_form(text) else None
     if not turn.is_prose:
-        return None
+        return Verdict.REJECTED if turn.answered and observations.faults_the_form(text) else None
     if last["role"] == "assistant":
         return Verdict.PASSED
     is_acting, is_question = can_act(prompts, trail), text.rstrip().endswith(("?", "？"))

@@ -9,12 +9,14 @@ from turnspan._read.grammar.readers import (
     text_calls,
     world_commands,
     xml_calls,
+    yaml_calls,
 )
 
 # The first to read a text decides, so a stricter syntax goes before a looser one.
 READERS: list[CallReader] = [
     xml_calls.READER,
     named_inputs.READER,
+    yaml_calls.READER,
     json_calls.READER,
     bare_calls.READER,
     code_calls.READER,

@@ -58,7 +58,7 @@ _BROKEN_CALL = lazy(
 )
 
 
-def _read_decoded(value: Any, offered: Collection[str], *, announced: bool) -> Reading | None:
+def read_decoded(value: Any, offered: Collection[str], *, announced: bool) -> Reading | None:
     """What a decoded value asks for. `announced` means that a label or tag said it is a call."""
     if isinstance(value, list):
         actions = _calls(value, offered, announced, 0)
@@ -139,7 +139,7 @@ def _find_calls(text: str, fences: list[Fence], offered: Collection[str]) -> Fou
             position = opening.end()
             continue
         value, position = decoded
-        reading = _read_decoded(value, offered, announced=False)
+        reading = read_decoded(value, offered, announced=False)
         if reading is None:
             if found is None and (action := _flat_call(value, text, start, position)):
                 return Reading("action", actions=[action], answer=text.strip(), tentative=True), start
@@ -269,7 +269,7 @@ def _has_call_shape(
 
 def _read_labelled(call: LabelledText) -> Reading | None:
     decoded = read_value(call.unfenced.lstrip("`")) if call.unfenced.startswith(("{", "[", "`{")) else None
-    return decoded and _read_decoded(decoded[0], call.offered, announced=True)
+    return decoded and read_decoded(decoded[0], call.offered, announced=True)
 
 
 def _read_unlabelled(given: UnlabelledText) -> Found | None:

@@ -109,7 +109,8 @@ def test_a_reply_printed_anew_in_a_history_that_lost_a_retry(traced):
     echo = assistant("Thought: Look.\nAction: lookup\nAction Input: {'n': '7'}")
     send("Answer: Done.", user(QUESTION), echo, user("Observation: shipped"))
 
-    assert [observed(run) for run in traced.spans().runs] == [["Bad format.", "shipped", None]]
+    (run,) = traced.spans().runs
+    assert (observed(run), run.flags) == (["Bad format.", "shipped", None], {"unparsed_output"})
 
 
 def test_an_observation_in_the_middle_of_a_prompt_of_fields(traced):

@@ -75,6 +75,7 @@ class RunState:
         self._sealed: list[Turn] = []
         self._closed: list[Turn] = []
         self._last_turn_end = 0
+        self._unread_replies = 0  # a loop loses nothing when it drops these from its history
         self._extra_calls = 0  # calls that overlap or resume a turn's own; each counts against `max_turns`
 
     @property
@@ -356,7 +357,8 @@ class RunState:
             self.for_rules.on_request(turn.facts.index, delta.new, is_first=delta.shape == "first")
         is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
         is_next_task = is_next_task or verdict is Verdict.QUOTED
-        turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped
+        self._unread_replies -= (no_loss := min(self._unread_replies, delta.dropped))
+        turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped - no_loss
         known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
         prompts.on_request(
             request, history.messages, delta.new, self.turn_count, has_grown=delta.shape == "grown"
@@ -471,6 +473,7 @@ class RunState:
             for action in turn.actions:
                 if not (self.style.tool_choice == "forced" and is_sent_back(action)):
                     self.trail.on_answered(action.name)
+            self._unread_replies += turn.facts.outcome == "unparsed"
             turn.flags = self._checker.check(turn.facts)
             if self.for_rules is not None:
                 self.for_rules.on_turn(turn.facts)

@@ -283,7 +283,6 @@ def test_a_reply_continues_the_label_that_ended_the_prompt(reply, cue, thought, 
         ),
         ('Thought: T\n<code>\nfinal_answer("A")\n</code>', ParsedAction("code", 'final_answer("A")'), "A"),
         ("Thought: T\n```py\nfinal_answer(f(x))\n```", ParsedAction("code", "final_answer(f(x))"), "f(x)"),
-        ("go to desk 1", ParsedAction("go", "to desk 1"), None),
         ('{"tool": "s", "q": "x"}', ParsedAction("s", Q), None),
     ],
 )

@@ -41,4 +41,3 @@ class CallReader:
     unlabelled: Callable[[UnlabelledText], Found | None] | None = None
     # `unlabelled` is asked only if the reply holds a colon, a `<`, a backtick or some reader's mark.
     marks: tuple[str, ...] = ()
-    unmarked: Callable[[str], Reading | None] | None = None  # for a reply that holds none of those

@@ -34,7 +34,7 @@ def read_reply(text: str, cue: str | None = None, offered: Collection[str] = ())
         return Reading("unparsed", reasoning)
     rest = with_plain_labels(rest)
     if cue is None and not _has_markup(rest):
-        reading = _read_unmarked(rest)
+        reading = Reading("final", answer=rest)
     else:
         reading = _read(rest, _LEADS.get(cue, "prose"), offered)
     if len(reading.actions) == 1 and reading.actions[0].name == "think" and not reading.thought:
@@ -64,13 +64,6 @@ def _has_markup(text: str) -> bool:
     if ":" in text or "<" in text or "`" in text or "：" in text:
         return True
     return any(mark in text for reader in READERS for mark in reader.marks)
-
-
-def _read_unmarked(text: str) -> Reading:
-    for reader in READERS:
-        if reader.unmarked and (reading := reader.unmarked(text)):
-            return reading
-    return Reading("final", answer=text)
 
 
 def _read(text: str, lead: Kind, offered: Collection[str]) -> Reading:

@@ -7,7 +7,6 @@ from turnspan._read.grammar.readers import (
     json_calls,
     named_inputs,
     text_calls,
-    world_commands,
     xml_calls,
     yaml_calls,
 )
@@ -21,5 +20,4 @@ READERS: list[CallReader] = [
     bare_calls.READER,
     code_calls.READER,
     text_calls.READER,
-    world_commands.READER,
 ]

@@ -125,10 +125,6 @@ def _worded_call(name: str, rest: str, body: str, offered: Collection[str]) -> P
         return ParsedAction(name, read_input(rest))
     if "_" in name or _SEARCH().match(line):
         return ParsedAction(name, read_input(rest.partition("\n")[0].strip()))
-    return read_command(line)
-
-
-def read_command(line: str) -> ParsedAction | None:
     command = _COMMAND().fullmatch(line)
     return None if command is None else ParsedAction(command[1], command[2].strip())
 

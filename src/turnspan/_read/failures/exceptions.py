@@ -10,7 +10,7 @@ from turnspan._base.errors import Blocked
 TOOL_ERROR = "tool_error"
 _PERSON = "(?:Approval|Confirmation|Human(?:Input|Review)?|UserInput)"
 _PAUSE = re.compile(
-    rf"(?:Graph|Node)Interrupt|CallDeferred|(?:Run|Agent)?Paused"
+    rf"(?:Graph|Node)Interrupt|CallDeferred|WaitingForEvent|(?:Run|Agent)?Paused"
     rf"|(?:Tool|Human)?{_PERSON}(?:Required|Needed|Pending)(?:Exception|Error)?"
     rf"|(?:Needs|Requires|Awaiting|Pending|PauseFor|WaitingFor){_PERSON}(?:Exception|Error)?"
 )

@@ -9,6 +9,9 @@ logger = logging.getLogger("turnspan")
 # Tests listen here, so that no swallowed error goes unseen.
 listeners: list[Callable[[str, BaseException], None]] = []
 
+_USUAL_EFFECT = (
+    "The program is not affected, unless a Guard needed that step, but its trace may be incomplete."
+)
 _warned: dict[str, object] = {}
 
 
@@ -24,15 +27,15 @@ def forget_warnings() -> None:
     _warned.clear()
 
 
-def report(stage: str, error: BaseException) -> None:
+def report(stage: str, error: BaseException, effect: str = _USUAL_EFFECT) -> None:
     """Warn once that a stage of ours failed, and log the traceback at DEBUG."""
     for listener in listeners:
         listener(stage, error)
     # The error's own text may quote what the stage was given, which has not been redacted.
     warn_once(
         stage,
-        f"{stage} failed with {type(error).__name__}. The program is not affected, unless a Guard needed "
-        "that step, but its trace may be incomplete. Set the 'turnspan' logger to DEBUG for the traceback.",
+        f"{stage} failed with {type(error).__name__}. {effect} "
+        "Set the 'turnspan' logger to DEBUG for the traceback.",
     )
     logger.debug("turnspan: %s failed", stage, exc_info=error)
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,10 @@ class Patches:
             if type(module) is ModuleType and module.__dict__.get(name) is original:
                 self.replace(module, name, replacement)
 
+    def fitting(self, library: str = "a library") -> AbstractContextManager[None]:
+        """A block that relies on a library's shape. Its errors are kept from the program."""
+        return contained(f"patching {library}")
+
     def on_undo(self, undo: Callable[[], object]) -> None:
         """Have `undo` called with the rest, for a change that is not one attribute."""
         self._undo.append(undo)
@@ -58,7 +63,7 @@ def when_imported(patches: Patches, name: str, patch: Callable[[Patches, Any], N
 
     def hook(module: ModuleType) -> None:
         if pending:
-            with contained(f"patching {name}"):
+            with patches.fitting(name):
                 patch(pending[0], module)
 
     wrapt.register_post_import_hook(hook, name)

@@ -34,11 +34,18 @@ class Policy:
         required = [said.requires for said in found if said.requires is not None]
         return ToolPolicy(frozenset().union(*required) if required else None, any(s.writes for s in found))
 
-    def grant(self, agent: str) -> frozenset[str] | None:
-        """An agent's permissions: those under its exact name, or else those common to its patterns."""
-        if agent in self.agents:
-            return self.agents[agent]
-        found = [granted for pattern, granted in self.agents.items() if _matches(pattern, [agent])]
+    def grant(self, agent: str, program: str | None = None) -> frozenset[str] | None:
+        """An agent's permissions: those under its exact name, or else those common to its patterns.
+
+        An agent that a framework has named also goes by the name of its `program`, and is limited by both.
+        """
+        known_as = {agent, program or agent}
+        exact = known_as.intersection(self.agents)
+        found = [
+            granted
+            for pattern, granted in self.agents.items()
+            if pattern in exact or (_matches(pattern, known_as) and not _matches(pattern, exact))
+        ]
         return frozenset.intersection(*found) if found else None
 
 

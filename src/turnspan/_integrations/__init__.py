@@ -1,6 +1,8 @@
 """Every patch on another library. None imports its library before the program does."""
 
 import importlib
+import importlib.util
+import os
 from typing import TYPE_CHECKING
 
 from turnspan._base.patching import when_imported
@@ -10,12 +12,22 @@ if TYPE_CHECKING:  # a child process imports this package before it knows whethe
 
 # Each module here that has `install(runtime)`, and the libraries whose import loads it. With none, it is
 # always loaded. `_process/lifecycle.py` itself installs `logs`, `children` and `last_chances`, which
-# depend on the settings or call back into it.
+# depend on the settings or call back into it. A framework's module has `install(patches)` instead.
 INTEGRATIONS: dict[str, tuple[str, ...]] = {
     "clients": (),
     "concurrency.threads": (),
     "concurrency.greenlets": ("gevent",),
     "concurrency.processes": (),
+    "frameworks.agent_spans": (),
+    "frameworks.autogen": ("autogen_agentchat",),
+    "frameworks.claude_agent_sdk": ("claude_agent_sdk",),
+    "frameworks.crewai": ("crewai",),
+    "frameworks.google_adk": ("google.adk",),
+    "frameworks.langchain": ("langchain_core",),
+    "frameworks.llama_index": ("llama_index.core",),
+    "frameworks.openai_agents": ("agents",),
+    "frameworks.pydantic_ai": ("pydantic_ai",),
+    "frameworks.smolagents": ("smolagents",),
     "global_provider": (),
     "langgraph": ("langgraph.errors", "langgraph.config"),
     "mcp": ("mcp",),
@@ -26,18 +38,32 @@ INTEGRATIONS: dict[str, tuple[str, ...]] = {
 
 def install(runtime: "Runtime") -> None:
     """Install each integration, now or when the program first imports one of its libraries."""
+    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
     for name, libraries in INTEGRATIONS.items():
-        _install_once(runtime, f"{__name__}.{name}", libraries)
+        if name.replace("frameworks.", "turnspan.") not in disabled:
+            _install_once(runtime, name, libraries)
 
 
-def _install_once(runtime: "Runtime", module: str, libraries: tuple[str, ...]) -> None:
-    waiting = [module]
+def _install_once(runtime: "Runtime", name: str, libraries: tuple[str, ...]) -> None:
+    waiting = [f"{__name__}.{name}"]
 
     def load(*_: object) -> None:
-        if waiting:
+        if waiting and name.startswith("frameworks."):
+            _install_framework(runtime, waiting.pop())
+        elif waiting:
             importlib.import_module(waiting.pop()).install(runtime)
 
     for library in libraries:
         when_imported(runtime.patches, library, load)
     if not libraries:
         load()
+
+
+def _install_framework(runtime: "Runtime", module: str) -> None:
+    from turnspan._wrap.declared import FrameworkPatches
+
+    if importlib.util.find_spec(module) is None:
+        return
+    patches = FrameworkPatches(runtime, module.rpartition(".")[2])
+    with patches.fitting():
+        importlib.import_module(module).install(patches)

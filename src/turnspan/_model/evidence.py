@@ -91,9 +91,16 @@ ERROR = EvidenceKey[RaisedException]("error")
 
 # True if the call came through a wrapped dispatcher.
 DISPATCHED = EvidenceKey[bool]("dispatched")
+# True if only a framework's hook saw the call, so that a replay cannot stand in for it.
+WATCHED = EvidenceKey[bool]("watched")
 RESULT = EvidenceKey[ResultForm]("result")
 # What the tool raised.
 EXCEPTION = EvidenceKey[RaisedException]("exception")
+
+# On a run or a tool span
+
+# The name of the integration that declared the run, or wrapped the tool.
+FRAMEWORK = EvidenceKey[str]("framework")
 
 # On a chat or a tool span
 

@@ -23,6 +23,7 @@ RUN_COST = "react.run.cost_usd"
 RUN_CALLS_WITHOUT_USAGE = "react.run.calls_without_usage"
 RUN_CALLS_WITHOUT_PRICE = "react.run.calls_without_price"
 RUN_PARENT_ID = "react.run.parent_id"
+RUN_PROGRAM = "react.run.program"
 SCORE_PREFIX = "react.score."
 
 # Turn

@@ -44,6 +44,7 @@ class RunIdentity(NamedTuple):
     conversation_id: str | None
     is_conversation_known: bool = False  # False if there is no id, or we made it up
     tags: Tags = ()
+    program: str | None = None  # the script's name, for a run that a framework has declared
 
 
 class CapturePolicy(NamedTuple):
@@ -202,6 +203,8 @@ class RunWriter:
         }
         if self.user_id is not None:
             attributes[names.USER_ID] = self.user_id
+        if identity.program is not None:
+            attributes[names.RUN_PROGRAM] = self.sanitizer.name(identity.program)
         if parent is not None:
             attributes[names.RUN_PARENT_ID] = parent.run_id
         span = self.tracer.start("run", f"invoke_agent {name}", outer, attributes, start)

@@ -1,6 +1,6 @@
 """The runtime in force. Decorators read it at each call, so it must cost nothing to import."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from turnspan._base import upcalls
 
@@ -25,6 +25,9 @@ class Replayer(Protocol):
 
     def tool(self, call: "ToolCall", *, is_async: bool) -> "Steps | None":
         """Steps that give the result of a wrapped tool."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Stop a program that does what no recording can answer."""
 
 
 runtime: "Runtime | None" = None

@@ -34,6 +34,7 @@ class Spending:
         self.largest_call, self.dearest_call = 0, 0.0
         self.in_flight: dict[Any, None] = {}  # the `Claim` of each model call under way
         self.turns_before = 0  # of earlier runs that this one carries on
+        self.turns = 0  # of the run, and of the other agents whose turns count as its own
         self.unmeasured: set[str] = set()  # the rules that could not be enforced
 
     def add(self, tokens: int, usd: float) -> None:
@@ -43,6 +44,11 @@ class Spending:
             self.usd += usd
             self.largest_call, self.dearest_call = max(self.largest_call, tokens), max(self.dearest_call, usd)
             self.has_been_charged = True
+
+    def add_turns(self, turns: int) -> None:
+        """Count turns that have begun."""
+        with _adding:
+            self.turns += turns
 
     def carry_on(self, earlier: "Spending", turns: int) -> None:
         """Start from what an earlier run spent, since this one only goes on with its loop."""
@@ -58,16 +64,20 @@ class GuardInForce(NamedTuple):
 
 
 def over_budget(
-    guards: Sequence[GuardInForce], own: Spending, turn_index: int, repeats: int, *, takes_over: bool
+    guards: Sequence[GuardInForce], own: Sequence[Spending], new_turns: int, repeats: int, *, takes_over: bool
 ) -> Blocked | None:
     """The refusal of a model call, if any guard's budget is used up.
 
-    Turns and repeats count against the guards of the run itself, whose spending is `own`. They count against
-    every guard if the run `takes_over` the loop of a guarded run that it is not a part of.
+    Turns and repeats count against the guards whose spending is in `own`, which has the run's first. They
+    count against every guard if the run `takes_over` the loop of a guarded run that it is not a part of.
     """
     for guard, spending in guards:
-        if spending is own or takes_over:
-            if guard.max_turns is not None and own.turns_before + turn_index > guard.max_turns:
+        if spending in own or takes_over:
+            counted = spending if spending in own else own[0]
+            if (
+                guard.max_turns is not None
+                and counted.turns_before + counted.turns + new_turns > guard.max_turns
+            ):
                 return Blocked(f"the run has reached turn {guard.max_turns}, its limit", "max_turns")
             if guard.max_repeats is not None and repeats > guard.max_repeats:
                 return Blocked(f"the same action came {repeats} times in a row", "max_repeats")

@@ -124,6 +124,10 @@ class _RunSearch:
 
     def begin(self, scope: Scope) -> ModelCall:
         tool, run, request = scope.tool, scope.run, self._request
+        if (declared := scope.declared) is not None:
+            declared.refuse_if_stopped()
+            if declared.is_side_job and (payer := _payer(scope)) is not None:
+                return begin_side_call(self._tracker, payer[0], request, *payer[1:], self._start)
         if tool is not None and not tool.ended:
             is_own_run = tool.run.kind is RunKind.TOOL_ONLY or tool.nested.still_open()
             if is_own_run or looks_like_agent_request(request):
@@ -324,15 +328,28 @@ def begin_run(tracker: RunTracker, scope: Scope, spec: AgentSpec) -> tuple[Run, 
     """Start the run of a wrapped agent. Returns it, and the OpenTelemetry context for its inside."""
     if scope.left is not None and scope.is_still_inside:
         scope = scope.left  # an agent with a conversation of its own is still nested in its caller
-    current = scope.trace_context()
-    outer, parent = outer_context(scope), scope.run
-    caller = parent or hinted_run(scope)
-    turn = scope.turn or (caller and caller.state.turn)
-    if caller is not None and turn and scope.tool is None:
-        span = unwrapped_tools.span_behind_agent(caller, turn, spec.name, is_inside_run=parent is not None)
-        if span is not None:
-            outer, parent = trace.set_span_in_context(span.span, current), caller
-    elif parent is None and scope.tool is not None and scope.tool.run.kind is not RunKind.TOOL_ONLY:
-        parent = scope.tool.run
+    parent, outer = place_run(scope, spec.name, outer_context(scope))
     run = tracker.start_run(RunKind.WRAPPED, spec, scope.principal, parent, outer)
     return run, trace.set_span_in_context(ForwardingSpan(run), outer)
+
+
+def place_run(scope: Scope, name: str, outer: Context) -> tuple[Run | None, Context]:
+    """The parent of an agent's run that starts in this scope, and the context that its span starts in."""
+    if scope.left is not None and scope.is_still_inside:
+        scope = scope.left
+    if (tool := scope.tool) is not None:
+        return scope.run or (None if tool.run.kind is RunKind.TOOL_ONLY else tool.run), outer
+    parent = scope.run
+    caller = parent or hinted_run(scope)
+    if caller is not None and (turn := scope.turn or caller.state.turn) is not None:
+        watched = [call for call in list(caller.watched_calls) if call.turn is turn]
+        named = [call for call in watched if call.name.casefold() == name.casefold()] or watched
+        span = named[0].span if len(named) == 1 else None
+        span = span or unwrapped_tools.span_behind_agent(caller, turn, name, is_inside_run=parent is not None)
+        if span is not None:
+            return caller, trace.set_span_in_context(span.span, outer)
+    if parent is not None and scope.declared is not None:
+        turn = parent.state.turn
+        span = parent.writer.turn_span(turn if turn is not None and turn.actions else None)
+        outer = trace.set_span_in_context(span.span, outer)
+    return parent, outer

@@ -164,12 +164,12 @@ class ModelCall:
             self.refusal = self.refusal or unread("the model's reply")
 
     def finish(
-        self, reply: Reply | None, error: BaseException | None = None, *, partial: bool = False
+        self, reply: Reply | None, error: BaseException | None = None, *, partial: bool = False, at: int = 0
     ) -> None:
-        """End the call with its reply or its error. `partial` is for a stream that was left early."""
+        """End the call with its reply or its error, now or `at` a time. A `partial` stream was left early."""
         if not self._finishing.acquire(blocking=False):
             return
-        run, turn, end = self.run, self._replying_turn, CallEnd(time.time_ns(), is_partial=partial)
+        run, turn, end = self.run, self._replying_turn, CallEnd(at or time.time_ns(), is_partial=partial)
         good_reply = reply if error is None and reply is not None and reply.error is None else None
         with contained("reading a reply", self.on_fault):
             self._read_outcome(end, reply, error)
@@ -216,6 +216,8 @@ class ModelCall:
         if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):
             with contained("ending a model call", self.on_fault):
                 afterwards()
+        if self.refusal is not None and run.declared is not None:
+            run.declared.stop(self.refusal)
         if run.state.is_inferred and not run.ended:
             with contained("bounding memory"):
                 self._memory.weigh(run)
@@ -285,6 +287,9 @@ class ModelCall:
             state.on_ending()
             is_due = run.checks_streamed_answer and turn is not None and _may_be_shown(turn)
             return partial(self._end_run, turn if is_due else None)
+        if run.answers_for is not None and run.principal.guards and (replying := self._replying_turn):
+            is_due = reply is not None and bool(_answers(replying)) and not _acts_in_code(state)
+            return partial(self._check_answer, replying) if is_due else None
         if not (state.is_inferred and state.takes_requests) or self._replying_turn is None:
             return None
         if turn is None or turn.closed or turn.calls_in_flight or turn.explicit:
@@ -317,7 +322,7 @@ class ModelCall:
             self.run.finish("returned", error=self.refusal)
 
     def _check_answer(self, turn: Turn) -> None:
-        run = self.run
+        run = self.run.answers_for or self.run
         if run.principal.guards and self.refusal is None:
             run.checked_turn = turn
             try:

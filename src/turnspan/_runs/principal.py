@@ -129,6 +129,16 @@ class Principal(NamedTuple):
             guards=_union(run.guards, self.guards), ceilings=_union(self.ceilings, run.agent_grants)
         )
 
+    def inside(self, run: "Principal") -> "Principal":
+        """The principal of work in a run that started after this one was put in force."""
+        return self._replace(
+            user_id=self.user_id or run.user_id,
+            agent=run.agent,
+            agent_grants=_union(run.agent_grants, self.agent_grants),
+            ceilings=_union(run.ceilings, self.ceilings),
+            guards=run.guards,
+        )
+
     def with_grant(self, grant: Grant | None) -> "Principal":
         """The principal that also has, and is also limited by, what its agent is granted."""
         return self if grant is None else self._replace(agent_grants=_union(self.agent_grants, (grant,)))

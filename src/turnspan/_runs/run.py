@@ -1,7 +1,9 @@
 """`Run`: a run in progress. It locks the state machine, and passes what that decides to the recorder."""
 
 import time
+from collections.abc import Container
 from contextlib import AbstractContextManager
+from enum import Enum
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,6 +29,31 @@ from turnspan._turns.inputs import Failure, Interruption, Refusal
 from turnspan._turns.run_state import Ending, Placement, RunState
 from turnspan._turns.states import RunKind, RunPhase
 from turnspan._turns.turn import Turn
+
+
+class Outcome(Enum):
+    """Stands in for the answer of a framework's agent that has returned without one."""
+
+    PAUSED = "paused"  # it waits for a person
+    UNFINISHED = "unfinished"  # it ran out of steps
+    DONE = "final"  # it has done its part, such as by handing over
+
+
+class FrameworkAgent(Protocol):
+    """A `DeclaredRun`, as its run sees it."""
+
+    name: str | None
+    user_id: str | None
+    ended: bool
+    guarded_tools: Container[str]
+    checks_result: bool
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it takes up a run that paused."""
+
+    def stop(self, refusal: Blocked) -> None:
+        """Refuse every later model call of the request."""
 
 
 class OpenStream(Protocol):
@@ -108,6 +135,14 @@ class Run:
         self.opening_calls: tuple[OpeningCall, ...] = ()  # tools that ran before its first turn
         self.conversation_key: str | None = None  # the id that a resuming process would work out
         self.takes_over = False  # it carries on a guarded run's loop, so that run's `max_turns` limits it
+        self.answers_to: tuple[Spending, ...] = (spending,)  # its turns count against each one's `max_turns`
+        self._turns_counted = 0
+        self.declared: FrameworkAgent | None = None  # the framework's agent that it is the run of
+        self.answers_for: Run | None = None  # the run whose guards check this one's answer at the reply
+        self.delegate: Run | None = None  # the latest member of its group, or agent that it handed over to
+        self.told: Any = None  # the answer or the `Outcome` that its framework gave
+        self.outcome: str | None = None  # once it has ended
+        self.watched_calls: dict[Any, None] = {}  # each `ToolCall` under way that only a hook has seen
         self.tools_called: set[ToolSpec] = set()  # kept alive, and so listed as wrapped, until a turn closes
         self.streams: dict[OpenStream, Turn | None] = {}
         self.active_at = time.monotonic()
@@ -176,8 +211,15 @@ class Run:
         self.state.on_call_start(placement, request)
 
     def _over_budget(self, turns_used: int) -> Blocked | None:
+        """The refusal of a turn, if any. A turn that may go ahead is counted."""
         guards, repeats = self.principal.guards, self.state.repeats
-        return over_budget(guards, self.spending, turns_used, repeats, takes_over=self.takes_over)
+        new = max(turns_used - self._turns_counted, 0)
+        refusal = over_budget(guards, self.answers_to, new, repeats, takes_over=self.takes_over)
+        if refusal is None:
+            self._turns_counted += new
+            for spending in self.answers_to:
+                spending.add_turns(new)
+        return refusal
 
     def begin_block(self) -> Turn:
         """Open the turn of a `turn()` block. Raises `Blocked` if a guard's budget is used up."""
@@ -264,10 +306,17 @@ class Run:
         was_streaming = any(stream.paused_at is None for stream in list(self.streams))
         self.end_streams()
         departure, is_paused, answer = Departure(), False, result if type(result) is str else None
+        stated = None
         if error is not None:
             self.write_promptly()
         with contained("reading an agent's result"):
             is_paused = awaits_a_person(result)
+            if self.declared is not None and error is None:
+                stated, told = self._as_told()
+                self.told = told
+                is_paused = is_paused or stated is Outcome.PAUSED
+                if answer is None and told is not None:
+                    result, answer = told, self.writer.result_text(Snapshot(told).value, is_pieces=False)
             departure = self._departure(None if is_paused else result, error)
         departure = departure._replace(
             raised=error is not None, stopped_reading=isinstance(error, GeneratorExit)
@@ -283,6 +332,11 @@ class Run:
             if is_paused:
                 state.on_pause()
             ending = state.on_end(now, reason, departure, interruption, was_streaming=was_streaming)
+            if stated is not None and ending.outcome in ("final", "unfinished") and not is_paused:
+                ending = ending._replace(outcome=stated.value)
+            self.outcome, self.delegate = ending.outcome, None
+            if self.declared is not None and self.told is None and ending.last_turn is not None:
+                self.told = ending.last_turn.facts.answer  # for the run that it answers for
             self._note_unchecked_answer(ending)
             self._listener.run_ended(self)
             self._queue_closed_turns()
@@ -294,17 +348,42 @@ class Run:
             self.recorder.add(partial(self._listener.run_written, self))
         self.recorder.hand_on()
 
+    def last_answer(self) -> Any:
+        """The answer so far: the one that its framework gave, or else its last turn's."""
+        told, turn = self._as_told()[1], self.state.last_turn
+        return turn.facts.answer if told is None and turn is not None else told
+
+    def _as_told(self) -> tuple[Outcome | None, Any]:
+        """How the framework says that the run ended, and its answer. A delegate that spoke last decides."""
+        told, delegate, turn = self.told, self.delegate, self.state.turn
+        if (
+            told is None
+            and delegate is not None
+            and (turn is None or turn.start < delegate.writer.span.data.start)
+        ):
+            if delegate.outcome != "final":
+                return Outcome.PAUSED if delegate.outcome == "paused" else Outcome.UNFINISHED, None
+            told = Outcome.DONE if delegate.told is None else delegate.told
+        if isinstance(told, Outcome):
+            return told, None
+        return None if told is None else Outcome.DONE, told
+
     def _departure(self, result: Any, error: BaseException | None) -> Departure:
         signal, turn = None if error is None else signal_of(error), self.state.turn
+        # Structured output comes as a call of a tool that nothing runs.
+        is_output = self.declared is not None and result is not None and result is self.told
+        if is_output and self.delegate is None and type(result) is not str and turn and turn.pending():
+            return Departure(Snapshot(result).value, signals_success=True)
         if type(result) is not str:  # needed only to compare it with the input of the last action
             result = Snapshot(result).value if turn is not None and turn.actions else None
         return Departure(result, signals_success=signal is not None and signal.is_named_success)
 
     def _note_unchecked_answer(self, ending: Ending) -> None:
         checked, self.checked_turn = self.checked_turn, None
-        is_unchecked = (
-            self.state.is_inferred and ending.outcome == "final" and ending.last_turn is not checked
-        )
+        is_unchecked = self.state.is_inferred and ending.last_turn is not checked
+        if self.answers_for is self and self.declared is not None and not self.declared.checks_result:
+            is_unchecked = checked is None
+        is_unchecked = is_unchecked and ending.outcome == "final"
         if is_unchecked and any(g.check_answer and s is self.spending for g, s in self.principal.guards):
             self.spending.unmeasured.add("check_answer")
 

@@ -30,6 +30,7 @@ class Runtime:
         self.only_guards = False  # it was started for a decorator's guard, and records nothing
         self.program_name = program_name()
         self.patches = Patches()
+        self.tool_frameworks: set[str] = set()  # the integrations that wrap their framework's tools
         self.setting_patches = Patches()  # made afresh whenever the settings change
         self._exporting, self._export_patches = _how_exported(settings), Patches()
         destinations = Destinations(settings, self.program_name)

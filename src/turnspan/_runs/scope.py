@@ -1,7 +1,7 @@
 """Which user the running code works for, and which run, turn and tool it is inside."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -36,6 +36,19 @@ class LlmFunction(Protocol):
         """Take the tokens and the model that the program states."""
 
 
+class Declared(Protocol):
+    """A `DeclaredRun`, as the code inside it sees it."""
+
+    ended: bool
+    is_side_job: bool
+
+    def resolve(self, scope: "Scope", *, start: bool) -> "Scope":
+        """`scope`, with the run that work done in it belongs to."""
+
+    def refuse_if_stopped(self) -> None:
+        """Raise the `Blocked` that has stopped the request, if one has."""
+
+
 class Scope(NamedTuple):
     """What the wrappers round the running code have put in force."""
 
@@ -50,6 +63,7 @@ class Scope(NamedTuple):
     # A worker's leftover OpenTelemetry context, and the one that stands in for it during this job.
     swapped_context: tuple[Context, Context] | None = None
     before_block: "Scope | None" = None  # what the innermost `context` block puts back
+    declared: Declared | None = None  # a framework's agent, from which `live` takes the run
 
     def trace_context(self) -> Context:
         """The OpenTelemetry context of the work here."""
@@ -111,6 +125,8 @@ class Ambient(NamedTuple):
 
 
 ambient: Ambient | None = None  # set by `instrument`
+# Gives a scope the agent or tool that a framework's current span declares.
+from_span: Callable[[Scope], Scope] | None = None
 
 
 def inherited() -> Scope:
@@ -120,7 +136,8 @@ def inherited() -> Scope:
         greenlet = getcurrent()
         while scope is None and (greenlet := greenlet.parent) is not None:
             scope = None if greenlet.gr_context is None else greenlet.gr_context.get(current)
-    return EMPTY if scope is None else scope
+    scope = EMPTY if scope is None else scope
+    return scope if from_span is None else from_span(scope)
 
 
 def in_force() -> Scope:
@@ -168,7 +185,8 @@ def note_run() -> None:
 def _has_served(scope: Scope, block: Block) -> bool:
     """Whether this thread or task, started inside the block, has finished a run and is between runs."""
     run = scope.run or (scope.tool and scope.tool.run)
-    if (run is not None and not run.ended) or scope.llm is not None or scope.principal.is_checking:
+    is_working = (run is not None and not run.ended) or not (scope.declared is None or scope.declared.ended)
+    if is_working or scope.llm is not None or scope.principal.is_checking:
         return False
     if _last_served.get() != (block, worker := current_worker()) or worker == block.worker:
         return False
@@ -177,21 +195,28 @@ def _has_served(scope: Scope, block: Block) -> bool:
     return run is None or run.ended or run.state.has_answered
 
 
-def live() -> Scope:
+def live(*, start: bool = False) -> Scope:
     """The current scope, without its run if that has ended or is another user's or conversation's.
 
-    The run's guards and grants stay in force either way.
+    The run's guards and grants stay in force either way. Work that needs a run says `start`, since a
+    framework's agent has none until then.
     """
-    scope = in_force()
+    return resolved(in_force(), start=start)
+
+
+def resolved(scope: Scope, *, start: bool = False) -> Scope:
+    """What `live` gives where `scope` is in force."""
     if ambient is not None and (principal := _with_ambient(scope, ambient)) is not scope.principal:
         scope = scope._replace(principal=principal)
+    if scope.declared is not None:
+        scope = scope.declared.resolve(scope, start=start)
     run = scope.run or (scope.tool and scope.tool.run)
     if run is None:
         return scope
     if run.ended:
-        return scope._replace(run=None, turn=None, tool=None, is_still_inside=False)
+        return scope._replace(run=None, turn=None, tool=None, is_still_inside=False, declared=None)
     if scope.principal is not run.principal and scope.principal.differs_from(run.principal):
-        return scope._replace(run=None, turn=None, tool=None, left=scope, is_still_inside=True)
+        return scope._replace(run=None, turn=None, tool=None, left=scope, is_still_inside=True, declared=None)
     return scope
 
 

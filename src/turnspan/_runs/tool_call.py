@@ -66,6 +66,7 @@ class ToolCall:
         arguments: Any,
         principal: Principal,
         start: int = 0,
+        call_id: str | None = None,
     ) -> None:
         """With `outer`, the tool was called by another tool or outside any run, and is no action.
 
@@ -93,7 +94,9 @@ class ToolCall:
         self.ended, self._is_outermost = False, not isinstance(outer, OpenSpan)
         self._finishing = threading.Lock()  # taken once, by whoever ends the call, and never waited for
         with run.changing() as state:
-            self.action = state.on_tool_start(turn, _tool_start(turn, spec, asked, arguments, outer is None))
+            begun = _tool_start(turn, spec, asked, arguments, outer is None)
+            self.action = state.on_tool_start(turn, begun._replace(call_id=call_id) if call_id else begun)
+            self.action.call_id = self.action.call_id or call_id
             if turn is not None:
                 run.tools_called.add(spec)
         if self.guards and (self.action.written is not None or _is_same_input(self.action.input, arguments)):
@@ -167,7 +170,10 @@ class ToolCall:
         """End the call with its result. `pieces` are the items of a tool that is a generator."""
         if self._finishing.acquire(blocking=False):
             end = ToolEnd(at)
-            form = self._read_result(end, result, pieces, exact=exact)
+            if self.action.is_untold:
+                form, end.error = ToolResult(), self.inner_error
+            else:
+                form = self._read_result(end, result, pieces, exact=exact)
             self._end(ToolEnded(self._started(), end, form, deferred=self.deferred))
 
     def fail(
@@ -250,6 +256,7 @@ class ToolCall:
         for nested in self.nested.still_open():
             nested.end("returned")
         self.ended = True
+        run.watched_calls.pop(self, None)
         if self.admitted and ended.outcome is None:
             for guard in self.guards:
                 guard._ledger.settle(self.name, failed=(end.error or self.action.error) is not None)

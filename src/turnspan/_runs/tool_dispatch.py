@@ -11,25 +11,39 @@ from turnspan._runs.run import Run
 from turnspan._runs.scope import Scope
 from turnspan._runs.tool_call import ToolCall
 from turnspan._runs.tracker import RunTracker
+from turnspan._turns.actions import Action
 from turnspan._turns.states import RunKind
 
 
-def begin_tool(tracker: RunTracker, scope: Scope, spec: ToolSpec, name: str, arguments: Any) -> ToolCall:
+def begin_tool(
+    tracker: RunTracker,
+    scope: Scope,
+    spec: ToolSpec,
+    name: str,
+    arguments: Any,
+    start: int = 0,
+    call_id: str | None = None,
+) -> ToolCall:
     """Begin a wrapped tool's call in the run that asked for it, under the tool that called it, or alone."""
     principal, caller = scope.principal, scope.tool
     if caller is not None and not caller.ended:
         run = _asker_inside_tool(tracker, scope, caller, name, arguments)
         if run is None:
-            return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal)
+            return ToolCall(caller.run, caller.turn, caller.span, spec, name, arguments, principal, start)
+    elif scope.declared is not None and scope.declared.is_side_job and (run := scope.run) is not None:
+        turn = run.state.turn
+        return ToolCall(run, turn, run.writer.turn_span(turn), spec, name, arguments, principal, start)
     elif (run := _asker(tracker, scope, name, arguments) or _resumed_graph(tracker, scope)) is None:
         outer = outer_context(scope)
         host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
-        return ToolCall(host, None, outer, spec, name, arguments, host.principal)
+        return ToolCall(host, None, outer, spec, name, arguments, host.principal, start)
     run.end_streams(only_paused=True)
     if not run.state.turn_count and (thread_id := graph_threads.thread_of_tool_node()) is not None:
         pauses.resume(run, [], thread_id)
+    elif not run.state.turn_count and call_id is not None:  # an earlier run's model asked for it
+        pauses.resume(run, [Action(name, arguments, call_id=call_id, native=True, asked_name=name)])
     turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
-    call = ToolCall(run, turn, None, spec, name, arguments, principal)
+    call = ToolCall(run, turn, None, spec, name, arguments, principal, start, call_id)
     if run.state.is_inferred:
         tracker.inferred.tool_taken(run)
     return call

@@ -89,6 +89,7 @@ class RunTracker:
         *,
         conversation_id: str | None = None,
         start: int | None = None,
+        is_declared: bool = False,
     ) -> Run:
         """Start a run for `principal`. `conversation_id` is used if neither that nor `parent` has one."""
         settings, destinations, spending = self.settings, self.destinations, Spending()
@@ -99,7 +100,8 @@ class RunTracker:
         general = settings.guards if parent is None else ()
         principal = principal if parent is None else principal.working_for(parent.principal)
         principal = principal.for_run(spec, general, spending, is_agent=kind is RunKind.WRAPPED)
-        grant = None if settings.policy is None else settings.policy.grant(spec.name)
+        program = self.unnamed_agent.name if is_declared else None
+        grant = None if settings.policy is None else settings.policy.grant(spec.name, program)
         principal = principal.with_grant(grant)
         rules = [
             *settings.flagging_rules.values(),
@@ -109,7 +111,7 @@ class RunTracker:
         known = principal.conversation_id or inherited or conversation_id
         made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
         identity = RunIdentity(
-            kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags
+            kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags, program
         )
         route = destinations.current() if principal.is_traced else NOWHERE
         writer = RunWriter(
@@ -140,6 +142,11 @@ class RunTracker:
         recorder = Recorder(writer, may_wait=may_wait)
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, recorder, self)
         run.policy_grant, run.takes_over = grant, takes_over
+        if (
+            is_declared
+        ):  # it began before its first model call, and its turns are part of its caller's request
+            spending.started -= (time.time_ns() - writer.span.data.start) / 1e9
+            run.answers_to += () if parent is None else parent.answers_to
         self.has_begun = True
         if kind is not RunKind.TOOL_ONLY:
             self._runs[run] = destinations

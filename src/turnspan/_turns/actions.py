@@ -27,6 +27,7 @@ class Action(ActionFacts):
     written: str | None = None  # the arguments as the model wrote them
     asked_name: str | None = None  # None for a tool that ran unasked
     ran: bool = False  # a wrapped tool was called for it
+    is_untold: bool = False  # a hook saw that tool end, but not its result
     is_dispatched: bool = False  # that tool is a dispatcher
     result: Any = None  # what that tool returned, in JSON types
     shown: str | None = None  # what the model was sent, if the observation is known another way
@@ -50,7 +51,7 @@ class Action(ActionFacts):
 
     def on_shown(self, text: str) -> None:
         """Take the text that the loop sent the model as this action's result."""
-        if self.observation is None and not self.ran:
+        if self.observation is None and (self.is_untold or not self.ran):
             self.observation = text
         else:
             self.shown = text

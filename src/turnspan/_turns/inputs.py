@@ -108,6 +108,7 @@ class ToolStart(NamedTuple):
     is_target: bool = False  # it was wrapped by `--tool` or the like, and not in the program's code
     name_on_server: str | None = None  # of an MCP tool, which the model may know by another name
     running_functions: Collection[str] = ()  # casefolded; needed only if no action has the tool's name
+    call_id: str | None = None  # of the model's call that it carries out, if a framework says
 
 
 @dataclass(slots=True)

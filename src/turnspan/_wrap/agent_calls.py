@@ -6,6 +6,7 @@ from turnspan._base.faults import contained
 from turnspan._checks.specs import AgentSpec
 from turnspan._runs import dispatch, pauses, scope
 from turnspan._runs.budgets import note_unenforced
+from turnspan._runs.declared import agent_in
 from turnspan._runs.enforcing import reachable_tools
 from turnspan._runs.enforcing.enforcement import Check, admit_answer
 from turnspan._runs.runtime import Runtime
@@ -21,8 +22,15 @@ class AgentHooks(CallHooks):
 
     def __init__(self, runtime: Runtime, spec: AgentSpec, function: Any, arguments: tuple[Any, ...]) -> None:
         self.runtime = runtime
-        self.run, context = dispatch.begin_run(runtime.runs, scope.live(), spec)
-        self.activation = Activation(Scope(self.run.principal, self.run), context)
+        # A target on a framework's method may end up inside the patch that declares the same agent.
+        agent, owner = agent_in(scope.in_force()), getattr(function, "__self__", None)
+        if agent is not None and (agent.run is not None or owner is None or owner is not agent.facts.key):
+            agent = None
+        here = scope.resolved(scope.in_force() if agent is None else agent.outside, start=True)
+        self.run, context = dispatch.begin_run(runtime.runs, here, spec)
+        if agent is not None:
+            agent.borrow(self.run)
+        self.activation = Activation(Scope(self.run.principal, self.run, declared=agent), context)
         if self.run.principal.guards:
             reachable_tools.agent_calls[self.run] = (function, *arguments)
         self.open_bodies: set[_BodyHooks] = set()
@@ -56,8 +64,7 @@ class AgentHooks(CallHooks):
         if run.streams and result is not None and type(result) is not str:
             run.check_answer_when_streamed()
             return None
-        turn = run.state.last_turn
-        return admit_answer(run, turn.facts.answer if result is None and turn is not None else result)
+        return admit_answer(run, run.last_answer() if result is None else result)
 
     def finish(self, result: Any) -> None:
         if not self.open_bodies:
@@ -86,8 +93,7 @@ class _BodyHooks(CallHooks):
         agent = self._agent
         if not (self._is_checked and agent.answer_is_in_body and agent.open_bodies == {self}):
             return None
-        turn = agent.run.state.last_turn
-        answer = result if turn is None or result is not None else turn.facts.answer
+        answer = agent.run.last_answer() if result is None else result
         return admit_answer(agent.run, self._text.decode(errors="replace") if answer is None else answer)
 
     def finish(self, result: Any) -> None:

@@ -106,7 +106,7 @@ def has_role(function: Any, role: str) -> bool:
     return False
 
 
-def _is_deferred(function: Any) -> bool:
+def is_deferred(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     checks = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     return any(check(target) for target in (function, type(function).__call__) for check in checks)
@@ -118,7 +118,7 @@ def _wrap(function: Any, decoration: Decoration, opener: Opener, *, is_guarded: 
         raise UsageError(f"@{role} wraps a function, not {function!r:.100}. Give its options by keyword.")
     if type(function) in (Wrapper, ClassWrapper) and function._self_role == role:
         function = function.__wrapped__  # the later options hold
-    call = call_hooks.call_deferred if _is_deferred(function) else call_hooks.call_plain
+    call = call_hooks.call_deferred if is_deferred(function) else call_hooks.call_plain
     listeners: list[Callable[[], None]] = []
 
     def around(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -243,12 +243,12 @@ def agent(
             )
             return AgentHooks(runtime, bound, wrapped, (*args, *kwargs.values()))
 
-        return _wrap(function, decoration, _failing_closed(opener, guard), is_guarded=guard is not None)
+        return _wrap(function, decoration, failing_closed(opener, guard), is_guarded=guard is not None)
 
     return decorate if given is None else decorate(given)
 
 
-def _failing_closed(opener: Opener, guard: Guard | None) -> Opener:
+def failing_closed(opener: Opener, guard: Guard | None) -> Opener:
     """Turn an error of ours into a refusal where a guard is in force, so that nothing runs unguarded."""
 
     def open_or_refuse(runtime: "Runtime", *call: Any) -> call_hooks.CallHooks | None:
@@ -272,7 +272,7 @@ def mcp_opener(declared: ToolSpec | None) -> Opener:
 
         return open_mcp_call(declared, runtime, *call)
 
-    return _failing_closed(opener, None)
+    return failing_closed(opener, None)
 
 
 def _calls_mcp_server(function: Any) -> bool:
@@ -360,7 +360,7 @@ def tool(
 
             return open_tool(runtime, spec, parameters, wrapped, args, kwargs)
 
-        wrapper = _wrap(function, decoration, mcp_opener(spec) if is_mcp else _failing_closed(opener, None))
+        wrapper = _wrap(function, decoration, mcp_opener(spec) if is_mcp else failing_closed(opener, None))
         wrapper._self_spec = spec
         return wrapper
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from turnspan._model import evidence
 from turnspan._model.records import Message, Request, Server, frozen
+from turnspan._model.values import model_fields
 from turnspan._read.formats import format_named, openai_chat, wire
 from turnspan._read.formats.wire import Body
 
@@ -49,11 +50,14 @@ def request_of(model: str | None, arguments: dict[str, Any]) -> Request:
 
 def last_messages(arguments: Iterable[Any]) -> list[Message]:
     """The last message of each argument that is a history, if the model wrote it."""
-    ends = [wire.mapping(frozen(given[-1])) for given in arguments if type(given) is list and given]
-    written = (
-        end for end in ends if end.get("role") in ("assistant", "model") or end.get("type") == "function_call"
-    )
-    return [_read_message(end) for end in written]
+    ends = [given[-1] for given in arguments if type(given) is list and given]
+    # Only a message is copied: any other object may hold a cycle.
+    return [_read_message(frozen(end)) for end in ends if _is_from_model(end)]
+
+
+def _is_from_model(item: Any) -> bool:
+    fields = item if isinstance(item, dict) else model_fields(item) or {}
+    return fields.get("role") in ("assistant", "model") or fields.get("type") == "function_call"
 
 
 def _is_body(value: Any) -> bool:

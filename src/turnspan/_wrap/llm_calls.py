@@ -30,7 +30,7 @@ def open_function_call(
     runtime: Runtime, model: str | None, arguments: dict[str, Any], history: CallHistory
 ) -> CallHooks | None:
     """Begin tracing a call of an `llm` function, unless it is made inside another."""
-    here = scope.live()
+    here = scope.live(start=True)
     silence.suppress_no_calls_warning()
     if here.llm is None:
         try:

@@ -206,11 +206,13 @@ class _Block:
         from turnspan._runs import dispatch
 
         silence.suppress_no_calls_warning()  # the program says by itself what its model does
-        here = scope.live()
+        here = scope.live(start=True)
         self.reaper = tracker.reaper
         self.run = run = dispatch.run_for_marked_turn(tracker, here)
         self.turn = run.begin_block()
-        inside = Scope(here.principal.working_for(run.principal), run, self.turn, llm=here.llm)
+        inside = Scope(
+            here.principal.working_for(run.principal), run, self.turn, llm=here.llm, declared=here.declared
+        )
         self.activation = Activation(inside, trace.set_span_in_context(run.writer.turn_span(self.turn).span))
 
     def close(self, error: BaseException | None) -> None:

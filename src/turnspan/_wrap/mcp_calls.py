@@ -37,14 +37,15 @@ def open_mcp_call(
     spec = replace(declared or ToolSpec(name), name=name, version=None, dispatcher=True, on_mcp_server=True)
     arguments = arguments if type(arguments) is dict else recorded
     arguments = arguments if type(arguments) is dict else {"input": arguments}
-    here = scope.live()
+    here = scope.live(start=True)
     outer = here.tool
     hooks: ToolHooks
     if outer is not None and not outer.ended and mcp.is_name_for(outer.name, name):
         outer.aliases.add(name)
         if declared is not None:
             outer.adopt(spec)
-        hooks = _CallInsideToolHooks(runtime, outer, arguments, here)
+        is_unguarded = outer.run.watched_calls.pop(outer, True) is None
+        hooks = (_CallHooks if is_unguarded else _CallInsideToolHooks)(runtime, outer, arguments, here)
     else:
         asked = _name_asked_for(runtime, here, name, recorded)
         call = tool_dispatch.begin_tool(runtime.runs, here, spec, asked, recorded)

@@ -34,21 +34,31 @@ def open_tool(
     runtime: Runtime, spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
 ) -> CallHooks:
     """Begin tracing a call of a wrapped tool, or of the tool that a dispatcher is asked for."""
-    here = scope.live()
+    here = scope.live(start=True)
     arguments, argument_error = parameters.bind(function, args, kwargs)
     name, given = spec.name, arguments
     if spec.dispatcher and tool_dispatch.knows_tool(runtime.runs, here, name, arguments):
         spec = wrapped_tools.make_ordinary(spec)
     elif spec.dispatcher:
         name, given, argument_error = *_dispatched(spec.name, arguments), None
-    outer = here.tool
+    outer = here.tool or watched_call(here, name, arguments)
     if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
         outer.adopt(spec)
         outer.argument_error = argument_error
+        if outer.run.watched_calls.pop(outer, True) is None:  # no guard or replay has had its say yet
+            return ToolHooks(runtime, outer, arguments, here)
         return DispatchedToolHooks(runtime, outer, arguments, here)
     tool_call = tool_dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
     tool_call.argument_error = argument_error
     return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
+
+
+def watched_call(here: Scope, name: str, arguments: Any) -> ToolCall | None:
+    """The call of this tool that a framework's hook has announced, without putting it in scope."""
+    if here.run is None or not here.run.watched_calls:
+        return None
+    named = [call for call in list(here.run.watched_calls) if call.name.casefold() == name.casefold()]
+    return next((call for call in named if call.arguments == arguments), named[0] if named else None)
 
 
 def _dispatched(fallback: str, arguments: dict[str, Any]) -> tuple[str, Any]:
@@ -81,6 +91,7 @@ class ToolHooks(CallHooks):
         self.runtime, self.tool_call, self._arguments = runtime, tool_call, arguments
         run = None if tool_call.run.kind is RunKind.TOOL_ONLY else tool_call.run
         inside = Scope(here.principal.working_for(tool_call.run.principal), run, here.turn, tool_call)
+        inside = inside if here.declared is None else inside._replace(declared=here.declared)
         self.activation = Activation(inside, trace.set_span_in_context(tool_call.span.span))
         self.intercepts = bool(tool_call.guards) or active.replayer is not None
         self._items: list[Any] | None = None
@@ -91,13 +102,16 @@ class ToolHooks(CallHooks):
         try:
             yield partial(enforce_async if is_async else enforce, admit_tool(call, self._arguments))
             if replayer is not None and (replayed := replayer.tool(call, is_async=is_async)) is not None:
-                return (yield from replayed)
+                return (yield from self._replayed(replayed))
             seconds = min((guard.tool_timeout for guard in call.guards if guard.tool_timeout), default=None)
             if seconds is None:
                 return (yield body)
             return (yield partial(self._within_async if is_async else self._within, seconds, body))
         except Blocked as refusal:
             return self._refused(refusal)
+
+    def _replayed(self, steps: Steps) -> Steps:
+        return steps
 
     def _overdue(self, seconds: float) -> Blocked:
         return Blocked(f"{self.tool_call.name} gave no result within {seconds:g} s", "tool_timeout")
@@ -139,6 +153,8 @@ class ToolHooks(CallHooks):
         message = f"Error: the call was refused: {refusal.reason}."
         tool_call.refuse(refusal, message if returns else None)
         if not returns:
+            if (agent := tool_call.run.declared) is not None:
+                agent.stop(refusal)
             raise refusal
         return message
 

@@ -44,8 +44,8 @@ class ReplayStep:
 
 
 def is_wrapped(span: SpanData) -> bool:
-    """True for the span of a wrapped tool, as against one read from the conversation."""
-    return span.role == "tool" and not span.attributes.get(names.INFERRED)
+    """True for the span of a wrapped tool, as against one that was only watched or inferred."""
+    return span.role == "tool" and not (span.attributes.get(names.INFERRED) or evidence.WATCHED.read(span))
 
 
 def is_billed_only(span: SpanData) -> bool:

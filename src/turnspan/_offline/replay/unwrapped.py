@@ -17,6 +17,7 @@ from turnspan._offline.replay.bare_functions import functions_behind, functions_
 from turnspan._offline.replay.recording import Recording, is_wrapped
 from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed, says_no_such_tool
+from turnspan._runs import active
 from turnspan._runs.replies import read_message
 
 _ALLOW = "--allow-unwrapped (in Python, allow_unwrapped=True)"
@@ -65,7 +66,12 @@ class ToolCheck:
         self._calls = [
             call for outer in (*turn.actions, *turn.other_calls) for call in (outer, *outer.inner_calls)
         ]
+        # A handoff or a structured answer is a call that the framework takes for itself, and no tool runs.
+        run = recording.run.span
+        is_own_business = _is_patched(run) and run.attributes.get(names.RUN_OUTCOME) == "final"
         for call in self._calls:
+            if call.span is None and is_own_business:
+                continue
             if call.span is None or not is_wrapped(call.span):
                 self._check_unwrapped(call)
             elif not (recording.is_in_wrapped_call(call.span) or mcp.IS_CALL.read(call.span)):
@@ -74,7 +80,7 @@ class ToolCheck:
 
     def _check_wrapped(self, name: str, span: SpanData) -> None:
         dispatchers = list(wrapped_tools.dispatchers) if evidence.DISPATCHED.read(span) else []
-        if name not in wrapped_tools and not dispatchers:
+        if name not in wrapped_tools and not (dispatchers or _is_patched(span)):
             self.dangers.setdefault(name, Danger.NOT_WRAPPED)
         behind = [function for spec in dispatchers for function in functions_behind(spec.function)]
         self.watches.append(Watch(name, behind + _wrapped_functions(name), span))
@@ -179,6 +185,11 @@ class ToolCheck:
                 self.dangers.setdefault(name, Danger.NOT_WRAPPED)
             elif self._is_in_prompt(name):
                 self.watches.append(Watch(name, functions_named(name)))
+
+
+def _is_patched(span: SpanData) -> bool:
+    """Whether the span came from a framework whose tools are wrapped in this process too."""
+    return active.runtime is not None and evidence.FRAMEWORK.read(span) in active.runtime.tool_frameworks
 
 
 def _wrapped_functions(name: str) -> list[FunctionType]:

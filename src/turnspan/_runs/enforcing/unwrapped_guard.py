@@ -97,6 +97,8 @@ class ReplyGuard:
 
     def _needs_check(self, call: "_Asked") -> bool:
         """Whether any of the call's tools may run with no wrapper. Leaves the others out of code."""
+        if call.code is None and (agent := self._run.declared) and call.name in agent.guarded_tools:
+            return agent.ended
         if call.code is not None:
             specs = {n: wrapper_for(self._run, n) for n in call.code.names if n in wrapped_tools}
             wrapped = {name for name, spec in specs.items() if spec and not spec.dispatcher}

@@ -41,12 +41,13 @@ def trace_request(exchange: "Exchange") -> Steps:
 
     An error of ours never reaches the program. Under a guard it raises `Blocked`, as a refusal does.
     """
-    runs, here = exchange.runtime.runs, scope.live()
+    runs, here = exchange.runtime.runs, scope.EMPTY
     request = call = claim = None
 
     # Read the request. An `llm` function round it may have begun its call already.
     try:
         if (found := exchange.read_request()) is not None:
+            here = scope.live(start=not found.is_billed_only)
             if here.llm is not None and not found.is_billed_only:
                 call = here.llm.hand_over(found)
             claim = dispatch.claim_budgets(runs, here, found) if call is None else None

@@ -1,0 +1,1 @@
+"""One file for each agent framework, which declares what the framework knows through `_wrap/declared.py`."""

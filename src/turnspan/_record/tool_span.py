@@ -73,11 +73,11 @@ def journal_end(writer: RunWriter, ended: ToolEnded) -> None:
 
 
 def write_wrapped_tool(writer: RunWriter, ended: ToolEnded) -> None:
-    """End a wrapped tool's span, unless only its turn's end can show whether its exception was a failure."""
-    turn = ended.call.turn
+    """End a wrapped tool's span, unless only its turn's end can show its result, or whether it failed."""
+    turn, is_open = ended.call.turn, ended.end.signal is not None or ended.call.action.is_untold
     if ended.outcome == LATE:  # the metrics have counted the call already
         writer.tracer.end(ended.call.span, ended.end.at)
-    elif ended.end.signal is not None and turn is not None and writer.spans_of(turn).finished is not None:
+    elif is_open and turn is not None and writer.spans_of(turn).finished is not None:
         writer.spans_of(turn).undecided.append(ended)
     else:
         end_wrapped_tool(writer, ended)

@@ -141,11 +141,16 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     name, arguments = call.name, call.arguments
     action = None
     if turn is not None and call.is_action and not (grammar.is_finish(name) or _delivers_answer(turn, call)):
-        action = action_for(turn.actions, name, arguments, turn.wrapped_tools, call.running_functions)
+        same_id = (a for a in turn.actions if call.call_id and a.call_id == call.call_id)
+        action = next((a for a in same_id if not a.ran or a.is_paused), None)
+        action = action or action_for(
+            turn.actions, name, arguments, turn.wrapped_tools, call.running_functions
+        )
         if action is None:
             turn.actions.append(action := Action(name, arguments))
         _confirm(turn)
     action = action or Action(name, arguments)
+    action.call_id = action.call_id or call.call_id
     is_other_name = action.asked_name is not None and action.name.casefold() != name.casefold()
     passes_it_on = is_other_name and is_named_in(action, arguments)
     # A function wrapped by `--tool` need not be named after the action, so the model's name is kept.

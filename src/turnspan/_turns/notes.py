@@ -88,6 +88,10 @@ class ToolDeclared(NamedTuple):
     is_dispatcher: bool
 
 
+class Unparsed(NamedTuple):
+    """The framework could not read the reply, and will ask again."""
+
+
 class WorkInside(NamedTuple):
     """A model call or a run was made by this action's unwrapped tool."""
 
@@ -106,5 +110,6 @@ Note = (
     | ToolRefused
     | PolicyApplied
     | ToolDeclared
+    | Unparsed
     | WorkInside
 )

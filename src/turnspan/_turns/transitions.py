@@ -363,6 +363,10 @@ def on_note(turn: Turn, note: notes.Note) -> None:
         case notes.ToolDeclared(action, missing, unneeded, is_dispatcher):
             action.missing, action.unneeded = missing, unneeded
             action.known = action.known if is_dispatcher else True
+        case notes.Unparsed():
+            turn.actions.clear()
+            turn.read_as, turn.standing = ReadAs.UNREADABLE, Standing.GOES_ON
+            turn.facts.outcome, turn.facts.answer = "unparsed", None
         case notes.WorkInside(action):
             action.inferred_start = action.inferred_start or turn.replied_at
 

@@ -13,10 +13,15 @@ from support.wire import Say, call
 
 import turnspan
 from turnspan import Blocked, Guard, _integrations
+from turnspan._base.naming import program_name
+from turnspan._offline.cli import main
+from turnspan._runs import active
 from turnspan._wrap.declared import (
     AgentFacts,
+    DeclaredAgent,
     DeclaredTool,
     Failed,
+    FrameworkPatches,
     Role,
     ToolFacts,
     current_agent,
@@ -275,6 +280,46 @@ def test_the_programs_own_tool_shares_the_span(traced, is_watched):
     assert "missing_permission" in traced.spans().turns[0].flags
 
 
+def test_the_programs_own_tool_may_have_another_name(traced):
+    agent("support", LOOK, SHIPPED, function=turnspan.tool("find_order", writes=True)(lookup)).run("Where?")
+    [tool] = traced.spans().tools
+    assert (tool["gen_ai.tool.name"], tool["react.tool.writes"]) == ("lookup", True)
+
+
+def test_a_target_on_the_frameworks_tool_shares_the_span(start):
+    traced = start(tool=f"{toy.__name__}:Tool.run")
+    agent("support", LOOK, SHIPPED).run("Where?")
+    assert [tool["gen_ai.tool.name"] for tool in traced.spans().tools] == ["lookup"]
+
+
+def test_an_agent_that_is_left_in_scope_keeps_no_user(traced):
+    patches = FrameworkPatches(active.runtime, "toy")
+    with turnspan.context(user_id="ann"):
+        (left := DeclaredAgent(patches, AgentFacts("first", user_id="bob"))).enter()
+        ask(Model(SHIPPED).client(), "Where?")
+        left.end()
+    agent("second", SHIPPED).run("Where?")
+    assert [(run.parent, run.get("user.id")) for run in traced.spans().runs] == [(None, "ann"), (None, None)]
+
+
+def test_what_names_the_script_still_applies(tmp_path, capsys):
+    policy = tmp_path / "policy.toml"
+    policy.write_text(f'[tools.lookup]\nrequires = ["read"]\n[agents."{program_name()}"]\npermissions = []\n')
+    turnspan.instrument(journal="journal", console=False)
+    agent("support", LOOK, SHIPPED).run("Where?")
+    turnspan.uninstrument()
+
+    main(["runs", "--journal", "journal", "--agent", program_name()])
+    assert "support" in capsys.readouterr().out
+    main(["audit", "--journal", "journal", "--policy", str(policy)])
+    assert "lookup requires read" in capsys.readouterr().out
+
+    policy.write_text(policy.read_text() + "[guard]\nenforce_permissions = true\n")
+    turnspan.instrument(policy=policy, console=False)
+    with turnspan.context(permissions=["read"]), pytest.raises(Blocked, match="requires read"):
+        agent("support", LOOK, SHIPPED).run("Where?")
+
+
 def test_tools_are_replayed_with_no_targets():
     turnspan.instrument(journal="journal", console=False)
     supervisor().run("Where?")
@@ -303,6 +348,41 @@ def test_a_replay_does_not_let_a_watched_tool_run():
 
     with pytest.raises(ValueError, match="lookup is not wrapped"), replay("last", journal="journal"):
         agent("support", tools=[], skills={"lookup": fail_with(OSError())}).run("Where?")
+
+
+def test_a_call_is_matched_by_its_id(traced):
+    def second_first(order):
+        return toy.Tool("find", lookup).run("b", {"order": order})
+
+    model = Model(Say(None, [("a", "find", {"order": "7"}), ("b", "find", {"order": "7"})]))
+
+    @turnspan.agent
+    def solve():
+        ask(model.client(), "Where?")
+        second_first("7")
+
+    solve()
+    assert [tool["gen_ai.tool.call.id"] for tool in traced.spans().tools] == ["b"]
+
+
+def test_the_next_request_gives_a_result_that_no_hook_told(traced):
+    agent("support", LOOK, SHIPPED, tools=[], skills={"lookup": lambda order: None}).run("Where?")
+    [tool] = traced.spans().tools
+    assert (tool["gen_ai.tool.call.result"], tool["react.inferred"]) == ("Done.", False)
+
+
+def test_a_follow_up_joins_its_conversation(traced):
+    def chat(*texts):
+        messages = [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(texts)]
+        with DeclaredAgent(FrameworkPatches(active.runtime, "toy"), AgentFacts("support")) as declared:
+            Model(SHIPPED).client().chat.completions.create(model="gpt-4o", messages=messages)
+        declared.end()
+
+    chat("Where?")
+    chat("Where?", SHIPPED, "When?")
+    chat("Where?", "It is lost.", "Why?")
+    first, second, other = (run["gen_ai.conversation.id"] for run in traced.spans().runs)
+    assert first == second != other
 
 
 def test_it_can_be_switched_off(start, monkeypatch):

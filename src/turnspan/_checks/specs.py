@@ -36,6 +36,7 @@ class ToolSpec:
     function: Any = field(default=None, repr=False)  # the bare one, which a replay keeps from running
     origin: str = IN_CODE  # or the target that wrapped it
     on_mcp_server: bool = False  # made for one call, and never listed in `wrapped_tools`
+    is_declared: bool = False  # by a framework, and likewise
     ordinary: "ToolSpec | None" = field(default=None, init=False)  # see `WrappedTools.make_ordinary`
 
 

@@ -51,6 +51,11 @@ def begin_loop_call(
             if not state.trail.requests:
                 with contained("resuming a conversation"):
                     conversation = pauses.take_first_request(run, request, start)
+                    if run.leads_framework:
+                        earlier = tracker.conversations.continued_by(
+                            run.principal.owner[:2], request.messages()
+                        )
+                        conversation = request.server_conversation or earlier or run.conversation_key
             placement = state.on_request(request, start, marked)
             run.start_call(placement, request, start)
     except Blocked:
@@ -178,6 +183,8 @@ class ModelCall:
                 end.choices = self._read_choices(good_reply, turn)
                 if run.conversation_key is None:
                     pauses.take_reply(run, good_reply.message)
+                    if run.conversation_key and run.leads_framework and turn.facts.index == 1:
+                        run.writer.join_conversation(run.conversation_key)
             elif good_reply is not None:
                 end.side_reply = text_of(good_reply.message)
         if self.claim is not None:

@@ -1,7 +1,7 @@
 """`Run`: a run in progress. It locks the state machine, and passes what that decides to the recorder."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
@@ -14,7 +14,7 @@ from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
 from turnspan._checks.permissions import Grant
 from turnspan._checks.specs import AgentSpec, ToolSpec, wrapped_tools
-from turnspan._model.records import Request
+from turnspan._model.records import Message, Request
 from turnspan._model.values import Snapshot, printed, size_of
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
 from turnspan._record.recorder import Recorder
@@ -80,6 +80,9 @@ class RunListener(Protocol):
 
     def run_ended(self, run: "Run") -> None:
         """The run takes no more work."""
+
+    def run_left_off(self, run: "Run", messages: Sequence[Message], reply: str) -> None:
+        """A framework's top-level run ends, after this request and reply."""
 
     def run_written(self, run: "Run") -> None:
         """All of the run's spans have been handed on."""
@@ -163,6 +166,11 @@ class Run:
         """Whether the run is over."""
         return self.state.phase is RunPhase.ENDED
 
+    @property
+    def leads_framework(self) -> bool:
+        """Whether it is a top-level run that a framework declared, with no `@agent` round it."""
+        return self.parent is None and self.writer.identity.program is not None
+
     def changing(self) -> AbstractContextManager[RunState]:
         """Lock the state for a transition. The turns that it closes are queued for the recorder."""
         return self
@@ -206,6 +214,8 @@ class Run:
     def start_call(self, placement: Placement, request: Request, now: int) -> None:
         """From inside `changing`, let a placed request go ahead. Raises `Blocked` if a budget is used up."""
         if self.principal.guards and (refusal := self._over_budget(placement.turns_used)) is not None:
+            if self.declared is not None:
+                self.declared.stop(refusal)
             self.state.on_call_refused(placement, Refusal.of(refusal), now)
             raise refusal
         self.state.on_call_start(placement, request)
@@ -331,6 +341,8 @@ class Run:
             now, self.loop_watch, self.opening_calls = at or time.time_ns(), None, ()
             if is_paused:
                 state.on_pause()
+            if self.leads_framework and state.last_turn is not None and state.history.messages:
+                self._listener.run_left_off(self, state.history.messages, state.last_turn.reply_text)
             ending = state.on_end(now, reason, departure, interruption, was_streaming=was_streaming)
             if stated is not None and ending.outcome in ("final", "unfinished") and not is_paused:
                 ending = ending._replace(outcome=stated.value)

@@ -39,6 +39,7 @@ class LlmFunction(Protocol):
 class Declared(Protocol):
     """A `DeclaredRun`, as the code inside it sees it."""
 
+    name: str | None
     ended: bool
     is_side_job: bool
 

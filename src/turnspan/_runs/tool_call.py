@@ -2,7 +2,7 @@
 
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
 
@@ -15,23 +15,30 @@ from turnspan._checks.policy import ToolPolicy
 from turnspan._checks.schema import result_problem, schema_problem
 from turnspan._checks.specs import IN_CODE, ToolSpec, wrapped_tools
 from turnspan._deliver.spans import OpenSpan
-from turnspan._model import mcp
+from turnspan._model import evidence, mcp
 from turnspan._model.entries import LATE
 from turnspan._model.values import Snapshot, result_snapshot
 from turnspan._read.failures.exceptions import TOOL_ERROR, outcome_of, signal_of
 from turnspan._read.failures.results import looks_failed
 from turnspan._record.records import ToolEnded, ToolResult, ToolStarted
 from turnspan._record.tool_span import start_tool_span, start_wrapped_tool
-from turnspan._runs.budgets import admitted_by
+from turnspan._runs.budgets import admitted_by, note_unwrapped_action
 from turnspan._runs.call_stack import running_functions
 from turnspan._runs.opening_calls import OpeningCall, outside_runs, with_call
 from turnspan._runs.principal import Principal
 from turnspan._runs.run import NestedRuns, Run
 from turnspan._turns import notes
-from turnspan._turns.actions import input_key
+from turnspan._turns.actions import input_key, is_passed_whole
 from turnspan._turns.inputs import Refusal, ToolEnd, ToolStart
 from turnspan._turns.states import RunKind
 from turnspan._turns.turn import Turn
+
+
+class Failed(NamedTuple):
+    """A tool's failure that a framework has turned into a result."""
+
+    value: Any = None
+    error_type: str = TOOL_ERROR
 
 
 def _is_same_input(asked: Any, given: Any) -> bool:
@@ -96,7 +103,6 @@ class ToolCall:
         with run.changing() as state:
             begun = _tool_start(turn, spec, asked, arguments, outer is None)
             self.action = state.on_tool_start(turn, begun._replace(call_id=call_id) if call_id else begun)
-            self.action.call_id = self.action.call_id or call_id
             if turn is not None:
                 run.tools_called.add(spec)
         if self.guards and (self.action.written is not None or _is_same_input(self.action.input, arguments)):
@@ -114,6 +120,19 @@ class ToolCall:
         """Whether calling `spec` only carries this call on, as a dispatcher or an async twin does."""
         is_named = spec.name.casefold() in (self.name.casefold(), self.action.name.casefold())
         return self.spec is not spec and not self.ended and is_named
+
+    def is_carried_out_by(self, spec: ToolSpec, name: str, arguments: Any) -> bool:
+        """Whether the program's own wrapper, called inside a framework's tool, is round that very tool.
+
+        The framework may know the function by another name, and a target may be on a method of any name.
+        """
+        if self.ended or not self.spec.is_declared:
+            return False
+        if name.casefold() == self.name.casefold():
+            return True
+        is_offered = self.turn is not None and self.turn.tools is not None and name in self.turn.tools.schemas
+        is_passed_on = spec.origin != IN_CODE and is_passed_whole(self.arguments, arguments)
+        return not is_offered and (arguments == self.arguments or is_passed_on)
 
     def adopt(self, spec: ToolSpec) -> None:
         """Take on what a tool declares. A dispatcher learns that only when it calls the tool."""
@@ -193,6 +212,25 @@ class ToolCall:
             end, form = ToolEnd(at), ToolResult(None, exact, pieces)
             outcome = self._read_error(end, error, error_type)
             self._end(ToolEnded(self._started(), end, form, error, outcome, deferred=self.deferred))
+
+    def end_with(self, result: Any, at: int = 0) -> None:
+        """End the call with what a framework says of it: a value, an exception or `Failed`."""
+        if isinstance(result, BaseException):
+            self.fail(result, at=at)
+        elif isinstance(result, Failed):
+            self.inner_error = self.inner_error or result.error_type
+            self.finish(result.value, at=at)
+        else:
+            self.finish(result, at=at)
+
+    def end_watched(self, result: Any, at: int = 0) -> None:
+        """End the call as a hook says, unless a wrapper has taken it over."""
+        if self in self.run.watched_calls:
+            self.admitted = self.action in admitted_by
+            note_unwrapped_action(self.principal.guards, self.action)
+            evidence.WATCHED.write(self.span.data, True)
+            self.action.is_untold = (result.value if isinstance(result, Failed) else result) is None
+            self.end_with(result, at)
 
     def refuse(self, refusal: Blocked, returned: str | None) -> None:
         """End the call with a guard's refusal. `returned` is what the loop gets in place of a result."""

@@ -1,7 +1,7 @@
 """`RunTracker`: starts runs, knows which are open, and ends those that the program has left."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from opentelemetry.context import Context
 
@@ -10,9 +10,11 @@ from turnspan._base.gevent import main_hub
 from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.destinations import NOWHERE, Destinations
 from turnspan._deliver.spans import new_id
+from turnspan._model.records import Message
 from turnspan._record.recorder import Recorder
 from turnspan._record.writer import PromptHashes, RunIdentity, RunWriter, sanitizer_for
 from turnspan._runs.budgets import Spending
+from turnspan._runs.conversations import Conversations
 from turnspan._runs.matching.inferred_runs import InferredRunIndex
 from turnspan._runs.matching.memory import MemoryLimit
 from turnspan._runs.principal import Principal
@@ -50,6 +52,7 @@ class RunTracker:
 
     def _begin_process(self) -> None:
         self.inferred = InferredRunIndex()
+        self.conversations = Conversations()
         self.memory = MemoryLimit(self.inferred)
         self.reaper = Reaper(self._sweep, lambda: min(self.settings.idle_timeout / 2, 1.0))
         self.has_begun = False  # whether this process has started a run
@@ -109,7 +112,8 @@ class RunTracker:
         ]
         inherited = None if parent is None else parent.writer.identity.conversation_id
         known = principal.conversation_id or inherited or conversation_id
-        made_up = f"{new_id(128):032x}" if kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) else None
+        needs_id = kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) or (is_declared and parent is None)
+        made_up = f"{new_id(128):032x}" if needs_id else None
         identity = RunIdentity(
             kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags, program
         )
@@ -166,6 +170,11 @@ class RunTracker:
         """Stop offering a run that has ended to new requests."""
         self.inferred.retire(run)
         self.memory.forget(run)
+
+    def run_left_off(self, run: Run, messages: Sequence[Message], reply: str) -> None:
+        """Keep what a follow-up needs to find the conversation of a framework's run."""
+        if (conversation := run.writer.identity.conversation_id) is not None:
+            self.conversations.remember(run.principal.owner[:2], messages, reply, conversation)
 
     def run_written(self, run: Run) -> None:
         """Forget a run whose spans have all been handed on."""

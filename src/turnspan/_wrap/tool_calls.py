@@ -42,7 +42,9 @@ def open_tool(
     elif spec.dispatcher:
         name, given, argument_error = *_dispatched(spec.name, arguments), None
     outer = here.tool or watched_call(here, name, arguments)
-    if outer is not None and not spec.dispatcher and outer.hands_over_to(spec):
+    is_twin = outer is not None and not spec.dispatcher and outer.hands_over_to(spec)
+    if outer is not None and (is_twin or outer.is_carried_out_by(spec, name, given)):
+        arguments = given if type(given) is dict else {"input": given}
         outer.adopt(spec)
         outer.argument_error = argument_error
         if outer.run.watched_calls.pop(outer, True) is None:  # no guard or replay has had its say yet

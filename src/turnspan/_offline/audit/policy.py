@@ -64,7 +64,8 @@ def _listed(span: SpanData | None, attribute: str) -> frozenset[str] | None:
 
 def _check_permissions(run: RecordedRun, policy: Policy, breaches: Breaches) -> None:
     """Find missing permissions. If both the record and the policy give some, the stricter applies."""
-    rule, by_policy = MISSING_PERMISSION.name, policy.grant(str(run.span.attributes.get(names.AGENT_NAME)))
+    agent, program = (str(run.span.attributes.get(key, "")) for key in (names.AGENT_NAME, names.RUN_PROGRAM))
+    rule, by_policy = MISSING_PERMISSION.name, policy.grant(agent, program)
     for index, owner, call in _calls(run):
         asked = policy.of_tool(*tools_of(call)).requires or frozenset()
         if call.name == "code" and call.input is None and policy.tools:

@@ -11,7 +11,7 @@ from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.recorded import cut_count_of, flags_of, is_outside_runs, scores_of, tags_of
 
-VERSION = layout.FORMAT * 1000 + 6  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 7  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -22,7 +22,7 @@ _TABLES = {
         conversation TEXT, start INT, end INT, outcome TEXT, prompt TEXT,
         input_tokens INT, output_tokens INT, cost REAL,
         user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0,
-        is_lone_call INT DEFAULT 0""",
+        is_lone_call INT DEFAULT 0, program TEXT""",
     "tags": "run INT, key TEXT, value TEXT, PRIMARY KEY (run, key)",
     "turns": """id INTEGER PRIMARY KEY, run INT, number INT, segment INT, offset INT, start INT,
         seconds REAL, action TEXT, outcome TEXT, prompt TEXT, failed INT,
@@ -158,11 +158,18 @@ def _numbers(attributes: Record, *wanted: str) -> list[float | None]:
 def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
     """Fill in a run's row from any of its spans, so that a run whose start is gone can be found."""
     attributes = span["attributes"]
-    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.PROMPT_HASH, names.USER_ID, names.IMPORT_SOURCE)
+    wanted = (
+        names.AGENT_NAME,
+        names.CONVERSATION_ID,
+        names.PROMPT_HASH,
+        names.USER_ID,
+        names.IMPORT_SOURCE,
+        names.RUN_PROGRAM,
+    )
     db.execute(
         """UPDATE runs SET start = min(coalesce(start, ?1), ?1), trace_id = ?2, agent = coalesce(?3, agent),
         conversation = coalesce(?4, conversation), prompt = coalesce(?5, prompt), user = coalesce(?6, user),
-        imported_from = coalesce(?7, imported_from) WHERE id = ?8""",
+        imported_from = coalesce(?7, imported_from), program = coalesce(?8, program) WHERE id = ?9""",
         (int(span["start"]), str(span["trace_id"]), *(_text(attributes, name) for name in wanted), run),
     )
     db.executemany("REPLACE INTO tags VALUES (?, ?, ?)", [(run, *tag) for tag in tags_of(attributes).items()])

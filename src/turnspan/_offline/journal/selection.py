@@ -52,7 +52,7 @@ class Selection:
         labelled = f"+{owner} IN (SELECT {label_column} FROM labels WHERE kind = '%s' AND value = ?)"
         tests = {
             "runs.conversation = ?": self.conversation,
-            "runs.agent = ?": self.agent,
+            "? IN (runs.agent, runs.program)": self.agent,
             "runs.user = ?": self.user,
             labelled % "tool": self.tool,
             labelled % "flag": self.flag,

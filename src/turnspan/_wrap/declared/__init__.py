@@ -6,9 +6,10 @@ only watch. tests/instrument/test_new_framework.py uses all four.
 
 from turnspan._runs.declared import AgentFacts, Role
 from turnspan._runs.run import Outcome
+from turnspan._runs.tool_call import Failed
 from turnspan._wrap.declared.agents import DeclaredAgent, current_agent, patch_agent
 from turnspan._wrap.declared.patches import FrameworkPatches
-from turnspan._wrap.declared.tools import DeclaredTool, Failed, ToolFacts, current_tool_failed, patch_tool
+from turnspan._wrap.declared.tools import DeclaredTool, ToolFacts, current_tool_failed, patch_tool
 
 __all__ = [
     "AgentFacts",

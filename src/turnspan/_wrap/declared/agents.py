@@ -150,5 +150,7 @@ class _AgentHooks(CallHooks):
         self._agent.end()
 
     def fail(self, error: BaseException) -> None:
+        if not self._agent.is_repeat:
+            self._agent.declared.checks_result = False
         has_answered = isinstance(error, GeneratorExit) and self._agent.answer is not None
         self._agent.end(error=None if has_answered else error)

@@ -95,16 +95,18 @@ class Declaration:
     scope: Scope
 
     def __init__(self) -> None:
-        self._before: Scope | None = None
+        self._before = self._entered = scope.EMPTY
 
     def enter(self) -> None:
         """Make this the parent of the work that follows in this thread or task."""
         self._before = scope.current.get()
-        scope.current.set(self.scope)
+        # A `context` block round it must be able to close, even if `leave` never comes.
+        self._entered = self.scope._replace(before_block=self._before.before_block)
+        scope.current.set(self._entered)
 
     def leave(self) -> None:
         """Put back what `enter` found, if this is still in scope here."""
-        if self._before is not None and scope.current.get() is self.scope:
+        if scope.current.get() is self._entered:
             scope.current.set(self._before)
 
     def __enter__(self) -> Self:

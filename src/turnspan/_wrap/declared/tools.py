@@ -8,8 +8,7 @@ from turnspan._base.steps import Steps
 from turnspan._checks.specs import ToolSpec
 from turnspan._model import evidence
 from turnspan._model.values import Snapshot
-from turnspan._read.failures.exceptions import TOOL_ERROR
-from turnspan._runs import budgets, scope, tool_dispatch
+from turnspan._runs import scope, tool_dispatch
 from turnspan._runs.declared import DeclaredRun
 from turnspan._runs.model_call import unread
 from turnspan._runs.scope import Scope
@@ -30,19 +29,12 @@ class ToolFacts(NamedTuple):
     make_result: Callable[[Any, bool], Any] | None = None  # from a value, and whether that is an error's
 
 
-class Failed(NamedTuple):
-    """A failure that the framework has turned into a result."""
-
-    value: Any = None
-    error_type: str = TOOL_ERROR
-
-
 def _begin(patches: FrameworkPatches, here: Scope, facts: ToolFacts, start: int = 0) -> ToolCall:
     name, arguments, call_id = facts.name, Snapshot(facts.arguments).value, facts.call_id
     if arguments is None and (action := _asked(here, facts)) is not None:
         arguments = action.input
     return tool_dispatch.begin_tool(
-        patches.runtime.runs, here, ToolSpec(name), name, arguments, start, call_id
+        patches.runtime.runs, here, ToolSpec(name, is_declared=True), name, arguments, start, call_id
     )
 
 
@@ -61,21 +53,15 @@ def _asked(here: Scope, facts: ToolFacts) -> Action | None:
 def _call_round(here: Scope, facts: ToolFacts) -> ToolCall | None:
     """The call in scope, if these facts only declare it again."""
     call = here.tool
-    if call is None or call.ended or call.name.casefold() != facts.name.casefold():
+    if (
+        call is None
+        or call.ended
+        or facts.name.casefold() not in (call.name.casefold(), call.action.name.casefold())
+    ):
         return None
     return (
         call if None in (facts.call_id, call.action.call_id) or facts.call_id == call.action.call_id else None
     )
-
-
-def _end(call: ToolCall, result: Any, at: int = 0) -> None:
-    if isinstance(result, BaseException):
-        call.fail(result, at=at)
-    elif isinstance(result, Failed):
-        call.inner_error = call.inner_error or result.error_type
-        call.finish(result.value, at=at)
-    else:
-        call.finish(result, at=at)
 
 
 def current_tool_failed(error: BaseException) -> None:
@@ -121,14 +107,8 @@ class DeclaredTool(Declaration):
 
         With no result, the next request to the model gives it.
         """
-        if self.is_repeat or (call := self.call) is None or call not in call.run.watched_calls:
-            return
-        call.admitted = call.action in budgets.admitted_by
-        budgets.note_unwrapped_action(call.principal.guards, call.action)
-        evidence.WATCHED.write(call.span.data, True)
-        result = result if error is None else error
-        call.action.is_untold = (result.value if isinstance(result, Failed) else result) is None
-        _end(call, result, at)
+        if self.call is not None and not self.is_repeat:
+            self.call.end_watched(result if error is None else error, at)
 
 
 def patch_tool(
@@ -180,4 +160,4 @@ class _ToolHooks(ToolHooks):
         if read is None:
             super().finish(result)
         elif not self.tool_call.ended:
-            _end(self.tool_call, self._patches.ask(read, result))
+            self.tool_call.end_with(self._patches.ask(read, result))

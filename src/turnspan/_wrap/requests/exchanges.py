@@ -47,7 +47,9 @@ def trace_request(exchange: "Exchange") -> Steps:
     # Read the request. An `llm` function round it may have begun its call already.
     try:
         if (found := exchange.read_request()) is not None:
-            here = scope.live(start=not found.is_billed_only)
+            # An embedding alone does not show that a framework's nameless chain is an agent.
+            agent = scope.in_force().declared
+            here = scope.live(start=not found.is_billed_only or bool(agent and agent.name))
             if here.llm is not None and not found.is_billed_only:
                 call = here.llm.hand_over(found)
             claim = dispatch.claim_budgets(runs, here, found) if call is None else None

@@ -111,6 +111,8 @@ class RunTracker:
             *[r for guard, _ in principal.guards for r in guard.rules],
         ]
         inherited = None if parent is None else parent.writer.identity.conversation_id
+        if is_declared and conversation_id and parent and not parent.writer.identity.is_conversation_known:
+            inherited = None  # the parent's is made up
         known = principal.conversation_id or inherited or conversation_id
         needs_id = kind in (RunKind.INFERRED, RunKind.MARKED_TURNS) or (is_declared and parent is None)
         made_up = f"{new_id(128):032x}" if needs_id else None

@@ -91,6 +91,7 @@ class ToolCall:
         self.permissions = permissions.UNKNOWN
         self.argument_error: str | None = None  # why the arguments do not fit the function's signature
         self.inner_error: str | None = None  # the type of error of the tool that a dispatcher chose
+        self.caught: BaseException | None = None  # an exception that its framework turned into the result
         self.admitted = False  # by its guards
         self.approved_by: list[Guard] = []
         self.approval: notes.Approval | None = None
@@ -193,7 +194,7 @@ class ToolCall:
                 form, end.error = ToolResult(), self.inner_error
             else:
                 form = self._read_result(end, result, pieces, exact=exact)
-            self._end(ToolEnded(self._started(), end, form, deferred=self.deferred))
+            self._end(ToolEnded(self._started(), end, form, self.caught, deferred=self.deferred))
 
     def fail(
         self,

@@ -72,6 +72,8 @@ class ToolCheck:
         for call in self._calls:
             if call.span is None and is_own_business:
                 continue
+            if call.span is not None and _is_patched(call.span) and not is_wrapped(call.span):
+                continue  # the framework rejected it, and ran nothing
             if call.span is None or not is_wrapped(call.span):
                 self._check_unwrapped(call)
             elif not (recording.is_in_wrapped_call(call.span) or mcp.IS_CALL.read(call.span)):

@@ -8,12 +8,14 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._base.steps import Steps
+from turnspan._model.values import Snapshot
 from turnspan._runs import dispatch, scope
 from turnspan._runs.declared import AgentFacts, DeclaredRun, agent_in
-from turnspan._runs.enforcing.enforcement import Check, admit_answer
+from turnspan._runs.enforcing.enforcement import Check, admit_answer, enforce_async
 from turnspan._runs.forwarding import WaitingSpan
 from turnspan._runs.run import Outcome, Run
 from turnspan._runs.scope import Activation, Scope
+from turnspan._turns import notes
 from turnspan._wrap.call_hooks import CallHooks
 from turnspan._wrap.declared.patches import Declaration, FrameworkPatches, scope_under
 
@@ -66,6 +68,17 @@ class DeclaredAgent(Declaration):
     def hand_over(self, name: str | None, guarded_tools: Container[str] | None = None) -> None:
         """Give the later turns to the agent of this name, if it is another."""
         self.declared.hand_over(name, guarded_tools)
+
+    async def accept(self, answer: Any) -> None:
+        """Take the open turn's call of an output tool as this answer. Raises `Blocked` if a guard refuses."""
+        if (run := self.declared.speaker.run) is None or (turn := run.state.turn) is None:
+            return
+        text = run.writer.result_text(Snapshot(answer).value, is_pieces=False) or ""
+        run.note(turn, notes.Answer(text))
+        if (lead := run.answers_for) is not None and lead.principal.guards and lead.checked_turn is not turn:
+            lead.checked_turn = turn
+            with Activation(Scope(lead.principal.for_answer_check()), lead.writer.span.context):
+                await enforce_async(admit_answer(lead, text))
 
     def end(self, answer: Any = None, error: BaseException | None = None, at: int = 0) -> None:
         """End it with its answer, an `Outcome` or an exception. With none, its last turn decides."""

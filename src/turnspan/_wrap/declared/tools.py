@@ -67,7 +67,7 @@ def _call_round(here: Scope, facts: ToolFacts) -> ToolCall | None:
 def current_tool_failed(error: BaseException) -> None:
     """Note an exception that the framework is about to turn into the result of the tool in scope."""
     if (call := scope.in_force().tool) is not None and not call.ended:
-        call.inner_error = type(error).__name__
+        call.inner_error, call.caught = type(error).__name__, error
 
 
 class DeclaredTool(Declaration):

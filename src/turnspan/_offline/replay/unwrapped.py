@@ -176,6 +176,7 @@ class ToolCheck:
             elif (
                 grammar.is_finish(name)
                 or f"def {name}(" in code
+                or any(call.name == name and call.span and _is_patched(call.span) for call in self._calls)
                 or self._is_on_mcp_server(name, (call.span for call in self._calls))
             ):
                 continue

@@ -102,6 +102,8 @@ class ReplyGuard:
         if call.code is not None:
             specs = {n: wrapper_for(self._run, n) for n in call.code.names if n in wrapped_tools}
             wrapped = {name for name, spec in specs.items() if spec and not spec.dispatcher}
+            if (agent := self._run.declared) and not agent.ended:
+                wrapped.update(name for name in call.code.names if name in agent.guarded_tools)
             call.code.tools.difference_update(wrapped)
             call.aliases -= wrapped
             return not wrapped or bool(call.code.tools) or self._is_ruled_by_name(call)

@@ -57,6 +57,7 @@ def chat(*replies, decide=None):
         api_key="unused",
         base_url="http://127.0.0.1/v1",
         max_retries=0,
+        stream_usage=True,
         use_responses_api=False,
         http_client=http.Client(transport=transport),
         http_async_client=http.AsyncClient(transport=transport),
@@ -312,6 +313,22 @@ def test_a_structured_answer_is_final_after_its_retry(traced):
     assert json.loads(spans.runs[0]["react.answer"]) == {"days": 2}
 
 
+def test_a_tool_that_returns_directly_gives_the_answer(traced):
+    create_agent(chat(LOOKUP), [tool(lookup, return_direct=True)]).invoke(ASK)
+
+    (run,) = traced.spans().runs
+    assert (run["react.run.outcome"], run["react.answer"]) == ("final", "order 7 has shipped")
+
+
+def test_an_answer_that_is_structured_afterwards_stays_one_run(traced):
+    model = chat(LOOKUP, ANSWER, '{"days": 2}')
+    create_react_agent(model, [lookup], response_format=Status).invoke(ASK)
+
+    spans = traced.spans()
+    assert [turn["react.turn.outcome"] for turn in spans.turns] == ["action", "thought", "final"]
+    assert [run["react.answer"] for run in spans.runs] == ['{"days": 2}']
+
+
 def asks_first(order: str) -> str:
     """Refund an order."""
     return interrupt(order)
@@ -344,6 +361,16 @@ def test_a_pause_and_its_resumption_are_runs_of_one_conversation(traced, where):
     assert not any(span.failed or span.flags for span in spans)
 
 
+def test_a_call_that_a_person_declined_is_the_resumed_runs_first_turn(traced):
+    agent = PAUSES["in middleware"][0](chat(LOOKUP, "I may not."), checkpointer=InMemorySaver())
+    agent.invoke(ASK, THREAD)
+    agent.invoke(Command(resume={"decisions": [{"type": "reject", "message": "Not this one."}]}), THREAD)
+
+    print([(s.name,s.attributes) for s in traced.spans().runs[1].children+traced.spans().tools])
+    declined, _ = traced.spans().runs[1].under("turn")
+    assert declined.name == "turn lookup" and "Not this one." in declined["react.observation.text"]
+
+
 def test_a_members_pause_is_its_graphs_too(traced):
     clerk = create_agent(chat(call("asks_first", order="7")), [asks_first], name="clerk")
     graph_of("desk", clerk=clerk).builder.compile(InMemorySaver()).invoke(ASK, THREAD)
@@ -354,8 +381,8 @@ def test_a_members_pause_is_its_graphs_too(traced):
 @each_call
 def test_a_refusal_reaches_the_model_as_the_tools_message(traced, way):
     agent = create_agent(chat(call("refund", order="7"), ANSWER), [lookup, refund])
-    with turnspan.context(guard=turnspan.Guard(allow=["lookup"], on_block="return")):
-        message = way(agent)["messages"][2]
+    turnspan.instrument(guard=turnspan.Guard(allow=["lookup"], on_block="return"))
+    message = way(agent)["messages"][2]
 
     assert (type(message), message.status, message.name) == (ToolMessage, "error", "refund")
     assert "refused" in message.text
@@ -371,11 +398,22 @@ def test_the_programs_own_wrappers_add_no_span(traced):
 
 def test_targets_on_the_frameworks_methods_add_no_span(traced):
     turnspan.instrument(
-        agents=["langgraph.pregel.main:Pregel.invoke"], tools=["langchain_core.tools.base:BaseTool.invoke"]
+        agent=["langgraph.pregel.main:Pregel.invoke"], tool=["langchain_core.tools.base:BaseTool.invoke"]
     )
-    create_agent(chat(LOOKUP, ANSWER), [lookup], name="support").invoke(ASK)
+    create_agent(chat(LOOKUP, ANSWER), [lookup]).invoke(ASK)
 
-    one_run(traced.spans(), "support", [SHIPPED, ANSWER])
+    one_run(traced.spans(), "invoke", [SHIPPED, ANSWER])
+
+
+def test_targets_add_no_run_to_a_supervisors(traced):
+    turnspan.instrument(
+        agent=["langgraph.pregel.main:Pregel.invoke"], tool=["langchain_core.tools.base:BaseTool.invoke"]
+    )
+    supervised().invoke(ASK)
+
+    spans = traced.spans()
+    assert [len(run.under("turn")) for run in spans.runs] == [0, 1, 2, 1]
+    assert [span["gen_ai.tool.name"] for span in spans.tools] == ["transfer_to_clerk", "lookup"]
 
 
 def test_a_tool_that_calls_an_mcp_server_is_one_span(traced):
@@ -383,7 +421,7 @@ def test_a_tool_that_calls_an_mcp_server_is_one_span(traced):
 
         async def lookup(order: str) -> str:
             """Find an order."""
-            async with mcp_shop.connected(url) as session:
+            async with mcp_shop.connected(f"{url}/mcp") as session:
                 return (await session.call_tool("lookup", {"order": order})).content[0].text
 
         asyncio.run(create_agent(chat(LOOKUP, ANSWER), [lookup], name="support").ainvoke(ASK))
@@ -409,6 +447,15 @@ def test_a_replay_runs_no_tool(tmp_path, way):
 
     assert ran == ["7"]
     assert [(type(m), m.content) for m in replayed] == [(type(m), m.content) for m in recorded]
+
+
+def test_a_replay_follows_a_handoff(tmp_path):
+    turnspan.instrument(journal=tmp_path / "journal")
+    supervised().invoke(ASK)
+    turnspan.uninstrument()
+    # The supervisor makes up a random id for each handoff back.
+    with replay("last", journal=tmp_path / "journal", ignore=[r"[0-9a-f-]{36}"]):
+        assert supervised().invoke(ASK)["messages"][-1].text == ANSWER
 
 
 def test_uninstrument_leaves_the_framework_untraced(traced):

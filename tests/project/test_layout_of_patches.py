@@ -36,7 +36,7 @@ def test_every_patch_on_another_library_is_an_integration():
         if any(map(is_patch, ast.walk(ast.parse(path.read_text()))))
     }
 
-    assert "_integrations/langgraph.py" in patchers
+    assert "_integrations/frameworks/langchain.py" in patchers
     assert {name for name in patchers if not name.startswith("_integrations/")} <= OTHER_PATCHERS.keys()
 
 
@@ -61,6 +61,6 @@ print(*sys.modules)
     loaded = programs.python("-c", source).stdout.split()
 
     assert "turnspan._wrap.late_scores" in loaded
-    unused = ("mcp", "langgraph", "web_frameworks", "concurrency.greenlets")
+    unused = ("mcp", "frameworks.langchain", "web_frameworks", "concurrency.greenlets")
     unwanted = ("turnspan._offline", *(f"turnspan._integrations.{name}" for name in unused))
     assert [name for name in loaded if name.startswith(unwanted)] == []

@@ -29,7 +29,6 @@ INTEGRATIONS: dict[str, tuple[str, ...]] = {
     "frameworks.pydantic_ai": ("pydantic_ai",),
     "frameworks.smolagents": ("smolagents",),
     "global_provider": (),
-    "langgraph": ("langgraph.errors", "langgraph.config"),
     "mcp": ("mcp",),
     "picklers": (),
     "web_frameworks": ("starlette", "werkzeug", "django"),

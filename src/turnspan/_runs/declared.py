@@ -13,6 +13,7 @@ from turnspan._base.errors import Blocked
 from turnspan._base.locks import RLock
 from turnspan._checks.specs import AgentSpec
 from turnspan._model import evidence
+from turnspan._read.failures.exceptions import outcome_of
 from turnspan._runs import dispatch
 from turnspan._runs.forwarding import with_real_span
 from turnspan._runs.run import Outcome, Run
@@ -226,6 +227,8 @@ class DeclaredRun:
                 return
             self.ended, run = True, self.run
         answer = self.answer if answer is None else answer
+        if error is not None and outcome_of(error, ()) is None:  # it hands over to the graph round it
+            answer, error = Outcome.DONE, None
         if not isinstance(error, Blocked) and self.root.refusal is not None:
             error = self.root.refusal
         if self._successor is not None:

@@ -8,7 +8,7 @@ from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Request
-from turnspan._runs import graph_threads, unwrapped_tools
+from turnspan._runs import unwrapped_tools
 from turnspan._runs.call_stack import call_path
 from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.forwarding import ForwardingSpan, with_real_span
@@ -191,9 +191,6 @@ class _RunSearch:
     ) -> ModelCall | None:
         """Begin the call in the run that this call of the program's function last served, if it fits."""
         index, request, sender = self._tracker.inferred, self._request, self._sender(scope)
-        resumed = index.in_thread(scope.principal.owner, graph_threads.current_thread_id())
-        if resumed is not None and resumed.run is not None and not resumed.run.state.trail.requests:
-            return self._continue(scope, resumed, position)
         match = sender.likely_run
         if (
             match is None
@@ -247,7 +244,7 @@ class _RunSearch:
     ) -> ModelCall:
         """Begin the call as the first of a new inferred run. `earlier` is a run that the request follows."""
         request, spent = self._request, None
-        conversation = request.server_conversation or graph_threads.current_thread_id()
+        conversation = request.server_conversation
         if earlier is not None and earlier.certain:
             conversation = earlier.match.conversation_id
         # A loop that goes on in a new run must not get new budgets.
@@ -270,7 +267,6 @@ class _RunSearch:
         if (run := match.run) is None:
             return None
         self._tracker.inferred.take_request(match, self._request, position, self._sender(scope))
-        match.thread_id = graph_threads.current_thread_id()
         last_inferred.set(match)
         for nested in run.nested.still_open():
             if (turn := nested.state.turn) is not None and turn.may_have_ended_run:

@@ -4,27 +4,23 @@ import time
 
 from turnspan._model.records import Message, Request, parts_of
 from turnspan._record.records import ToolJoinedTurn
-from turnspan._runs import graph_threads, scope
+from turnspan._runs import scope
 from turnspan._runs.opening_calls import OpeningCall, take_outside_runs
 from turnspan._runs.run import Run
-from turnspan._runs.tracker import RunTracker
 from turnspan._turns.actions import Action, action_for, is_passed_whole
 from turnspan._turns.inputs import EarlierCall
 from turnspan._turns.resuming import calls_answered_by, conversation_key
 
 
-def note_pause(tracker: RunTracker, here: scope.Scope) -> None:
-    """Tell the run in scope, or the running graph's, that it waits for a person."""
-    match = tracker.inferred.in_thread(here.principal.owner, graph_threads.current_thread_id())
-    if (run := here.run or (None if match is None else match.run)) is not None:
+def note_pause(here: scope.Scope) -> None:
+    """Tell the run in scope that it waits for a person."""
+    if (run := here.run) is not None:
         with run.changing() as state:
             state.on_pause()
 
 
-def resume(run: Run, actions: list[Action], conversation_id: str | None = None) -> None:
+def resume(run: Run, actions: list[Action]) -> None:
     """Open a run's first turn, for actions that the model asked an earlier run for."""
-    if conversation_id is not None:
-        run.writer.join_conversation(conversation_id)
     with run.changing() as state:
         if not state.turn_count:
             state.on_resume(actions, time.time_ns())
@@ -32,16 +28,16 @@ def resume(run: Run, actions: list[Action], conversation_id: str | None = None) 
 
 def take_first_request(run: Run, request: Request, now: int) -> str | None:
     """From inside `changing`, give a run's opening tools a turn. Returns the conversation to join, if any."""
-    thread_id, asked = graph_threads.current_thread_id(), calls_answered_by(request)
+    asked, is_resumed = calls_answered_by(request), run.declared is not None and run.declared.is_resumed
     opening, run.opening_calls = run.opening_calls or take_outside_runs(run.principal.owner), ()
     ran = _carried_out(asked, opening)
-    if asked and not run.state.turn_count and (ran or thread_id):
+    if asked and not run.state.turn_count and (ran or is_resumed):
         earlier = [EarlierCall(action, call.action, call.permissions) for action, call in ran.items()]
         turn = run.state.on_resume(asked, min([now, *[call.span.start for call in ran.values()]]), earlier)
         for call in ran.values():
             run.recorder.add(ToolJoinedTurn(turn, call.span))
-    run.conversation_key = thread_id or conversation_key(request.messages(), run.principal.user_id)
-    return run.conversation_key if run.state.is_inferred or asked or thread_id else None
+    run.conversation_key = conversation_key(request.messages(), run.principal.user_id)
+    return run.conversation_key if run.state.is_inferred or asked else None
 
 
 def take_reply(run: Run, reply: Message) -> None:

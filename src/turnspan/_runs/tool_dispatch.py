@@ -4,8 +4,8 @@ from typing import Any
 
 from turnspan._checks.specs import ToolSpec
 from turnspan._model.values import Snapshot
-from turnspan._runs import graph_threads, pauses
-from turnspan._runs.dispatch import hinted_run, outer_context, sender_in, start_inferred
+from turnspan._runs import pauses
+from turnspan._runs.dispatch import hinted_run, outer_context, sender_in
 from turnspan._runs.matching import growing_prompts
 from turnspan._runs.run import Run
 from turnspan._runs.scope import Scope
@@ -33,31 +33,18 @@ def begin_tool(
     elif scope.declared is not None and scope.declared.is_side_job and (run := scope.run) is not None:
         turn = run.state.turn
         return ToolCall(run, turn, run.writer.turn_span(turn), spec, name, arguments, principal, start)
-    elif (run := _asker(tracker, scope, name, arguments) or _resumed_graph(tracker, scope)) is None:
+    elif (run := _asker(tracker, scope, name, arguments)) is None:
         outer = outer_context(scope)
         host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, principal, None, outer)
         return ToolCall(host, None, outer, spec, name, arguments, host.principal, start)
     run.end_streams(only_paused=True)
-    if not run.state.turn_count and (thread_id := graph_threads.thread_of_tool_node()) is not None:
-        pauses.resume(run, [], thread_id)
-    elif not run.state.turn_count and call_id is not None:  # an earlier run's model asked for it
+    if not run.state.turn_count and call_id is not None:  # an earlier run's model asked for it
         pauses.resume(run, [Action(name, arguments, call_id=call_id, native=True, asked_name=name)])
     turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
     call = ToolCall(run, turn, None, spec, name, arguments, principal, start, call_id)
     if run.state.is_inferred:
         tracker.inferred.tool_taken(run)
     return call
-
-
-def _resumed_graph(tracker: RunTracker, scope: Scope) -> Run | None:
-    """The run of the LangGraph thread that is calling a tool. One that opens with a tool has been resumed."""
-    if (thread_id := graph_threads.thread_of_tool_node()) is None:
-        return None
-    match = tracker.inferred.in_thread(scope.principal.owner, thread_id)
-    if match is None:
-        run = start_inferred(tracker, RunKind.INFERRED, scope, outer_context(scope), thread_id, None)
-        tracker.inferred.expect_in_thread(match := tracker.inferred.add(run, began_mid_loop=True), thread_id)
-    return match.run
 
 
 def _asker_inside_tool(

@@ -1,5 +1,6 @@
 """LangChain and LangGraph: a graph is an agent, and a middleware's own model call is a side call."""
 
+import inspect
 import re
 import sys
 from functools import partial
@@ -9,6 +10,7 @@ from turnspan._base.patching import when_imported
 from turnspan._runs import pauses, scope
 from turnspan._wrap.declared import (
     AgentFacts,
+    DeclaredAgent,
     Failed,
     FrameworkPatches,
     Role,
@@ -56,7 +58,21 @@ def _describe_graph(graph: Any, args: Any, kwargs: Any) -> AgentFacts:
         role=Role.GROUP if any(node.subgraphs for node in nodes) else Role.AGENT,
         guarded_tools=_guarded(tools),
         is_resumed=getattr(args[0] if args else kwargs.get("input"), "resume", None) is not None,
+        read_item=partial(_read_state, {tool.name for tool in tools if tool.return_direct}),
     )
+
+
+def _read_state(direct_tools: set[str], agent: DeclaredAgent, item: Any) -> None:
+    """Take an answer that is not the model's text: a structured one, or that of a `return_direct` tool."""
+    item = item[-1] if type(item) is tuple and item else item  # after its mode
+    if type(item) is not dict:
+        return
+    item = item["data"] if {"ns", "data"} <= item.keys() and type(item["data"]) is dict else item
+    for state in (item, *item.values()):  # the whole state, or each node's update
+        if type(state) is dict and type(messages := state.get("messages")) is list and messages:
+            last, agent.answer = messages[-1], None
+            if getattr(last, "type", None) == "tool":
+                agent.answer = last.content if last.name in direct_tools else state.get("structured_response")
 
 
 def _describe_executor(executor: Any, args: Any, kwargs: Any) -> AgentFacts:
@@ -66,6 +82,7 @@ def _describe_executor(executor: Any, args: Any, kwargs: Any) -> AgentFacts:
         user_id=_setting(configs, "user_id"),
         conversation_id=_setting(configs, "thread_id", "session_id"),
         guarded_tools=_guarded(executor.tools),
+        read_result=lambda result: result.get("output"),
     )
 
 
@@ -88,7 +105,8 @@ def _describe_tool(tool: Any, args: Any, kwargs: Any) -> ToolFacts:
 
     def make_result(value: Any, is_error: bool) -> Any:
         if not is_error and _HANDOFF_KEY in (tool.metadata or ()):
-            return tool.run(*args, **kwargs)  # it only moves the graph on, which its recorded text cannot do
+            # It only moves the graph on, which its recorded text cannot do, so it runs in a replay too.
+            return inspect.unwrap(type(tool).run)(tool, *args, **kwargs)
         if call_id is None:
             return value
         message = sys.modules["langchain_core.messages.tool"].ToolMessage

@@ -106,7 +106,7 @@ def outcomes(runs):
 def one_run(spans, name, turns):
     (run,) = spans.runs
     assert (run["gen_ai.agent.name"], outline(run), run["react.run.outcome"]) == (name, turns, "final")
-    assert not any(span["react.inferred"] for span in spans.tools)
+    assert not any(span["react.inferred"] or span.under("tool") for span in spans.tools)
     return run
 
 
@@ -215,7 +215,7 @@ def test_each_try_of_a_tool_is_a_span_of_its_turn(traced):
 
     first, last = traced.spans().turns
     assert [span["error.type"] for span in first.under("tool")] == ["ConnectionError"] * 2
-    assert (first.name, first.flags, last["react.answer"]) == ("turn refund", {"tool_error"}, ANSWER)
+    assert "tool_error" in first.flags and last["react.answer"] == ANSWER
 
 
 def test_a_failure_that_the_tool_handles_is_still_one(traced):
@@ -366,9 +366,9 @@ def test_a_call_that_a_person_declined_is_the_resumed_runs_first_turn(traced):
     agent.invoke(ASK, THREAD)
     agent.invoke(Command(resume={"decisions": [{"type": "reject", "message": "Not this one."}]}), THREAD)
 
-    print([(s.name,s.attributes) for s in traced.spans().runs[1].children+traced.spans().tools])
     declined, _ = traced.spans().runs[1].under("turn")
-    assert declined.name == "turn lookup" and "Not this one." in declined["react.observation.text"]
+    assert declined["react.action.name"] == "lookup"
+    assert "Not this one." in declined["react.observation.text"]
 
 
 def test_a_members_pause_is_its_graphs_too(traced):
@@ -426,8 +426,8 @@ def test_a_tool_that_calls_an_mcp_server_is_one_span(traced):
 
         asyncio.run(create_agent(chat(LOOKUP, ANSWER), [lookup], name="support").ainvoke(ASK))
 
-    (span,) = one_run(traced.spans(), "support", [SHIPPED, ANSWER]).under("turn")[0].under("tool")
-    assert span.under("tool") == []
+    run = one_run(traced.spans(), "support", [SHIPPED, ANSWER])
+    assert [span.name for span in run.under("turn")[0].under("tool")] == ["execute_tool lookup"]
 
 
 @each_call

@@ -31,6 +31,7 @@ class Runtime:
         self.program_name = program_name()
         self.patches = Patches()
         self.tool_frameworks: set[str] = set()  # the integrations that wrap their framework's tools
+        self.needless_targets: set[str] = set()  # methods that only lead to one that an integration wraps
         self.setting_patches = Patches()  # made afresh whenever the settings change
         self._exporting, self._export_patches = _how_exported(settings), Patches()
         destinations = Destinations(settings, self.program_name)

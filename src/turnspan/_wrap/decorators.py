@@ -355,7 +355,7 @@ def tool(
 
         def opener(
             runtime: "Runtime", wrapped: Any, instance: Any, args: Any, kwargs: Any
-        ) -> call_hooks.CallHooks:
+        ) -> call_hooks.CallHooks | None:
             from turnspan._wrap.tool_calls import open_tool
 
             return open_tool(runtime, spec, parameters, wrapped, args, kwargs)

@@ -32,8 +32,10 @@ from turnspan._wrap.signatures import Parameters
 
 def open_tool(
     runtime: Runtime, spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
-) -> CallHooks:
+) -> CallHooks | None:
     """Begin tracing a call of a wrapped tool, or of the tool that a dispatcher is asked for."""
+    if spec.dispatcher and _place_of(function) in runtime.needless_targets:
+        return None
     here = scope.live(start=True)
     arguments, argument_error = parameters.bind(function, args, kwargs)
     name, given = spec.name, arguments
@@ -53,6 +55,10 @@ def open_tool(
     tool_call = tool_dispatch.begin_tool(runtime.runs, here, spec, name, Snapshot(given).value)
     tool_call.argument_error = argument_error
     return ToolHooks(runtime, tool_call, given if type(given) is dict else {"input": given}, here)
+
+
+def _place_of(function: Any) -> str:
+    return f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
 
 
 def watched_call(here: Scope, name: str, arguments: Any) -> ToolCall | None:

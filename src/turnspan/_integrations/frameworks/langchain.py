@@ -167,3 +167,7 @@ def install(patches: FrameworkPatches) -> None:
     wrap(patch_agent, _describe_model_call, "langchain_core.language_models.chat_models", "BaseChatModel", *calls)
     wrap(patch_tool, _describe_tool, "langchain_core.tools.base", "BaseTool", "run", "arun")
     when_imported(patches, "langgraph.errors", notice_pauses)
+    # A target on one of these would take the tool's message for its result, and could not replay it.
+    targets = {f"langchain_core.tools.base:BaseTool.{method}" for method in calls}
+    patches.runtime.needless_targets |= targets
+    patches.on_undo(partial(patches.runtime.needless_targets.difference_update, targets))

@@ -336,8 +336,14 @@ def asks_first(order: str) -> str:
 
 APPROVE = {"decisions": [{"type": "approve"}]}
 PAUSES = {
-    "in the tool": (lambda model, **o: with_tool_node(model, [tool("lookup")(asks_first)], **o), SHIPPED[0][1]),
-    "before the node": (lambda model, **o: with_tool_node(model, [lookup], interrupt_before=["act"], **o), None),
+    "in the tool": (
+        lambda model, **o: with_tool_node(model, [tool("lookup")(asks_first)], **o),
+        SHIPPED[0][1],
+    ),
+    "before the node": (
+        lambda model, **o: with_tool_node(model, [lookup], interrupt_before=["act"], **o),
+        None,
+    ),
     "in middleware": (
         lambda model, **o: create_agent(
             model, [lookup], middleware=[middleware.HumanInTheLoopMiddleware({"lookup": True})], **o

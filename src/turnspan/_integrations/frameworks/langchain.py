@@ -164,7 +164,13 @@ def install(patches: FrameworkPatches) -> None:
     runs, calls = ("stream", "astream"), ("invoke", "ainvoke")
     wrap(patch_agent, _describe_graph, "langgraph.pregel", "Pregel", *runs)
     wrap(patch_agent, _describe_executor, "langchain_classic.agents.agent", "AgentExecutor", *runs, *calls)
-    wrap(patch_agent, _describe_model_call, "langchain_core.language_models.chat_models", "BaseChatModel", *calls)
+    wrap(
+        patch_agent,
+        _describe_model_call,
+        "langchain_core.language_models.chat_models",
+        "BaseChatModel",
+        *calls,
+    )
     wrap(patch_tool, _describe_tool, "langchain_core.tools.base", "BaseTool", "run", "arun")
     when_imported(patches, "langgraph.errors", notice_pauses)
     # A target on one of these would take the tool's message for its result, and could not replay it.

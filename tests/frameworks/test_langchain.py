@@ -22,7 +22,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, create_react_agent, tools_condition
 from langgraph.types import Command, interrupt
 from langgraph_supervisor import create_supervisor
-from loop.conftest import provider, traced  # noqa: F401
+from loop import conftest as both_providers
 from opentelemetry import trace
 from pydantic import BaseModel
 from support import mcp_shop
@@ -32,6 +32,7 @@ from support.wire import Say, call
 import turnspan
 from turnspan.testing import replay
 
+provider, traced = both_providers.provider, both_providers.traced
 pytestmark = [pytest.mark.filterwarnings("ignore:.*create_react_agent")]
 
 ASK = {"messages": [("user", "Where is order 7?")]}

@@ -17,7 +17,7 @@ from opentelemetry import trace
 from turnspan._base.errors import Blocked
 from turnspan._base.steps import Steps
 from turnspan._base.workers import within
-from turnspan._checks.specs import ToolSpec, wrapped_tools
+from turnspan._checks.specs import IN_CODE, ToolSpec, wrapped_tools
 from turnspan._model.values import MAX_ITEMS, Snapshot, model_fields
 from turnspan._runs import active, scope, tool_dispatch
 from turnspan._runs.budgets import note_unenforced
@@ -34,7 +34,7 @@ def open_tool(
     runtime: Runtime, spec: ToolSpec, parameters: Parameters, function: Any, args: Any, kwargs: Any
 ) -> CallHooks | None:
     """Begin tracing a call of a wrapped tool, or of the tool that a dispatcher is asked for."""
-    if spec.dispatcher and _place_of(function) in runtime.needless_targets:
+    if spec.origin != IN_CODE and _place_of(function) in runtime.needless_targets:
         return None
     here = scope.live(start=True)
     arguments, argument_error = parameters.bind(function, args, kwargs)

@@ -16,6 +16,7 @@ OTHER_PATCHERS = {
     "_offline/replay/session.py": "the environment of a replay",
     "_process/child.py": "turnspan's own package",
     "_process/sigterm/__init__.py": "the signal module",
+    "_wrap/declared/patches.py": "the methods that an integration names",
     "_wrap/returned_streams.py": "the class of a stream that an @llm function returns, known only then",
     "_wrap/targets.py": "the functions that the user names",
 }

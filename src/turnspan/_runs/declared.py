@@ -10,7 +10,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from turnspan._base.errors import Blocked
-from turnspan._base.locks import RLock
+from turnspan._base.locks import Lock, RLock
 from turnspan._checks.specs import AgentSpec
 from turnspan._model import evidence
 from turnspan._read.failures.exceptions import outcome_of
@@ -20,6 +20,8 @@ from turnspan._runs.run import Outcome, Run
 from turnspan._runs.scope import Scope, resolved
 from turnspan._runs.tracker import RunTracker
 from turnspan._turns.states import RunKind
+
+_borrowing = Lock()  # so that of two agents side by side, only one takes the program's own run
 
 
 class Role(Enum):
@@ -139,9 +141,13 @@ class DeclaredRun:
                 lead = agent_in(self.outside)
                 is_successor = lead is not None and lead.speaker is self
                 here = resolved(self.outside, start=not is_successor)
-                if (run := here.run) is not None and here.declared is None and self._stands_for(run, here):
-                    self.borrow(run)
-                    return run
+                with _borrowing:
+                    is_mine = here.declared is None and here.run and self._stands_for(here.run, here)
+                    if is_mine and here.run is not None:
+                        here.run.declared = self
+                if is_mine and here.run is not None:
+                    self.borrow(here.run)
+                    return here.run
                 self.run = self._start(here, is_successor=is_successor)
             return self.run
 
@@ -155,7 +161,7 @@ class DeclaredRun:
 
     def borrow(self, run: Run) -> None:
         """Take the run of the program's own `@agent` for this agent's."""
-        self.run, self.is_borrowed, run.declared = run, True, self
+        self.run, self.is_borrowed, run.declared, run.told = run, True, self, None
         if self.user_id is not None:
             run.writer.name_user(self.user_id)
         if self.facts.conversation_id is not None:
@@ -182,13 +188,15 @@ class DeclaredRun:
             is_declared=True,
         )
         run.declared = self
-        # As for an inferred run, an answer is checked at the reply, unless it is only a member's.
+        # As for an inferred run, an answer is checked at the reply, unless it is a member's and a
+        # wrapper will check the whole group's.
         if parent is None:
             run.answers_for = run
-        elif here.tool is None and (lead := agent_in(here)) is not None and lead.run is parent:
-            is_member = lead.role is Role.GROUP and not lead.checks_result
-            run.answers_for = parent.answers_for if is_successor or is_member else None
-            parent.delegate = run
+        elif here.tool is None and (lead := parent.declared) is not None:
+            is_member = (turn := parent.state.turn) is None or not turn.pending()
+            if is_successor or is_member:
+                parent.delegate, parent.told = run, None
+                run.answers_for = parent.answers_for if is_successor or not lead.checks_result else None
         return run
 
     def hand_over(self, name: str | None, guarded_tools: Container[str] | None = None) -> None:
@@ -235,6 +243,8 @@ class DeclaredRun:
             self._successor.end(answer, error, at)
         if run is None:
             return
+        for call in list(run.watched_calls):  # no hook will tell how these end
+            call.end_watched(error, at)
         run.told = answer
         evidence.FRAMEWORK.write(run.writer.span.data, self.framework)
         if not self.is_borrowed:

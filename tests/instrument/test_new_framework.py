@@ -9,7 +9,7 @@ from support import toy_framework as toy
 from support.loops import ask, lookup
 from support.model import Model
 from support.traced import Traced
-from support.wire import call
+from support.wire import Say, call
 
 import turnspan
 from turnspan import Blocked, Guard, _integrations

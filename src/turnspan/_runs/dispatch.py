@@ -67,8 +67,9 @@ def begin_call(
     The call releases `claim` when it ends.
     """
     try:
-        # Skip the stack walk for a tool-calling request inside `@agent`, whose run is known.
-        if scope.run is None or scope.tool is not None or scope.run.nested.still_open() or not request.tools:
+        # Skip the stack walk for a tool-calling loop's next request inside `@agent`, whose run is known.
+        is_known = scope.run is not None and scope.tool is None and not scope.run.nested.still_open()
+        if not (is_known and request.tools and has_history(request)):
             request.path = call_path()
         call = _RunSearch(tracker, request, start).begin(scope)
     except BaseException:
@@ -149,12 +150,15 @@ class _RunSearch:
             position = self._position(scope)
             found = self._tracker.inferred.claim(self._request, position, self._sender(scope))
             if found is not None and not found.certain:
-                return self._in_new_run(scope, outer_context(scope), position, found, run.nested)
+                return self._in_new_run(scope, outer_context(scope), position, found, run.nested, run)
             if found is not None and (call := self._continue(scope, found.match, position)) is not None:
                 return call
-        return self._under_unwrapped_tool(scope, run) or begin_loop_call(
-            self._tracker, run, self._request, scope.turn, self._start
-        )
+        if (call := self._under_unwrapped_tool(scope, run)) is not None:
+            return call
+        if scope.turn is None and run.state.is_worker(self._request):
+            outer = trace.set_span_in_context(run.writer.span.span, scope.trace_context())
+            return self._in_new_run(scope, outer, self._position(scope), None, run.nested, run)
+        return begin_loop_call(self._tracker, run, self._request, scope.turn, self._start)
 
     def _in_inferred_run(self, scope: Scope, siblings: NestedRuns | None) -> ModelCall:
         """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""
@@ -241,6 +245,7 @@ class _RunSearch:
         position: HistoryPosition,
         earlier: Found | None,
         siblings: NestedRuns | None,
+        lead: Run | None = None,
     ) -> ModelCall:
         """Begin the call as the first of a new inferred run. `earlier` is a run that the request follows."""
         request, spent = self._request, None
@@ -255,6 +260,10 @@ class _RunSearch:
             match = self._tracker.inferred.add(
                 run, began_mid_loop=earlier is not None or has_history(request)
             )
+            if (
+                lead is not None
+            ):  # a worker's turns count against the `max_turns` of the run that it works for
+                run.answers_to, run.takes_over = (run.spending, *lead.answers_to), lead.takes_over
             if spent is not None:
                 run.spending.carry_on(*spent)
             if siblings is not None:

@@ -47,7 +47,7 @@ HOLD_SECONDS = 2.0  # for a run that has answered, in case its loop goes straigh
 _MOST_COMPARED = 64
 _SHORTEST_TASK = 8
 _TOOL_KEYS = ("tool", "tool call", "task")
-_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt", "action", "thread")
+_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt", "action")
 
 
 class HistoryPosition(NamedTuple):
@@ -228,7 +228,6 @@ class RunMatchState:
     shares_worker: bool = False  # its thread or task has served another open run between its requests
     server_conversation: str | None = None
     spent: tuple[Spending, int] | None = None  # of a guarded run that has ended, with its turns
-    thread_id: str | None = None  # LangGraph's
     user_id: str | None = None  # as its requests name it
     text: str = ""  # its last prompt, if a scratchpad may be growing in that
     opening: str = ""  # the first of the prompts that have grown into `text`
@@ -580,8 +579,6 @@ class InferredRunIndex:
                 self._growing.add(match)
             elif match.text and match not in self._growing:
                 match.text = match.opening = ""
-            if match.thread_id is not None:
-                keys.append(("thread", position.owner, match.thread_id))
             keys += _tool_keys(position.owner, pending)
             # A run that has answered is listed as an ended one, so that open runs are preferred.
             self._list(match, _once_ended(keys) if turn.answered else keys)
@@ -590,18 +587,6 @@ class InferredRunIndex:
         """Claim a run for a request that none of its keys found."""
         with self._lock:
             self._take(match)
-
-    def expect_in_thread(self, match: RunMatchState, thread_id: str) -> None:
-        """List a run that has had no request under the LangGraph thread that it works for."""
-        with self._lock:
-            match.thread_id = thread_id
-            self._list(match, [("thread", match.owner, thread_id)])
-
-    def in_thread(self, owner: Owner, thread_id: str | None) -> RunMatchState | None:
-        """The one open run of a LangGraph thread, if there is just one."""
-        with self._lock:
-            found = list(islice(self._with(("thread", owner, thread_id)), 2))
-        return found[0] if len(found) == 1 else None
 
     def is_growing(self, run: Run) -> bool:
         """Whether the run's next prompt may be its last one grown."""

@@ -385,6 +385,20 @@ def test_a_follow_up_joins_its_conversation(traced):
     assert first == second != other
 
 
+def test_a_crash_ends_the_tool_that_a_hook_was_watching(traced):
+    with pytest.raises(OSError, match="disk"):
+        agent("support", LOOK, tools=[], skills={"lookup": fail_with(OSError("disk"))}).run("Where?")
+    assert traced.spans().tools[0]["error.type"] == "OSError"
+
+
+def test_a_context_inside_the_agent_outranks_the_frameworks_user(traced):
+    declared = DeclaredAgent(FrameworkPatches(active.runtime, "toy"), AgentFacts("support", user_id="bob"))
+    with declared, turnspan.context(user_id="ann"):
+        ask(Model(SHIPPED).client(), "Where?")
+    declared.end()
+    assert [(run["gen_ai.agent.name"], run["user.id"]) for run in traced.spans().runs] == [("support", "ann")]
+
+
 def test_it_can_be_switched_off(start, monkeypatch):
     monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "httpx, turnspan.toy")
     traced = start()

@@ -7,6 +7,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from turnspan._base.errors import Blocked
 from turnspan._base.steps import Steps
 from turnspan._model.values import Snapshot
 from turnspan._runs import dispatch, scope
@@ -77,8 +78,12 @@ class DeclaredAgent(Declaration):
         run.note(turn, notes.Answer(text))
         if (lead := run.answers_for) is not None and lead.principal.guards and lead.checked_turn is not turn:
             lead.checked_turn = turn
-            with Activation(Scope(lead.principal.for_answer_check()), lead.writer.span.context):
-                await enforce_async(admit_answer(lead, text))
+            try:
+                with Activation(Scope(lead.principal.for_answer_check()), lead.writer.span.context):
+                    await enforce_async(admit_answer(lead, text))
+            except Blocked as refusal:
+                self.declared.stop(refusal)
+                raise
 
     def end(self, answer: Any = None, error: BaseException | None = None, at: int = 0) -> None:
         """End it with its answer, an `Outcome` or an exception. With none, its last turn decides."""

@@ -98,7 +98,7 @@ class ToolCall:
         self.details: dict[str, Any] = {}  # further attributes for its span
         self.deferred: str | None = None  # the kind of coroutine or generator that the tool returned
         self.nested = NestedRuns()
-        self._writes = False
+        self._writes = self._is_untold = False
         self.ended, self._is_outermost = False, not isinstance(outer, OpenSpan)
         self._finishing = threading.Lock()  # taken once, by whoever ends the call, and never waited for
         with run.changing() as state:
@@ -190,8 +190,8 @@ class ToolCall:
         """End the call with its result. `pieces` are the items of a tool that is a generator."""
         if self._finishing.acquire(blocking=False):
             end = ToolEnd(at)
-            if self.action.is_untold:
-                form, end.error = ToolResult(), self.inner_error
+            if self._is_untold:
+                form, end.error, end.is_untold = ToolResult(), self.inner_error, True
             else:
                 form = self._read_result(end, result, pieces, exact=exact)
             self._end(ToolEnded(self._started(), end, form, self.caught, deferred=self.deferred))
@@ -230,7 +230,7 @@ class ToolCall:
             self.admitted = self.action in admitted_by
             note_unwrapped_action(self.principal.guards, self.action)
             evidence.WATCHED.write(self.span.data, True)
-            self.action.is_untold = (result.value if isinstance(result, Failed) else result) is None
+            self._is_untold = (result.value if isinstance(result, Failed) else result) is None
             self.end_with(result, at)
 
     def refuse(self, refusal: Blocked, returned: str | None) -> None:

@@ -123,5 +123,6 @@ class ToolEnd:
     bad_arguments: str | None = None
     bad_result: str | None = None
     is_paused: bool = False
+    is_untold: bool = False  # a hook saw it end, but not its result
     signal: Signal | None = None
     permissions: Permissions = field(default=UNKNOWN)

@@ -227,7 +227,7 @@ class RunState:
         if end.observation is not None:
             action.observation = end.observation
         action.result, action.seconds, action.error = end.result, end.seconds, end.error or action.error
-        action.is_paused, action.signal = end.is_paused, end.signal
+        action.is_paused, action.signal, action.is_untold = end.is_paused, end.signal, end.is_untold
         action.bad_arguments, action.bad_result = action.bad_arguments or end.bad_arguments, end.bad_result
         if turn is not None:
             turn.permissions = turn.permissions.joined(end.permissions)

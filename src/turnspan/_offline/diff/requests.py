@@ -112,6 +112,8 @@ def settings_of(chat: SpanData, *, by_attributes: bool = False) -> dict[str, str
     settings = {what: str(value) for what, value in found.items() if value is not None}
     # A function wrapped with `llm` has no body to keep, only the parameters that became attributes.
     parameters = (not by_attributes and evidence.PARAMETERS.read(chat)) or sampling_of(chat)
+    # The OpenAI Agents SDK makes up a cache key for each run, and no reply depends on one.
+    parameters = {name: value for name, value in parameters.items() if name != "prompt_cache_key"}
     return settings | {f"parameter {name}": f"{name}={canonical(v)}" for name, v in parameters.items()}
 
 

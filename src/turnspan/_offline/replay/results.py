@@ -51,6 +51,8 @@ class RecordedResult:
 
     def _read_tool(self, span: SpanData) -> None:
         result, text = evidence.RESULT.read(span), span.content.get(names.TOOL_RESULT)
+        if result is not None and "type" in result:
+            self.failure = None  # its framework caught the exception, and returned this
         if span.attributes.get(names.INFERRED) and text is not None:
             self.value = text
         elif result is None or (text is None and self.failure is None):

@@ -10,6 +10,7 @@ from harness import OFFLINE, outline
 from loop import conftest as both_providers
 from mcp.server.mcpserver import MCPServer
 from pydantic import BaseModel
+from support import programs
 from support.model import Model
 from support.wire import Say, call
 
@@ -316,3 +317,10 @@ def test_an_mcp_servers_tool_has_one_span(traced):
     [tool] = [tool for tool in traced.spans().tools if "react.run.id" in tool]
     assert (tool.parent.role, tool.get("react.inferred", False)) == ("turn", False)
     assert "in Leeds" in tool["gen_ai.tool.call.result"]
+
+
+def test_a_programs_own_package_of_that_name_is_left_alone(tmp_path):
+    (tmp_path / "agents.py").write_text("class Runner:\n    run = len\n")
+    source = "import agents, turnspan; turnspan.instrument(journal='j'); print(agents.Runner.run is len)"
+    done = programs.python("-c", source, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("True\n", "")

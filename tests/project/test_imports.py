@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # Imported only inside a patch on that library, so the program has already loaded it.
-THE_PROGRAMS_OWN = {"mcp"}
+THE_PROGRAMS_OWN = {"crewai", "llama_index", "mcp", "smolagents"}
 
 
 def imported_modules(path):

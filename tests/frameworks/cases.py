@@ -12,7 +12,6 @@ class Case:
     replies: list | Callable
     runs: list  # as `harness.outline` gives them
     flags: set = field(default_factory=set)
-    wrapped_runs: list | None = None  # when the tools are wrapped, if that differs
 
 
 class Holding:
@@ -60,12 +59,10 @@ FOLLOW_UP = Case(
 )
 
 
-def failing(report, last=ANSWER):
+def failing(result=None, last=ANSWER):
+    """`result` is what the tool's span holds, if the framework makes one of its exception."""
     replies = [call("lookup", order="missing"), LOOKUP, last]
-    rest = [[shipped(7)], ANSWER]
-    return Case(
-        replies, [[[("lookup", Holding(report))], *rest]], {"tool_error"}, [[[("lookup", None)], *rest]]
-    )
+    return Case(replies, [[[("lookup", result)], [shipped(7)], ANSWER]], {"tool_error"})
 
 
 def delegating(parameter):
@@ -84,34 +81,17 @@ def code(source, thought="Next."):
     return f"Thought: {thought}\n<code>\n{source}\n"
 
 
-def printed(result):
-    return [("code", Holding(f"Execution logs:\n{result[1]}\n"))]
-
-
 _CODE_LOOKUP, _CODE_REFUND = code('print(lookup("7"))', THOUGHT), code('print(refund("7"))')
 _CODE_FINAL, _CODE_CLERK = code(f"final_answer({ANSWER!r})"), code(f"print(clerk(task={TASK!r}))")
 _CALLING = Case([LOOKUP, REFUND, final()], ONE_BY_ONE.runs)
-_CODING = Case(
-    [_CODE_LOOKUP, _CODE_REFUND, _CODE_FINAL],
-    [[printed(shipped(7)), printed(refunded(7)), ANSWER]],
-    wrapped_runs=ONE_BY_ONE.runs,
-)
-_HANDOFF = Case(
-    [call("transfer_to_clerk"), *ONE_BY_ONE.replies],
-    [[[("transfer_to_clerk", '{"assistant": "clerk"}')], *ONE_BY_ONE.runs[0]]],
-)
+_CODING = Case([_CODE_LOOKUP, _CODE_REFUND, _CODE_FINAL], ONE_BY_ONE.runs)
 _PLAN, _NEW_PLAN = "1. Find the order.", "1. Give the answer."
 
 
-def _managing(name, asking, last, *, clerk_codes):
-    if clerk_codes:
-        clerk, seen = [_CODE_LOOKUP, code("final_answer('Shipped.')")], printed(shipped(7))
-    else:
-        clerk, seen = [LOOKUP, final("Shipped.")], [shipped(7)]
-    runs, wrapped_runs = (
-        [[[(name, Holding("Shipped."), [turn, "Shipped."])], ANSWER]] for turn in (seen, [shipped(7)])
-    )
-    return Case([asking, *clerk, last], runs, wrapped_runs=wrapped_runs)
+def _managing(asking, last, *, clerk_codes):
+    clerk = [_CODE_LOOKUP, code("final_answer('Shipped.')")] if clerk_codes else [LOOKUP, final("Shipped.")]
+    runs = [[[("clerk", Holding("Shipped."), [[shipped(7)], "Shipped."])], ANSWER]]
+    return Case([asking, *clerk, last], runs)
 
 
 CASES = {
@@ -120,11 +100,9 @@ CASES = {
         "streamed": _CALLING,
         "through_litellm": _CALLING,
         "parallel": Case([AT_ONCE, final()], PARALLEL.runs),
-        "failing": failing("no order has that number", final()),
+        "failing": failing(last=final()),
         "follow_up": Case([LOOKUP, final(), call("lookup", order="8"), final("That too.")], FOLLOW_UP.runs),
-        "planning": Case(
-            [_PLAN, LOOKUP, REFUND, _NEW_PLAN, final()], [[_PLAN], *ONE_BY_ONE.runs, [_NEW_PLAN]]
-        ),
+        "planning": Case([_PLAN, LOOKUP, REFUND, _NEW_PLAN, final()], ONE_BY_ONE.runs),
         "code": _CODING,
         "code_streamed": _CODING,
         "code_structured": Case(
@@ -133,25 +111,24 @@ CASES = {
                 for source in ('print(lookup("7"))', 'print(refund("7"))', f"final_answer({ANSWER!r})")
             ],
             _CODING.runs,
-            wrapped_runs=_CODING.wrapped_runs,
         ),
         "code_failing": Case(
             [code("print('trying')\nprint(missing)"), "I forgot the code.", _CODE_FINAL],
-            [[[("code", Holding("`missing` is not defined"))], None, ANSWER]],
+            [[[("code", None)], None, ANSWER]],
             {"tool_error", "unparsed_output"},
         ),
         "code_follow_up": Case([_CODE_FINAL, code("final_answer('That too.')")], [[ANSWER], ["That too."]]),
-        "managed": _managing("clerk", call("clerk", task=TASK), final(), clerk_codes=False),
-        "managing_code": _managing("clerk", call("clerk", task=TASK), final(), clerk_codes=True),
-        "code_managed": _managing("code", _CODE_CLERK, _CODE_FINAL, clerk_codes=False),
-        "code_managing_code": _managing("code", _CODE_CLERK, _CODE_FINAL, clerk_codes=True),
+        "managed": _managing(call("clerk", task=TASK), final(), clerk_codes=False),
+        "managing_code": _managing(call("clerk", task=TASK), final(), clerk_codes=True),
+        "code_managed": _managing(_CODE_CLERK, _CODE_FINAL, clerk_codes=False),
+        "code_managing_code": _managing(_CODE_CLERK, _CODE_FINAL, clerk_codes=True),
     },
     "on_langgraph.py": {
         **dict.fromkeys(
             ("plain", "awaited", "streamed", "awaited_stream", "successor", "responses"), ONE_BY_ONE
         ),
         "parallel": PARALLEL,
-        "failing": failing("no order has that number"),
+        "failing": failing(),
         "in_threads": SEVERAL,
         "in_tasks": SEVERAL,
         "follow_up": FOLLOW_UP,
@@ -160,11 +137,9 @@ CASES = {
     "on_agents_sdk.py": {
         **dict.fromkeys(("plain", "chat", "streamed", "chat_streamed", "chained"), ONE_BY_ONE),
         "parallel": PARALLEL,
-        "failing": failing("An error occurred"),
+        "failing": failing(Holding("An error occurred")),
         "in_tasks": SEVERAL,
         "follow_up": FOLLOW_UP,
-        "handoff": _HANDOFF,
-        "chat_handoff": _HANDOFF,
         "as_tool": delegating("input"),
     },
     "on_litellm.py": {

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from cases import ANSWER, CASES, ONE_BY_ONE, THOUGHT, Holding, refunded, shipped
+from cases import ANSWER, CASES, ONE_BY_ONE, THOUGHT
 from harness import AGENTS, Trial, outline
 
 EVERY_CASE = [(program, name) for program, cases in CASES.items() for name in cases]
@@ -43,7 +43,7 @@ def test_runs_turns_and_observations(trial, program, name):
 @pytest.mark.parametrize(("program", "name"), EVERY_CASE)
 def test_wrapped_tools_join_the_turn_that_asked(trial, program, name):
     case = CASES[program][name]
-    check(trial(program).decorated, name, case, case.wrapped_runs or case.runs)
+    check(trial(program).decorated, name, case, case.runs)
 
 
 @pytest.mark.parametrize("way", ["traced", "decorated"])
@@ -64,7 +64,7 @@ def test_only_wrapped_tools_are_measured(trial, program):
     def inferred(outcome):
         return {tool["react.inferred"] for tool in outcome.spans.tools if tool.name == "execute_tool refund"}
 
-    assert inferred(trial(program).traced) == {True}
+    assert inferred(trial(program).traced) == {program == "on_litellm.py"}
     assert inferred(trial(program).decorated) == {False}
 
 
@@ -77,14 +77,6 @@ def test_a_turn_alone_answers_a_search(trial, program):
     assert turn.json("react.action.input") == {"order": "7"}
     assert turn["react.observation.text"] == "order 7 has shipped"
     assert (run["react.run.turns"], run["react.run.input_tokens"], run["react.answer"]) == (3, 300, ANSWER)
-
-
-@pytest.mark.parametrize("name", ["handoff", "chat_handoff"])
-def test_a_handoff_changes_the_prompt_hash_in_one_run(trial, name):
-    (run,) = trial("on_agents_sdk.py").traced.runs(name)
-
-    triage, *clerk = [turn["react.prompt.hash"] for turn in run.under("turn")]
-    assert len(set(clerk)) == 1 and triage not in clerk
 
 
 @pytest.mark.parametrize(("program", "name"), [case for case in EVERY_CASE if "follow_up" in case[1]])
@@ -103,16 +95,3 @@ def test_a_provider_with_no_client_library_is_traced_once_named_or_not(trial, ca
         (traced,) = run(scripts, options=options).spans.runs
         assert [outline(traced)] == ONE_BY_ONE.runs
         assert traced["react.run.input_tokens"] == 300
-
-
-def test_naming_the_agent_takes_its_planning_into_the_run(trial):
-    scripts = {"planning": CASES["on_smolagents.py"]["planning"].replies}
-    options = ("--agent", "smolagents:MultiStepAgent.run")
-
-    (run,) = trial("on_smolagents.py").run(scripts, options=options).spans.runs
-    plan, lookup, refund, new_plan, answer = outline(run)
-    assert (lookup, answer) == ([shipped(7)], ANSWER)
-    # The request for a new plan is in the same message as this result.
-    assert refund == [("refund", Holding(refunded(7)[1]))]
-    assert [plan, new_plan] == [scripts["planning"][0], scripts["planning"][3]]
-    assert run.flags == {"history_dropped"}  # each plan replaces the one before

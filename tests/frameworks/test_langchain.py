@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import threading
+from functools import partial
 
 import pytest
 from harness import OFFLINE, outline
@@ -255,6 +256,26 @@ def test_agents_that_are_nodes_are_runs_of_one_trace(traced, way):
     assert (names(runs), outcomes(runs)) == (["desk", "clerk", "writer"], ["final"] * 3)
     assert desk.children == members
     assert [outline(run) for run in members] == [[SHIPPED, "Shipped."], [ANSWER]]
+
+
+def test_nodes_that_run_side_by_side_have_their_own_turns(traced):
+    together = threading.Barrier(2, timeout=30)
+
+    def decide(request):
+        together.wait()
+        return ANSWER if len(request["messages"]) > 1 else call("lookup", order=request["messages"][0]["content"])
+
+    def work(order, state):
+        return {"messages": by_hand(chat(decide=decide), [lookup], [("user", order)])}
+
+    builder = StateGraph(MessagesState)
+    for order in "78":
+        builder.add_node(order, partial(work, order)).add_edge(START, order)
+    builder.compile().invoke(ASK)
+
+    spans = traced.spans()
+    assert sorted(map(outline, spans.runs)) == [[[("lookup", f"order {n} has shipped")], ANSWER] for n in "78"]
+    assert len({span.trace_id for span in spans}) == 1
 
 
 def supervised():

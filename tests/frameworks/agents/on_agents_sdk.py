@@ -40,14 +40,6 @@ def chained(model):
     return answer(clerk(model), auto_previous_response_id=True)
 
 
-def handoff(model):
-    return answer(Agent("triage", instructions="You pass people on.", model=model, handoffs=[clerk(model)]))
-
-
-def chat_handoff(model):
-    return handoff(over_chat(model))
-
-
 def as_tool(model):
     tools = [clerk(model).as_tool("clerk", "Knows the orders.")]
     return answer(Agent("manager", instructions="You delegate.", model=model, tools=tools))

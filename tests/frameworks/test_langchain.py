@@ -263,7 +263,11 @@ def test_nodes_that_run_side_by_side_have_their_own_turns(traced):
 
     def decide(request):
         together.wait()
-        return ANSWER if len(request["messages"]) > 1 else call("lookup", order=request["messages"][0]["content"])
+        return (
+            ANSWER
+            if len(request["messages"]) > 1
+            else call("lookup", order=request["messages"][0]["content"])
+        )
 
     def work(order, state):
         return {"messages": by_hand(chat(decide=decide), [lookup], [("user", order)])}
@@ -274,7 +278,9 @@ def test_nodes_that_run_side_by_side_have_their_own_turns(traced):
     builder.compile().invoke(ASK)
 
     spans = traced.spans()
-    assert sorted(map(outline, spans.runs)) == [[[("lookup", f"order {n} has shipped")], ANSWER] for n in "78"]
+    assert sorted(map(outline, spans.runs)) == [
+        [[("lookup", f"order {n} has shipped")], ANSWER] for n in "78"
+    ]
     assert len({span.trace_id for span in spans}) == 1
 
 

@@ -19,7 +19,9 @@ def test_an_executor_is_a_named_run_with_measured_tools(traced, way):
 
 
 def test_an_executor_that_reads_actions_from_text(traced):
-    prompt = PromptTemplate.from_template("{tools}\nUse one of [{tool_names}].\n{messages}\nThought:{agent_scratchpad}")
+    prompt = PromptTemplate.from_template(
+        "{tools}\nUse one of [{tool_names}].\n{messages}\nThought:{agent_scratchpad}"
+    )
     model = chat("Find it.\nAction: lookup\nAction Input: 7", f"I know.\nFinal Answer: {ANSWER}")
     AgentExecutor(agent=create_react_agent(model, TOOLS, prompt), tools=TOOLS, name="support").invoke(ASK)
 

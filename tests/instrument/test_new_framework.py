@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import toy_framework as toy
@@ -397,6 +399,22 @@ def test_a_context_inside_the_agent_outranks_the_frameworks_user(traced):
         ask(Model(SHIPPED).client(), "Where?")
     declared.end()
     assert [(run["gen_ai.agent.name"], run["user.id"]) for run in traced.spans().runs] == [("support", "ann")]
+
+
+def test_two_steps_of_one_agent_side_by_side_keep_their_own_answers(traced):
+    both_asked = threading.Barrier(2, timeout=30)
+
+    def reply(request):
+        both_asked.wait()
+        return f"On {request['messages'][0]['content']}."
+
+    with DeclaredAgent(FrameworkPatches(active.runtime, "toy"), AgentFacts("graph")) as declared:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda topic: ask(Model(decide=reply).client(), topic), ["cats", "dogs"]))
+        declared.end()
+
+    assert sorted(turn["react.answer"] for turn in traced.spans().turns) == ["On cats.", "On dogs."]
+    assert len(tree(traced)) == 1
 
 
 def test_it_can_be_switched_off(start, monkeypatch):

@@ -125,9 +125,7 @@ class DeclaredRun:
         """`scope`, with the run that work done in it belongs to. With `start`, that run is started."""
         agent = self.speaker
         if start and self.run is None and self.user_id and self.outside.principal.user_id is None:
-            self.user_id = (
-                scope.principal.user_id or self.user_id
-            )  # a `context` inside it comes first
+            self.user_id = scope.principal.user_id or self.user_id  # a `context` inside it comes first
         is_aside = self.is_side_job and not self.ended
         run = None if self.ended or is_aside else agent.started() if start else agent.run
         tool = None if scope.tool is None or scope.tool.ended else scope.tool

@@ -155,10 +155,14 @@ class _RunSearch:
                 return call
         if (call := self._under_unwrapped_tool(scope, run)) is not None:
             return call
-        if scope.turn is None and run.state.is_worker(self._request):
-            outer = trace.set_span_in_context(run.writer.span.span, scope.trace_context())
-            return self._in_new_run(scope, outer, self._position(scope), None, run.nested, run)
-        return begin_loop_call(self._tracker, run, self._request, scope.turn, self._start)
+        if scope.turn is not None or not run.state.is_worker(self._request):
+            call = begin_loop_call(self._tracker, run, self._request, scope.turn, self._start)
+            if call is not None or not run.state.takes_requests:
+                return call
+        outer = trace.set_span_in_context(run.writer.span.span, scope.trace_context())
+        call = self._in_new_run(scope, outer, self._position(scope), None, run.nested, run)
+        call.run.answers_for = run.answers_for
+        return call
 
     def _in_inferred_run(self, scope: Scope, siblings: NestedRuns | None) -> ModelCall:
         """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""

@@ -33,8 +33,9 @@ from turnspan._turns.turn import Turn
 def begin_loop_call(
     tracker: RunTracker, run: Run, request: Request, marked: Turn | None, start: int | None
 ) -> "ModelCall | None":
-    """Begin a call by the run's own loop. None if the run has just ended. Raises `Blocked` if it is refused.
+    """Begin a call by the run's own loop. Raises `Blocked` if it is refused.
 
+    None if the run has just ended, or is a framework's and is busy with another step, as a graph's may be.
     `marked` is the turn of the `turn()` block that the call stands in.
     """
     run.read_agent_state()
@@ -45,7 +46,7 @@ def begin_loop_call(
     conversation = None
     try:
         with run.changing() as state:
-            if not state.takes_requests:
+            if not state.takes_requests or (marked is None and _is_busy(run, request)):
                 return None
             start = start or time.time_ns()
             if not state.trail.requests:
@@ -66,6 +67,13 @@ def begin_loop_call(
             run.writer.join_conversation(conversation)
         run.recorder.hand_on()  # the turn that this request has closed
     return ModelCall(tracker, run, placement, run.writer.turn_span(placement.turn), request, start)
+
+
+def _is_busy(run: Run, request: Request) -> bool:
+    turn = run.state.turn
+    if run.writer.identity.program is None or turn is None or not turn.calls_in_flight or turn.replied:
+        return False
+    return not run.state.history.is_outgrown_by(request) or bool(run.state.history.changes(request))
 
 
 def begin_side_call(
@@ -294,7 +302,8 @@ class ModelCall:
             state.on_ending()
             is_due = run.checks_streamed_answer and turn is not None and _may_be_shown(turn)
             return partial(self._end_run, turn if is_due else None)
-        if run.answers_for is not None and run.principal.guards and (replying := self._replying_turn):
+        is_checked_here = run.answers_for is not None and run.principal.guards and not state.is_inferred
+        if is_checked_here and (replying := self._replying_turn):
             is_due = reply is not None and bool(_answers(replying)) and not _acts_in_code(state)
             return partial(self._check_answer, replying) if is_due else None
         if not (state.is_inferred and state.takes_requests) or self._replying_turn is None:

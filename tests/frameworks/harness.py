@@ -23,6 +23,8 @@ OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "LITELLM_MODE": "PRODUCTION",  # otherwise it loads any .env file above it
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
 
 

@@ -16,7 +16,7 @@ from turnspan._base.locks import RLock
 from turnspan._base.patching import Patches
 from turnspan._base.threads import call_program, start_thread
 from turnspan._base.version import VERSION
-from turnspan._deliver import repeated_tokens, sdk_compat
+from turnspan._deliver import sdk_compat
 from turnspan._deliver.metrics import Metrics
 from turnspan._deliver.otlp import targets
 from turnspan._model import names
@@ -104,13 +104,17 @@ class Destinations:
     def start(self, patches: Patches, on_new_provider: Callable[[], None]) -> None:
         """Begin exporting. `on_new_provider` is called when a run first uses one of the application's."""
         self._on_new_provider = on_new_provider
-        repeated_tokens.watch(self._tracer_provider())
-        if self._defaults is not None:
-            if self._defaults.sends_spans:
-                sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
-                self._defaults.tracer_provider()
-            if self._meter_provider() is None:
-                self._defaults.metrics()
+        if self._defaults is not None and self._defaults.sends_spans:
+            sdk_compat.route_proxy_tracers(patches, self._defaults.tracer_for)
+            self._defaults.tracer_provider()
+        else:
+            sdk_compat.route_proxy_tracers(patches, lambda *_: None)
+        if self._defaults is not None and self._meter_provider() is None:
+            self._defaults.metrics()
+
+    def exports_for(self, tracer: object) -> bool:
+        """Whether a tracer belongs to the provider that we made."""
+        return self._defaults is not None and getattr(tracer, "resource", None) is self._defaults.resource
 
     def _tracer_provider(self) -> Any:
         return self._settings.tracer_provider or _global_provider(
@@ -139,7 +143,6 @@ class Destinations:
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
                 self._on_new_provider()
-        repeated_tokens.watch(tracer_provider)
         if tracer_provider is None and self._defaults is not None:
             tracer_provider = self._defaults.tracer_provider() if self._defaults.sends_spans else None
             metrics = self._defaults.metrics() if meter_provider is None else None

@@ -8,12 +8,12 @@ we do not trace keep theirs, and so do spans on any other provider.
 import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import Span, SpanProcessor
+from opentelemetry.sdk.trace import Span
 
 from turnspan._base.faults import contained, warn_once
 from turnspan._model import names
@@ -25,15 +25,6 @@ _MOST_OPEN_SPANS = 32
 _OUR_CALL = otel_context.create_key("turnspan.call")
 # Not only the current span and its ancestors: many tracers never make their span the current one.
 _started_here: ContextVar[tuple["weakref.ref[Span]", ...]] = ContextVar("turnspan.other_spans", default=())
-_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
-
-def watch(provider: Any) -> None:
-    """Follow the spans of a provider that ours go to. That has no effect until we trace a call."""
-    with contained("watching the tracer provider"):
-        if hasattr(provider, "add_span_processor") and provider not in _watched:
-            _watched.add(provider)
-            provider.add_span_processor(_Watcher())
 
 
 def count_only_on(ours: trace.Span, context: Context) -> Context:
@@ -43,24 +34,18 @@ def count_only_on(ours: trace.Span, context: Context) -> Context:
         with contained("looking for other tracers"):
             for span in (*_open_here(), current):
                 if _is_beside(span, ours):
-                    _leave_out_usage(span)
+                    leave_out_usage(span)
             if ours.is_recording() and (source := _other_scope(current)) and not _is_beside(current, ours):
                 _warn_if_for_a_model(current, source)
     return otel_context.set_value(_OUR_CALL, ours, context)
 
 
-class _Watcher(SpanProcessor):
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if _other_scope(span) is None:
-            return
-        with contained("looking for other tracers"):
-            if _is_beside(span, otel_context.get_value(_OUR_CALL, parent_context)):
-                _leave_out_usage(span)
-            else:
-                _started_here.set(tuple(map(weakref.ref, [*_open_here(), span][-_MOST_OPEN_SPANS:])))
-
-    def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return True
+def note_start(span: trace.Span, context: Context | None) -> None:
+    """Follow a span that another library has started. That has no effect until we trace a call."""
+    if _is_beside(span, otel_context.get_value(_OUR_CALL, context)):
+        leave_out_usage(span)
+    elif _other_scope(span) is not None:
+        _started_here.set(tuple(map(weakref.ref, [*_open_here(), cast("Span", span)][-_MOST_OPEN_SPANS:])))
 
 
 def _open_here() -> list[Span]:
@@ -80,7 +65,8 @@ def _is_beside(span: Any, ours: Any) -> bool:
     return span.resource is getattr(ours, "resource", None)
 
 
-def _leave_out_usage(span: Any) -> None:
+def leave_out_usage(span: Any) -> None:
+    """Have a span of the SDK pass over token counts from here on."""
     if "set_attributes" in vars(span):
         return
     set_all = weakref.WeakMethod(span.set_attributes)  # no cycle, so the span is freed when it ends

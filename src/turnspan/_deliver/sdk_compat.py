@@ -14,6 +14,7 @@ _SUPPRESSION_KEY = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_i
 _LENGTH_VARIABLES = ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT")
 
 _tracer_by_scope: dict[str, trace.Tracer] = {}
+_no_op_wrappers: list[Callable[[trace.Tracer, str], trace.Tracer]] = []
 
 
 def route_proxy_tracers(
@@ -36,7 +37,9 @@ def route_proxy_tracers(
         tracer = original.__get__(proxy)
         if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
             scope = [getattr(proxy, name) for name in _PROXY_FIELDS]
-            return _tracer_by_scope.get(scope[0]) or tracer_for(*scope) or tracer
+            tracer = _tracer_by_scope.get(scope[0]) or tracer_for(*scope) or tracer
+        if _no_op_wrappers and isinstance(tracer, trace.NoOpTracer):
+            return _no_op_wrappers[-1](tracer, proxy._instrumenting_module_name)
         return tracer
 
     patches.replace(trace.ProxyTracer, "_tracer", property(resolve))
@@ -47,6 +50,21 @@ def replace_proxy_tracer(patches: Patches, scope: str, tracer: trace.Tracer) -> 
     _tracer_by_scope[scope] = tracer
     patches.on_undo(lambda: _tracer_by_scope.pop(scope, None))
     route_proxy_tracers(patches, lambda *_: None)
+
+
+def wrap_no_op_tracers(patches: Patches, wrap: Callable[[trace.Tracer, str], trace.Tracer]) -> None:
+    """Give `wrap(tracer, name)` to each library whose spans `route_proxy_tracers` sends nowhere."""
+    _no_op_wrappers.append(wrap)
+    patches.on_undo(lambda: _no_op_wrappers.remove(wrap))
+
+
+def library_of(tracer: object) -> str:
+    """The name that a tracer of the SDK was asked for by.
+
+    Its public `instrumentation_info` is deprecated. Fallback: that.
+    """
+    scope = getattr(tracer, "_instrumentation_scope", None) or getattr(tracer, "instrumentation_info", None)
+    return str(getattr(scope, "name", ""))
 
 
 def is_placeholder(provider: object) -> bool:

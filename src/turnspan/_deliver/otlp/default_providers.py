@@ -11,7 +11,6 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from turnspan._base.faults import warn_once
 from turnspan._base.locks import RLock
-from turnspan._deliver import repeated_tokens
 from turnspan._deliver.metrics import Metrics
 from turnspan._deliver.otlp import sdk_options, targets
 from turnspan._deliver.otlp.client import OtlpClient
@@ -104,7 +103,6 @@ class DefaultProviders:
                     sampler=sdk_options.sampler(),
                     span_limits=sdk_options.span_limits(),
                 )
-                repeated_tokens.watch(provider)
                 provider.add_span_processor(TextGate(self._settings, self._deliveries))
                 for delivery in self._deliveries:
                     delivery.start()

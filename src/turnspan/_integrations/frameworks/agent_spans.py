@@ -33,10 +33,10 @@ Start = Callable[..., trace.Span]
 _GROUPS = ("invoke_workflow", "invoke_swarm", "invoke_graph")  # the last two are Strands'
 _STEPS = ("chat", "generate_content", "text_completion", "execute_event_loop_cycle", "call_llm")
 _ADK_BATCH = "execute_tool (merged)"  # sums up parallel calls, and is no call itself
-_LIBRARY_NAMES = {"gcp": "google_adk"}
+# A framework is switched off by the first word of its tracer's name, or else by the name given here.
+_SWITCHES = {"gcp": "google_adk", "pydantic": "pydantic_ai"}
+_DECLARED_ELSEWHERE = ("pydantic-ai",)  # its own module declares its agents and tools
 
-# The tracers of frameworks whose own module declares their agents and tools.
-declared_elsewhere: set[str] = set()
 # For any other span, the framework's span that it is under.
 _started_under: "weakref.WeakKeyDictionary[trace.Span, _FrameworkSpan]" = weakref.WeakKeyDictionary()
 
@@ -239,16 +239,16 @@ class _Spans:
 
     def _kind(self, library: str, name: str, above: _FrameworkSpan | None) -> type[_FrameworkSpan] | None:
         operation = name.partition(" ")[0]
-        if operation in _STEPS or name == _ADK_BATCH:
-            is_inside = library in declared_elsewhere or (above is not None and above.library == library)
-            return _FrameworkSpan if is_inside else None
-        if operation not in ("invoke_agent", "execute_tool", *_GROUPS):
+        is_step = operation in _STEPS or name == _ADK_BATCH
+        if not is_step and operation not in ("invoke_agent", "execute_tool", *_GROUPS):
             return None
         package = re.split(r"[-. ]", library)[0]
-        if f"turnspan.{_LIBRARY_NAMES.get(package, package)}" in self._disabled:
+        if f"turnspan.{_SWITCHES.get(package, package)}" in self._disabled:
             return None
-        if library in declared_elsewhere:
+        if library in _DECLARED_ELSEWHERE:
             return _FrameworkSpan
+        if is_step:
+            return _FrameworkSpan if above is not None and above.library == library else None
         return _ToolSpan if operation == "execute_tool" else _AgentSpan
 
     def start(

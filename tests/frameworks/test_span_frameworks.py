@@ -7,7 +7,7 @@ import threading
 import pytest
 from harness import OFFLINE
 from support import application
-from support.model import Model
+from support.model import Model, Raw
 from support.traced import Traced
 from support.wire import Say, call
 
@@ -17,6 +17,8 @@ os.environ.update(OFFLINE, AWS_EC2_METADATA_DISABLED="true", AGENT_FRAMEWORK_USE
 
 import agent_framework
 import agent_framework.openai
+import pydantic
+import pydantic_ai
 import strands
 import strands.models.openai
 import strands.multiagent
@@ -31,6 +33,8 @@ from google.adk.runners import InMemoryRunner
 from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 from opentelemetry import trace
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 MODEL = "gpt-4o-2024-08-06"
 
@@ -176,7 +180,7 @@ def test_an_agent_with_a_sub_agent_and_a_tool_that_raises_is_one_tree(framework,
     spans = checked(traced, model)
     support, tracker = ours(spans.runs)
     assert (support["gen_ai.agent.name"], tracker["gen_ai.agent.name"]) == ("support", "tracker")
-    assert [run["react.run.outcome"] for run in (support, tracker)] == ["answered", "answered"]
+    assert [run["react.run.outcome"] for run in (support, tracker)] == ["final", "final"]
     assert [len(run.under("turn")) for run in (support, tracker)] == [3, 2]
     asked, found, failed = ours(spans.tools)
     assert tracker.parent is asked and found.parent.parent is tracker and failed.parent.parent is support
@@ -286,8 +290,54 @@ def test_a_strands_graph_with_a_user_and_a_session(traced):
         for name in ("writer", "critic"):
             builder.add_node(Strands().agent(model.url, name, trace_attributes=who), name)
         builder.add_edge("writer", "critic")
-        builder.build()("Write.")
+        builder.set_max_node_executions(2).build()("Write.")
 
     spans = checked(traced, model)
     assert turn_takers(spans) == ["writer", "critic"]
     assert {(turn["user.id"], turn["gen_ai.conversation.id"]) for turn in spans.turns} == {("ann", "chat-1")}
+
+
+@each_framework
+def test_a_model_that_fails_ends_the_run_as_an_error(framework, traced):
+    with Model(Raw({"error": {"message": "No such model."}}, 404)) as model, pytest.raises(Exception, match="No such"):
+        asyncio.run(framework.run(framework.agent(model.url, "support", [find]), "Where?"))
+
+    [run] = ours(traced.spans().runs)
+    assert run.failed and (run["gen_ai.agent.name"], run["react.run.outcome"]) == ("support", "error")
+
+
+def test_a_strands_agent_that_waits_for_a_person_is_paused(traced):
+    @strands.tool(context=True)
+    def refund(tool_context: strands.ToolContext) -> str:
+        """Refund the order."""
+        return tool_context.interrupt("approval")
+
+    with Model(call("refund"), "Refunded.") as model:
+        agent = Strands().agent(model.url, "support", [refund])
+        [asked] = agent("Refund me.").interrupts
+        agent([{"interruptResponse": {"interruptId": asked.id, "response": "Yes."}}])
+
+    spans = traced.spans()
+    assert [run["react.run.outcome"] for run in ours(spans.runs)] == ["paused", "final"]
+
+
+def test_a_strands_structured_answer_ends_the_run(traced):
+    class Parcel(pydantic.BaseModel):
+        city: str
+
+    with Model(call("Parcel", city="Leeds")) as model:
+        Strands().agent(model.url, "support")("Where?", structured_output_model=Parcel)
+
+    [run] = ours(checked(traced, model).runs)
+    assert run["react.run.outcome"] == "final"
+
+
+def test_an_instrumented_pydantic_ai_agent_is_there_once(traced):
+    with Model(call("find", order=7), "Done.") as model:
+        provider = OpenAIProvider(base_url=model.url, api_key="unused")
+        agent = pydantic_ai.Agent(OpenAIChatModel(MODEL, provider=provider), name="support", tools=[find])
+        agent.instrument = True
+        asyncio.run(agent.run("Where?"))
+
+    spans = checked(traced, model)
+    assert [span.name for span in ours(spans.runs + spans.tools)] == ["invoke_agent support", "execute_tool find"]

@@ -138,7 +138,7 @@ def test_an_agent_whose_model_we_do_not_see_keeps_its_spans_and_tokens(either):
     with trace.use_span(toy.span("invoke_agent", "local"), end_on_exit=True):
         toy.span("chat", "llama", {TOKENS: 7}).end()
 
-    spans = either.spans()
+    spans = either.final_spans()
     [chat] = spans.chats
     assert (chat[TOKENS], chat.parent.name, len(spans)) == (7, "invoke_agent local", 2)
 
@@ -165,3 +165,13 @@ def test_a_framework_can_be_switched_off(receiver, monkeypatch):
 
     [run] = ours(Traced(receiver).final_spans().runs)
     assert run["react.inferred"] and run["gen_ai.agent.name"] != "support"
+
+
+def test_a_guard_refuses_a_tool_before_the_framework_runs_it(either):
+    turnspan.instrument(tracer_provider=either.tracer_provider, guard=turnspan.Guard(deny_tools=["refund"]))
+    refunds = []
+    with pytest.raises(turnspan.Blocked):
+        Framework(either.tracer_provider, call("refund")).run("support", refund=lambda: refunds.append(1))
+
+    [run] = ours(either.spans().runs)
+    assert (refunds, run["react.run.outcome"]) == ([], "blocked")

@@ -28,7 +28,6 @@ INTEGRATIONS: dict[str, tuple[str, ...]] = {
     "frameworks.openai_agents": ("agents",),
     "frameworks.pydantic_ai": ("pydantic_ai",),
     "frameworks.smolagents": ("smolagents",),
-    "global_provider": (),
     "mcp": ("mcp",),
     "picklers": (),
     "web_frameworks": ("starlette", "werkzeug", "django"),

@@ -23,7 +23,9 @@ from turnspan._deliver import repeated_tokens, sdk_compat
 from turnspan._deliver.held_span import HeldSpan
 from turnspan._model import names
 from turnspan._model.values import from_json_container
+from turnspan._read.failures.exceptions import TOOL_ERROR
 from turnspan._runs import active, scope
+from turnspan._runs.run import Outcome
 from turnspan._runs.scope import Activation, Scope
 from turnspan._wrap.declared import AgentFacts, DeclaredAgent, DeclaredTool, Failed, FrameworkPatches, Role
 
@@ -156,11 +158,14 @@ class _AgentSpan(_FrameworkSpan):
         said, (operation, _, name) = self.attributes.get, self.name.partition(" ")
         is_group = operation in _GROUPS
         name = said("gen_ai.workflow.name" if is_group else names.AGENT_NAME) or name
+        # A workflow that has its one agent's name is that agent, as round each of ADK's requests.
+        is_one = not is_group and self.above is not None and self.above.name == f"invoke_workflow {name}"
         return AgentFacts(
             str(name or operation.removeprefix("invoke_")) if name or is_group else None,
             said(names.USER_ID),
             said(names.CONVERSATION_ID) or said("session.id"),
             Role.GROUP if is_group else Role.AGENT,
+            key=self.above if is_one else self,
         )
 
     def stand_in(self, *, start: bool = False) -> trace.Span:
@@ -177,7 +182,15 @@ class _AgentSpan(_FrameworkSpan):
         if self._agent is not None:
             if self._agent.run is not None:
                 self._hand_over_additions(self._agent.run.writer.span.span)
-            self._agent.end(None, self._exception(), at)
+            self._agent.end(self._outcome(), self._exception(), at)
+
+    def _outcome(self) -> Outcome | None:
+        """How it ended, where its last reply was no answer. Many agents are meant to stop after a tool."""
+        if any(said and said.get("finish_reason") == "interrupt" for _, said, _ in self.held_events):
+            return Outcome.PAUSED  # as Strands says it
+        run = self._agent and self._agent.run
+        turn = run.state.turn if run and not run.delegate else None
+        return Outcome.DONE if turn and turn.actions and all(action.ran for action in turn.actions) else None
 
 
 class _ToolSpan(_FrameworkSpan):
@@ -226,7 +239,7 @@ class _ToolSpan(_FrameworkSpan):
         if self._tool is not None:
             result, error = self.attributes.get(names.TOOL_RESULT), self._exception()
             if error is None and not self.status.is_ok:
-                result = Failed(result, str(self.attributes.get(names.ERROR_TYPE, "tool_error")))
+                result = Failed(result, str(self.attributes.get(names.ERROR_TYPE, TOOL_ERROR)))
             self._tool.end(result, error, at)
 
 

@@ -156,7 +156,6 @@ def ours(spans):
     return [span for span in spans if "react.run.id" in span]
 
 
-
 def checked(traced, model):
     """The spans, which must be one whole trace that has each token once."""
     spans = traced.spans()
@@ -186,8 +185,13 @@ def test_an_agent_with_a_sub_agent_and_a_tool_that_raises_is_one_tree(framework,
     assert tracker.parent is asked and found.parent.parent is tracker and failed.parent.parent is support
     assert not any(tool.get("react.inferred") for tool in (asked, found, failed))
     assert "parcel P7" in found["gen_ai.tool.call.result"]
-    assert (found.json("gen_ai.tool.call.arguments"), found["gen_ai.tool.call.id"]) == ({"order": 7}, "call_2_0")
-    assert failed.failed and failed["error.type"] == ("TOOL_ERROR" if type(framework) is Adk else "RuntimeError")
+    assert (found.json("gen_ai.tool.call.arguments"), found["gen_ai.tool.call.id"]) == (
+        {"order": 7},
+        "call_2_0",
+    )
+    assert failed.failed and failed["error.type"] == (
+        "TOOL_ERROR" if type(framework) is Adk else "RuntimeError"
+    )
 
 
 @each_framework
@@ -248,14 +252,18 @@ def test_adk_gives_each_of_two_users_at_once_their_own_run(traced):
         asyncio.run(serve(Adk().agent(model.url, "support", [find])))
 
     runs = ours(traced.spans().runs)
-    assert sorted((run["user.id"], run["gen_ai.conversation.id"], len(run.under("turn"))) for run in runs) == [
+    assert sorted(
+        (run["user.id"], run["gen_ai.conversation.id"], len(run.under("turn"))) for run in runs
+    ) == [
         ("ann", "chat-ann", 2),
         ("bob", "chat-bob", 2),
     ]
 
 
 def turn_takers(spans):
-    assert not [run.name for run in ours(spans.runs) if run["react.run.outcome"] in ("unfinished", "cancelled")]
+    assert not [
+        run.name for run in ours(spans.runs) if run["react.run.outcome"] in ("unfinished", "cancelled")
+    ]
     return [turn.parent["gen_ai.agent.name"] for turn in spans.turns]
 
 
@@ -278,7 +286,9 @@ def test_an_autogen_group_chat_whose_agents_stop_after_their_tools(traced):
 
 def test_a_strands_swarm(traced):
     with Model(call("handoff_to_agent", agent_name="billing", message="Yours."), "Passed.", "Done.") as model:
-        strands.multiagent.Swarm([Strands().agent(model.url, name) for name in ("triage", "billing")])("Help.")
+        strands.multiagent.Swarm([Strands().agent(model.url, name) for name in ("triage", "billing")])(
+            "Help."
+        )
 
     assert turn_takers(checked(traced, model)) == ["triage", "triage", "billing"]
 
@@ -299,7 +309,10 @@ def test_a_strands_graph_with_a_user_and_a_session(traced):
 
 @each_framework
 def test_a_model_that_fails_ends_the_run_as_an_error(framework, traced):
-    with Model(Raw({"error": {"message": "No such model."}}, 404)) as model, pytest.raises(Exception, match="No such"):
+    with (
+        Model(Raw({"error": {"message": "No such model."}}, 404)) as model,
+        pytest.raises(Exception, match="No such"),
+    ):
         asyncio.run(framework.run(framework.agent(model.url, "support", [find]), "Where?"))
 
     [run] = ours(traced.spans().runs)
@@ -340,4 +353,7 @@ def test_an_instrumented_pydantic_ai_agent_is_there_once(traced):
         asyncio.run(agent.run("Where?"))
 
     spans = checked(traced, model)
-    assert [span.name for span in ours(spans.runs + spans.tools)] == ["invoke_agent support", "execute_tool find"]
+    assert [span.name for span in ours(spans.runs + spans.tools)] == [
+        "invoke_agent support",
+        "execute_tool find",
+    ]

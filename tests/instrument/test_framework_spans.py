@@ -121,7 +121,10 @@ def test_agents_that_take_turns_on_one_thread_do_not_mix(either):
         next(stream, None)
 
     runs = ours(either.spans().runs)
-    assert [(run["user.id"], run["react.answer"]) for run in runs] == [("ann", "For Ann."), ("bob", "For Bob.")]
+    assert [(run["user.id"], run["react.answer"]) for run in runs] == [
+        ("ann", "For Ann."),
+        ("bob", "For Bob."),
+    ]
 
 
 def test_the_programs_own_decorators_make_no_second_run_or_tool(either):
@@ -130,7 +133,10 @@ def test_the_programs_own_decorators_make_no_second_run_or_tool(either):
     turnspan.agent(name="support")(lambda: toy.run("support", find=find))()
 
     spans = either.spans()
-    assert [span.name for span in ours(spans.runs + spans.tools)] == ["invoke_agent support", "execute_tool find"]
+    assert [span.name for span in ours(spans.runs + spans.tools)] == [
+        "invoke_agent support",
+        "execute_tool find",
+    ]
 
 
 def test_an_agent_whose_model_we_do_not_see_keeps_its_spans_and_tokens(either):
@@ -168,7 +174,7 @@ def test_a_framework_can_be_switched_off(receiver, monkeypatch):
 
 
 def test_a_guard_refuses_a_tool_before_the_framework_runs_it(either):
-    turnspan.instrument(tracer_provider=either.tracer_provider, guard=turnspan.Guard(deny_tools=["refund"]))
+    turnspan.instrument(tracer_provider=either.tracer_provider, guard=turnspan.Guard(allow=["find"]))
     refunds = []
     with pytest.raises(turnspan.Blocked):
         Framework(either.tracer_provider, call("refund")).run("support", refund=lambda: refunds.append(1))

@@ -35,9 +35,8 @@ Start = Callable[..., trace.Span]
 _GROUPS = ("invoke_workflow", "invoke_swarm", "invoke_graph")  # the last two are Strands'
 _STEPS = ("chat", "generate_content", "text_completion", "execute_event_loop_cycle", "call_llm")
 _ADK_BATCH = "execute_tool (merged)"  # sums up parallel calls, and is no call itself
-# A framework is switched off by the first word of its tracer's name, or else by the name given here.
-_SWITCHES = {"gcp": "google_adk", "pydantic": "pydantic_ai"}
-_DECLARED_ELSEWHERE = ("pydantic-ai",)  # its own module declares its agents and tools
+# A framework goes by the first word of its tracer's name, or else by the name given here.
+_MODULE_NAMES = {"gcp": "google_adk", "pydantic": "pydantic_ai"}
 
 # For any other span, the framework's span that it is under.
 _started_under: "weakref.WeakKeyDictionary[trace.Span, _FrameworkSpan]" = weakref.WeakKeyDictionary()
@@ -86,12 +85,14 @@ class _FrameworkSpan(HeldSpan):
         """The span to take its children. With `start`, an agent's run is started to be that span."""
         if self.above is not None:
             return self.above.stand_in(start=start)
+        if start and self.outside.declared and (run := scope.resolved(self.outside, start=True).run):
+            return run.writer.started_span(run.state.turn).span
         return self.real or trace.get_current_span(self._context)
 
     def is_repeated(self) -> bool:
-        """Whether our own spans say what it says."""
+        """Whether our own spans say what it says. They have no model call that we could not read."""
         run = scope.resolved(self.inside()).run
-        return run is not None and run.state.turn_count > 0
+        return run is not None and (run.state.turn_count > 0 or self.name.partition(" ")[0] not in _STEPS)
 
     def finish(self, at: int) -> None:
         """End what it has declared."""
@@ -256,16 +257,23 @@ class _Spans:
         if not is_step and operation not in ("invoke_agent", "execute_tool", *_GROUPS):
             return None
         package = re.split(r"[-. ]", library)[0]
-        if f"turnspan.{_SWITCHES.get(package, package)}" in self._disabled:
+        framework = _MODULE_NAMES.get(package, package)
+        if f"turnspan.{framework}" in self._disabled:
             return None
-        if library in _DECLARED_ELSEWHERE:
+        if framework in self._patches.runtime.tool_frameworks:  # its own module declares them
             return _FrameworkSpan
         if is_step:
             return _FrameworkSpan if above is not None and above.library == library else None
         return _ToolSpan if operation == "execute_tool" else _AgentSpan
 
     def start(
-        self, start: Start, library: str, is_applications: bool, name: str, context: Context | None, **given: Any
+        self,
+        start: Start,
+        library: str,
+        is_applications: bool,
+        name: str,
+        context: Context | None,
+        **given: Any,
     ) -> trace.Span:
         """Start a span with `start`, or hold it back if it is a framework's and ours may stand for it."""
         above = held = None

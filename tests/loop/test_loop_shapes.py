@@ -200,23 +200,6 @@ def parents(spans):
     return [run.parent and run.parent.name for run in spans.runs]
 
 
-def test_an_agent_that_is_given_a_tools_argument_nests_with_no_hint(traced):
-    elsewhere(send, call("clerk", task=TASK), user(QUESTION), tools=offering("clerk"))
-    elsewhere(send, "Shipped.", user(TASK), tools=offering("lookup"))
-
-    assert parents(traced.final_spans()) == [None, "execute_tool clerk"]
-
-
-def test_an_agent_inside_a_function_of_the_tools_name_nests_with_no_hint(traced):
-    def clerk(task):
-        elsewhere(send, "Shipped.", user(f"Your task: {task}"), tools=offering("lookup"))
-
-    elsewhere(send, call("clerk", task=TASK), user(QUESTION), tools=offering("clerk"))
-    clerk(TASK)
-
-    assert parents(traced.final_spans()) == [None, "execute_tool clerk"]
-
-
 @pytest.mark.parametrize(
     ("argument", "options"),
     [(QUESTION, {}), (TASK, {"tools": offering("search")})],
@@ -293,18 +276,6 @@ def test_more_growing_prompts_with_one_opening_than_are_compared(traced, monkeyp
 
     found = {int(run["react.answer"]): observed(run) for run in traced.spans().runs}
     assert found == {number: [f"found {number}-0", f"found {number}-1", None] for number in pads}
-
-
-def test_a_text_action_sent_back_as_a_native_call_after_a_reworded_message(traced):
-    history, tail = [], "\nThese are your tools."
-    for turn in range(3):
-        reply = f'Thought: Look.\nAction: lookup(n="{turn}")' if turn < 2 else "Answer: Done."
-        elsewhere(send, reply, *history, user(f"Turn {turn}.{tail}"))
-        function = {"name": "lookup", "arguments": json.dumps({"n": str(turn)})}
-        echo = {**assistant("Look."), "tool_calls": [{"id": "c", "type": "function", "function": function}]}
-        history += [user(f"Turn {turn}."), echo, result("c", f"found {turn}")]
-
-    assert [observed(run) for run in traced.spans().runs] == [["found 0", "found 1", None]]
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])

@@ -219,18 +219,8 @@ class _RunSearch:
 
     def _under_tool_of_inferred_run(self, scope: Scope) -> ModelCall | None:
         """Begin the call under the unwrapped tool of an inferred run, if such a tool is making it."""
-        # `hinted_run` misses where a framework gives each step its own context, so search by content too.
-        for find in (hinted_run, self._asker_of_request):
-            if (caller := find(scope)) is not None and not caller.ended:
-                call = self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
-                if call is not None:
-                    return call
-        return None
-
-    def _asker_of_request(self, scope: Scope) -> Run | None:
-        return self._tracker.inferred.for_fresh_request(
-            self._request, scope.principal.owner, self._sender(scope)
-        )
+        caller = hinted_run(scope)
+        return None if caller is None else self._under_unwrapped_tool(Scope(scope.principal, caller), caller)
 
     def _under_unwrapped_tool(self, scope: Scope, run: Run) -> ModelCall | None:
         """If an unwrapped tool is pending and sent this request, begin the call under that tool's span."""

@@ -23,12 +23,11 @@ from turnspan._model.values import size_of
 from turnspan._read import grammar
 from turnspan._read.failures.results import looks_failed
 from turnspan._runs.budgets import Spending
-from turnspan._runs.call_stack import running_functions
 from turnspan._runs.matching.growing_prompts import SNIPPET, GrowingPrompts, growing_text, line_with
 from turnspan._runs.principal import Owner
 from turnspan._runs.run import Run
 from turnspan._turns.actions import Action, input_key
-from turnspan._turns.history import fingerprint, has_history, last_reply, task_of
+from turnspan._turns.history import fingerprint, last_reply
 from turnspan._turns.prompts import SYSTEM_ROLES, system_of
 from turnspan._turns.run_state import RunState
 from turnspan._turns.states import ReadAs
@@ -45,9 +44,8 @@ MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
 GRACE_SECONDS = 30.0  # for a run that has probably ended: its last call failed, or held code
 HOLD_SECONDS = 2.0  # for a run that has answered, in case its loop goes straight on
 _MOST_COMPARED = 64
-_SHORTEST_TASK = 8
-_TOOL_KEYS = ("tool", "tool call", "task")
-_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt", "action")
+_TOOL_KEYS = ("tool", "tool call")
+_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt")
 
 
 class HistoryPosition(NamedTuple):
@@ -143,9 +141,6 @@ def _reply_keys(request: Request, where: HistoryPosition) -> Iterator[Key]:
         echo = _echo_in(request, start, end)
         yield ("echo", where.owner, where.opening, echo)
         yield ("trimmed", where.owner, echo)
-        calls = [call for at in range(start, end) for call in parts_of(request.message(at), "tool_call")]
-        if calls:
-            yield from _action_keys(where, start, calls[0]["name"], calls[0].get("arguments"))
 
 
 class LatestMessages:
@@ -175,13 +170,6 @@ class LatestMessages:
             ids = [part["id"] for part in parts if part["type"] == "tool_call" and part.get("id")]
             self._read = "\n".join(said), frozenset(ids)
         return self._read
-
-
-def _action_keys(where: HistoryPosition, position: int, name: str, arguments: Any) -> list[Key]:
-    """The keys for a loop that sends an action back as a native call, and rewords the message before it."""
-    action = (where.owner, position, hash((name, input_key(arguments))))
-    # In the first exchange the reworded message is the opening one, so a second key leaves that out.
-    return [("action", *action, where.opening), *([("action", *action)] if position <= 2 else [])]
 
 
 def _expected_snippets(actions: list[Action], reply: str) -> list[str]:
@@ -496,25 +484,6 @@ class InferredRunIndex:
             match = sender.choose(askers) if askers else hint
             return None if match is None else match.run
 
-    def for_fresh_request(self, request: Request, owner: Owner, sender: Sender) -> Run | None:
-        """Find the open run whose tool may be making this request, for when no hint has reached the tool."""
-        if not self._open or has_history(request):
-            return None
-        task = task_of(request)
-        with self._lock:
-            for askers in self._askers_of(task, owner):
-                here = [match for match in askers if match.origin.trace_id == sender.origin.trace_id]
-                if here := [match for match in here if _may_have_sent(match, request, task)]:
-                    return None if (match := sender.choose(here)) is None else match.run
-        return None
-
-    def _askers_of(self, task: str, owner: Owner) -> Iterator[Iterable[RunMatchState]]:
-        """The runs that gave a tool this very task, then those whose tool is on the stack and is quoted."""
-        yield islice(self._with(("task", owner, task)), _MOST_COMPARED)
-        for name in running_functions():
-            named = islice(reversed(self._by_key.get(("tool", owner, name), {})), _MOST_COMPARED)
-            yield [m for m in named if any(key[0] == "task" and str(key[2]) in task for key in m.keys)]
-
     def take_request(
         self, match: RunMatchState, request: Request, position: HistoryPosition, sender: Sender
     ) -> None:
@@ -571,8 +540,6 @@ class InferredRunIndex:
             is_opening_prose = turn.read_as is ReadAs.MAYBE_ANSWER and run.state.turn_count == 1
             if turn.unconfirmed and not pending and not is_opening_prose:
                 keys.append(("retry", position))
-            if pending and not pending[0].native:
-                keys += _action_keys(position, position.length, pending[0].name, pending[0].input)
             if match.text and not turn.answered and not any(action.native for action in pending):
                 match.line = line_with(turn.reply_text, match.expected_snippets[-1])
                 keys += [("line", position.owner, match.line), _prompt_key(match)]
@@ -649,7 +616,6 @@ def _tool_keys(owner: Owner, actions: Iterable[Action]) -> list[Key]:
     for action in actions:
         name, values = action.name.casefold(), input_key(action.input)
         keys += [("tool", owner, name), ("tool call", owner, name, values)]
-        keys += [("task", owner, value.strip()) for value in values if len(value) >= _SHORTEST_TASK]
     return keys
 
 
@@ -665,19 +631,6 @@ def _are_strangers(first: RunMatchState, second: RunMatchState) -> bool:
     if one is None or other is None or other.state.has_answered:
         return False
     return one not in (other, other.parent) and one.parent is not other
-
-
-def _may_have_sent(match: RunMatchState, request: Request, task: str) -> bool:
-    """True if one of the run's tools may have sent the request.
-
-    False if it offers the same tools, as another user's would, or repeats the run's own question.
-    """
-    if (run := match.run) is None or not match.could_be_for(request):
-        return False
-    tools, messages = run.state.prompts.tools, run.state.history.messages
-    if tools is not None and tools.wire == request.tools:
-        return False
-    return task not in [text_of(m).strip() for m in (*messages[:4], *messages[-8:]) if m["role"] == "user"]
 
 
 def _reports_failure(match: RunMatchState, request: Request) -> bool:

@@ -53,38 +53,6 @@ def observed(run):
     return [turn.get("react.observation.text") for turn in run.under("turn")]
 
 
-def results(turn):
-    return {tool["gen_ai.tool.call.id"]: tool.get("gen_ai.tool.call.result") for tool in turn.under("tool")}
-
-
-@pytest.mark.parametrize(
-    ("sent", "expected"),
-    [
-        ("Observation:\nfor 1\nfor 10", {"c1": "for 1", "c10": "for 10"}),
-        ("Observation:\none\ntwo\nthree", {"c1": "one\ntwo\nthree", "c10": None}),
-    ],
-)
-def test_parallel_results_in_one_text_follow_the_loops_copy_of_the_calls(traced, sent, expected):
-    tools = offering("lookup")
-    send(Say(calls=[("c10", "lookup", {"n": 10}), ("c1", "lookup", {"n": 1})]), user(QUESTION), tools=tools)
-    send(
-        "Done.", user(QUESTION), assistant("Calling: [{'id': 'c1'}, {'id': 'c10'}]"), user(sent), tools=tools
-    )
-
-    (run,) = traced.spans().runs
-    assert results(run.children[0]) == expected
-
-
-def test_an_error_added_to_the_last_message_goes_to_the_tool_that_it_names(traced):
-    tools, error = offering("lookup", "refund"), "Error:\n'refund' is closed\nTry again."
-    send(Say(calls=[("a", "lookup", {}), ("b", "refund", {})]), user(QUESTION), tools=tools)
-    send("Sorry.", user(f"{QUESTION}\n{error}"), tools=tools)
-
-    (run,) = traced.spans().runs
-    assert results(run.children[0]) == {"a": None, "b": error}
-    assert run.flags == {"tool_error"}
-
-
 def test_a_longer_question_is_another_run(traced):
     send(call("lookup"), user(QUESTION), tools=offering("lookup"))
     send("Soon.", user(f"{QUESTION} And when will it come?"), tools=offering("lookup"))
@@ -92,11 +60,10 @@ def test_a_longer_question_is_another_run(traced):
     assert len(traced.final_spans().runs) == 2
 
 
-@pytest.mark.parametrize("reply", [Say(calls=[("c1", "lookup", {})]), "Thought: Look.\nAction: lookup[7]"])
-def test_a_plan_after_the_observation_is_not_the_observation(traced, reply):
-    echo = reply if isinstance(reply, str) else "Calling: c1"
+def test_a_plan_after_the_observation_is_not_the_observation(traced):
+    reply = "Thought: Look.\nAction: lookup[7]"
     send(reply, user(QUESTION))
-    history = [user(QUESTION), assistant(echo), user("Observation: shipped")]
+    history = [user(QUESTION), assistant(reply), user("Observation: shipped")]
     send("Done.", *history, assistant("My new plan is to answer."), user("Carry it out."))
 
     assert [observed(run) for run in traced.spans().runs] == [["shipped", None]]
@@ -164,12 +131,6 @@ def test_an_answer_that_lacks_a_field_stays_in_its_run(traced):
         ("Just prose.", "Error:\nNo code was found.", [["unparsed", "final"]], {"unparsed_output"}),
         ("Just prose.", "Look up order 8.", [["final"], ["final"]], set()),
         (code("final_answer(x)"), "Call id: 1\nError:\nx is unknown", [["action", "final"]], {"tool_error"}),
-        (
-            code("final_answer(x)"),
-            "Observation:\nsome output\nCall id: 1\nError:\nx is unknown",
-            [["action", "final"]],
-            {"tool_error"},
-        ),
         (code("final_answer(1)"), "Observation:\n1\nNew task:\nFind errors.", [["final"], ["final"]], set()),
         (code("if x:\n    final_answer(1)"), "Observation:\nNone found", [["action", "final"]], set()),
     ],
@@ -227,24 +188,6 @@ def test_a_wrapped_tool_joins_the_agent_inside_another_with_no_hint(traced):
 
     _, nested = traced.final_spans().runs
     assert nested.shape()[1] == [("turn lookup", ["chat gpt-4o", "execute_tool lookup"])]
-
-
-@pytest.mark.parametrize(
-    ("source", "parent"),
-    [
-        (f"print(clerk(task={TASK!r}))", "execute_tool code"),
-        (f"final_answer(clerk(task={TASK!r}))", "execute_tool code"),
-        (f"lookup(7)\nfinal_answer({TASK!r})", None),
-        ("print(lookup(7))", None),
-    ],
-)
-def test_an_agent_that_code_calls_nests(traced, source, parent):
-    send(code(source), user(QUESTION), system=CODER)
-    send(code("final_answer('Shipped.')"), user(f"Your task: {TASK}"), system=f"You are a clerk. {CODER}")
-
-    spans = traced.final_spans()
-    assert parents(spans) == [None, parent]
-    assert spans.runs[0]["react.run.outcome"] == ("final" if "final_answer" in source else "unfinished")
 
 
 def test_a_thread_that_the_server_holds_is_one_run_with_its_tools(traced):

@@ -3,19 +3,13 @@
 from turnspan._checks.specs import wrapped_tools
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.records import Request
-from turnspan._read import grammar
 from turnspan._record.tool_span import inferred_span
 from turnspan._runs.call_stack import running_functions
 from turnspan._runs.run import Run
 from turnspan._turns import notes
 from turnspan._turns.actions import Action, input_key
-from turnspan._turns.history import has_history, prompt_text, task_of
-from turnspan._turns.prompts import system_of
-from turnspan._turns.run_state import RunState
-from turnspan._turns.states import ReadAs
+from turnspan._turns.history import has_history, prompt_text
 from turnspan._turns.turn import Turn
-
-_SHORTEST_TASK = 12  # a shorter string in the model's code could be in a prompt by chance
 
 
 def span_behind_request(run: Run, turn: Turn, request: Request) -> OpenSpan | None:
@@ -56,31 +50,9 @@ def _sender(run: Run, turn: Turn, request: Request) -> Action | None:
     text = prompt_text(request)
     quoted = [a for a in actions if any(len(value) > 3 and value in text for value in input_key(a.input))]
     action = (quoted or actions)[0]
-    if action.name == "code" and not action.native and type(action.input) is str:
-        return action if _is_called_by(action.input, state, turn, request, running) else None
     if action.name.casefold() in running:
         return action
     offers_same_tools = turn.tools is None or turn.tools.wire == request.tools
     if not action.native or offers_same_tools or state.style.tool_choice == "forced":
         return None
     return action if quoted or not state.is_inferred else None
-
-
-def _is_called_by(code: str, state: RunState, turn: Turn, request: Request, running: set[str]) -> bool:
-    """Whether the code calls a tool that is on the stack, or hands the request its task."""
-    prompts = state.prompts
-    tools = [
-        name for name in grammar.called_names(code) if not grammar.is_finish(name) and prompts.mentions(name)
-    ]
-    if not tools or (turn.unconfirmed and turn.read_as is not ReadAs.SELF_ENDING_CODE):
-        return False
-    if any(name.casefold() in running for name in tools):
-        return True
-    if system_of(request) == (prompts.current and prompts.current.raw):
-        return False  # the same agent, with its next task
-    # Text from the answer proves nothing: a pipeline passes the answer to its next agent.
-    answer = turn.facts.answer or ""
-    is_computed = any(f"{name}(" in answer for name in tools)
-    handed = [text for text in grammar.string_literals(code) if is_computed or text not in answer]
-    task = task_of(request)
-    return any(len(text) >= _SHORTEST_TASK and text in task for text in handed)

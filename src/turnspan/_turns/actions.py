@@ -31,7 +31,6 @@ class Action(ActionFacts):
     is_dispatched: bool = False  # that tool is a dispatcher
     result: Any = None  # what that tool returned, in JSON types
     shown: str | None = None  # what the model was sent, if the observation is known another way
-    answered: bool = False  # the loop ran it, though its result may be mixed with other actions'
     approved: bool | None = None  # the program's answer, if the provider asked whether it may run the tool
     permissions: Permissions = UNKNOWN  # by the policy, until a wrapped tool says more
     writes: bool = False

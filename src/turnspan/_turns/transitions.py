@@ -220,7 +220,7 @@ def on_next_request(
     if verdict is Verdict.REJECTED and turn.answered_by_call and _fail_answering_call(turn, delta):
         return False
     calls = [action for action in actions if action.native]
-    if calls and (match_results(calls, delta) or observations.match_written_results(calls, delta)):
+    if calls and match_results(calls, delta):
         for action in actions:
             if action.approved is not None:
                 on_note(turn, notes.Approval(action.approved, None))
@@ -250,7 +250,7 @@ def on_next_request(
             take_as_answer(turn)
             return False
         style.runs_code, turn.facts.answer = True, None
-    observations.share([action for action in actions if action.shown is None], found)
+    observations.share([a for a in actions if a.shown is None and not (a.native and a.ran)], found)
     return False
 
 
@@ -428,9 +428,7 @@ def settle_outcome(
     if departure is not None and facts.outcome == "action" and not (turn.interruption or turn.refusal):
         _settle_last_action(turn, style, prompts, trail, departure)
     if not turn.answered:
-        turn.is_uncertain |= any(map(_is_only_read, turn.actions)) and not any(
-            a.answered for a in turn.actions
-        )
+        turn.is_uncertain |= any(map(_is_only_read, turn.actions))
         turn.standing, facts.answer = Standing.GOES_ON, None
     if turn.refusal is not None:
         facts.outcome = "blocked"
@@ -466,7 +464,6 @@ def _settle_cut_off(turn: Turn) -> None:
         action
         for action in turn.actions
         if action.ran
-        or action.answered
         or action.inferred_start
         or action.observation is not None
         or action in turn.stated_actions
@@ -530,7 +527,7 @@ def settle_actions(
             action.bad_arguments = None if is_overridden else turn.argument_problem(action)
         if not content >= TURN_KINDS:
             _withhold_quotations(action, content)
-        if not action.ran and (action.observation is not None or action.inferred_start or action.answered):
+        if not action.ran and (action.observation is not None or action.inferred_start):
             _infer_tool_call(turn, action, end)
         if not action.ran:
             turn.permissions = turn.permissions.joined(action.permissions)

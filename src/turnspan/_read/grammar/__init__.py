@@ -9,7 +9,7 @@ from turnspan._read.grammar.endings import (
     words_of,
 )
 from turnspan._read.grammar.observations import labelled_result, read_cue, read_growth, read_observations
-from turnspan._read.grammar.readers.code_calls import always_answers, called_names, string_literals
+from turnspan._read.grammar.readers.code_calls import always_answers, called_names
 from turnspan._read.grammar.reading import ParsedAction, Reading, finish_answer, is_finish, submitted_answer
 from turnspan._read.grammar.reply import bare_thought, read_reply
 from turnspan._read.grammar.roles import SideRole, side_role
@@ -40,7 +40,6 @@ __all__ = [
     "read_taught",
     "side_role",
     "split_reasoning",
-    "string_literals",
     "submitted_answer",
     "teaches_a_loop",
     "teaches_acting",

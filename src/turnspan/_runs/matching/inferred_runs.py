@@ -21,7 +21,6 @@ from turnspan._model.call_paths import LiveCall
 from turnspan._model.records import Message, Reply, Request, parts_of, text_of
 from turnspan._model.values import size_of
 from turnspan._read import grammar
-from turnspan._read.failures.results import looks_failed
 from turnspan._runs.budgets import Spending
 from turnspan._runs.matching.growing_prompts import SNIPPET, GrowingPrompts, growing_text, line_with
 from turnspan._runs.principal import Owner
@@ -362,14 +361,6 @@ class InferredRunIndex:
     def claim(self, request: Request, position: HistoryPosition, sender: Sender) -> Found | None:
         """Find the run that this request continues. If that is certain, no other request can claim it."""
         with self._lock:
-            hint = sender.likely_run
-            if (
-                hint is not None
-                and hint.position.length == position.length
-                and hint.could_be_for(request)
-                and _reports_failure(hint, request)
-            ):
-                return Found(self._take(hint))
             latest = LatestMessages(request)
             groups = self._candidates(request, position, sender, latest)
             if request.user_id is not None:
@@ -631,14 +622,3 @@ def _are_strangers(first: RunMatchState, second: RunMatchState) -> bool:
     if one is None or other is None or other.state.has_answered:
         return False
     return one not in (other, other.parent) and one.parent is not other
-
-
-def _reports_failure(match: RunMatchState, request: Request) -> bool:
-    """Whether the loop left a failed call out of the history, and added the error to the last message."""
-    if match.text or not (match.keys and request.items) or match.run is None:
-        return False
-    turn, messages = match.run.state.turn, match.run.state.history.messages
-    if not (turn and turn.actions and messages):
-        return False
-    before, after = text_of(messages[-1]), text_of(request.message(len(request.items) - 1))
-    return bool(before) and after.startswith(before) and looks_failed(after[len(before) :])

@@ -4,8 +4,7 @@ import re
 
 from turnspan._model.records import Message, text_of
 from turnspan._read import grammar
-from turnspan._read.failures.exceptions import TOOL_ERROR
-from turnspan._read.failures.results import looks_failed, opens_with_error_label
+from turnspan._read.failures.results import opens_with_error_label
 from turnspan._turns.actions import Action, result_text
 from turnspan._turns.history import Delta, reply_group
 from turnspan._turns.prompts import SYSTEM_ROLES
@@ -31,40 +30,6 @@ _ASKS_FOR_THE_REST = re.compile(
     re.IGNORECASE,
 )
 _FAILURE = re.compile(r"^(?:Observation: ?)?(?:[\w.]{0,60}(?:Error|Exception)\b|Traceback \()", re.MULTILINE)
-_FAILURE_AFTER_OUTPUT = re.compile(r"\nCall id: \S{1,128}\nError:")
-
-
-def match_written_results(actions: list[Action], delta: Delta) -> bool:
-    """Match results in a loop that writes native calls back as text, and their results in one message."""
-    echo, found = "", []
-    if delta.added is not None:
-        found = [delta.added.strip()] if looks_failed(delta.added) else []
-    elif first := actions[0].call_id:
-        for at in range(len(delta.new) - 2, -1, -1):
-            if delta.new[at]["role"] == "assistant" and first in (echo := text_of(delta.new[at])):
-                found, labelled = grammar.read_observations(text_of(delta.new[at + 1]))
-                found = found if labelled else []
-                break
-    if not found:
-        return False
-    # The loop's copy of the calls says in which order it gives their results.
-    actions = sorted(actions, key=lambda action: _position(action.call_id, echo))
-    text = "\n".join(found)
-    lines = found if len(found) == len(actions) else text.split("\n")
-    if len(lines) == len(actions) and (len(found) > 1 or not looks_failed(text)):
-        for action, line in zip(actions, lines, strict=True):
-            action.on_shown(line)
-    else:
-        named = [action for action in actions if action.name in text] if looks_failed(text) else []
-        (named or actions)[0].on_shown(text)
-    for action in actions:
-        action.answered = True
-    return True
-
-
-def _position(call_id: str | None, echo: str) -> int:
-    found = re.search(rf"{re.escape(call_id)}(?!\w)", echo) if call_id else None
-    return len(echo) if found is None else found.start()
 
 
 def _without_later_exchange(reply: str, messages: list[Message]) -> list[Message]:
@@ -179,8 +144,6 @@ def share(actions: list[Action], found: list[str]) -> None:
         actions, found if len(found) in (0, len(actions)) else ["\n".join(found)], strict=False
     ):
         action.on_shown(text)
-        if not action.ran and _FAILURE_AFTER_OUTPUT.search(text):
-            action.error = TOOL_ERROR
 
 
 def ends_itself(actions: list[Action]) -> bool:

@@ -24,8 +24,6 @@ _CODE_TOKEN = lazy(
 _ANSWER_KEYWORD = lazy(r"^answer\s*=(?!=)\s*")
 _TOP_LEVEL_FINISH = lazy(r"^final_answer ?\(", re.MULTILINE)
 _CALLED = lazy(r"(?<![\w.])([^\W\d]\w*+)\(")
-# Escapes and placeholders change when the code runs, so a literal is split at them.
-_LITERAL_BREAK = lazy(r"\\.|\{[^{}]*+\}")
 
 
 def is_runnable(fence: Fence) -> bool:
@@ -51,11 +49,6 @@ def always_answers(code: str) -> bool:
 
 def called_names(code: str) -> set[str]:
     return set(_CALLED().findall(code))
-
-
-def string_literals(code: str) -> list[str]:
-    quoted = [token[0].strip("\"'") for token in _CODE_TOKEN().finditer(code) if token[0][0] in "\"'"]
-    return [piece.strip() for literal in quoted for piece in _LITERAL_BREAK().split(literal)]
 
 
 def _final_answer(code: str) -> str | None:

@@ -414,7 +414,7 @@ def test_two_steps_of_one_agent_side_by_side_keep_their_own_answers(traced):
         declared.end()
 
     assert sorted(turn["react.answer"] for turn in traced.spans().turns) == ["On cats.", "On dogs."]
-    assert len(tree(traced)) == 1
+    assert tree(traced) == [("graph", 1, "final", ("graph", 1, "final"))]
 
 
 def test_it_can_be_switched_off(start, monkeypatch):

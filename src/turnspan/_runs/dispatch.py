@@ -249,8 +249,11 @@ class _RunSearch:
         # A loop that goes on in a new run must not get new budgets.
         if earlier is not None and (sends_back(task_of(request)) or _is_mid_loop(earlier, request)):
             spent = earlier.match.spending()
+        name = lead.spec.name if lead is not None and lead.declared is not None else None
         while True:  # once, unless another thread ends the new run before it has its call
-            run = start_inferred(self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start)
+            run = start_inferred(
+                self._tracker, RunKind.INFERRED, scope, outer, conversation, self._start, name
+            )
             match = self._tracker.inferred.add(
                 run, began_mid_loop=earlier is not None or has_history(request)
             )
@@ -299,11 +302,12 @@ def start_inferred(
     outer: Context,
     conversation: str | None,
     start: int | None,
+    name: str | None = None,
 ) -> Run:
     parent = scope.left.run if scope.left is not None and scope.is_still_inside else scope.run
     return tracker.start_run(
         kind,
-        tracker.unnamed_agent,
+        tracker.unnamed_agent if name is None else AgentSpec(name),
         scope.principal,
         parent,
         outer,

@@ -1,7 +1,6 @@
 """Every patch on another library. None imports its library before the program does."""
 
 import importlib
-import importlib.util
 import os
 from typing import TYPE_CHECKING
 
@@ -60,8 +59,6 @@ def _install_once(runtime: "Runtime", name: str, libraries: tuple[str, ...]) -> 
 def _install_framework(runtime: "Runtime", module: str) -> None:
     from turnspan._wrap.declared import FrameworkPatches
 
-    if importlib.util.find_spec(module) is None:
-        return
     patches = FrameworkPatches(runtime, module.rpartition(".")[2])
     with patches.fitting():
         importlib.import_module(module).install(patches)

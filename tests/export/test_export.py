@@ -17,6 +17,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from review.auditing import command
 from support import programs
 from support.loops import ask, native_loop, opening
 from support.model import Model
@@ -93,6 +94,28 @@ def test_with_no_endpoint_a_tree_and_a_journal(capsys):
     assert lines[1].startswith("├─ turn 1 · gpt-4o") and lines[1].endswith("100 in, 10 out · $0.000350")
     assert lines[-1].startswith("└─ final · 2 turns")
     assert list(Path(".turnspan").rglob("*.jsonl"))
+
+
+def test_with_no_endpoint_a_nested_run_is_in_its_callers_trace(capsys):
+    turnspan.instrument(journal="journal")
+    client = Model("Shipped.", "Shipped.").client()
+
+    @turnspan.agent
+    def clerk():
+        assert not trace.get_current_span().get_span_context().is_valid  # so no request carries our ids
+        return native_loop(client)
+
+    @turnspan.agent
+    def manager():
+        return clerk()
+
+    manager()
+    manager()
+    turnspan.uninstrument()
+
+    capsys.readouterr()
+    traces = [run["trace_id"] for run in json.loads(command(capsys, "runs", "--json")[1])]
+    assert sorted(map(traces.count, set(traces))) == [2, 2]
 
 
 def test_with_an_endpoint_neither(traced, capsys):

@@ -30,6 +30,14 @@ def new_id(bits: int) -> int:
     return _random.getrandbits(bits) or 1
 
 
+class _JournalSpan(NonRecordingSpan):
+    """A span that only the sinks get. Its `ids` are kept out of its context, which requests would carry."""
+
+    def __init__(self, outer: SpanContext, ids: SpanContext) -> None:
+        super().__init__(outer)
+        self.ids = ids
+
+
 class OpenSpan:
     """A span that has started: the provider's `span`, its `ids`, and the `data` that the sinks will get."""
 
@@ -91,7 +99,10 @@ class RunTracer:
         if isinstance(parent, OpenSpan):
             context, trace_id, parent_id = parent.context, parent.data.trace_id, parent.data.span_id
         else:
-            outer = trace.get_current_span(parent).get_span_context()
+            above = trace.get_current_span(parent)
+            outer = above.get_span_context()
+            if isinstance(above, _JournalSpan) and not outer.is_valid:
+                outer = above.ids
             context, trace_id, parent_id = parent, outer.trace_id, outer.span_id
         given = dict(attributes)
         try:
@@ -102,9 +113,8 @@ class RunTracer:
             span, ids = trace.INVALID_SPAN, trace.INVALID_SPAN_CONTEXT
         if not ids.is_valid or ids.span_id == parent_id:
             # A no-op provider makes no ids, and the journal needs them.
-            outer = trace.get_current_span(context).get_span_context()
-            span = NonRecordingSpan(outer)
             ids = SpanContext(trace_id or new_id(128), new_id(64), is_remote=False)
+            span = _JournalSpan(trace.get_current_span(context).get_span_context(), ids)
         data = SpanData(role, name, ids.trace_id, ids.span_id, parent_id or None, start, 0, None, attributes)
         return OpenSpan(span, ids, context, data, given)
 

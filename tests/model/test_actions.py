@@ -64,6 +64,21 @@ def out_of_order():
     run_some(reply, {"first": first, "second": second, "third": None}, [1, 0])
 
 
+def test_each_result_is_printed_under_its_own_action(capsys):
+    turnspan.instrument(journal="journal")
+    out_of_order()
+    turnspan.uninstrument()
+
+    for printed in (capsys.readouterr().err, command(capsys, "show")[1]):
+        assert re.findall(r"(?m)^│?  (action|observation) +(.*)", printed) == [
+            ("action", 'first {"n": 1}'),
+            ("observation", "one, from inner"),
+            ("action", 'second {"n": 2}'),
+            ("observation", "two"),
+            ("action", 'third {"n": 3}'),
+        ]
+
+
 def test_every_reader_gives_the_actions_that_the_span_lists(capsys, monkeypatch):
     monkeypatch.setenv("TURNSPAN_JOURNAL", "journal")
     with Capture() as captured:

@@ -6,7 +6,7 @@ import sys
 
 from turnspan._base.locks import RLock
 from turnspan._model import names
-from turnspan._model.actions import action_names
+from turnspan._model.actions import tool_use_of
 from turnspan._model.entries import Entry, SpanData
 from turnspan._text.terminal import dollars, duration, one_line
 
@@ -29,15 +29,17 @@ def _failure(span: SpanData) -> str:
 
 
 def _turn_fields(turn: SpanData, children: list[SpanData]) -> list[tuple[str, str | None]]:
-    attributes, content = turn.attributes, turn.content
+    content = turn.content
     fields: list[tuple[str, str | None]] = [("thought", content.get(names.THOUGHT))]
-    if asked := action_names(attributes):
-        fields.append(("action", f"{asked[0]} {content.get(names.ACTION_INPUT, '')}"))
-        fields.append(("and", ", ".join(asked[1:]) or None))
+    actions = tool_use_of(turn, children).actions
+    if actions:
+        fields.append(("action", f"{actions[0].name} {content.get(names.ACTION_INPUT, '')}"))
     fields += [
         ("observation", content.get(names.OBSERVATION)),
         ("shown", content.get(names.OBSERVATION_SHOWN)),
     ]
+    for action in actions[1:]:
+        fields += [("action", f"{action.name} {action.input or ''}"), ("observation", action.result)]
     fields.append(("answer", content.get(names.ANSWER)))
     raised = [span for span in children if span.error is not None and span.events and turn.error is None]
     fields += [("error", _failure(span)) for span in [turn, *raised] if span.error is not None]

@@ -153,8 +153,6 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
     yield from (("user", message) for message in user_messages_of(turn))
     yield "thought", content.get(names.THOUGHT)
     yield from _action_fields(turn)
-    yield "observation", content.get(names.OBSERVATION)
-    yield "shown", content.get(names.OBSERVATION_SHOWN)
     yield "answer", content.get(names.ANSWER)
     if attributes.get(names.TURN_OUTCOME) == "incomplete":
         for chat in turn.own_chats[-1:]:
@@ -181,16 +179,23 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
 
 
 def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
-    """Yield each action with its inner calls, then the tool calls that are no action."""
-    is_alone = len(turn.actions) == 1
+    """Yield each action with its inner calls and its result, then the tool calls that are no action."""
+    is_alone, content = len(turn.actions) == 1, turn.span.content
+    first_result = [
+        ("observation", content.get(names.OBSERVATION)),
+        ("shown", content.get(names.OBSERVATION_SHOWN)),
+    ]
     for action in turn.actions:
         yield "action", _call_text(action.name, action.asked_input if is_alone else action.input)
         if action.span is None and not is_alone:
             yield "· result", "none was seen"
         yield from _inner_call_fields(action)
+        yield from first_result if action is turn.actions[0] else [("observation", action.result)]
     for call in turn.other_calls:
         yield "tool call", _call_text(call.name, call.input)
         yield from _inner_call_fields(call)
+    if not turn.actions:
+        yield from first_result
 
 
 def _inner_call_fields(call: RecordedAction) -> Iterator[Field]:

@@ -158,6 +158,54 @@ def test_a_service_tier_has_its_own_price(traced, stream, tier, expected):
     assert cost_of(traced) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tier", ["standard", "priority"])
+def test_mistrals_tier(traced, stream, tier):
+    complete("https://api.mistral.ai/v1", "mistral-large-latest", stream=stream, usage={"service_tier": tier})
+
+    expected = listed("mistral-large-latest", "mistral") if tier == "standard" else None
+    assert cost_of(traced) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("host", "model", "seller", "premium"),
+    [
+        ("eu.api.openai.com", "gpt-5.4", "openai", 1.1),
+        ("eu.api.openai.com", "gpt-5-mini", "openai", 1),
+        ("eu.api.openai.com", "gpt-chat-latest", "openai", None),
+        ("unlisted.api.openai.com", "gpt-5.4", "openai", None),
+        ("api.eu.mistral.ai", "mistral-large-latest", "mistral", 1.1),
+    ],
+)
+def test_a_regional_host(traced, host, model, seller, premium):
+    complete(f"https://{host}/v1", model)
+
+    assert cost_of(traced) == pytest.approx(premium and listed(model, seller) * premium)
+
+
+@pytest.mark.parametrize("lifetime", ["ttl_30m_tokens", "ttl_12h_tokens", "ttl_7d_tokens"])
+def test_only_a_listed_cache_lifetime_has_a_price(traced, lifetime):
+    written = {"cache_write_tokens": 500, "cache_write_tokens_details": {"ttl_12h_tokens": 0, lifetime: 500}}
+    complete(OPENAI, "gpt-5", usage={"prompt_tokens_details": written})
+
+    assert cost_of(traced) == pytest.approx(0.00225 if lifetime == "ttl_30m_tokens" else None)
+
+
+@pytest.mark.parametrize(
+    ("item", "expected"),
+    [
+        ({"type": "shell_call", "environment": {"type": "local"}}, 0.00225),
+        ({"type": "shell_call", "environment": {"type": "container_reference"}}, None),
+        ({"type": "unheard_of_call"}, None),
+    ],
+)
+def test_a_tool_that_is_not_known_to_be_free_leaves_no_cost(traced, item, expected):
+    body = wire.responses(Say("Cold.", usage=(1000, 100)), {"model": "gpt-5"}, 1)
+    post(f"{OPENAI}/responses", {"model": "gpt-5", "input": "Hi"}, {**body, "output": [item, *body["output"]]})
+
+    assert cost_of(traced) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("items", "expected"),
     [
@@ -310,6 +358,47 @@ def test_what_google_does_not_list(traced, model, more):
     generate(model, **more)
 
     assert cost_of(traced) is None
+
+
+@pytest.mark.parametrize(
+    ("grounding", "fee"),
+    [
+        ({"webSearchQueries": ["Oslo"], "imageSearchQueries": ["Oslo", "snow"]}, 0.042),
+        ({"groundingChunks": [{"maps": {"title": "Oslo"}}]}, None),
+        ({"retrievalQueries": ["Oslo"]}, None),
+    ],
+)
+def test_geminis_other_kinds_of_search(traced, grounding, fee):
+    model = "gemini-3-flash-preview"
+    reply = {
+        "candidates": [{"content": {"parts": [{"text": "Cold."}]}, "groundingMetadata": grounding}],
+        "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 100},
+    }
+    post(f"{GOOGLE}/v1beta/models/{model}:generateContent", {"contents": [{"parts": [{"text": "Hi"}]}]}, reply)
+
+    assert cost_of(traced) == pytest.approx(fee and listed(model, "google") + fee)
+
+
+@pytest.mark.parametrize(
+    ("host", "model", "premium"),
+    [
+        ("aiplatform", "claude-opus-4-5", 1),
+        ("us-east5-aiplatform", "claude-opus-4-5", 1.1),
+        ("aiplatform.eu.rep", "claude-opus-4-5", 1.1),
+        ("us-east5-aiplatform", "claude-opus-4-1", 1),
+        ("us-central1-aiplatform", "gemini-2.5-flash", 1),
+        ("aiplatform.us.rep", "gemini-4-neon", 1.1),
+        ("us-central1-aiplatform", "gemini-3.5-flash", None),
+    ],
+)
+def test_a_region_of_vertex(traced, host, model, premium):
+    if "gemini" in model:
+        generate(model, host=f"https://{host}.googleapis.com")
+    else:
+        url = f"https://{host}.googleapis.com/v1/publishers/anthropic/models/{model}:rawPredict"
+        post(url, {"anthropic_version": "vertex-2023-10-16", "messages": QUESTION}, message(model))
+
+    assert cost_of(traced) == pytest.approx(premium and listed(model, "google") * premium)
 
 
 def test_converses_cache_tokens(traced):

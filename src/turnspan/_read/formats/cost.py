@@ -109,7 +109,9 @@ def known_cost(
     route = Route(url, provider, details.tier or service_tier)
     parts = [_fee(unit, uses, models, route) for unit, uses in details.units.items() if unit in _FEE_UNITS]
     for model, used in details.passes or [(None, usage)]:
-        its_models = models if model is None or model in models else (model,)
+        # A lone pass is a fallback's, so the price of the model that was asked for does not hold.
+        is_as_asked = model is None or (model in models and len(details.passes) > 1)
+        its_models = models if is_as_asked else (model,)
         its_route = route._replace(speed=(used.details or _NO_DETAILS).speed)
         parts.append(_token_cost(used, its_models, own_prices, its_route))
     is_whole = all(part.is_whole for part in parts) and not details.has_unknown_charge
@@ -127,13 +129,14 @@ def _token_cost(
         return _UNKNOWN
     listing, steps = found
     rates = next(rates for start, rates in steps if usage.input > start)
-    usd, is_whole = rates.cost(usage), listing.is_exact
+    usd = rates.cost(usage)
+    is_whole = listing.is_exact and not (usage.cache_write_1h and rates.cache_write_1h is None)
     if (details := usage.details) is not None:
         if kinds := {unit: tokens for unit, tokens in details.units.items() if unit not in _FEE_UNITS}:
             by_kind = listing.cost_by_kind(usage, kinds)
             usd, is_whole = usd if by_kind is None else by_kind, is_whole and by_kind is not None
         usd *= details.token_factor
-    return KnownCost(usd, is_whole)
+    return KnownCost(round(usd * listing.premium, 12), is_whole)
 
 
 def _fee(unit: str, uses: int, models: tuple[str | None, ...], route: Route) -> KnownCost:

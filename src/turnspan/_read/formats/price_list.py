@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from turnspan._model.records import Usage
 
@@ -24,6 +25,32 @@ _CLOSED_MAKERS = ("anthropic", "google", "openai", "perplexity", "voyageai", "x-
 _OPEN_WEIGHTS = re.compile(r"gpt-oss|gemma|\.gguf$|distill|\d+b\b", re.IGNORECASE)
 _HOSTED_NAME = re.compile(r"[a-z-]+-(latest|\d{4})|deepseek-(chat|reasoner)")
 _ORDINARY_TIERS = ("auto", "default", "on_demand", "standard", "unspecified")
+_REGIONAL_PREMIUM = 1.1
+
+
+class _Regions(NamedTuple):
+    """A seller's regional hosts, and the models that are known to cost the same there, or a tenth more."""
+
+    hosts: str
+    same: str
+    dearer: str
+
+
+# The table's rates are for global hosts. A model that matches neither pattern has no known price in a region.
+_REGIONS = (
+    _Regions(
+        r"(?!global-).+-aiplatform\.googleapis\.com|aiplatform\..+\.rep\.googleapis\.com",
+        same=r"claude-(3|4-|\w+-4-[01]$)|gemini-([12]\.|embedding|live-2|flash-1|pro)|codestral|llama-4|mistral",
+        dearer=r"claude-|gemini-4",
+    ),
+    _Regions(
+        r"(ae|au|eu|in|jp|us)\.api\.openai\.com",
+        same=r"(ft:)?gpt-([34]|5(\.[123])?(-|$))|o[134]|text-embedding-(3|ada)",
+        dearer=r"gpt-(5\.[4-9]|6)",
+    ),
+    _Regions(r"api\.(eu|us)\.mistral\.ai", same="$", dearer="."),
+    _Regions(r".+\.api\.(openai\.com|x\.ai)|api\..+\.mistral\.ai", same="$", dearer="$"),
+)
 
 
 class Route(NamedTuple):
@@ -40,7 +67,8 @@ class Listing(NamedTuple):
 
     price: Any  # a `genai_prices.types.ModelPrice`
     seller: str
-    is_exact: bool  # False if the call's tier or speed is not listed, so that these are the ordinary rates
+    is_exact: bool  # False if the call's tier, speed or region is not listed, so that these are ordinary rates
+    premium: float  # what the call's region multiplies the price of its tokens by
 
     def cost_by_kind(self, usage: Usage, kinds: dict[str, int]) -> float | None:
         """The cost of tokens of which some are audio or images. None if the table cannot tell."""
@@ -86,8 +114,18 @@ def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None
                 terms[key] = value
                 before, price = price, _look_up(name, lookup, terms).model_price
                 is_exact &= price != before
-            return Listing(price, found.provider.id, is_exact)
+            premium = _premium(route.url, found.model.id)
+            return Listing(price, found.provider.id, is_exact and premium is not None, premium or 1.0)
     return None
+
+
+def _premium(url: str | None, listed_model: str) -> float | None:
+    """What a host's region multiplies a model's rates by, or None if that is not known."""
+    host = urlsplit(url or "").hostname or ""
+    regions = next((each for each in _REGIONS if re.fullmatch(each.hosts, host)), None)
+    if regions is None or re.match(regions.same, listed_model):
+        return 1.0
+    return _REGIONAL_PREMIUM if re.match(regions.dearer, listed_model) else None
 
 
 def _are_one_model(one: str, other: str) -> bool:

@@ -5,19 +5,17 @@ from typing import Any
 
 from turnspan._model.records import BillDetails, Usage
 from turnspan._read.formats.gemini_content import camel
-from turnspan._read.formats.wire import Body, count, dicts, mapping, string
+from turnspan._read.formats.wire import Body, count, dicts, mapping, sequence, string
 
 _COST_KEYS = frozenset({"cost", "cost_in_usd_ticks", "estimated_cost", "pydantic_ai_gateway"})
 _TICKS_PER_USD = 1e10
 _MOST_DOLLARS = 1e12
-# The items of a response that have a fee, each with its unit in the table if it has one.
-_HOSTED_TOOLS = {
-    "web_search_call": "web_searches",
-    "file_search_call": "storage_searches",
-    "code_interpreter_call": None,
-    "image_generation_call": None,
-    "x_search_call": None,
-}
+# A response's calls of tools, by their fee's unit in the table. One that is in neither list may have any fee.
+_HOSTED_TOOLS = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
+_FREE_CALL = re.compile(
+    r"(apply_patch|computer|custom_tool|function|local_shell|mcp|multi_agent|shell|tool_search)_call"
+)
+_LISTED_LIFETIMES = ("ttl_30m_tokens", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
 _FREE_SERVER_TOOLS = ("web_fetch_requests", "tool_search_requests")
 _UNLISTED_FEES = ("num_search_queries", "num_sources_used", "server_tool_use_details")
 _GOOGLE_KINDS = {"AUDIO": "audio", "DOCUMENT": "image", "IMAGE": "image", "VIDEO": "video"}
@@ -57,14 +55,26 @@ def add_units(usage: Usage, unit: str, reported: Any) -> None:
 
 def _add_hosted_tools(usage: Usage, items: list[Body]) -> None:
     for item in items:
-        if (kind := string(item.get("type"))) in _HOSTED_TOOLS:
-            if (unit := _HOSTED_TOOLS[kind]) is None:
+        kind = string(item.get("type")) or ""
+        if kind in _HOSTED_TOOLS:
+            if mapping(item.get("action")).get("type", "search") == "search":  # reading a page is free
+                add_units(usage, _HOSTED_TOOLS[kind], 1)
+        elif kind.endswith("_call"):
+            is_in_container = mapping(item.get("environment")).get("type", "local") != "local"
+            if is_in_container or not _FREE_CALL.fullmatch(kind):
                 details_of(usage).has_unknown_charge = True
-            elif mapping(item.get("action")).get("type", "search") == "search":  # reading a page is free
-                add_units(usage, unit, 1)
 
 
-def _dollars(value: Any) -> float | None:
+def _add_terms(usage: Usage, reported: Body, writes_by_lifetime: Any) -> None:
+    """Note the service tier, and any cache write that is kept for a time which the table has no rate for."""
+    if (tier := string(reported.get("service_tier"))) and tier != "standard":
+        details_of(usage).tier = tier
+    if any(count(tokens) for key, tokens in mapping(writes_by_lifetime).items() if key not in _LISTED_LIFETIMES):
+        details_of(usage).has_unknown_charge = True
+
+
+def dollars(value: Any) -> float | None:
+    """The value, if it can be what a call cost."""
     return float(value) if type(value) in (int, float) and 0 <= value < _MOST_DOLLARS else None
 
 
@@ -72,11 +82,11 @@ def _reported_cost(usage: Body) -> float | None:
     """What the server says that the call cost, in whichever way it says it."""
     if _COST_KEYS.isdisjoint(usage):
         return None
-    if (cost := _dollars(usage.get("cost"))) is not None:
+    if (cost := dollars(usage.get("cost"))) is not None:
         if usage.get("is_byok") is not True:
             return cost
         # With the customer's own key, that is only the router's fee.
-        upstream = _dollars(mapping(usage.get("cost_details")).get("upstream_inference_cost"))
+        upstream = dollars(mapping(usage.get("cost_details")).get("upstream_inference_cost"))
         return None if upstream is None else round(cost + upstream, 12)
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks / _TICKS_PER_USD
@@ -85,7 +95,7 @@ def _reported_cost(usage: Body) -> float | None:
         usage.get("estimated_cost"),
         mapping(usage.get("pydantic_ai_gateway")).get("cost_estimate"),
     )
-    return next((cost for cost in map(_dollars, stated) if cost is not None), None)
+    return next((cost for cost in map(dollars, stated) if cost is not None), None)
 
 
 def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
@@ -111,6 +121,7 @@ def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
         if kinds.get("audio_tokens") or kinds.get("image_tokens"):
             add_units(found, f"{side}_audio_tokens", kinds.get("audio_tokens"))
             add_units(found, f"{side}_image_tokens", kinds.get("image_tokens"))
+    _add_terms(found, usage, inputs.get("cache_write_tokens_details"))
     if any(map(usage.get, _UNLISTED_FEES)):  # the table has no price for these
         details_of(found).has_unknown_charge = True
     total = count(usage.get("total_tokens"))
@@ -127,8 +138,7 @@ def anthropic_usage(reply: Body) -> Usage:
     reported = mapping(reply.get("usage"))
     usage = _anthropic_pass(reported, reported)
     usage.cost = _reported_cost(reported)
-    if (tier := string(reported.get("service_tier"))) and tier != "standard":
-        details_of(usage).tier = tier
+    _add_terms(usage, reported, reported.get("cache_creation"))
     for tool, uses in mapping(reported.get("server_tool_use")).items():
         if tool == "web_search_requests":
             add_units(usage, "web_searches", uses)
@@ -200,8 +210,16 @@ def with_google_details(usage: Usage, reply: Body) -> Usage:
     if tier not in ("on_demand", "standard"):
         details_of(usage).tier = tier
     for candidate in map(camel, dicts(reply.get("candidates"))):
-        queries = camel(candidate.get("groundingMetadata")).get("webSearchQueries")
-        searches = len({each for each in queries if string(each)}) if type(queries) is list else 0
+        grounding = camel(candidate.get("groundingMetadata"))
+        searches = sum(
+            len(set(filter(string, sequence(grounding.get(key)))))
+            for key in ("webSearchQueries", "imageSearchQueries")
+        )
+        # The table has no fee for searching Maps, or the customer's own data.
+        if grounding.get("retrievalQueries") or any(
+            chunk.get("maps") for chunk in map(camel, dicts(grounding.get("groundingChunks")))
+        ):
+            details_of(usage).has_unknown_charge = True
         # Before Gemini 3, the fee was for the prompt, however many searches it took.
         is_by_prompt = re.search(r"gemini-[12]\.", string(reply.get("modelVersion")) or "")
         add_units(usage, "web_searches", min(searches, 1) if is_by_prompt else searches)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from turnspan._model import evidence
 from turnspan._model.records import Reply
+from turnspan._read.formats.billing_headers import add_billing_headers
 from turnspan._read.formats.wire import Body, as_text, dicts, mapping
 from turnspan._read.formats.wire_format import Framing, WireFormat
 
@@ -16,7 +17,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Head(NamedTuple):
-    """A response's status, and its headers in anything that has `get` and takes lower-case names."""
+    """A response's status, and its headers in any mapping that takes lower-case names."""
 
     status: int
     headers: Any
@@ -117,7 +118,7 @@ class ResponseBody:
             # A server may ignore a request to stream, or label its stream wrongly.
             whole = _decoded(self._buffer)
             if type(whole) is dict:
-                return self._format.read_reply(whole), True
+                return add_billing_headers(self._format.read_reply(whole), self._head.headers), True
             for event in dicts(whole):
                 self._add_event(event)
             if whole is None and not self.is_framed:
@@ -127,7 +128,7 @@ class ResponseBody:
                     self.add(frame)
         reply = self._format.read_reply(self._accumulator.body())
         reply.is_unread = self._is_unreadable
-        return reply, self._accumulator.complete
+        return add_billing_headers(reply, self._head.headers, is_streamed=True), self._accumulator.complete
 
     def _error(self) -> Reply:
         status, headers = self._head

@@ -343,6 +343,10 @@ def test_the_insecure_variable_overrules_a_missing_scheme(doctor, collector):
     assert doctor(endpoint=collector.serve("grpc"), protocol="grpc", insecure="true")[0] == 0
 
 
+def test_a_scheme_overrules_the_insecure_variable(doctor, collector):
+    assert doctor(endpoint=f"http://{collector.serve('grpc')}", protocol="grpc", insecure="false")[0] == 0
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_mutual_tls(doctor, collector, certificate, protocol):
     collector.wants_certificate = True

@@ -106,6 +106,8 @@ class OtlpClient:
                 pause = FIRST_PAUSE if self._is_hurried else min(pause * 2, LONGEST_PAUSE)
                 self._is_hurried = False
         self.outage = None
+        if response.kind == "accepted" and response.detail:
+            warn_once(f"{signal} warning", f"the backend took the {signal}, and warns: {cause(response)}")
         return response
 
     def hurry(self) -> None:

@@ -19,7 +19,7 @@ import requests.utils
 
 from turnspan._deliver.otlp.targets import Connection
 
-_MOST_ANSWER_BYTES = 1024 * 1024
+MOST_ANSWER_BYTES = 1024 * 1024
 _ANSWERING = (h11.SEND_RESPONSE, h11.SEND_BODY)
 
 
@@ -139,7 +139,7 @@ class HttpConnection:
         with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             self._socket.sendall(b"".join(parts))
         try:
-            while http.their_state in _ANSWERING and len(content) < _MOST_ANSWER_BYTES:
+            while http.their_state in _ANSWERING and len(content) < MOST_ANSWER_BYTES:
                 if (event := http.next_event()) is h11.NEED_DATA:
                     http.receive_data(self._socket.recv(65536))
                 elif isinstance(event, h11.Response):

@@ -19,7 +19,7 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from turnspan._base.version import VERSION
-from turnspan._deliver.otlp.http_connection import Answer, HttpConnection, ProxyError, login, proxy_for
+from turnspan._deliver.otlp.http_connection import MOST_ANSWER_BYTES, Answer, HttpConnection, ProxyError, login, proxy_for
 from turnspan._deliver.otlp.targets import Connection
 from turnspan._deliver.otlp.transport import Response, first_cause, read_answer
 
@@ -74,17 +74,23 @@ class HttpTransport:
         # Only requests can use a credential provider's session, or a proxy that speaks SOCKS or TLS.
         self._session = session = self._session or requests.Session()
         certificate, key = connection.client_certificate, connection.client_key
-        answer = session.post(
+        with session.post(
             url,
             body,
             headers=headers,
             auth=session.auth or (lambda request: request),  # without one, it would read `.netrc`
             timeout=timeout,
             allow_redirects=False,
+            stream=True,
             verify=connection.certificate or None,
             cert=(certificate, key) if certificate and key else certificate or None,
-        )
-        return Answer(answer.status_code, answer.reason, answer.headers, answer.content)
+        ) as answer:
+            content = b""
+            with contextlib.suppress(requests.RequestException):  # the status is known, which is what matters
+                for chunk in answer.iter_content(65536):
+                    if len(content := content + chunk) >= MOST_ANSWER_BYTES:
+                        break
+            return Answer(answer.status_code, answer.reason, answer.headers, content)
 
     def _read(self, answer: Answer) -> Response:
         status, content, content_type = answer.status, answer.content, answer.headers.get("content-type", "")

@@ -128,11 +128,10 @@ def connection(signal: str = "traces") -> Connection:
 
 
 def _uses_tls(signal: str, address: str) -> bool:
-    if address.lower().startswith("https://"):
-        return True
-    if protocol(signal) == "grpc" and (insecure := _choice(signal, "INSECURE", "true", "false")):
-        return insecure == "false"
-    return not address.lower().startswith("http://")
+    """The address's scheme decides. Only a gRPC address can be without one."""
+    if address.lower().startswith(("http://", "https://")):
+        return address.lower().startswith("https://")
+    return _choice(signal, "INSECURE", "true", "false") != "true"
 
 
 def _timeout(signal: str) -> float:

@@ -70,6 +70,11 @@ def _body(response: requests.Response, name: str) -> bytes:
     status = response.status_code
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         raise UsageError(f"{name} refused the login (HTTP {status}); give it with --header 'Name: value'")
+    if status == HTTPStatus.UNPROCESSABLE_ENTITY:
+        raise UsageError(
+            f"{name} answered with HTTP {status}, as Tempo does for a trace over its size limit; "
+            "raise max_bytes_per_trace in Tempo's overrides"
+        )
     if not response.ok:
         raise UsageError(f"{name} answered with HTTP {status}")
     body = bytearray()

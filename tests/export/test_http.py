@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import responses
 import vcr
+from support import programs
 
 import turnspan
 
@@ -112,6 +113,29 @@ def test_a_connection_is_kept_and_opened_again_when_the_server_drops_it(server):
 
 def test_an_answer_that_is_cut_off_still_counts(server):
     server.answers = ["200 Bye\r\ncontent-length: 50"]
+    turnspan.instrument()
+
+    assert (send(), len(server.requests)) == (True, 1)
+
+
+def test_a_warning_in_a_full_success_is_logged_once(server, caplog):
+    body = '{"partialSuccess": {"errorMessage": "schema is old"}}'
+    server.answers = [f"200 Bye\r\nconnection: close\r\n\r\n{body}"] * 2
+    turnspan.instrument()
+
+    assert send() and send()
+    assert caplog.text.count("the backend took the traces, and warns: schema is old") == 1
+
+
+@pytest.mark.parametrize("credential_provider", ["", "plain"])
+def test_an_endless_answer_is_not_read_to_its_end(server, monkeypatch, tmp_path, credential_provider):
+    entry_point = "[opentelemetry_otlp_credential_provider]\nplain = requests:Session"
+    programs.write("plain_login-1.dist-info/entry_points.txt", entry_point)
+    programs.write("plain_login-1.dist-info/METADATA", "Name: plain-login\nVersion: 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER", credential_provider)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")  # longer than `flush` waits
+    server.answers = [f"200 OK\r\ncontent-length: {2**40}\r\n\r\n{' ' * (2**20 + 2**17)}"]
     turnspan.instrument()
 
     assert (send(), len(server.requests)) == (True, 1)

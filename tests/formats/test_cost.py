@@ -201,7 +201,9 @@ def test_only_a_listed_cache_lifetime_has_a_price(traced, lifetime):
 )
 def test_a_tool_that_is_not_known_to_be_free_leaves_no_cost(traced, item, expected):
     body = wire.responses(Say("Cold.", usage=(1000, 100)), {"model": "gpt-5"}, 1)
-    post(f"{OPENAI}/responses", {"model": "gpt-5", "input": "Hi"}, {**body, "output": [item, *body["output"]]})
+    post(
+        f"{OPENAI}/responses", {"model": "gpt-5", "input": "Hi"}, {**body, "output": [item, *body["output"]]}
+    )
 
     assert cost_of(traced) == pytest.approx(expected)
 
@@ -374,7 +376,9 @@ def test_geminis_other_kinds_of_search(traced, grounding, fee):
         "candidates": [{"content": {"parts": [{"text": "Cold."}]}, "groundingMetadata": grounding}],
         "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 100},
     }
-    post(f"{GOOGLE}/v1beta/models/{model}:generateContent", {"contents": [{"parts": [{"text": "Hi"}]}]}, reply)
+    post(
+        f"{GOOGLE}/v1beta/models/{model}:generateContent", {"contents": [{"parts": [{"text": "Hi"}]}]}, reply
+    )
 
     assert cost_of(traced) == pytest.approx(fee and listed(model, "google") + fee)
 

@@ -325,12 +325,14 @@ def test_a_login_is_never_printed_or_passed_on(command):
         server.routes[f"/api/traces/{2:032x}"] = (401, {}, SECRET)
         server.routes[f"/api/v3/traces/{3:032x}"] = (200, {"Content-Type": "text/html"}, SECRET)
         server.routes[f"/api/v3/traces/{4:032x}"] = (500, {}, SECRET)
+        server.routes[f"/api/traces/{5:032x}"] = (422, {}, SECRET)
         url = server.url.replace("//", "//me:opensesame@")
         for words, cause in [
             ((1, "--header", f"X-Key: {SECRET}"), "redirects to"),
             ((2,), "refused the login"),
             ((3,), "web page"),
             ((4,), "has no trace"),
+            ((5,), "max_bytes_per_trace"),
             ((), "name a trace"),
             ((1, "--header", SECRET), "in quotes"),
             ((1, "--header", f"X-Key: {SECRET}\nX-Other: 1"), "one line"),

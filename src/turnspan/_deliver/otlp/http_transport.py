@@ -19,7 +19,14 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from turnspan._base.version import VERSION
-from turnspan._deliver.otlp.http_connection import MOST_ANSWER_BYTES, Answer, HttpConnection, ProxyError, login, proxy_for
+from turnspan._deliver.otlp.http_connection import (
+    MOST_ANSWER_BYTES,
+    Answer,
+    HttpConnection,
+    ProxyError,
+    login,
+    proxy_for,
+)
 from turnspan._deliver.otlp.targets import Connection
 from turnspan._deliver.otlp.transport import Response, first_cause, read_answer
 

@@ -1,4 +1,4 @@
-"""What a response's headers say of a call's price: a gateway's own figure, the model it used, and the tier."""
+"""What a response's headers say of a call's price: a gateway's figure, the model it used, the tier."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ _MAKER = re.compile(r"^(anthropic|gemini|openai|xai)/")
 def add_billing_headers(reply: Reply, headers: Any, *, is_streamed: bool = False) -> Reply:
     """Complete a reply from its response's headers, and return it."""
     usage = reply.usage
-    # A stream's headers leave before its tokens are counted, so 0 means nothing, and its last event knows better.
+    # A stream's headers leave before its tokens, so 0 means nothing and its events know better.
     if (cost := _stated_cost(headers)) is not None and not (is_streamed and (usage.cost or not cost)):
         usage.cost = cost
     _name_served_model(reply, headers)

@@ -67,7 +67,9 @@ class Listing(NamedTuple):
 
     price: Any  # a `genai_prices.types.ModelPrice`
     seller: str
-    is_exact: bool  # False if the call's tier, speed or region is not listed, so that these are ordinary rates
+    is_exact: (
+        bool  # False if the call's tier, speed or region is not listed, so that these are ordinary rates
+    )
     premium: float  # what the call's region multiplies the price of its tokens by
 
     def cost_by_kind(self, usage: Usage, kinds: dict[str, int]) -> float | None:

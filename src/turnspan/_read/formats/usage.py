@@ -69,7 +69,9 @@ def _add_terms(usage: Usage, reported: Body, writes_by_lifetime: Any) -> None:
     """Note the service tier, and any cache write that is kept for a time which the table has no rate for."""
     if (tier := string(reported.get("service_tier"))) and tier != "standard":
         details_of(usage).tier = tier
-    if any(count(tokens) for key, tokens in mapping(writes_by_lifetime).items() if key not in _LISTED_LIFETIMES):
+    if any(
+        count(tokens) for key, tokens in mapping(writes_by_lifetime).items() if key not in _LISTED_LIFETIMES
+    ):
         details_of(usage).has_unknown_charge = True
 
 

@@ -39,6 +39,7 @@ def server(monkeypatch):
         monkeypatch.delenv(name.upper(), raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listening:
         threading.Thread(target=listening.serve_forever, args=[0.01], daemon=True).start()
+        listening.handle_error = lambda *_: None  # the exporter may hang up on a long answer
         seen.port = listening.server_port
         seen.address = f"127.0.0.1:{seen.port}"
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://{seen.address}/spans")

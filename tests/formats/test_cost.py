@@ -191,6 +191,13 @@ def test_only_a_listed_cache_lifetime_has_a_price(traced, lifetime):
     assert cost_of(traced) == pytest.approx(0.00225 if lifetime == "ttl_30m_tokens" else None)
 
 
+def test_an_hours_cache_write_through_a_gateway(traced):
+    written = {"cache_write_tokens": 500, "cache_creation_token_details": {"ephemeral_1h_input_tokens": 500}}
+    complete(LOCAL, SONNET, usage={"prompt_tokens_details": written})
+
+    assert cost_of(traced) == pytest.approx(0.006)
+
+
 @pytest.mark.parametrize(
     ("item", "expected"),
     [

@@ -1,6 +1,7 @@
 """Token counts, reported costs, and whatever else in a reply bears on its price."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from turnspan._model.records import BillDetails, Usage
@@ -75,6 +76,16 @@ def _add_terms(usage: Usage, reported: Body, writes_by_lifetime: Any) -> None:
         details_of(usage).has_unknown_charge = True
 
 
+def add_asked_lifetimes(usage: Usage, messages: Sequence[Any]) -> None:
+    """Chat Completions says how long a cache write is kept only in the request's messages."""
+    if usage.cache_write:
+        parts = (part for message in dicts(messages) for part in dicts(message.get("content")))
+        if any(
+            mapping(part.get("prompt_cache_breakpoint")).get("ttl") not in (None, "30m") for part in parts
+        ):
+            details_of(usage).has_unknown_charge = True
+
+
 def dollars(value: Any) -> float | None:
     """The value, if it can be what a call cost."""
     return float(value) if type(value) in (int, float) and 0 <= value < _MOST_DOLLARS else None
@@ -123,7 +134,11 @@ def _counts(reported: Any, *, hides_thinking: bool = False) -> Usage:
         if kinds.get("audio_tokens") or kinds.get("image_tokens"):
             add_units(found, f"{side}_audio_tokens", kinds.get("audio_tokens"))
             add_units(found, f"{side}_image_tokens", kinds.get("image_tokens"))
-    _add_terms(found, usage, inputs.get("cache_write_tokens_details"))
+    lifetimes = mapping(
+        inputs.get("cache_write_tokens_details") or inputs.get("cache_creation_token_details")
+    )
+    found.cache_write_1h = count(lifetimes.get("ephemeral_1h_input_tokens"))
+    _add_terms(found, usage, lifetimes)
     if any(map(usage.get, _UNLISTED_FEES)):  # the table has no price for these
         details_of(found).has_unknown_charge = True
     total = count(usage.get("total_tokens"))

@@ -89,7 +89,6 @@ def test_uninstrument_leaves_nothing_behind(receiver, has_endpoint):
     assert done.returncode == 0, done.stderr
     during, after = json.loads(done.stdout)
 
-    assert {"request", "start", "submit", "lookup"} <= set(during["patches"])
-    assert ("_tracer" in during["patches"]) is has_endpoint
+    assert {"request", "start", "submit", "lookup", "_tracer"} <= set(during["patches"])
     assert during["gc"] and during["atexit"] and during["threads"]
     assert {kind: left for kind, left in after.items() if left} == {}

@@ -125,6 +125,13 @@ class History:
         """Whether the request has more messages than the last one."""
         return len(request.items) > len(self._wire)
 
+    def is_extended_by(self, request: Request) -> bool:
+        """Whether the request is the last one with more messages, or with more text in its last message."""
+        changed, last = self.changes(request), len(self.messages) - 1
+        if changed.keys() == {last}:
+            return text_of(changed[last]).startswith(text_of(self.messages[last]) + "\n")
+        return not changed and self.is_outgrown_by(request)
+
     def resembles(self, request: Request) -> bool:
         """Whether the request may be this history again, or its prompt grown or rebuilt."""
         if not (self.messages and request.items):

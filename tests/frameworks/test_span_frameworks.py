@@ -281,7 +281,14 @@ def test_an_autogen_group_chat_whose_agents_stop_after_their_tools(traced):
         team = teams.RoundRobinGroupChat(members, termination_condition=conditions.MaxMessageTermination(4))
         asyncio.run(team.run(task="Where is it?"))
 
-    assert turn_takers(checked(traced, model)) == ["writer", "critic", "writer"]
+    spans = checked(traced, model)
+    assert turn_takers(spans) == ["writer", "critic", "writer"]
+    others = {span.name.split()[0] for span in spans if "react.run.id" not in span}
+    if traced.tracer_provider is None:
+        group, *members = spans.runs
+        assert (others, group.children) == (set(), members)
+    else:
+        assert others >= {"autogen", "create_agent"}
 
 
 def test_a_strands_swarm(traced):
@@ -357,3 +364,30 @@ def test_an_instrumented_pydantic_ai_agent_is_there_once(traced):
         "invoke_agent support",
         "execute_tool find",
     ]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_an_agent_framework_session_kept_by_the_server_is_one_conversation(traced, is_streamed):
+    async def chat(agent):
+        first, second = (agent.create_session(session_id=name) for name in "ab")
+        for session in (first, second, first, first):
+            reply = agent.run("Where is it?", session=session, stream=is_streamed)
+            await (reply.get_final_response() if is_streamed else reply)
+
+    with Model(call("find", order=7), "In Leeds.", "In York.", "In Hull.", "In Bath.") as model:
+        client = agent_framework.openai.OpenAIChatClient(MODEL, base_url=model.url, api_key="unused")
+        asyncio.run(chat(agent_framework.Agent(client, name="support", tools=[find])))
+
+    assert [run["gen_ai.conversation.id"] for run in ours(traced.spans().runs)] == ["a", "b", "a", "a"]
+
+
+def test_agent_framework_sessions_that_take_up_a_servers_conversation_have_its_id(traced):
+    async def chat(agent):
+        for question in ("Where is it?", "And now?"):
+            await agent.run(question, session=agent.get_session(service_session_id="conv_1"))
+
+    with Model("In Leeds.", "In York.") as model:
+        client = agent_framework.openai.OpenAIChatClient(MODEL, base_url=model.url, api_key="unused")
+        asyncio.run(chat(agent_framework.Agent(client, name="support")))
+
+    assert [run["gen_ai.conversation.id"] for run in ours(traced.spans().runs)] == ["conv_1"] * 2

@@ -17,6 +17,7 @@ INTEGRATIONS: dict[str, tuple[str, ...]] = {
     "concurrency.threads": (),
     "concurrency.greenlets": ("gevent",),
     "concurrency.processes": (),
+    "frameworks.agent_framework": ("agent_framework",),
     "frameworks.agent_spans": (),
     "frameworks.autogen": ("autogen_agentchat",),
     "frameworks.claude_agent_sdk": ("claude_agent_sdk",),

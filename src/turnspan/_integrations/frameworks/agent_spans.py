@@ -37,6 +37,8 @@ _STEPS = ("chat", "generate_content", "text_completion", "execute_event_loop_cyc
 _ADK_BATCH = "execute_tool (merged)"  # sums up parallel calls, and is no call itself
 # A framework goes by the first word of its tracer's name, or else by the name given here.
 _MODULE_NAMES = {"gcp": "google_adk", "pydantic": "pydantic_ai"}
+# The first words of a framework's spans that tell of no work of an agent, such as its message bus.
+_PLUMBING = {"autogen": ("autogen", "create_agent")}
 
 # For any other span, the framework's span that it is under.
 _started_under: "weakref.WeakKeyDictionary[trace.Span, _FrameworkSpan]" = weakref.WeakKeyDictionary()
@@ -46,6 +48,16 @@ def _framework_span(context: Context | None = None) -> "_FrameworkSpan | None":
     """The framework's span that is current, or that the current span is under."""
     span = trace.get_current_span(context)
     return span if isinstance(span, _FrameworkSpan) else _started_under.get(span) if _started_under else None
+
+
+def _framework_of(library: str) -> str:
+    package = re.split(r"[-. ]", library)[0]
+    return _MODULE_NAMES.get(package, package)
+
+
+def _pass_over(name: str, context: Context | None, **_: Any) -> trace.Span:
+    """A span that is not exported, and whose children go to its parent."""
+    return trace.NonRecordingSpan(trace.get_current_span(context).get_span_context())
 
 
 def _scope_here(given: Scope) -> Scope:
@@ -256,8 +268,7 @@ class _Spans:
         is_step = operation in _STEPS or name == _ADK_BATCH
         if not is_step and operation not in ("invoke_agent", "execute_tool", *_GROUPS):
             return None
-        package = re.split(r"[-. ]", library)[0]
-        framework = _MODULE_NAMES.get(package, package)
+        framework = _framework_of(library)
         if f"turnspan.{framework}" in self._disabled:
             return None
         if framework in self._patches.runtime.tool_frameworks:  # its own module declares them
@@ -265,6 +276,11 @@ class _Spans:
         if is_step:
             return _FrameworkSpan if above is not None and above.library == library else None
         return _ToolSpan if operation == "execute_tool" else _AgentSpan
+
+    def _is_plumbing(self, library: str, name: str) -> bool:
+        framework = _framework_of(library)
+        is_listed = name.partition(" ")[0] in _PLUMBING.get(framework, ())
+        return is_listed and f"turnspan.{framework}" not in self._disabled
 
     def start(
         self,
@@ -284,6 +300,8 @@ class _Spans:
                 held = kind(self._patches, library, name, given.get("attributes"), whole, start)
             elif above is not None and above.real is None and trace.get_current_span(context) is above:
                 above.stand_in(start=True)
+            if not is_applications and self._is_plumbing(library, name):
+                start = _pass_over
         if held is not None and not is_applications:
             return held
         span = start(name, context, **given)

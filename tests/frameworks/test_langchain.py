@@ -220,6 +220,30 @@ def test_each_try_of_a_tool_is_a_span_of_its_turn(traced):
     assert "tool_error" in first.flags and last["react.answer"] == ANSWER
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tool_that_calls_itself_is_guarded_each_time(traced, is_async):
+    ran = []
+
+    def lookup(order: str) -> str:
+        """Find an order."""
+        ran.append(order)
+        return itself.invoke({"order": order + "0"})
+
+    async def lookup_async(order: str) -> str:
+        return lookup(order)
+
+    itself = StructuredTool.from_function(lookup, lookup_async)
+    guard = turnspan.Guard(
+        risky=["lookup"], approve=lambda _, given: given["order"] != "700", on_block="return"
+    )
+    turnspan.instrument(guard=guard)
+    WAYS["ainvoke" if is_async else "invoke"](create_agent(chat(LOOKUP, ANSWER), [itself]))
+
+    first, second, refused = traced.spans().tools
+    assert (ran, second.parent, refused.parent) == (["7", "70"], first, second)
+    assert "refused" in refused["gen_ai.tool.call.result"]
+
+
 def test_a_failure_that_the_tool_handles_is_still_one(traced):
     def lookup(order: str) -> str:
         raise ToolException("Try the other shop.")
@@ -332,17 +356,35 @@ class Status(BaseModel):
     days: int
 
 
-def test_a_structured_answer_is_final_after_its_retry(traced):
+each_mode = pytest.mark.parametrize(
+    "mode",
+    [
+        {"stream_mode": "values"},
+        {"stream_mode": "messages"},
+        {"stream_mode": "messages", "version": "v2"},
+        {"stream_mode": ["messages", "custom"], "subgraphs": True},
+        {"stream_mode": ["messages", "updates"]},
+    ],
+    ids=str,
+)
+
+
+@each_mode
+def test_a_structured_answer_is_final_after_its_retry(traced, mode):
     model = chat(LOOKUP, call("Status", days="soon"), call("Status", days=2))
-    create_agent(model, [lookup], response_format=ToolStrategy(Status)).invoke(ASK)
+    list(create_agent(model, [lookup], response_format=ToolStrategy(Status)).stream(ASK, **mode))
 
     spans = traced.spans()
     assert (outcomes(spans.runs), len(spans.turns)) == (["final"], 3)
     assert json.loads(spans.runs[0]["react.answer"]) == {"days": 2}
 
 
-def test_a_tool_that_returns_directly_gives_the_answer(traced):
-    create_agent(chat(LOOKUP), [tool(lookup, return_direct=True)]).invoke(ASK)
+@each_mode
+def test_a_tool_that_returns_directly_gives_the_answer(traced, mode):
+    model = chat(LOOKUP, "SAFE")
+    check = middleware.after_agent(name="check")(lambda state, runtime: model.invoke("Is it safe?") and None)
+    agent = create_agent(model, [tool(lookup, return_direct=True)], middleware=[check])
+    asyncio.run(drain(agent.astream(ASK, **mode)))
 
     (run,) = traced.spans().runs
     assert (run["react.run.outcome"], run["react.answer"]) == ("final", "order 7 has shipped")

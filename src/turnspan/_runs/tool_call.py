@@ -97,6 +97,7 @@ class ToolCall:
         self.approval: notes.Approval | None = None
         self.details: dict[str, Any] = {}  # further attributes for its span
         self.deferred: str | None = None  # the kind of coroutine or generator that the tool returned
+        self.methods: set[tuple[object, str]] = set()  # of its framework, which it has passed through
         self.nested = NestedRuns()
         self._writes = self._is_untold = False
         self.ended, self._is_outermost = False, not isinstance(outer, OpenSpan)

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -58,21 +59,38 @@ def _describe_graph(graph: Any, args: Any, kwargs: Any) -> AgentFacts:
         role=Role.GROUP if any(node.subgraphs for node in nodes) else Role.AGENT,
         guarded_tools=_guarded(tools),
         is_resumed=getattr(args[0] if args else kwargs.get("input"), "resume", None) is not None,
-        read_item=partial(_read_state, {tool.name for tool in tools if tool.return_direct}),
+        read_item=partial(_read_item, {tool.name: tool.return_direct for tool in tools}),
     )
 
 
-def _read_state(direct_tools: set[str], agent: DeclaredAgent, item: Any) -> None:
+def _read_item(returns_directly: dict[str, bool], agent: DeclaredAgent, item: Any) -> None:
     """Take an answer that is not the model's text: a structured one, or that of a `return_direct` tool."""
-    item = item[-1] if type(item) is tuple and item else item  # after its mode
-    if type(item) is not dict:
-        return
-    item = item["data"] if {"ns", "data"} <= item.keys() and type(item["data"]) is dict else item
-    for state in (item, *item.values()):  # the whole state, or each node's update
-        if type(state) is dict and type(messages := state.get("messages")) is list and messages:
-            last, agent.answer = messages[-1], None
-            if getattr(last, "type", None) == "tool":
-                agent.answer = last.content if last.name in direct_tools else state.get("structured_response")
+    if type(item) is dict and {"ns", "data"} <= item.keys():
+        item = item["data"]
+    elif type(item) is tuple and item and type(item[0]) in (str, tuple):  # after its namespace and mode
+        item = item[-1]
+    if type(item) is tuple and len(item) == 2 and type(item[1]) is dict:  # a message, and where it is from
+        if not _HOOK_NODE.fullmatch(str(item[1].get("langgraph_node"))):
+            structured = _structured_answer(returns_directly, agent, item[0])
+            agent.answer = _answer_in(returns_directly, item[0], structured)
+    elif type(item) is dict:
+        for state in (item, *item.values()):  # the whole state, or each node's update
+            if type(state) is dict and type(messages := state.get("messages")) is list and messages:
+                agent.answer = _answer_in(returns_directly, messages[-1], state.get("structured_response"))
+
+
+def _answer_in(returns_directly: dict[str, bool], last: Any, structured: Any) -> Any:
+    if getattr(last, "type", None) != "tool":
+        return None
+    return last.content if returns_directly.get(last.name) else structured
+
+
+def _structured_answer(tools: Container[str], agent: DeclaredAgent, message: Any) -> Any:
+    """The arguments of the call that this message accepts, if the call is of no tool but of a schema."""
+    turn = agent.run.state.turn if agent.run else None
+    if turn is None or getattr(message, "status", None) != "success" or message.name in tools:
+        return None
+    return next((a.input for a in turn.actions if a.call_id == message.tool_call_id and not a.ran), None)
 
 
 def _describe_executor(executor: Any, args: Any, kwargs: Any) -> AgentFacts:

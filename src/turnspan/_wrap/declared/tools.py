@@ -64,6 +64,16 @@ def _call_round(here: Scope, facts: ToolFacts) -> ToolCall | None:
     )
 
 
+def _calls_itself(call: ToolCall, facts: ToolFacts, owner: object, method: str) -> bool:
+    """Whether a call with no id is a new one, and not the same call on its way through the framework.
+
+    That passes each method once, and a method hands its async twin the same arguments.
+    """
+    if facts.call_id is not None or not any(earlier is owner for earlier, _ in tuple(call.methods)):
+        return False
+    return (owner, method) in call.methods or Snapshot(facts.arguments).value != call.arguments
+
+
 def current_tool_failed(error: BaseException) -> None:
     """Note an exception that the framework is about to turn into the result of the tool in scope."""
     if (call := scope.in_force().tool) is not None and not call.ended:
@@ -125,9 +135,12 @@ def patch_tool(
             return None
         here = scope.live(start=True)
         call = _call_round(here, facts) or (None if here.tool else watched_call(here, *facts[:2]))
-        if call is not None and call.run.watched_calls.pop(call, True):
-            return None  # a wrapper further out has it
-        return _ToolHooks(patches, call or _begin(patches, here, facts), facts, here)
+        if call is None or _calls_itself(call, facts, owner, method):
+            call, is_wrapped = _begin(patches, here, facts), False
+        else:
+            is_wrapped = bool(call.run.watched_calls.pop(call, True))  # further out
+        call.methods.add((owner, method))
+        return None if is_wrapped else _ToolHooks(patches, call, facts, here)
 
     patches.wrap(owner, method, begin)
     if patches.fits:

@@ -19,11 +19,20 @@ def add_billing_headers(reply: Reply, headers: Any, *, is_streamed: bool = False
     # A stream's headers leave before its tokens, so 0 means nothing and its events know better.
     if (cost := _stated_cost(headers)) is not None and not (is_streamed and (usage.cost or not cost)):
         usage.cost = cost
+    if usage.input is None and (given := _tokens(headers, "input")) is not None:
+        usage.input = given
+        usage.output = _tokens(headers, "output") if usage.output is None else usage.output
     _name_served_model(reply, headers)
     reply.service_tier = reply.service_tier or headers.get("x-amzn-bedrock-service-tier")
     if headers.get("x-amzn-bedrock-performanceconfig-latency") == "optimized":
         details_of(usage).has_unknown_charge = True
     return reply
+
+
+def _tokens(headers: Any, side: str) -> int | None:
+    """Bedrock's count, which some models' own replies do not have."""
+    text = headers.get(f"x-amzn-bedrock-{side}-token-count") or ""
+    return int(text) if re.fullmatch("[0-9]{1,12}", text) else None
 
 
 def _stated_cost(headers: Any) -> float | None:

@@ -217,7 +217,26 @@ def test_each_try_of_a_tool_is_a_span_of_its_turn(traced):
 
     first, last = traced.spans().turns
     assert [span["error.type"] for span in first.under("tool")] == ["ConnectionError"] * 2
-    assert "tool_error" in first.flags and last["react.answer"] == ANSWER
+    assert (first.flags, last["react.answer"]) == ({"tool_error"}, ANSWER)
+
+
+@each_call
+def test_a_second_try_that_works_is_the_same_action(traced, way):
+    failures = [ConnectionError()]
+
+    def lookup(order: str) -> str:
+        """Find an order."""
+        if failures:
+            raise failures.pop()
+        return "shipped"
+
+    retry = middleware.ToolRetryMiddleware(initial_delay=0)
+    way(create_agent(chat(LOOKUP, ANSWER), [lookup], middleware=[retry]))
+
+    turn, _ = traced.spans().turns
+    tries = [(span.failed, span.get("gen_ai.tool.call.result")) for span in turn.under("tool")]
+    assert tries == [(True, None), (False, "shipped")]
+    assert (turn["react.observation.text"], turn.flags) == ("shipped", set())
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -1,6 +1,7 @@
 """How one turn changes: on a reply, a tool call, the next request or a note, and as it closes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -143,6 +144,7 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     if turn is not None and call.is_action and not (grammar.is_finish(name) or _delivers_answer(turn, call)):
         same_id = (a for a in turn.actions if call.call_id and a.call_id == call.call_id)
         action = next((a for a in same_id if not a.ran or a.is_paused), None)
+        action = action or _tried_again(turn, call)
         action = action or action_for(
             turn.actions, name, arguments, turn.wrapped_tools, call.running_functions
         )
@@ -173,6 +175,16 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
         action.name, given = call.name_on_server, action.asked_name
         action.known = True if turn is None or given is None else turn.knows(given)
     return action
+
+
+def _tried_again(turn: Turn, call: ToolStart) -> Action | None:
+    """The action that a framework tries once more. It is a copy, as the earlier try's span needs its own."""
+    for at, action in enumerate(turn.actions if call.call_id else ()):
+        is_same = (action.call_id, action.name) == (call.call_id, call.name)
+        if is_same and action.seconds is not None and _has_models_input(action, call.arguments):
+            turn.actions[at] = replace(action, observation=None, error=None, seconds=None)
+            return turn.actions[at]
+    return None
 
 
 def _delivers_answer(turn: Turn, call: ToolStart) -> bool:

@@ -68,7 +68,7 @@ def test_a_reply(sample):
     assert said(reply) == [*thought, ("text", samples.TEXT), ("tool_call", samples.SECOND)]
     assert reply.outputs[0]["finish_reason"] == "tool_call"
     assert (reply.usage.input, reply.usage.output) == (30, 12)
-    assert format_of_reply(sample.reply).read_reply is sample.format.read_reply
+    assert meaning(format_of_reply(sample.reply), sample.reply) == reply
 
 
 @pytest.mark.parametrize("sample", [GEMINI, CONVERSE, OLLAMA, COHERE, COHERE_V1])

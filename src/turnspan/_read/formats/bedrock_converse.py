@@ -60,6 +60,13 @@ def _block_parts(block: Body) -> list[Part]:
         return [{**result, "is_error": True} if inner.get("status") == "error" else result]
     if kind == "citationsContent":
         return fields.texts("".join(wire.as_text(each.get("text")) for each in dicts(inner.get("content"))))
+    if kind == "searchResult":
+        lines = [
+            inner.get("title"),
+            inner.get("source"),
+            *[p.get("text") for p in dicts(inner.get("content"))],
+        ]
+        return fields.texts("\n".join(filter(None, map(string, lines))))
     if kind == "guardContent" and "text" in inner:
         return fields.texts(mapping(inner["text"]).get("text"))
     if kind in ("image", "document", "video", "audio"):
@@ -112,7 +119,9 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         # The state machine reads a forced call from `tool_choice`, as most formats write it.
         parameters["tool_choice"] = choice.get("tool") or ("required" if "any" in choice else "auto")
     settings = {**mapping(body.get("additionalModelRequestFields")), **mapping(body.get("inferenceConfig"))}
-    wants_json = "textFormat" in mapping(body.get("outputConfig"))
+    output = mapping(body.get("outputConfig"))
+    settings.setdefault("reasoning_effort", output.get("effort"))
+    wants_json = "textFormat" in output
     return Request(
         "converse",
         model,
@@ -152,7 +161,10 @@ def _read_reply(body: Body) -> Reply:
     routed_to = string(mapping(mapping(body.get("trace")).get("promptRouter")).get("invokedModelId"))
     parts, usage = _reply_parts(_content(body)), _usage(mapping(body.get("usage")))
     is_low_latency = mapping(body.get("performanceConfig")).get("latency") == "optimized"
-    if is_low_latency or any(part.get("name") == "nova_grounding" for part in parts):  # each costs extra
+    is_grounded = any(part.get("name") == "nova_grounding" for part in parts)
+    cached = dicts(mapping(body.get("usage")).get("cacheDetails"))
+    has_other_lifetime = any(each.get("ttl") not in ("5m", "1h") for each in cached)
+    if is_low_latency or is_grounded or has_other_lifetime:  # the table has no price for these
         details_of(usage).has_unknown_charge = True
     return Reply(
         [fields.output(parts, reason, _FINISH_REASONS)],

@@ -24,19 +24,13 @@ _MODES = ("MODE_UNSPECIFIED", "AUTO", "ANY", "NONE")
 # Higher numbers differ between the Gemini API and Vertex AI, and none of them means a normal ending.
 _NUMBERED_REASONS = ("FINISH_REASON_UNSPECIFIED", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION")
 _FILTERED = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
-_FAILED = (
-    "OTHER",
-    "MALFORMED_FUNCTION_CALL",
-    "MALFORMED_RESPONSE",
-    "UNEXPECTED_TOOL_CALL",
-    "TOO_MANY_TOOL_CALLS",
-    "MISSING_THOUGHT_SIGNATURE",
-    "NO_IMAGE",
-    "IMAGE_OTHER",
-)
+_POLICY_STOPS = ("ESCALATION", "PUP_LIMITED_DISABLED")
 _FINISH_REASONS = {
     **{prefix + reason: "content_filter" for reason in _FILTERED for prefix in ("", "IMAGE_")},
-    **dict.fromkeys(_FAILED, "error"),
+    **dict.fromkeys(_POLICY_STOPS, "content_filter"),
+    "STOP": "stop",
+    "MAX_TOKENS": "length",
+    "CONTINUATION": "continuation",
 }
 
 
@@ -114,9 +108,9 @@ def _read_reply(body: Body) -> Reply:
     outputs, reasons = [], []
     for candidate in map(camel, dicts(reply.get("candidates"))):
         reason = _finish_reason(candidate)
-        outputs.append(
-            fields.output(gemini_content.reply_parts(candidate.get("content")), reason, _FINISH_REASONS)
-        )
+        # Google adds reasons often, and an unknown one is no sign that the reply is whole.
+        endings = {reason: _FINISH_REASONS.get(reason.upper(), "error")} if reason else {}
+        outputs.append(fields.output(gemini_content.reply_parts(candidate.get("content")), reason, endings))
         reasons += [reason] if reason else []
     if not outputs and (reason := _block_reason(reply)):
         outputs, reasons = [fields.output([], reason, {reason: "content_filter"})], [reason]

@@ -31,6 +31,8 @@ def read_message(
     `cue` is the label that the prompt ended in. `offered` has the schema of each tool on offer.
     `on_fault` hears of a reader that failed, and so may have missed an action.
     """
+    if is_to_be_continued(message):  # it is read once it is whole
+        return ReadReply("", Reading("unparsed"), [], ReadAs.PAUSED)
     reply = _read_parts(message, cue, offered or {}, parser, on_fault)
     if prompts is not None and not (offered or parser or reply.actions):
         with contained("reading a reply", on_fault):
@@ -43,6 +45,11 @@ def read_message(
     ):
         stopped_short = ReadAs.CUT_OFF
     return ReadReply(reply.text, reply.reading, reply.actions, stopped_short, tools_added_by([message]))
+
+
+def is_to_be_continued(message: Message) -> bool:
+    """Whether a reply is only a start. One with a tool call is not, since the program may act on it."""
+    return message.get("finish_reason") == "continuation" and not parts_of(message, "tool_call")
 
 
 def _is_whole(reply: ReadReply, message: Message, offered: Mapping[str, Any]) -> bool:

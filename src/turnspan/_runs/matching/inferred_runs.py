@@ -529,7 +529,9 @@ class InferredRunIndex:
             keys = _expected_keys(position, reply, match.server_conversation)
             # The same opening again, after prose, is more likely another person's than a retry.
             is_opening_prose = turn.read_as is ReadAs.MAYBE_ANSWER and run.state.turn_count == 1
-            if turn.unconfirmed and not pending and not is_opening_prose:
+            # The rest of a continued reply is asked for with the same history.
+            is_continued = reply.message.get("finish_reason") == "continuation"
+            if is_continued or (turn.unconfirmed and not pending and not is_opening_prose):
                 keys.append(("retry", position))
             if match.text and not turn.answered and not any(action.native for action in pending):
                 match.line = line_with(turn.reply_text, match.expected_snippets[-1])

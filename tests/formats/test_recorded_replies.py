@@ -19,7 +19,6 @@ CORRECTED = {
     234: (1148, 59, "final_result"),  # the row names a tool that the server ran
     235: (1002, 59, "final_result"),
     348: (15, 2, None),  # thinking is output
-    459: None,  # a background request has no reply yet, and is not traced
     490: (234, 36, "tool_search"),  # a search that the client runs is an action
 }
 

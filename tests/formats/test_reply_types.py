@@ -273,14 +273,8 @@ def test_a_tool_that_the_servers_search_found_is_on_offer(traced):
         sent_back=[COUNTED],
     )
 
-    assert (len(traced.spans().tools), flags(traced.spans())) == (1, [])
-
-
-def test_a_queued_response_is_not_traced(traced):
-    model = Model(Raw({"id": "r", "status": "queued", "output": []}))
-    model.client().responses.create(model="gpt-5", input="Later.", background=True)
-
-    assert traced.final_spans() == []
+    kinds = [tool.get("gen_ai.tool.type") for tool in traced.spans().tools]
+    assert (kinds, flags(traced.spans())) == (["extension", None], [])
 
 
 # Messages

@@ -236,7 +236,7 @@ class Checker:
         self.repeats.add(turn)
         fired: dict[str, str] = {}
         # In reverse, so that the first action's reason overwrites the others.
-        for action in reversed(turn.actions):
+        for action in reversed([*turn.actions, *(call for call in turn.provider_calls if call.error)]):
             for name, check_action, threshold in self._action_checks:
                 if reason := check_action(action, threshold):
                     fired[name] = reason

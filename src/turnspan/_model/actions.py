@@ -11,6 +11,13 @@ from turnspan._model.records import Part, parts_of
 from turnspan._model.values import from_json, readable_json
 
 MOST_ACTION_NAMES = 64  # `react.action.names` is cut at this length
+PROVIDER_TOOL_TYPE = "extension"  # the conventions' `gen_ai.tool.type` for a tool that the client does not run
+
+
+def is_run_by_provider(span: SpanData | None) -> bool:
+    """Whether this is the span of a tool that the provider ran inside a model call."""
+    attributes = {} if span is None else span.attributes
+    return attributes.get(names.TOOL_TYPE) == PROVIDER_TOOL_TYPE and bool(attributes.get(names.INFERRED))
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +55,7 @@ class ToolUse(NamedTuple):
     """A turn's tool spans, sorted out. Each is in one of the lists, or in the `inner_calls` of an item."""
 
     actions: list[RecordedAction]
-    # Calls that match no action: a tool that only took the final answer, or one whose caller is missing.
+    # Calls that match no action: the provider's, one that only took the answer, or one with no known caller.
     other_calls: list[RecordedAction]
 
 
@@ -76,6 +83,7 @@ def tool_use_of(turn: SpanData, children: Sequence[SpanData]) -> ToolUse:
     # A resumed turn has no model call, and its tool may have started before the turn span existed.
     resumes = not any(child.role == "chat" and child.parent_id == turn.span_id for child in children)
     waiting = [call for call in calls if call.span and (resumes or call.span.parent_id == turn.span_id)]
+    waiting = [call for call in waiting if not is_run_by_provider(call.span)]
     ids = dict(zip(actions, (request.get("id") for request in requests), strict=True))
     ids |= {call: call.span and call.span.attributes.get(names.TOOL_CALL_ID) for call in waiting}
     paired = _pair(actions, waiting, lambda each: ids[each] and (each.name, str(ids[each])))

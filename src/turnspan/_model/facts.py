@@ -39,6 +39,7 @@ class TurnFacts:
     thought: str | None = None
     answer: str | None = None
     actions: list[ActionFacts] = field(default_factory=list)
+    provider_calls: list[ActionFacts] = field(default_factory=list)  # tools that the provider ran itself
     expects_thought: bool = False
     invented_observation: bool = False
     dropped_messages: int = 0

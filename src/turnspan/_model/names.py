@@ -1,4 +1,8 @@
-"""Every attribute, event and metric name that turnspan emits. docs/attributes.md explains each."""
+"""Every attribute, event and metric name that turnspan emits. docs/attributes.md explains each.
+
+Those under `gen_ai` are of OpenTelemetry's GenAI conventions as of semantic conventions 1.41, with a few later
+additions. The metrics keep that version's names, and not the `gen_ai.client.inference.*` that are proposed.
+"""
 
 SCOPE = "turnspan"
 
@@ -103,6 +107,7 @@ TOOL_DEFINITIONS = "gen_ai.tool.definitions"
 
 # Tool
 TOOL_NAME = "gen_ai.tool.name"
+TOOL_TYPE = "gen_ai.tool.type"
 TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"

@@ -15,7 +15,7 @@ Part = dict[str, Any]
 # On a tool call part: its arguments as the model wrote them. It is never exported.
 RAW_ARGUMENTS = "_raw"
 ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
-APPROVED = "_approved"  # on a result that only says whether the server may run the call
+APPROVED = "_approved"  # on a result that only says whether the server may run the call, and on that call
 
 # Billed calls that are not a step of the loop. Each is both a `Request.api` and an operation's name.
 BILLED_ONLY = frozenset({"embeddings", "rerank", "compaction", "image_generation", "speech_generation"})
@@ -117,6 +117,7 @@ class Request:
     parameters: dict[str, Any] = field(default_factory=dict)  # the rest of the body
     previous_response_id: str | None = None
     server_conversation: str | None = None
+    stored_prompt: str | None = None  # the id and version of a prompt that the provider keeps
     keeps_tools: bool = False  # the server remembers the tools of the request that this one continues
     path: CallPath = field(default_factory=CallPath)  # where in the program it was made
     _read: dict[int, tuple[Any, Message]] = field(default_factory=dict)
@@ -176,6 +177,7 @@ class Reply:
     fingerprint: str | None = None
     error: tuple[str, str] | None = None  # type and message of an error sent with status 200
     wire: Any = None
+    is_queued: bool = False  # the server is still at work on it, and the program may fetch it by its id
     is_unread: bool = False  # its body was too large, or in a compression that is not known here
 
     @property

@@ -60,6 +60,8 @@ class Recorder:
         match record:
             case records.CallEnded():
                 chat_span.write_call(writer, record)
+                for call in record.end.provider_calls:
+                    tool_span.write_provider_call(writer, record.placement.turn, call)
             case records.ToolEnded():
                 tool_span.write_wrapped_tool(writer, record)
             case records.TurnClosed():

@@ -7,6 +7,7 @@ from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._deliver.metrics import OTHER
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import evidence, mcp, names
+from turnspan._model.actions import PROVIDER_TOOL_TYPE
 from turnspan._model.entries import LATE, Attributes, SpanData
 from turnspan._record import status
 from turnspan._record.records import ToolEnded, ToolStarted
@@ -202,6 +203,19 @@ def write_inferred_tool(writer: RunWriter, turn: Turn, action: Action) -> None:
     if action.writes:
         span.data.attributes[names.TOOL_WRITES] = True
     _end_span(writer, turn, action, span, action.inferred_end, action.permissions.verdict)
+
+
+def write_provider_call(writer: RunWriter, turn: Turn | None, call: Action) -> None:
+    """Write the span of a tool that the provider ran. Its time is unknown, so it is an instant at the reply."""
+    span = start_tool_span(writer, call, writer.turn_span(turn), call.inferred_end, inferred=True)
+    span.data.attributes[names.TOOL_TYPE] = PROVIDER_TOOL_TYPE
+    is_shown = "observation" in writer.capture.kinds and call.observation is not None
+    said = writer.as_text(call.result) if is_shown else None
+    if said is not None:
+        span.data.content[names.TOOL_RESULT] = said
+    if call.error is not None:
+        status.mark_failed(span.data, call.error, said, writer.sanitizer)
+    _end_span(writer, turn, call, span, call.inferred_end, call.permissions.verdict)
 
 
 def write_unused_wrappers(writer: RunWriter, turn: Turn, data: SpanData) -> None:

@@ -1,6 +1,7 @@
 """Writing a closed turn: its flags, its span and its metrics."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from turnspan._base.faults import contained
 from turnspan._checks import permissions
@@ -18,12 +19,13 @@ from turnspan._record.tool_span import (
     end_wrapped_tool,
     input_text,
     write_inferred_tool,
+    write_provider_call,
     write_unused_wrappers,
 )
 from turnspan._record.writer import RunWriter
 from turnspan._text.fit import byte_length, cut
 from turnspan._text.messages import TURN_KINDS
-from turnspan._turns.actions import says_the_same
+from turnspan._turns.actions import Action, says_the_same
 from turnspan._turns.turn import Totals, Turn
 
 _MOST_FLAGS = 32
@@ -37,6 +39,8 @@ def write_turn(writer: RunWriter, closed: TurnClosed) -> None:
     with contained("ending a turn"):
         while spans.undecided:
             end_wrapped_tool(writer, spans.undecided.pop(0))
+        for call in cast("list[Action]", turn.facts.provider_calls):
+            write_provider_call(writer, turn, call)
         for action in turn.actions:
             if action.is_inferred:
                 write_inferred_tool(writer, turn, action)

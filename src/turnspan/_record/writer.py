@@ -94,9 +94,10 @@ class PromptHashes:
         hashed = self._prompts.get((prompt, is_withheld))
         if hashed is None:
             text = sanitizer.text(prompt.raw)
-            hashed = (
-                HashedPrompt(None, sha256(outline(text))) if is_withheld else HashedPrompt(text, sha256(text))
-            )
+            text = outline(text) if is_withheld else text
+            if prompt.stored_as is not None:  # an id is no content, and its outline would not tell versions apart
+                text = sanitizer.identifier(prompt.stored_as) + (f"\n{text}" if prompt.raw else "")
+            hashed = HashedPrompt(None if is_withheld else text, sha256(text))
             if prompt.is_reused and len(prompt.raw) <= _LONGEST_REMEMBERED:
                 if len(self._prompts) >= _REMEMBERED_PROMPTS:
                     self._prompts.clear()

@@ -15,7 +15,7 @@ from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
 from turnspan._record.pricing import price_call, price_table
 from turnspan._record.records import CallEnded, UsageReported
-from turnspan._runs import budgets, holding, pauses, scope
+from turnspan._runs import background, budgets, holding, pauses, provider_calls, scope
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
 from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
@@ -158,6 +158,8 @@ class ModelCall:
 
     def keep_open(self, stream: OpenStream) -> None:
         """The reply is still to be read. The run may end `stream` if the program leaves it."""
+        if self._stream is not None:
+            self.run.streams.pop(self._stream, None)
         self._stream = stream
         self.run.streams[stream] = self.turn
         if self.claim is not None:
@@ -180,13 +182,14 @@ class ModelCall:
         self, reply: Reply | None, error: BaseException | None = None, *, partial: bool = False, at: int = 0
     ) -> None:
         """End the call with its reply or its error, now or `at` a time. A `partial` stream was left early."""
-        if not self._finishing.acquire(blocking=False):
+        if background.keep_waiting(self, reply) or not self._finishing.acquire(blocking=False):
             return
         run, turn, end = self.run, self._replying_turn, CallEnd(at or time.time_ns(), is_partial=partial)
         good_reply = reply if error is None and reply is not None and reply.error is None else None
         with contained("reading a reply", self.on_fault):
             self._read_outcome(end, reply, error)
             self._price(end, reply)
+            end.provider_calls = provider_calls.read(run, reply, end.at)
             if good_reply is not None and turn is not None and not turn.closed:
                 end.choices = self._read_choices(good_reply, turn)
                 if run.conversation_key is None:

@@ -281,9 +281,10 @@ class Run:
 
     def end_streams(self, turn: Turn | None = None, *, only_paused: bool = False) -> None:
         """End the open streams of one turn, or of all. `only_paused` spares those still being read."""
-        for stream, its_turn in list(self.streams.items()):
-            if turn in (None, its_turn) and (stream.paused_at or not only_paused):
-                stream.end()
+        for _ in range(2):  # a background response's stream leaves a wait for its reply behind
+            for stream, its_turn in list(self.streams.items()):
+                if turn in (None, its_turn) and (stream.paused_at or not only_paused):
+                    stream.end()
 
     def check_answer_when_streamed(self) -> None:
         """Leave the guards' check of the answer until the stream that the agent returns has been read."""

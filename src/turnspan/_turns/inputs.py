@@ -91,6 +91,8 @@ class CallEnd:
 
     at: int
     choices: Sequence[ReadReply] = ()  # of its reply; none if it failed, or was a side call
+    # The tools that the provider ran. Those that no open turn takes are left here, to be written at once.
+    provider_calls: list[Action] = field(default_factory=list)
     side_reply: str = ""  # what a side call said
     is_partial: bool = False  # the program left the stream before its end
     outcome: str | None = None  # error, cancelled or blocked

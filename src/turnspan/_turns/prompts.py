@@ -17,9 +17,10 @@ _MOST_ADDED_TOOLS = 1024
 class Prompt(NamedTuple):
     """The text that a turn's prompt hash stands for."""
 
-    source: str  # template, system or first_message
+    source: str  # template, stored, system or first_message
     raw: str
     hash: str | None = None  # set once `raw` is only the start of the text
+    stored_as: str | None = None  # the id and version of the provider's prompt, which `raw` adds to
 
     @property
     def is_long(self) -> bool:
@@ -139,6 +140,9 @@ class PromptState:
             self._mentions.clear()
             if self._template is None:
                 self.current = Prompt("system", system)
+        if request.stored_prompt and self._template is None:
+            stored = Prompt("stored", self.system, stored_as=request.stored_prompt)
+            self.current = self.current if self.current == stored else stored
         if turn_index <= 1 and not self._opening:
             self._opening = next((text_of(m) for m in messages if m["role"] not in SYSTEM_ROLES), "")
             if self.current is None and self._opening:

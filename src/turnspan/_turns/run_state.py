@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import cast, Literal, NamedTuple
 
 from turnspan._base.faults import contained
 from turnspan._checks.history import RunHistory
@@ -20,6 +20,7 @@ from turnspan._turns.guesses.verdicts import Verdict, can_act, result_beside_quo
 from turnspan._turns.history import LONGEST_QUOTED, Delta, History, Trail, has_history
 from turnspan._turns.inputs import CallEnd, EarlierCall, Interruption, Refusal, RunOptions, ToolEnd, ToolStart
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
+from turnspan._turns.provider_calls import AwaitedCalls
 from turnspan._turns.states import CallRole, ReadAs, RunKind, RunPhase, Standing, TurnPhase
 from turnspan._turns.turn import LoopStyle, Totals, Turn
 
@@ -72,6 +73,7 @@ class RunState:
         self.totals = Totals()
         self._checker = Checker(options.flags)
         self._agent_state: str | None = None
+        self._awaited_calls = AwaitedCalls()
         self._sealed: list[Turn] = []
         self._closed: list[Turn] = []
         self._last_turn_end = 0
@@ -199,6 +201,11 @@ class RunState:
             self.totals = self.totals.plus(end.spent)
             if turn is not None:
                 turn.totals = turn.totals.plus(end.spent)
+        if end.provider_calls:
+            is_open = turn is not None and not turn.closed
+            unwritten = cast("list[Action]", turn.facts.provider_calls) if turn and is_open else []
+            unwritten += self._awaited_calls.join(end.provider_calls, unwritten)
+            end.provider_calls = [] if is_open else unwritten
         if turn is None or placement.role is CallRole.SIDE:
             self.trail.side_reply = end.side_reply[:LONGEST_QUOTED] or self.trail.side_reply
             return

@@ -7,6 +7,8 @@ from turnspan._integrations.clients import (
     generated_clients,
     httpx_clients,
     lm15_sockets,
+    openai_polls,
+    openai_sockets,
     urllib3_pools,
 )
 from turnspan._runs.runtime import Runtime
@@ -29,6 +31,8 @@ TRANSPORTS: list[Transport] = [
     urllib3_pools,
     aiohttp_sessions,
     lm15_sockets,
+    openai_polls,
+    openai_sockets,
 ]
 
 

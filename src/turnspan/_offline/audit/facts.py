@@ -5,7 +5,7 @@ from typing import Any
 
 from turnspan._base.errors import Blocked
 from turnspan._model import evidence, names
-from turnspan._model.actions import RecordedAction
+from turnspan._model.actions import RecordedAction, is_run_by_provider
 from turnspan._model.entries import SpanData
 from turnspan._model.facts import EMPTY_OBSERVATIONS, ActionFacts, TurnFacts, restore
 from turnspan._model.hashing import sha256
@@ -82,6 +82,10 @@ def facts_of(turn: RecordedTurn, kinds: frozenset[str]) -> TurnFacts:
     facts = TurnFacts(turn.index, attributes.get(names.TURN_OUTCOME))
     facts.thought, facts.answer = span.content.get(names.THOUGHT), span.content.get(names.ANSWER)
     facts.actions = [_action_facts(span, at, action, kinds) for at, action in enumerate(turn.actions)]
+    by_provider = (call for call in turn.other_calls if is_run_by_provider(call.span))
+    facts.provider_calls = [
+        _action_facts(span, at, call, kinds) for at, call in enumerate(by_provider, len(facts.actions) + 1)
+    ]
     restore(facts, evidence.SIGNALS.read(span) or {})
     facts.expects_thought &= "thought" in kinds
     return facts

@@ -175,17 +175,17 @@ def _short(text: str) -> str:
 def _evidence(turn: RecordedTurn, facts: TurnFacts) -> dict[str, str]:
     """Return excerpts of what the turn did. Of parallel actions, the first with something amiss is shown."""
     shown = {"thought": facts.thought, "answer": facts.answer}
-    if facts.actions:
+    if actions := [*facts.actions, *(call for call in facts.provider_calls if call.error)]:
         amiss = (
             action
-            for action in facts.actions
+            for action in actions
             if action.error
             or action.known is False
             or action.bad_arguments
             or action.bad_result
             or action.missing
         )
-        action = next(amiss, facts.actions[0])
+        action = next(amiss, actions[0])
         arguments = input_of(action)
         shown["action"] = action.name if arguments is None else f"{action.name} {as_text(arguments)}"
         shown["observation"] = action.observation

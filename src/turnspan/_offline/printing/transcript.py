@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from turnspan._model import names
-from turnspan._model.actions import RecordedAction
+from turnspan._model.actions import RecordedAction, is_run_by_provider
 from turnspan._model.entries import LATE, Attributes, SpanData
 from turnspan._model.recorded import (
     PendingCalls,
@@ -185,6 +185,10 @@ def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
         ("observation", content.get(names.OBSERVATION)),
         ("shown", content.get(names.OBSERVATION_SHOWN)),
     ]
+    by_provider = [call for call in turn.other_calls if is_run_by_provider(call.span)]
+    for call in by_provider:
+        yield "provider ran", _call_text(call.name, call.input)
+        yield "· result", call.result
     for action in turn.actions:
         yield "action", _call_text(action.name, action.asked_input if is_alone else action.input)
         if action.span is None and not is_alone:
@@ -192,8 +196,9 @@ def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
         yield from _inner_call_fields(action)
         yield from first_result if action is turn.actions[0] else [("observation", action.result)]
     for call in turn.other_calls:
-        yield "tool call", _call_text(call.name, call.input)
-        yield from _inner_call_fields(call)
+        if call not in by_provider:
+            yield "tool call", _call_text(call.name, call.input)
+            yield from _inner_call_fields(call)
     if not turn.actions:
         yield from first_result
 
@@ -241,7 +246,7 @@ def _call_fields(span: SpanData) -> Iterator[Field]:
     attributes, content = span.attributes, span.content
     if span.role == "tool":
         version = attributes.get(names.TOOL_VERSION)
-        inferred = attributes.get(names.INFERRED) and "inferred"
+        inferred = "run by the provider" if is_run_by_provider(span) else attributes.get(names.INFERRED) and "inferred"
         yield "tool", _heading(attributes.get(names.TOOL_NAME), version and f"version {version}", inferred)
         yield "· arguments", content.get(names.TOOL_ARGUMENTS)
         yield "· result", content.get(names.TOOL_RESULT)

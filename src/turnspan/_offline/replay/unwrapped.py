@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from turnspan._checks.specs import IN_CODE, wrapped_tools
 from turnspan._model import evidence, mcp, names
-from turnspan._model.actions import RecordedAction
+from turnspan._model.actions import RecordedAction, is_run_by_provider
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedTurn
 from turnspan._offline.replay.bare_functions import functions_behind, functions_named, program_has
@@ -64,7 +64,7 @@ class ToolCheck:
         self.dangers: dict[str, Danger] = {}
         self.watches: list[Watch] = []
         self._calls = [
-            call for outer in (*turn.actions, *turn.other_calls) for call in (outer, *outer.inner_calls)
+            call for outer in (*turn.actions, *turn.other_calls) for call in (outer, *outer.inner_calls) if not is_run_by_provider(call.span)
         ]
         # A handoff or a structured answer is a call that the framework takes for itself, and no tool runs.
         run = recording.run.span

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from turnspan._model import names
-from turnspan._model.actions import RecordedAction, action_names
+from turnspan._model.actions import RecordedAction, action_names, is_run_by_provider
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
 from turnspan._model.values import readable_json
@@ -86,7 +86,7 @@ class ActionView(NamedTuple):
         version = attributes.get(names.TOOL_VERSION)
         notes = (
             version and f"version {version}",
-            attributes.get(names.INFERRED) and "read from the conversation",
+            "run by the provider" if is_run_by_provider(span) else attributes.get(names.INFERRED) and "read from the conversation",
             is_inner and "called by another tool",
             call.only_began and "began; no result was recorded, and it may have had its effect",
         )

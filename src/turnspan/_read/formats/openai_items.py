@@ -74,9 +74,14 @@ def read_tool(tool: Body) -> Body:
 
 def _message_parts(item: Body) -> list[Part]:
     parts = content_parts(item.get("content"))
-    if item.get("phase") != "commentary":
+    if item.get("phase") != "commentary" and not _is_sub_agents(item):
         return parts
     return [{**part, "type": "reasoning"} if part["type"] == "text" else part for part in parts]
+
+
+def _is_sub_agents(item: Body) -> bool:
+    """Whether a sub-agent wrote it. Agents are named by paths, such as `/root` and `/root/researcher`."""
+    return "/" in (string(mapping(item.get("agent")).get("agent_name")) or "").strip("/")
 
 
 def _is_run_by_server(kind: str, item: Body) -> bool:
@@ -160,6 +165,8 @@ def _server_parts(kind: str, item: Body) -> list[Part]:
         return [wire.adding_tools(wire.server_result(call_id, kind, result), tools)]
     given = {key: item[key] for key in _INPUT_KEYS if item.get(key)}
     parts = [wire.server_call(call_id, string(item.get("name")) or kind.removesuffix("_call"), kind, given)]
+    if item.get("approval_request_id"):
+        parts[0][APPROVED] = True
     if kind == "image_generation_call" and "result" in result:
         result["result"] = wire.blob("image", result["result"])
     return [*parts, wire.server_result(call_id, kind, result)] if result else parts

@@ -19,17 +19,13 @@ _PLAIN_FIELDS = frozenset(
     {"model", "input", "instructions", "prompt", "previous_response_id", "conversation", "tools", "stream"}
     | {"store", "include", "reasoning", "temperature", "top_p", "truncation", "metadata", "background"}
 )
-_TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # The finish reason of a response that stopped short and does not say why.
 _SHORT_STATUSES = {"incomplete": "length", "failed": "error", "cancelled": "error"}
 _STREAMED_INPUTS = {"custom_tool_call": "input", "code_interpreter_call": "code"}
 
 
 def _is_request(body: Body) -> bool:
-    # Without a stream, a background request is only queued. Its reply is fetched later, by another request.
-    is_queued = body.get("background") is True and body.get("stream") is not True
-    if is_queued:
-        return False
     # No field is required: a stored prompt, an earlier response or the URL may stand for the model.
     given, prompt = body.get("input"), string(mapping(body.get("prompt")).get("id")) or ""
     previous = string(body.get("previous_response_id")) or ""
@@ -64,8 +60,20 @@ def _read_request(url: str, body: Body, server: Server) -> Request:
         sampling=sampling,
         parameters={key: value for key, value in body.items() if key not in _NOT_PARAMETERS},
         previous_response_id=previous,
+        stored_prompt=_stored_prompt(mapping(body.get("prompt"))),
         server_conversation=string(conversation) or string(mapping(conversation).get("id")),
     )
+
+
+def _stored_prompt(prompt: Body) -> str | None:
+    name, version = string(prompt.get("id")), prompt.get("version")
+    return f"{name} version {version}" if name and type(version) in (str, int) else name
+
+
+def _is_queued(body: Body) -> bool:
+    status = body.get("status")
+    is_under_way = status == "queued" or (status == "in_progress" and body.get("background") is True)
+    return is_under_way and not body.get("error")
 
 
 def read_reply(body: Body) -> Reply:
@@ -88,6 +96,7 @@ def read_reply(body: Body) -> Reply:
         string(body.get("service_tier")),
         error=wire.error_of(body),
         wire=body,
+        is_queued=_is_queued(body),
     )
 
 
@@ -113,7 +122,7 @@ class _Accumulator:
             self._pieces.pop(index, None)
         elif type(event.get("response")) is dict:
             self._response = event["response"]
-            self.complete = kind in _TERMINAL_EVENTS
+            self.complete = kind in TERMINAL_EVENTS
         elif kind == "error" or wire.error_of(event):
             self._response = {**self._response, "error": event.get("error") or event}
             return True

@@ -116,6 +116,8 @@ class RunState:
             return False
         if not (turn.replied or can_act(self.prompts, self.trail)):
             return False  # the call under way is the one in the background, such as for a title
+        if not self.work_under_way and self.history.is_extended_by(request):
+            return False  # a retry, whose failed step lives on only in a kept traceback
         is_elsewhere = any(call() is not None and call not in ours for call in self.trail.opener.calls)
         is_same = len(request.items) == len(self.history.messages) and not self.history.changes(request)
         is_same = is_same and request.instructions == self.prompts.instructions  # as a hedged request is

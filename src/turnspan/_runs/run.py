@@ -211,24 +211,27 @@ class Run:
         if any(map(callable, grants)):
             self.write_promptly()
 
-    def start_call(self, placement: Placement, request: Request, now: int) -> None:
-        """From inside `changing`, let a placed request go ahead. Raises `Blocked` if a budget is used up."""
-        if self.principal.guards and (refusal := self._over_budget(placement.turns_used)) is not None:
+    def start_call(self, placement: Placement, request: Request, now: int, *, is_step: bool = False) -> None:
+        """From inside `changing`, let a placed request go ahead. Raises `Blocked` if a budget is used up.
+
+        With `is_step`, it counts against `max_turns` though it opens no turn.
+        """
+        if self.principal.guards and (refusal := self._over_budget(placement.turns_used, is_step)) is not None:
             if self.declared is not None:
                 self.declared.stop(refusal)
             self.state.on_call_refused(placement, Refusal.of(refusal), now)
             raise refusal
         self.state.on_call_start(placement, request)
 
-    def _over_budget(self, turns_used: int) -> Blocked | None:
+    def _over_budget(self, turns_used: int, unread: int = 0) -> Blocked | None:
         """The refusal of a turn, if any. A turn that may go ahead is counted."""
         guards, repeats = self.principal.guards, self.state.repeats
         new = max(turns_used - self._turns_counted, 0)
-        refusal = over_budget(guards, self.answers_to, new, repeats, takes_over=self.takes_over)
+        refusal = over_budget(guards, self.answers_to, new + unread, repeats, takes_over=self.takes_over)
         if refusal is None:
             self._turns_counted += new
             for spending in self.answers_to:
-                spending.add_turns(new)
+                spending.add_turns(new + unread)
         return refusal
 
     def begin_block(self) -> Turn:

@@ -11,12 +11,23 @@ import turnspan
 from turnspan._offline.cli import main
 from turnspan._offline.replay import replay
 
-REFUND = {"type": "mcp_call", "id": "m1", "server_label": "shop", "name": "refund", "arguments": '{"order": 7}'}
+REFUND = {
+    "type": "mcp_call",
+    "id": "m1",
+    "server_label": "shop",
+    "name": "refund",
+    "arguments": '{"order": 7}',
+}
 ASKED = {"type": "function_call", "call_id": "c1", "name": "refund", "arguments": "{}"}
 
 
 def said(text, **more):
-    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}], **more}
+    return {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": text}],
+        **more,
+    }
 
 
 def response(*output, status="completed"):
@@ -57,7 +68,13 @@ def test_a_result_after_a_pause_joins_its_call(traced):
     result = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": error}
     client = Model(
         Raw({"role": "assistant", "content": [search], "stop_reason": "pause_turn"}),
-        Raw({"role": "assistant", "content": [result, {"type": "text", "text": "No."}], "stop_reason": "end_turn"}),
+        Raw(
+            {
+                "role": "assistant",
+                "content": [result, {"type": "text", "text": "No."}],
+                "stop_reason": "end_turn",
+            }
+        ),
     ).client(anthropic.Anthropic)
     messages = [{"role": "user", "content": "Rain in Oslo?"}]
     for sent in (messages, [*messages, {"role": "assistant", "content": [search]}]):
@@ -89,10 +106,9 @@ def test_a_hosted_tool_is_shown_and_does_not_hinder_a_replay(tmp_path, capsys):
         assert solve() == "Done."
 
 
-@pytest.mark.parametrize("content", [True, False])
+@pytest.mark.parametrize("content", ["all", "none"])
 def test_a_stored_prompt_is_hashed_by_its_id_and_version(traced, content):
-    turnspan.uninstrument()
-    turnspan.instrument(content=content, tracer_provider=traced.tracer_provider)
+    turnspan.instrument(content=content)
     for version, name in (("1", "Ann"), ("1", "Robert"), ("2", "Ann")):
         ask(said("Hi."), prompt={"id": "pmpt_1", "version": version, "variables": {"name": name}})
 

@@ -71,7 +71,11 @@ def test_each_response_is_a_turn(traced, options, loop, guard):
     assert seen == ["response.created", "response.output_item.done", "response.completed"] * 2
     spans = traced.final_spans()
     (run,) = spans.runs
-    assert (run["react.run.turns"], run["react.run.input_tokens"], run["react.answer"]) == (2, 200, "Shipped.")
+    assert (run["react.run.turns"], run["react.run.input_tokens"], run["react.answer"]) == (
+        2,
+        200,
+        "Shipped.",
+    )
     assert run["react.run.cost_usd"] == pytest.approx(0.0007)
     assert spans.turns[0]["react.observation.text"] == "shipped"
 

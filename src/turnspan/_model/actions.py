@@ -11,7 +11,9 @@ from turnspan._model.records import Part, parts_of
 from turnspan._model.values import from_json, readable_json
 
 MOST_ACTION_NAMES = 64  # `react.action.names` is cut at this length
-PROVIDER_TOOL_TYPE = "extension"  # the conventions' `gen_ai.tool.type` for a tool that the client does not run
+PROVIDER_TOOL_TYPE = (
+    "extension"  # the conventions' `gen_ai.tool.type` for a tool that the client does not run
+)
 
 
 def is_run_by_provider(span: SpanData | None) -> bool:

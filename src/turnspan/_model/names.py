@@ -1,7 +1,8 @@
 """Every attribute, event and metric name that turnspan emits. docs/attributes.md explains each.
 
-Those under `gen_ai` are of OpenTelemetry's GenAI conventions as of semantic conventions 1.41, with a few later
-additions. The metrics keep that version's names, and not the `gen_ai.client.inference.*` that are proposed.
+The `gen_ai` attributes are those of opentelemetry-semantic-conventions 0.67b1 (schema 1.45.0), but for
+three that it lacks: REASONING_LEVEL, PREVIOUS_RESPONSE_ID and CACHE_WRITE_TOKENS. The metrics keep the
+released `gen_ai.client.*` names, and not the proposed `gen_ai.client.inference.*`.
 """
 
 SCOPE = "turnspan"

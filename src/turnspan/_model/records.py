@@ -17,7 +17,7 @@ RAW_ARGUMENTS = "_raw"
 ADDED_TOOLS = "_added_tools"  # the schema of each tool that the part adds to those on offer
 APPROVED = "_approved"  # on a result that only says whether the server may run the call, and on that call
 
-# Billed calls that no wire format reads. The first may be a step of a loop. The second, such as a batch, is not.
+# Billed calls that no wire format reads. The first may be a loop's step. The second, such as a batch, is not.
 UNREAD_CALL, UNREAD_JOB = "unread_call", "unread_job"
 # Billed calls that are not a step of the loop. Each is both a `Request.api` and an operation's name.
 BILLED_ONLY = frozenset(

@@ -206,7 +206,7 @@ def write_inferred_tool(writer: RunWriter, turn: Turn, action: Action) -> None:
 
 
 def write_provider_call(writer: RunWriter, turn: Turn | None, call: Action) -> None:
-    """Write the span of a tool that the provider ran. Its time is unknown, so it is an instant at the reply."""
+    """Write the span of a tool that the provider ran. Its time is unknown, so it takes none."""
     span = start_tool_span(writer, call, writer.turn_span(turn), call.inferred_end, inferred=True)
     span.data.attributes[names.TOOL_TYPE] = PROVIDER_TOOL_TYPE
     is_shown = "observation" in writer.capture.kinds and call.observation is not None

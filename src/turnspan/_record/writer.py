@@ -95,7 +95,9 @@ class PromptHashes:
         if hashed is None:
             text = sanitizer.text(prompt.raw)
             text = outline(text) if is_withheld else text
-            if prompt.stored_as is not None:  # an id is no content, and its outline would not tell versions apart
+            if (
+                prompt.stored_as is not None
+            ):  # an id is no content, and its outline would not tell versions apart
                 text = sanitizer.identifier(prompt.stored_as) + (f"\n{text}" if prompt.raw else "")
             hashed = HashedPrompt(None if is_withheld else text, sha256(text))
             if prompt.is_reused and len(prompt.raw) <= _LONGEST_REMEMBERED:

@@ -3,17 +3,36 @@
 import time
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
+from turnspan._base.errors import Blocked
 from turnspan._model.records import Reply
+from turnspan._runs.run import OpenStream, Run
 
-if TYPE_CHECKING:
-    from turnspan._runs.model_call import ModelCall
 
-_calls: "WeakValueDictionary[str, ModelCall]" = WeakValueDictionary()  # by the reply's id
-_unchecked: "WeakSet[ModelCall]" = WeakSet()  # those that ended before their replies came
-_guarded: "deque[ModelCall]" = deque(maxlen=256)  # kept alive, as their replies may be fetched after the run
+class Call(Protocol):
+    """What is needed here of a `ModelCall`."""
+
+    run: Run
+    refusal: Blocked | None
+
+    @property
+    def ended(self) -> bool: ...
+
+    @property
+    def guards_actions(self) -> bool: ...
+
+    def keep_open(self, stream: OpenStream) -> None: ...
+
+    def finish(self, reply: Reply | None, *, partial: bool = False) -> None: ...
+
+    def check_actions(self, reply: Reply) -> None: ...
+
+
+_calls: WeakValueDictionary[str, Call] = WeakValueDictionary()  # by the reply's id
+_unchecked: WeakSet[Call] = WeakSet()  # those that ended before their replies came
+_guarded: deque[Call] = deque(maxlen=256)  # kept alive, as their replies may be fetched after the run
 
 
 class _Wait:
@@ -22,7 +41,7 @@ class _Wait:
     paused_at = None
     is_waiting = False
 
-    def __init__(self, call: "ModelCall", reply: Reply) -> None:
+    def __init__(self, call: Call, reply: Reply) -> None:
         self._call, self._reply, self.read_at = call, reply, time.monotonic()
 
     def end(self) -> None:
@@ -31,7 +50,7 @@ class _Wait:
             self._call.finish(replace(self._reply, is_queued=False), partial=True)
 
 
-def keep_waiting(call: "ModelCall", reply: Reply | None) -> bool:
+def keep_waiting(call: Call, reply: Reply | None) -> bool:
     """Leave a call open if its reply is still to be fetched. False if the call should end."""
     if reply is None or not (reply.is_queued and reply.id) or call.ended or call.run.ended:
         return False
@@ -42,13 +61,13 @@ def keep_waiting(call: "ModelCall", reply: Reply | None) -> bool:
     return True
 
 
-def call_awaiting(reply_id: str) -> "ModelCall | None":
+def call_awaiting(reply_id: str) -> Call | None:
     """The call that must see this reply before the program does. None once it has been read and passed."""
     call = _calls.get(reply_id)
     return call if call and (not call.ended or call.refusal or call in _unchecked) else None
 
 
-def take(call: "ModelCall", reply: Reply) -> None:
+def take(call: Call, reply: Reply) -> None:
     """Give a call the reply that was fetched for it. The first whole one ends it."""
     if not call.ended:
         call.finish(reply)

@@ -216,7 +216,10 @@ class Run:
 
         With `is_step`, it counts against `max_turns` though it opens no turn.
         """
-        if self.principal.guards and (refusal := self._over_budget(placement.turns_used, is_step)) is not None:
+        if (
+            self.principal.guards
+            and (refusal := self._over_budget(placement.turns_used, is_step)) is not None
+        ):
             if self.declared is not None:
                 self.declared.stop(refusal)
             self.state.on_call_refused(placement, Refusal.of(refusal), now)

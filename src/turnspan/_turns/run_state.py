@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast, Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from turnspan._base.faults import contained
 from turnspan._checks.history import RunHistory

@@ -2,7 +2,7 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from turnspan._base.faults import contained
 from turnspan._base.patching import Patches, when_imported
@@ -48,7 +48,7 @@ def _poll(runtime: Runtime, send: functools.partial[Any], *, is_async: bool) -> 
         reply_id, here = str(send.keywords.get("response_id") or send.args[1]), scope.live(start=False)
         if (run := here.run or dispatch.hinted_run(here)) is not None:
             run.end_streams(only_paused=True)  # the program may have just left this response's stream
-        call = background.call_awaiting(reply_id)
+        call = cast("ModelCall | None", background.call_awaiting(reply_id))
     if call is None:
         return result
     with contained("reading a reply", call.on_fault):

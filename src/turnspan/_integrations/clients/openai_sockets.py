@@ -61,7 +61,9 @@ def _patch(runtime: Runtime, kind: str, patches: Patches, module: ModuleType) ->
         _replace(patches, owner, name, steps, is_async=bool(kind))
 
 
-def _replace(patches: Patches, owner: type, name: str, steps: Callable[..., Steps], *, is_async: bool) -> None:
+def _replace(
+    patches: Patches, owner: type, name: str, steps: Callable[..., Steps], *, is_async: bool
+) -> None:
     """Have a method run as `steps` of its socket, which are given the unpatched call."""
     if (original := getattr(owner, name, None)) is None:
         return
@@ -178,7 +180,9 @@ class _Socket:
 def _event_in(given: Any) -> Body:
     if isinstance(given, str | bytes):
         return json_body(given.encode(errors="replace") if isinstance(given, str) else given)
-    return {key: value for key, value in mapping(frozen(given)).items() if type(value).__name__ not in _LEFT_OUT}
+    return {
+        key: value for key, value in mapping(frozen(given)).items() if type(value).__name__ not in _LEFT_OUT
+    }
 
 
 def _refuse_in_replay() -> None:
@@ -217,6 +221,6 @@ class _SocketExchange(Exchange):
         return self
 
     def fail(self, error: BaseException) -> None:
-        if self._reply in self._lane:
+        if self._reply is not None and self._reply in self._lane:
             self._lane.remove(self._reply)
         super().fail(error)

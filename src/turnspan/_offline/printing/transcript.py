@@ -246,7 +246,11 @@ def _call_fields(span: SpanData) -> Iterator[Field]:
     attributes, content = span.attributes, span.content
     if span.role == "tool":
         version = attributes.get(names.TOOL_VERSION)
-        inferred = "run by the provider" if is_run_by_provider(span) else attributes.get(names.INFERRED) and "inferred"
+        inferred = (
+            "run by the provider"
+            if is_run_by_provider(span)
+            else attributes.get(names.INFERRED) and "inferred"
+        )
         yield "tool", _heading(attributes.get(names.TOOL_NAME), version and f"version {version}", inferred)
         yield "· arguments", content.get(names.TOOL_ARGUMENTS)
         yield "· result", content.get(names.TOOL_RESULT)

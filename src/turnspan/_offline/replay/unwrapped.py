@@ -64,7 +64,10 @@ class ToolCheck:
         self.dangers: dict[str, Danger] = {}
         self.watches: list[Watch] = []
         self._calls = [
-            call for outer in (*turn.actions, *turn.other_calls) for call in (outer, *outer.inner_calls) if not is_run_by_provider(call.span)
+            call
+            for outer in (*turn.actions, *turn.other_calls)
+            for call in (outer, *outer.inner_calls)
+            if not is_run_by_provider(call.span)
         ]
         # A handoff or a structured answer is a call that the framework takes for itself, and no tool runs.
         run = recording.run.span

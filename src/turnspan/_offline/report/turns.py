@@ -86,7 +86,9 @@ class ActionView(NamedTuple):
         version = attributes.get(names.TOOL_VERSION)
         notes = (
             version and f"version {version}",
-            "run by the provider" if is_run_by_provider(span) else attributes.get(names.INFERRED) and "read from the conversation",
+            "run by the provider"
+            if is_run_by_provider(span)
+            else attributes.get(names.INFERRED) and "read from the conversation",
             is_inner and "called by another tool",
             call.only_began and "began; no result was recorded, and it may have had its effect",
         )

@@ -73,7 +73,11 @@ def test_another_users_run_does_not_pay(traced):
     with turnspan.context(user_id="bob"):
         embed(client)
 
-    assert not [span for span in traced.final_spans() if span.name.startswith("embeddings")]
+    spans = traced.final_spans()
+    (embedding,) = [span for span in spans if span.name.startswith("embeddings")]
+    (run,) = [span for span in spans if span.name.startswith("invoke_agent")]
+    assert embedding.trace_id != run.trace_id
+    assert run["react.run.input_tokens"] < embedding["gen_ai.usage.input_tokens"] == 50_000
 
 
 def test_an_llm_function_keeps_its_own_call(traced):

@@ -2,6 +2,8 @@
 
 from typing import Any, cast
 
+from opentelemetry.context import Context
+
 from turnspan._base.faults import contained
 from turnspan._deliver.metrics import OTHER, Labels
 from turnspan._deliver.spans import OpenSpan
@@ -22,7 +24,7 @@ from turnspan._turns.states import CallRole
 
 
 def start_call(
-    writer: RunWriter, placement: Placement, parent: OpenSpan, request: Request, start: int
+    writer: RunWriter, placement: Placement, parent: OpenSpan | Context, request: Request, start: int
 ) -> OpenSpan:
     """Start a model call's span, and copy its request into it before the program can change that."""
     attributes: Attributes = {}

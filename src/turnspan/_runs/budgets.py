@@ -18,6 +18,7 @@ from turnspan._model.records import Usage
 if TYPE_CHECKING:  # decorators import this module, and must not load the rest
     from turnspan._turns.actions import Action
 
+RULES = ("max_turns", "max_repeats", "max_seconds", "max_tokens", "max_cost_usd")
 _adding = Lock()
 # The guards that let each action run when the model asked for it, before any wrapper saw it.
 admitted_by: "WeakKeyDictionary[Action, tuple[Guard, ...]]" = WeakKeyDictionary()

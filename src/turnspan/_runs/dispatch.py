@@ -7,8 +7,8 @@ from turnspan._base.workers import current_worker
 from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.call_paths import LiveCall
-from turnspan._model.records import Request
-from turnspan._runs import unwrapped_tools
+from turnspan._model.records import UNREAD_CALL, Request
+from turnspan._runs import active, budgets, unwrapped_tools
 from turnspan._runs.call_stack import call_path
 from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.forwarding import ForwardingSpan, with_real_span
@@ -83,15 +83,28 @@ def begin_call(
 def begin_billed_call(
     tracker: RunTracker, scope: Scope, request: Request, claim: Claim | None = None
 ) -> ModelCall | None:
-    """Begin a call that is no step of a loop, in the run that pays for it. None outside any run.
+    """Begin a call that is no step of a loop, in the run that pays for it. Outside any run it stands alone.
 
-    Raises `Blocked` if it is refused. `claim` is released when the call ends, or now if there is no call.
+    Raises `Blocked` if it is refused. `claim` is released when the call ends, or now if there is no call,
+    as there is none outside the runs of a replay.
     """
     call = None
     try:
         if (payer := _payer(scope)) is not None:
             run, turn, parent = payer
-            call = begin_side_call(tracker, run, request, turn, parent, None)
+            is_in_tool = (scope.tool is not None and not scope.tool.ended) or bool(turn and turn.pending())
+            is_step = request.api == UNREAD_CALL and not is_in_tool
+            call = begin_side_call(tracker, run, request, turn, parent, None, is_step=is_step)
+            if is_step:
+                budgets.note_unenforced(run.principal.guards, ["max_repeats"], "a model call is not read")
+        elif active.replayer is None:
+            outer = outer_context(scope)
+            host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, scope.principal, None, outer)
+            call = begin_side_call(tracker, host, request, None, outer, None)
+            if request.api == UNREAD_CALL:
+                why = "a model call that is not read belongs to no run. Wrap its loop with @turnspan.agent"
+                budgets.note_unenforced(host.principal.guards, budgets.RULES, why)
+        if call is not None:
             call.claim = claim
     finally:
         if call is None and claim is not None:

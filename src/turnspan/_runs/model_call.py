@@ -5,12 +5,15 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from opentelemetry.context import Context
+
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
 from turnspan._read.failures.exceptions import outcome_of
+from turnspan._read.formats.usage import add_asked_lifetimes
 from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
 from turnspan._record.pricing import price_call, price_table
@@ -77,13 +80,20 @@ def _is_busy(run: Run, request: Request) -> bool:
 
 
 def begin_side_call(
-    tracker: RunTracker, run: Run, request: Request, turn: Turn | None, tool: OpenSpan, start: int | None
+    tracker: RunTracker,
+    run: Run,
+    request: Request,
+    turn: Turn | None,
+    tool: OpenSpan | Context,
+    start: int | None,
+    *,
+    is_step: bool = False,
 ) -> "ModelCall":
     """Begin a call that a tool makes, under the tool's span. Raises `Blocked` if it is refused."""
     start = start or time.time_ns()
     with run.changing() as state:
         placement = state.on_side_request(request, turn)
-        run.start_call(placement, request, start)
+        run.start_call(placement, request, start, is_step=is_step)
     return ModelCall(tracker, run, placement, tool, request, start)
 
 
@@ -113,7 +123,7 @@ class ModelCall:
         tracker: RunTracker,
         run: Run,
         placement: Placement,
-        parent: OpenSpan,
+        parent: OpenSpan | Context,
         request: Request,
         start: int,
     ) -> None:
@@ -136,6 +146,7 @@ class ModelCall:
         self._stream: OpenStream | None = None
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
         self._model, self._server = request.model or None, request.server
+        self._items = request.items  # until it is priced
         self.span = chat_span.start_call(run.writer, placement, parent, request, start)
         price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
 
@@ -169,6 +180,7 @@ class ModelCall:
         """Describe an `@llm` function's call by the request that a client sent from inside it."""
         chat_span.describe_again(self.run.writer, self.span.data, request)
         self._model, self._server = request.model or None, request.server
+        self._items = request.items  # until it is priced
         self._request = request if self.has_budget else None
         if request.model and (turn := self._replying_turn) is not None:
             self.run.note(turn, notes.ModelName(request.model))
@@ -280,6 +292,8 @@ class ModelCall:
         """Work out what the call cost, and charge that, or else an estimate, to the guards' budgets."""
         request, self._request, known = self._request, None, reply or Reply([])
         usage, models = self.stated_usage or known.usage, (known.model, self._model)
+        add_asked_lifetimes(usage, self._items)
+        self._items = ()
         if (
             self._server.provider == "aws.bedrock"
         ):  # the price depends on a profile that only the request names

@@ -1,9 +1,12 @@
-"""aiohttp, whose sessions send a POST through `post` or `request`."""
+"""aiohttp, whose sessions send a POST through `post` or `request`. Its own `request` uses neither."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from types import ModuleType
 from typing import Any
+from urllib.parse import urljoin
+from weakref import WeakKeyDictionary
 
 import wrapt
 
@@ -17,7 +20,11 @@ from turnspan._wrap.requests.exchanges import Exchange, trace_request
 from turnspan._wrap.requests.response_body import Head
 from turnspan._wrap.requests.stream_reader import StreamReader
 
-PATCH_POINTS = ("aiohttp:ClientSession.post", "aiohttp:ClientSession.request")
+PATCH_POINTS = (
+    "aiohttp:ClientSession.post",
+    "aiohttp:ClientSession.request",
+    "aiohttp:ClientSession.__init__",
+)
 
 
 def install(runtime: Runtime) -> None:
@@ -26,13 +33,22 @@ def install(runtime: Runtime) -> None:
 
 def _patch(runtime: Runtime, patches: Patches, aiohttp: ModuleType) -> None:
     post, request = aiohttp.ClientSession.post, aiohttp.ClientSession.request
+    init, request_alone = aiohttp.ClientSession.__init__, aiohttp.request
+    base_urls: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # a session does not tell its own
+
+    @patches.replacing(aiohttp.ClientSession, "__init__")
+    def remember_base_url(session: Any, *args: Any, **options: Any) -> None:
+        init(session, *args, **options)
+        if base_url := args[0] if args else options.get("base_url"):
+            base_urls[session] = str(base_url)
 
     def sent(send: Callable[..., Any], session: Any, method: str, url: Any, options: dict[str, Any]) -> Any:
         pending = send(**options)  # nothing happens until it is awaited
-        if not http_calls.could_be_model_call(method, str(url)):
+        url = urljoin(base_urls[session], str(url)) if session in base_urls else str(url)
+        if not http_calls.could_be_model_call(method, url, options.get("headers")):
             return pending
         pending.close()
-        exchange = AiohttpExchange(runtime, aiohttp, send, session, str(url), options)
+        exchange = AiohttpExchange(runtime, aiohttp, send, session, url, options)
         # The class that makes a coroutine serve `async with` too has no public name.
         return type(pending)(run_steps_async(trace_request(exchange)))
 
@@ -44,9 +60,28 @@ def _patch(runtime: Runtime, patches: Patches, aiohttp: ModuleType) -> None:
     def traced_request(session: Any, method: str, url: Any, **options: Any) -> Any:
         return sent(functools.partial(request, session, method, url), session, method, url, options)
 
+    @asynccontextmanager
+    async def sent_alone(method: str, url: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+        async with AsyncExitStack() as sessions:
+
+            def send(**given: Any) -> Any:
+                return sessions.enter_async_context(request_alone(method, url, **given))
+
+            yield await run_steps_async(
+                trace_request(AiohttpExchange(runtime, aiohttp, send, None, str(url), options))
+            )
+
+    @functools.wraps(request_alone)
+    def traced_alone(method: str, url: Any, **options: Any) -> Any:
+        if http_calls.could_be_model_call(method, str(url), options.get("headers")):
+            return sent_alone(method, url, options)
+        return request_alone(method, url, **options)
+
+    patches.replace_copies("request", request_alone, traced_alone)
+
 
 class AiohttpExchange(Exchange):
-    """One call of a session's `post` or `request`."""
+    """One call of a session's `post` or `request`, or of aiohttp's `request`, for which `session` is None."""
 
     def __init__(
         self, runtime: Runtime, aiohttp: ModuleType, send: Any, session: Any, url: str, options: Any
@@ -59,6 +94,7 @@ class AiohttpExchange(Exchange):
             url,
             options,
         )
+        self.is_from_model_client = http_calls.is_from_model_client(options.get("headers"))
 
     def read(self) -> tuple[str, Body, Server] | None:
         data = self._options.get("data")
@@ -83,7 +119,9 @@ class AiohttpExchange(Exchange):
     async def follow(self, response: Any) -> Any:
         reader, content = self.stream(Head(response.status, response.headers)), response.content
         decompresses = self._options.get("auto_decompress")
-        is_raw = not (self._session.auto_decompress if decompresses is None else decompresses)
+        is_raw = not (
+            getattr(self._session, "auto_decompress", True) if decompresses is None else decompresses
+        )
         # Once a middleware or a recorder has read the body, `read` and `json` never come to `content`.
         if content.at_eof() or (content.__class__ is not self.aiohttp.StreamReader and content.is_eof()):
             with reader:

@@ -16,6 +16,7 @@ from turnspan._base.faults import contained, warn_once
 from turnspan._base.steps import run_steps, run_steps_async
 from turnspan._integrations.clients import httpx_responses, other_tracers
 from turnspan._model.records import Reply, Server, frozen
+from turnspan._read.formats.billing_headers import add_billing_headers
 from turnspan._read.formats.servers import server_at
 from turnspan._read.formats.wire import Body, json_body, mapping
 from turnspan._record import pricing
@@ -115,6 +116,8 @@ _WRAPPERS = {
 class GeneratedExchange(Exchange):
     """One call of a client's `request`. `send` is the unpatched method, with that call's arguments."""
 
+    is_from_model_client = True
+
     def __init__(self, runtime: Runtime, send: functools.partial[Any], *, is_async: bool) -> None:
         super().__init__(runtime, is_async=is_async)
         self._send, self.keywords = send, send.keywords
@@ -123,8 +126,9 @@ class GeneratedExchange(Exchange):
 
     def read(self) -> tuple[str, Body, Server] | None:
         options = self.options
-        if type(body := options.json_data) is not dict or options.method.upper() != "POST":
+        if options.method.upper() != "POST":
             return None
+        body = options.json_data if type(options.json_data) is dict else {}
         self._own_fields = options.extra_json
         given = {**body, **options.extra_json} if options.extra_json else body
         body = {key: value for key, value in given.items() if type(value).__name__ not in _LEFT_OUT}
@@ -156,9 +160,11 @@ class GeneratedExchange(Exchange):
 
     def read_reply(self, result: Any) -> Reply:
         if (raw := _raw_response(result)) is not None:
-            return self.format.read_reply(json_body(raw.content))
+            return add_billing_headers(self.format.read_reply(json_body(raw.content)), raw.headers)
         unparsed = self._before_parsing[-1] if self._before_parsing else result
-        return self.format.read_reply(mapping(frozen(unparsed)))
+        return add_billing_headers(
+            self.format.read_reply(mapping(frozen(unparsed))), self.inner_headers or {}
+        )
 
     def reply_before_error(self) -> Reply | None:
         return self.read_reply(None) if self._before_parsing else None

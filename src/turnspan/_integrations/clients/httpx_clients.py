@@ -11,7 +11,7 @@ from turnspan._model.records import Reply, Server
 from turnspan._read.formats.wire import Body
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap.requests import http_calls
-from turnspan._wrap.requests.exchanges import Exchange, trace_request
+from turnspan._wrap.requests.exchanges import Exchange, being_sent, trace_request
 
 _LIBRARIES = ("httpx", "httpx2")
 PATCH_POINTS = tuple(f"{name}:{kind}.send" for name in _LIBRARIES for kind in ("Client", "AsyncClient"))
@@ -32,7 +32,7 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
         exchange = HttpxExchange(
             runtime, http, functools.partial(send, client), request, options, is_async=False
         )
-        return run_steps(trace_request(exchange))
+        return _shown_to_outer(run_steps(trace_request(exchange)))
 
     @patches.replacing(http.AsyncClient, "send")
     async def traced_send_async(client: Any, request: Any, **options: Any) -> Any:
@@ -41,11 +41,20 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
         exchange = HttpxExchange(
             runtime, http, functools.partial(send_async, client), request, options, is_async=True
         )
-        return await run_steps_async(trace_request(exchange))
+        return _shown_to_outer(await run_steps_async(trace_request(exchange)))
+
+
+def _shown_to_outer(response: Any) -> Any:
+    """Give a client further out the headers, which its library drops when it parses the reply."""
+    if (outer := being_sent()) is not None:
+        outer.inner_headers = response.headers
+    return response
 
 
 def _could_be_model_call(request: Any) -> bool:
-    return request.method == "POST" and http_calls.could_be_model_call("POST", request.url.raw_path.decode())
+    return request.method == "POST" and http_calls.could_be_model_call(
+        "POST", str(request.url), request.headers
+    )
 
 
 class HttpxExchange(Exchange):
@@ -56,12 +65,13 @@ class HttpxExchange(Exchange):
     ) -> None:
         super().__init__(runtime, is_async=is_async)
         self.http, self._send, self.http_request, self.options = http, send, request, options
+        self.is_from_model_client = http_calls.is_from_model_client(request.headers)
 
     def read(self) -> tuple[str, Body, Server] | None:
         try:
             return http_calls.read(str(self.http_request.url), self.http_request.content)
         except self.http.RequestNotRead:
-            return None
+            return http_calls.read(str(self.http_request.url), None)
 
     def send(self, added: Body) -> Any:
         request = self.http_request

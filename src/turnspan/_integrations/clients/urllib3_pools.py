@@ -29,7 +29,10 @@ def _patch(runtime: Runtime, patches: Patches, urllib3: ModuleType) -> None:
 
     @patches.replacing(urllib3.HTTPConnectionPool, "urlopen")
     def urlopen(pool: Any, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> Any:
-        if not http_calls.could_be_model_call(method, url):
+        headers = args[0] if args else options.get("headers")
+        if method.upper() != "POST" or not http_calls.could_be_model_call(
+            "POST", _whole_url(pool, url), headers
+        ):
             return original(pool, method, url, body, *args, **options)
         send = functools.partial(original, pool, method, url)
         return run_steps(trace_request(Urllib3Exchange(runtime, send, pool, url, body, args, options)))
@@ -44,6 +47,9 @@ class Urllib3Exchange(Exchange):
         super().__init__(runtime, is_async=False)
         self._send, self._pool, self._url, self._content, self._args = send, pool, url, body, args
         self.options, self._is_preloaded = options, options.get("preload_content", True)
+        self.is_from_model_client = http_calls.is_from_model_client(
+            args[0] if args else options.get("headers")
+        )
         self.can_add_fields = not self._is_preloaded  # no event can be taken out of a body that urllib3 keeps
 
     def read(self) -> tuple[str, Body, Server] | None:

@@ -49,7 +49,7 @@ class RecordedResponse(NamedTuple):
 def unrecorded_request(exchange: Exchange) -> str | None:
     """The method and path of a request that is no model call, if a model's client is sending it."""
     if not isinstance(exchange, GeneratedExchange):
-        return None
+        return exchange.unread_endpoint and f"a request to {exchange.unread_endpoint}"
     return f"{exchange.options.method.upper()} {str(exchange.options.url).partition('?')[0]}"
 
 

@@ -83,14 +83,14 @@ class _UsageEvent:
         return bool(self._body)
 
     def add(self, event: Body) -> bool:
-        self._body.update({key: event[key] for key in ("usage", "error") if event.get(key)})
+        self._body.update({key: event[key] for key in ("usage", "usageMetadata", "error") if event.get(key)})
         return False
 
     def body(self) -> Body:
         return self._body
 
 
-def _format(
+def usage_only_format(
     operation: str, provider: str, paths: Paths, body_keys: str, read_usage: Callable[[Body], Usage]
 ) -> WireFormat:
     """The format of a call whose request has one of `body_keys`, and a model in its body or path."""
@@ -137,21 +137,29 @@ _OPENAI_IMAGES = Paths("images/generations", "images/edits")
 _GEMINI_IMAGES = Paths(":predict", after="/models/imagen[^/]*")
 
 FORMATS: list[WireFormat] = [
-    _format("embeddings", "openai", Paths("embeddings"), "input", _openai_embedding_usage),
-    _format("embeddings", "gcp.gemini", _GEMINI_EMBEDDINGS, "content requests", _google_usage),
-    _format("embeddings", "gcp.vertex_ai", _VERTEX_EMBEDDINGS, "instances", _google_usage),
-    _format("embeddings", "cohere", Paths("v1/embed", "v2/embed"), "texts images inputs", _cohere_usage),
-    _format("embeddings", "ollama", Paths("api/embed", "api/embeddings"), "input prompt", _ollama_usage),
-    _format("embeddings", "aws.bedrock", _BEDROCK_EMBEDDINGS, _BEDROCK_INPUTS, _bedrock_usage),
-    _format("rerank", "cohere", Paths("rerank"), "documents", _cohere_usage),
-    _format("rerank", "aws.bedrock", _BEDROCK_RERANK, "documents", _bedrock_usage),
-    _format("compaction", "openai", Paths("responses/compact"), "input previous_response_id", openai_usage),
-    _format("image_generation", "openai", _OPENAI_IMAGES, "prompt", _generated_usage("output_image_tokens")),
-    _format("image_generation", "gcp.gemini", _GEMINI_IMAGES, "instances", _google_usage),
-    _format(
+    usage_only_format("embeddings", "openai", Paths("embeddings"), "input", _openai_embedding_usage),
+    usage_only_format("embeddings", "gcp.gemini", _GEMINI_EMBEDDINGS, "content requests", _google_usage),
+    usage_only_format("embeddings", "gcp.vertex_ai", _VERTEX_EMBEDDINGS, "instances", _google_usage),
+    usage_only_format(
+        "embeddings", "cohere", Paths("v1/embed", "v2/embed"), "texts images inputs", _cohere_usage
+    ),
+    usage_only_format(
+        "embeddings", "ollama", Paths("api/embed", "api/embeddings"), "input prompt", _ollama_usage
+    ),
+    usage_only_format("embeddings", "aws.bedrock", _BEDROCK_EMBEDDINGS, _BEDROCK_INPUTS, _bedrock_usage),
+    usage_only_format("rerank", "cohere", Paths("rerank"), "documents", _cohere_usage),
+    usage_only_format("rerank", "aws.bedrock", _BEDROCK_RERANK, "documents", _bedrock_usage),
+    usage_only_format(
+        "compaction", "openai", Paths("responses/compact"), "input previous_response_id", openai_usage
+    ),
+    usage_only_format(
+        "image_generation", "openai", _OPENAI_IMAGES, "prompt", _generated_usage("output_image_tokens")
+    ),
+    usage_only_format("image_generation", "gcp.gemini", _GEMINI_IMAGES, "instances", _google_usage),
+    usage_only_format(
         "image_generation", "aws.bedrock", _BEDROCK_IMAGES, "taskType prompt text_prompts", _bedrock_usage
     ),
-    _format(
+    usage_only_format(
         "speech_generation", "openai", Paths("audio/speech"), "input", _generated_usage("output_audio_tokens")
     ),
 ]

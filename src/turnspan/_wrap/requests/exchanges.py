@@ -15,15 +15,15 @@ from opentelemetry import context as otel_context
 from opentelemetry import trace
 
 from turnspan._base.errors import Blocked
-from turnspan._base.faults import contained, report
+from turnspan._base.faults import contained, report, warn_once
 from turnspan._base.steps import Steps
 from turnspan._deliver import repeated_tokens
 from turnspan._model import names
-from turnspan._model.records import Reply, Request, Server
-from turnspan._read.formats import format_of_request, framing_of
+from turnspan._model.records import UNREAD_CALL, Reply, Request, Server
+from turnspan._read.formats import format_of_request, framing_of, unread_calls
 from turnspan._read.formats.wire import Body
 from turnspan._read.formats.wire_format import WireFormat
-from turnspan._runs import active, dispatch, scope, silence
+from turnspan._runs import active, budgets, dispatch, scope, silence
 from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.model_call import ModelCall, unread
 from turnspan._runs.runtime import Runtime
@@ -52,8 +52,11 @@ def trace_request(exchange: "Exchange") -> Steps:
             here = scope.live(start=not found.is_billed_only or bool(agent and agent.name))
             if here.llm is not None and not found.is_billed_only:
                 call = here.llm.hand_over(found)
-            claim = dispatch.claim_budgets(runs, here, found) if call is None else None
-            request = found
+            if here.llm is None or found.api != UNREAD_CALL:  # or else that function's call stands for it
+                exchange.warn_if_unread()
+                if call is None and not exchange.is_session:
+                    claim = dispatch.claim_budgets(runs, here, found)
+                request = found
     except Exception as error:
         on_unread_request(error)
 
@@ -113,8 +116,12 @@ class Exchange:
     """
 
     can_add_fields = True  # whether `send` can add to the body
+    is_from_model_client = False  # then a request is taken to be billed, whatever its host
+    is_session = False  # it opens a connection, over which the model calls go unseen
     is_traced = is_being_sent = False
+    unread_endpoint: str | None = None  # of a billed call that no wire format reads
     usage: UsageRequest | None = None
+    inner_headers: Any = None  # of the response that an HTTP client further in got for this request
     # Set by `read_request`:
     body: Body
     format: WireFormat
@@ -126,7 +133,7 @@ class Exchange:
         self.runtime, self.is_async = runtime, is_async
 
     def read(self) -> tuple[str, Body, Server] | None:
-        """The URL, body and server of a POST of JSON, or else None. The URL may start after the base URL."""
+        """The URL, body and server of a POST, or else None. The URL may start after the base URL."""
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -156,16 +163,31 @@ class Exchange:
             return None
         url, body, server = sent
         if (wire_format := format_of_request(url, body)) is None:
-            return None
+            is_providers = self.is_from_model_client or unread_calls.is_model_endpoint(url)
+            if not is_providers or (wire_format := unread_calls.format_of_unread(url, body)) is None:
+                return None
+            self.unread_endpoint = unread_calls.endpoint_of(url)
         if server.provider is None:
             server = dataclasses.replace(server, provider=wire_format.provider)
         self.body, self.format, self.request = body, wire_format, wire_format.read_request(url, body, server)
         return self.request
 
+    def warn_if_unread(self) -> None:
+        if (endpoint := self.unread_endpoint) is not None:
+            warn_once(
+                f"unread {endpoint}",
+                f"calls to {self.runtime.runs.sanitizer.name(endpoint)} are not read, so they make no turns. "
+                "Each counts in its run as a call without usage, unless its reply has token counts.",
+            )
+
     def begin(self, call: ModelCall) -> None:
         """Trace the request as `call`, whose span is the current one until the response is in."""
         self.call, span = call, call.span.span
-        silence.suppress_no_calls_warning()
+        if self.unread_endpoint or not self.request.is_billed_only:
+            silence.suppress_no_calls_warning()
+        if self.is_session:
+            why = f"the calls in a session at {self.unread_endpoint} are not seen"
+            budgets.note_unenforced(call.run.principal.guards, budgets.RULES, why)
         sending = repeated_tokens.count_only_on(span, otel_context.set_value(_SENDING, self))
         self._token = otel_context.attach(trace.set_span_in_context(span, sending))
         self.is_traced = self.is_being_sent = True

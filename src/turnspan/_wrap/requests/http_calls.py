@@ -5,22 +5,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from turnspan._model.records import Server
-from turnspan._read.formats import formats_at
+from turnspan._read.formats import formats_at, unread_calls
 from turnspan._read.formats.servers import server_at
 from turnspan._read.formats.wire import Body, json_body
 from turnspan._wrap.requests.exchanges import being_sent
 from turnspan._wrap.requests.response_body import MOST_BYTES
 
 
-def could_be_model_call(method: str, path: str) -> bool:
-    """Whether a request is worth reading, by its method and its path or URL."""
-    return method in ("POST", "post") and bool(formats_at(path))
+def could_be_model_call(method: str, url: str, headers: Any = None) -> bool:
+    """Whether a request is worth reading, by its method, its URL and the client that sends it."""
+    return method in ("POST", "post") and (
+        bool(formats_at(url)) or unread_calls.is_model_endpoint(url) or is_from_model_client(headers)
+    )
+
+
+def is_from_model_client(headers: Any) -> bool:
+    """Whether a request's headers, if they are a mapping, say that a provider's own client sends it."""
+    agent = hasattr(headers, "get") and (headers.get("user-agent") or headers.get("User-Agent"))
+    return type(agent) is str and unread_calls.is_model_client(agent)
 
 
 def read(url: str, body: Any) -> tuple[str, Body, Server] | None:
     """What `Exchange.read` gives for such a request. None if a client further out is tracing it.
 
-    A body that is a file or an iterator is never read.
+    A body that is a file or an iterator is never read. One that is no JSON object is given as empty.
     """
     url = url.partition("#")[0]  # never sent, but Mistral's client leaves one on
     server, outer = server_at(url.partition("?")[0]), being_sent()
@@ -30,9 +38,9 @@ def read(url: str, body: Any) -> tuple[str, Body, Server] | None:
             return None
     if isinstance(body, bytes | bytearray | str) and len(body) <= MOST_BYTES:
         body = json_body(body.encode(errors="replace") if isinstance(body, str) else body)
-    if type(body) is dict and (outer is None or _outline(outer.body) != _outline(body)):
-        return url, body, server
-    return None
+    if type(body) is not dict:
+        return (url, {}, server) if outer is None else None
+    return (url, body, server) if outer is None or _outline(outer.body) != _outline(body) else None
 
 
 def _outline(body: Body) -> tuple[Any, ...]:

@@ -253,7 +253,7 @@ def test_anthropic(traced, stream, is_async):
     assert (spans.tools[0].failed, run["react.answer"]) == (True, "Shipped.")
 
 
-def test_other_endpoints_are_left_alone(traced):
-    Model(Raw({"data": [{"embedding": [0.5]}]})).client().embeddings.create(model="small", input="x")
+def test_free_endpoints_are_left_alone(traced):
+    Model(Raw({"results": []})).client().moderations.create(input="x")
 
     assert traced.spans() == []

@@ -191,6 +191,17 @@ def test_only_a_listed_cache_lifetime_has_a_price(traced, lifetime):
     assert cost_of(traced) == pytest.approx(0.00225 if lifetime == "ttl_30m_tokens" else None)
 
 
+@pytest.mark.parametrize(("lifetime", "expected"), [("30m", 0.00225), ("12h", None)])
+def test_a_cache_lifetime_that_only_the_request_gives(traced, lifetime, expected):
+    part = {"type": "text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit", "ttl": lifetime}}
+    request = {"model": "gpt-5", "messages": [{"role": "user", "content": [part]}]}
+    reply = wire.chat(Say("Cold.", usage=(1000, 100)), request, 1)
+    reply["usage"]["prompt_tokens_details"] = {"cache_write_tokens": 500}
+    post(f"{OPENAI}/chat/completions", request, reply)
+
+    assert cost_of(traced) == pytest.approx(expected)
+
+
 def test_an_hours_cache_write_through_a_gateway(traced):
     written = {"cache_write_tokens": 500, "cache_creation_token_details": {"ephemeral_1h_input_tokens": 500}}
     complete(LOCAL, SONNET, usage={"prompt_tokens_details": written})

@@ -189,3 +189,15 @@ def test_a_replay_never_sends_one():
     with pytest.raises(ValueError, match="embeddings call has only its usage recorded"), replay("last"):
         solve(dead, embeds=True)
     assert dead.requests == []
+
+
+@pytest.mark.parametrize("is_in_run", [True, False])
+def test_a_replay_opens_no_realtime_session(is_in_run):
+    @turnspan.agent
+    def solve(model, talks):
+        ask(model.client(), "Hi")
+        return talks and model.client().realtime.connect(model="gpt-realtime")
+
+    record(lambda: solve(Model("Hello."), talks=False))
+    with pytest.raises((AssertionError, ValueError), match=r"unread_call|/realtime"), replay("last"):
+        solve(Model(), talks=True) if is_in_run else Model().client().realtime.connect(model="gpt-realtime")

@@ -5,7 +5,17 @@ from zlib import crc32
 
 import pytest
 from support import format_samples as samples
-from support.format_samples import COHERE, COHERE_V1, CONVERSE, GEMINI, OLLAMA, OLLAMA_PROMPT
+from support.format_samples import (
+    COHERE,
+    COHERE_V1,
+    CONVERSE,
+    GEMINI,
+    INTERACTION,
+    LLAMA,
+    OLLAMA,
+    OLLAMA_PROMPT,
+    TITAN,
+)
 from support.frames import events_in, joined, meaning, replayed
 
 from turnspan._model import names
@@ -63,7 +73,7 @@ def test_a_request(sample):
 @EACH
 def test_a_reply(sample):
     reply = reply_of(sample, sample.reply)
-    thought = [] if sample is COHERE_V1 else [("reasoning", samples.THOUGHT)]
+    thought = [] if sample.reply is COHERE_V1.reply else [("reasoning", samples.THOUGHT)]
 
     assert said(reply) == [*thought, ("text", samples.TEXT), ("tool_call", samples.SECOND)]
     assert reply.outputs[0]["finish_reason"] == "tool_call"
@@ -71,13 +81,13 @@ def test_a_reply(sample):
     assert meaning(format_of_reply(sample.reply), sample.reply) == reply
 
 
-@pytest.mark.parametrize("sample", [GEMINI, CONVERSE, OLLAMA, COHERE, COHERE_V1])
+@pytest.mark.parametrize("sample", [GEMINI, INTERACTION, CONVERSE, OLLAMA, COHERE, COHERE_V1])
 def test_a_stream_is_known_by_its_events(sample):
     frames = sample.format.write_stream(sample.reply, {}, True)
     assert format_of_events(events_in(sample.format.framing, frames)) is sample.format
 
 
-@pytest.mark.parametrize("sample", [GEMINI, CONVERSE])
+@pytest.mark.parametrize("sample", [GEMINI, INTERACTION, CONVERSE])
 def test_a_failed_tool_is_marked(sample):
     assert request_of(sample).messages()[-1]["parts"][0]["is_error"] is True
 
@@ -92,6 +102,16 @@ def test_a_failed_tool_is_marked(sample):
         (GEMINI, gemini(finishReason="IMAGE_SAFETY"), "content_filter"),
         (GEMINI, gemini(finishReason="MALFORMED_FUNCTION_CALL"), "error"),
         (GEMINI, gemini(finishReason=9), "error"),
+        (GEMINI, gemini(finishReason="ESCALATION"), "content_filter"),
+        (GEMINI, gemini(finishReason="PUP_LIMITED_DISABLED"), "content_filter"),
+        (GEMINI, gemini(finishReason="NEXT_YEARS_REASON"), "error"),
+        (INTERACTION, {"status": "completed"}, "stop"),
+        (INTERACTION, {"status": "incomplete"}, "length"),
+        (INTERACTION, {"status": "cancelled"}, "error"),
+        (INTERACTION, {"status": "failed", "errors": [{"code": "busy", "message": "Busy"}]}, "error"),
+        (LLAMA, {**LLAMA.reply, "stop_reason": "length"}, "length"),
+        (LLAMA, {**LLAMA.reply, "amazon-bedrock-guardrailAction": "INTERVENED"}, "content_filter"),
+        (TITAN, {"results": [{"outputText": "", "completionReason": "CONTENT_FILTERED"}]}, "content_filter"),
         (GEMINI, {"promptFeedback": {"blockReason": "OTHER"}}, "content_filter"),
         (GEMINI, {"promptFeedback": {"blockReason": 2}}, "content_filter"),
         (CONVERSE, converse(stopReason="stop_sequence"), "stop"),
@@ -114,6 +134,8 @@ def test_why_a_reply_ended(sample, body, ending):
     [
         (GEMINI, {"error": {"code": 503, "status": "UNAVAILABLE", "message": "Busy"}}, "UNAVAILABLE"),
         (CONVERSE, {"error": {"type": "throttlingException", "message": "Busy"}}, "throttlingException"),
+        (INTERACTION, {"event_type": "error", "error": {"code": "busy", "message": "Busy"}}, "busy"),
+        (LLAMA, {"error": {"type": "throttlingException", "message": "Busy"}}, "throttlingException"),
         (OLLAMA, {"error": "Busy"}, "provider_error"),
         (
             COHERE,
@@ -136,6 +158,7 @@ def test_an_error_in_a_stream(sample, event, kind):
             {"name": "find"},
         ),
         (CONVERSE, {"toolConfig": {"toolChoice": {"tool": {"name": "find"}}}}, {"name": "find"}),
+        (INTERACTION, {"generation_config": {"tool_choice": "any"}}, "required"),
         (COHERE, {"tool_choice": "NONE"}, "none"),
     ],
 )
@@ -226,6 +249,15 @@ def test_gemini_has_no_price_for_maps(source, is_priced):
             gemini({"executableCode": {"id": "s1", "code": "1"}}, {"codeExecutionResult": {"id": "s1"}}),
         ),
         (
+            INTERACTION,
+            {
+                "steps": [
+                    {"type": "mcp_server_tool_call", "id": "s1", "name": "refund", "arguments": {"order": 7}},
+                    {"type": "mcp_server_tool_result", "call_id": "s1", "result": "Done"},
+                ]
+            },
+        ),
+        (
             CONVERSE,
             converse(
                 {"toolUse": {"toolUseId": "s1", "name": "run", "type": "server_tool_use", "input": {}}},
@@ -264,6 +296,53 @@ def test_converse_joins_deltas():
     )
     assert said(reply) == [("text", "It left."), ("tool_call", {"a": 1})]
     assert reply.usage.output == 4
+
+
+def test_converse_reads_a_search_result_and_the_effort():
+    found = {"searchResult": {"source": "policy.md", "title": "Policy", "content": [{"text": "30 days."}]}}
+    messages = [{"role": "user", "content": [{"toolResult": {"toolUseId": "c1", "content": [found]}}]}]
+    request = request_of(CONVERSE, messages=messages, outputConfig={"effort": "high"})
+
+    assert request.message(0)["parts"][0]["response"] == "Policy\npolicy.md\n30 days."
+    assert request.sampling[names.REASONING_LEVEL] == "high"
+
+
+@pytest.mark.parametrize("sample", [LLAMA, TITAN])
+def test_a_prompt_in_a_bedrock_models_own_body(sample):
+    request, reply = request_of(sample), reply_of(sample, sample.reply)
+
+    assert (request.model, text_of(request.message(0))) == ("m", samples.QUESTION)
+    assert request.sampling[names.MAX_TOKENS] == 50
+    assert (said(reply), reply.usage.input, reply.usage.output) == ([("text", samples.TEXT)], 30, 12)
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "api"),
+    [
+        ("amazon.titan-text-lite-v1", {"inputText": "Hi"}, "bedrock_prompt"),
+        ("amazon.titan-embed-text-v2", {"inputText": "Hi"}, "embeddings"),
+        ("stability.sd3-large", {"prompt": "A cat"}, "image_generation"),
+    ],
+)
+def test_bedrock_bodies_that_only_the_model_tells_apart(model, body, api):
+    assert request_of(samples.Sample(f"/model/{model}/invoke", body, {})).api == api
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        lambda text, reason: {"generation": text, "stop_reason": reason},
+        lambda text, reason: {"outputText": text, "index": 0, "completionReason": reason},
+        lambda text, reason: {"outputs": [{"text": text, "stop_reason": reason}]},
+        lambda text, reason: {"generations": [{"text": text, "finish_reason": reason}]},
+    ],
+)
+def test_a_stream_in_a_bedrock_models_own_body(chunk):
+    metrics = {"amazon-bedrock-invocationMetrics": {"inputTokenCount": 30, "outputTokenCount": 12}}
+    reply = streamed(LLAMA, chunk("It ", None), {**chunk("left.", "stop"), **metrics})
+
+    assert (said(reply), reply.usage.input, reply.usage.output) == ([("text", "It left.")], 30, 12)
+    assert reply.finish_reasons == ["stop"]
 
 
 def test_converse_replays_an_image():

@@ -162,6 +162,54 @@ GEMINI = Sample(
         },
     },
 )
+INTERACTION = Sample(
+    "/v1beta/interactions",
+    {
+        "model": "m",
+        "system_instruction": SYSTEM,
+        "generation_config": {"max_output_tokens": 50, "top_p": 0.5},
+        "tools": [{"type": "function", "name": "find", "parameters": SCHEMA}],
+        "input": [
+            {"type": "user_input", "content": [{"type": "text", "text": QUESTION}]},
+            {"type": "thought", "signature": "cw=="},
+            {"type": "function_call", "id": "c1", "name": "find", "arguments": FIRST},
+            {
+                "type": "function_result",
+                "call_id": "c1",
+                "is_error": True,
+                "result": [{"type": "text", "text": RESULT}],
+            },
+        ],
+    },
+    {
+        "id": "r1",
+        "status": "requires_action",
+        "steps": [
+            {"type": "thought", "signature": "cw==", "summary": [{"type": "text", "text": THOUGHT}]},
+            {"type": "model_output", "content": [{"type": "text", "text": TEXT}]},
+            {"type": "function_call", "id": "c2", "name": "find", "arguments": SECOND},
+        ],
+        "usage": {
+            "total_input_tokens": 30,
+            "total_output_tokens": 8,
+            "total_thought_tokens": 4,
+            "input_tokens_by_modality": [{"modality": "audio", "tokens": 5}],
+        },
+    },
+)
+LLAMA = Sample(
+    "/model/m/invoke",
+    {"prompt": QUESTION, "max_gen_len": 50},
+    {"generation": TEXT, "prompt_token_count": 30, "generation_token_count": 12, "stop_reason": "stop"},
+)
+TITAN = Sample(
+    "/model/m/invoke",
+    {"inputText": QUESTION, "textGenerationConfig": {"maxTokenCount": 50}},
+    {
+        "inputTextTokenCount": 30,
+        "results": [{"outputText": TEXT, "tokenCount": 12, "completionReason": "FINISH"}],
+    },
+)
 CONVERSE = Sample(
     "/model/m/converse",
     {
@@ -278,6 +326,7 @@ WITH_TOOLS = [
     RESPONSES,
     MESSAGES,
     GEMINI,
+    INTERACTION,
     CONVERSE,
     OLLAMA,
     COHERE,
@@ -286,5 +335,6 @@ WITH_TOOLS = [
     MESSAGES._replace(url="/publishers/anthropic/models/m:rawPredict", request=_HOSTED),
     CONVERSE._replace(url="/model/m/invoke"),
     CHAT._replace(url="/model/m/invoke"),
+    COHERE_V1._replace(url="/model/m/invoke"),
 ]
-ALL = [*WITH_TOOLS, OLLAMA_PROMPT]
+ALL = [*WITH_TOOLS, OLLAMA_PROMPT, LLAMA, TITAN]

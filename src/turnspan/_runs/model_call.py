@@ -18,7 +18,7 @@ from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
 from turnspan._record.pricing import price_call, price_table
 from turnspan._record.records import CallEnded, UsageReported
-from turnspan._runs import background, budgets, holding, pauses, provider_calls, scope
+from turnspan._runs import background, budgets, continued_replies, holding, pauses, provider_calls, scope
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
 from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
@@ -143,6 +143,7 @@ class ModelCall:
         self._placement = placement
         self.turn = placement.turn
         self._replying_turn = None if placement.role is CallRole.SIDE else placement.turn
+        self._said_so_far = continued_replies.said_so_far(run, request)
         self._stream: OpenStream | None = None
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
         self._model, self._server = request.model or None, request.server
@@ -203,6 +204,7 @@ class ModelCall:
             self._price(end, reply)
             end.provider_calls = provider_calls.read(run, reply, end.at)
             if good_reply is not None and turn is not None and not turn.closed:
+                good_reply = continued_replies.joined(run, self._said_so_far, good_reply)
                 end.choices = self._read_choices(good_reply, turn)
                 if run.conversation_key is None:
                     pauses.take_reply(run, good_reply.message)

@@ -19,7 +19,12 @@ from turnspan._text.messages import KINDS, TURN_KINDS
 from turnspan._turns.prompts import SYSTEM_ROLES
 
 # These link a request to earlier ones, and differ in every run.
-_CHAINING = ("parameter previous_response_id", "parameter previous_response.id", "parameter conversation")
+_CHAINING = (
+    "parameter previous_response_id",
+    "parameter previous_response.id",
+    "parameter previous_interaction_id",
+    "parameter conversation",
+)
 
 
 class Parting(NamedTuple):

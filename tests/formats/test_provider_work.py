@@ -102,6 +102,10 @@ def test_a_hosted_tool_is_shown_and_does_not_hinder_a_replay(tmp_path, capsys):
     turnspan.uninstrument()
     main(["show", "last", "--journal", str(tmp_path)])
     assert 'provider ran refund {"order": 7}' in capsys.readouterr().out
+    main(["search", "refund", "--journal", str(tmp_path)])
+    assert "refund" in capsys.readouterr().out
+    main(["report", "last", "--journal", str(tmp_path), "-o", str(tmp_path / "report.html")])
+    assert "run by the provider" in (tmp_path / "report.html").read_text()
     with replay("last", journal=tmp_path):
         assert solve() == "Done."
 
@@ -169,8 +173,9 @@ def test_a_stream_that_is_left_and_resumed_is_one_call(traced):
 
 
 def test_a_response_that_is_never_fetched_is_a_call_without_usage(traced):
-    queue(polled().client())
+    turnspan.agent(guard=turnspan.Guard(max_tokens=1000))(queue)(polled().client())
     (run,) = traced.final_spans().runs
+    assert list(run["react.guard.unmeasured"]) == ["max_tokens"]
     assert (run["react.run.calls_without_usage"], run.get("react.answer")) == (1, None)
     assert run["react.run.outcome"] != "final"
 
@@ -182,3 +187,18 @@ def test_a_guard_checks_a_polled_reply_even_after_its_run(traced):
     for _ in range(2):
         with pytest.raises(turnspan.Blocked, match="refund"):
             client.responses.retrieve(reply_id)
+
+
+def test_a_replay_gives_a_background_response_at_once(tmp_path):
+    @turnspan.agent
+    def write(client):
+        reply = queue(client)
+        while reply.status != "completed":
+            reply = client.responses.retrieve(reply.id)
+        return reply.output_text
+
+    turnspan.instrument(journal=tmp_path)
+    write(polled(said("Here.")).client())
+    turnspan.uninstrument()
+    with replay("last", journal=tmp_path):
+        assert write(Model().client()) == "Here."

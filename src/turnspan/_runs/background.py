@@ -8,6 +8,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from turnspan._base.errors import Blocked
 from turnspan._model.records import Reply
+from turnspan._runs import budgets
 from turnspan._runs.run import OpenStream, Run
 
 
@@ -30,6 +31,8 @@ class Call(Protocol):
     def check_actions(self, reply: Reply) -> None: ...
 
 
+_NEED_THE_REPLY = ("max_tokens", "max_cost_usd", "check_answer", "allow", "approve")
+
 _calls: WeakValueDictionary[str, Call] = WeakValueDictionary()  # by the reply's id
 _unchecked: WeakSet[Call] = WeakSet()  # those that ended before their replies came
 _guarded: deque[Call] = deque(maxlen=256)  # kept alive, as their replies may be fetched after the run
@@ -47,6 +50,8 @@ class _Wait:
     def end(self) -> None:
         if not self._call.ended:
             _unchecked.add(self._call)
+            why = "a background response was not fetched through the openai client while its run was open"
+            budgets.note_unenforced(self._call.run.principal.guards, _NEED_THE_REPLY, why)
             self._call.finish(replace(self._reply, is_queued=False), partial=True)
 
 

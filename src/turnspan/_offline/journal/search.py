@@ -17,7 +17,7 @@ from turnspan._base.errors import UsageError
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.texts import unpack
 from turnspan._model import names
-from turnspan._model.actions import action_names
+from turnspan._model.actions import PROVIDER_TOOL_TYPE, action_names
 from turnspan._model.entries import Entry
 from turnspan._model.recorded import place_of_pending
 from turnspan._offline.journal.index import writing
@@ -34,6 +34,7 @@ _FIELDS = {
     "observation_shown": names.OBSERVATION_SHOWN,
     "answer": names.ANSWER,
 }
+_CALL_TEXTS = (names.TOOL_ARGUMENTS, names.TOOL_RESULT)
 _BATCH = 2000
 _MOST_TRIGRAMS = 24
 _BEFORE, _AFTER = 30, 130  # characters of an excerpt, around the start of the match
@@ -84,6 +85,12 @@ def _fields(journal: Journal, segment: str, offset: int) -> dict[str, str]:
         }
         tools = action_names(attributes)
         fields["action"] = f"{' '.join(tools)} {fields.get('action', '')}"
+        for span in spans[1:]:
+            if span["attributes"].get(names.TOOL_TYPE) == PROVIDER_TOOL_TYPE:
+                texts = span.get("content", {})
+                said = [unpack(texts[name], find) for name in _CALL_TEXTS if name in texts]
+                call = " ".join(map(str, [span["attributes"].get(names.TOOL_NAME), *said]))
+                fields["provider_tool"] = f"{fields.get('provider_tool', '')} {call}"
         return fields | user_text(spans, find)
     except layout.MALFORMED:
         return {}

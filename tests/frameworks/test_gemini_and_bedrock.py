@@ -104,6 +104,13 @@ def test_a_guard_holds_on_interactions(traced, stream, guard, sent):
     assert len(model.requests) == sent
 
 
+def test_a_guard_refuses_calls_in_a_shape_that_is_not_read(traced):
+    turnspan.instrument(guard=turnspan.Guard(allow=["refund"]))
+    reply = Raw({"id": "i1", "model": MODEL, "status": "requires_action", "outputs": [CALL], "usage": USAGE})
+    with Model(reply) as model, pytest.raises(turnspan.Blocked, match="could not be read"):
+        loop(model, stream=False)
+
+
 @BOTH_WAYS
 def test_interactions_are_replayed(tmp_path, stream):
     turnspan.instrument(journal=tmp_path / "journal")

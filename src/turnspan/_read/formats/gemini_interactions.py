@@ -114,6 +114,7 @@ def _read_reply(body: Body) -> Reply:
         _usage(body, steps),
         error=next(filter(None, [wire.error_of({"error": each}) for each in errors]), None),
         wire=body,
+        is_unread=status == "requires_action" and not steps,  # its calls are in a shape that we do not know
     )
 
 

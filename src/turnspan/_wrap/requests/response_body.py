@@ -127,7 +127,7 @@ class ResponseBody:
                 for frame in (*self.take(content, is_raw=False), self.last_frame()):
                     self.add(frame)
         reply = self._format.read_reply(self._accumulator.body())
-        reply.is_unread = self._is_unreadable
+        reply.is_unread |= self._is_unreadable
         return add_billing_headers(reply, self._head.headers, is_streamed=True), self._accumulator.complete
 
     def _error(self) -> Reply:

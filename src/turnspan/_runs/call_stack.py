@@ -14,7 +14,7 @@ _NOT_THE_PROGRAMS = tuple(
     f"{name}." for name in f"turnspan asyncio httpx httpx2 requests urllib3 aiohttp {_CLIENTS}".split()
 )
 # One call of these serves many users, so two requests that share it, or its callers, may be unrelated.
-_SERVERS = frozenset(
+SERVERS = frozenset(
     {"threading", "concurrent", "multiprocessing", "socketserver", "http", "wsgiref", "runpy", "unittest"}
     | {"flask", "werkzeug", "django", "starlette", "fastapi", "uvicorn", "gunicorn", "tornado", "bottle"}
     | {"celery", "rq", "dramatiq", "gevent", "grpc", "streamlit", "gradio", "_pytest", "IPython"}
@@ -75,7 +75,7 @@ def _mark_of(frame: FrameType) -> CallMark:
 
 @lru_cache(maxsize=4096)
 def _role_of(module: str) -> str:
-    if module.partition(".")[0] in _SERVERS:
+    if module.partition(".")[0] in SERVERS:
         return "server"
     return "library" if module.startswith(_NOT_THE_PROGRAMS) else "program"
 

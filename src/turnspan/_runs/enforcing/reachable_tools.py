@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -22,6 +22,7 @@ import wrapt
 from turnspan._base.faults import contained
 from turnspan._checks.specs import ToolSpec, wrapped_tools
 from turnspan._checks.tool_names import tool_key
+from turnspan._runs.call_stack import SERVERS
 
 if TYPE_CHECKING:
     from turnspan._runs.run import Run
@@ -30,6 +31,7 @@ _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 2_000  # of one container
 _LEVELS_PAST_A_WRAPPER = 2  # in which a bare function of the same name puts it in doubt
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_NEVER_THE_PROGRAMS = frozenset({"turnspan", *sys.builtin_module_names})
 _HOLD_NO_TOOLS = frozenset(
     {"turnspan", "opentelemetry", "openai", "anthropic", "httpx", "logging", "asyncio", "threading"}
 )
@@ -89,7 +91,9 @@ def _waiting_frames(agent: Any) -> list[FrameType]:
     while frame is not None and (module := str(frame.f_globals.get("__name__"))) != _TOOL_CALLS:
         if module == "asyncio.events" and in_task is None:
             in_task = len(frames)
-        if module.partition(".")[0] not in _HOLD_NO_TOOLS:
+        if (package := module.partition(".")[0]) in SERVERS:
+            break  # what called the server is no part of the loop
+        if package not in _HOLD_NO_TOOLS:
             frames.append(frame)
         if frame.f_code is last:
             return frames
@@ -145,9 +149,16 @@ def _own_name(value: Any) -> str:
     return function.__name__ if type(function) is FunctionType else ""
 
 
+def _members_of(owner: Any) -> Mapping[str, Any]:
+    try:
+        return vars(owner) if isinstance(owner, type) else dict(object.__getattribute__(owner, "__dict__"))
+    except AttributeError:  # a compiled class may keep its attributes out of sight
+        return {}
+
+
 def _is_library(module: object) -> bool:
     """Whether a module is installed. An installed package that has wrapped tools is the program's own."""
-    if type(module) is not str or module.partition(".")[0] in ("builtins", "turnspan"):
+    if type(module) is not str or module.partition(".")[0] in _NEVER_THE_PROGRAMS:
         return True
     path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     is_installed = type(path) is str and path.startswith(_LIBRARY_FOLDERS)
@@ -264,8 +275,7 @@ class _Search:
     def _add_members(self, owners: Iterable[Any]) -> None:
         """Queue the attributes of the program's objects, each once some code is seen to use it."""
         for owner in owners:
-            members = vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
-            for name, value in list(members.items()):
+            for name, value in list(_members_of(owner).items()):
                 use = "getattr" if self._is_named(name) else name
                 is_used = name in self._used or use in self._used or (name in _HANDLERS and _spec_of(value))
                 (self._next if is_used else self._unused[use]).append((name, value))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import openai
 import pytest
 from support import provider, wire
 from support.loops import ask, native_loop, offer, opening
@@ -192,5 +193,9 @@ def test_a_client_that_was_patched_on_its_instance_is_traced_and_guarded(request
 
     assert native_loop(client) == "Done."
     assert len(traced.spans().turns) == 2
-    with pytest.raises(Blocked, match="refund"):
+    # The refusal comes from the HTTP library here, and openai 1 wraps all of that library's exceptions.
+    is_wrapped = openai.__version__.startswith("1.")
+    with pytest.raises(openai.APIConnectionError if is_wrapped else Blocked) as raised:
         native_loop(client, {"refund": broken})
+    refusal = raised.value.__cause__ if is_wrapped else raised.value
+    assert isinstance(refusal, Blocked) and "refund" in refusal.reason

@@ -9,7 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -331,7 +331,9 @@ class _UnexportedTracer(trace.Tracer):
     ) -> Iterator[trace.Span]:
         given.update(zip(_OPTIONS, args, strict=False))
         ending = [given.pop(key, True) for key in ("end_on_exit", *_OPTIONS[-3:-1])]
-        with trace.use_span(self.start_span(name, context, **given), *ending) as span:
+        span = self.start_span(name, context, **given)
+        # Some versions' no-op tracer gives this span, which as the current one would cut the trace.
+        with nullcontext() if span is trace.INVALID_SPAN else trace.use_span(span, *ending):
             yield span
 
 

@@ -1,10 +1,10 @@
 """Every patch on another library. None imports its library before the program does."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING
 
 from turnspan._base.patching import when_imported
+from turnspan._deliver.otlp.variables import disabled_instrumentations
 
 if TYPE_CHECKING:  # a child process imports this package before it knows whether it will be traced
     from turnspan._runs.runtime import Runtime
@@ -36,7 +36,7 @@ INTEGRATIONS: dict[str, tuple[str, ...]] = {
 
 def install(runtime: "Runtime") -> None:
     """Install each integration, now or when the program first imports one of its libraries."""
-    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
+    disabled = disabled_instrumentations()
     for name, libraries in INTEGRATIONS.items():
         if name.replace("frameworks.", "turnspan.") not in disabled:
             _install_once(runtime, name, libraries)

@@ -159,7 +159,7 @@ class _RunSearch:
     def _in_run(self, scope: Scope, run: Run) -> ModelCall | None:
         """Begin the call in the run in scope, or in one nested in it. None if that run has just ended."""
         run.end_streams(only_paused=True)
-        if run.nested.still_open() and not _extends_history(run, self._request):
+        if run.nested.still_open() and not run.state.history.is_added_to_by(self._request):
             position = self._position(scope)
             found = self._tracker.inferred.claim(self._request, position, self._sender(scope))
             if found is not None and not found.certain:
@@ -181,7 +181,7 @@ class _RunSearch:
         """Begin the call in the inferred run that it continues, or in a new one, which joins `siblings`."""
         request, position = self._request, self._position(scope)
         if (hinted := hinted_run(scope)) is not None and hinted.streams:
-            hinted.end_streams(only_paused=not _extends_history(hinted, request))
+            hinted.end_streams(only_paused=not hinted.state.history.is_added_to_by(request))
         found = self._tracker.inferred.claim(request, position, self._sender(scope))
         if found is not None and found.certain and (run := found.match.run) is not None:
             if run.state.is_side_call(request):
@@ -300,12 +300,6 @@ def _is_mid_loop(found: Found, request: Request) -> bool:
     """Whether the request is the next step of some open run, though it is not certain of which."""
     run = found.match.run
     return not found.certain and run is not None and not is_follow_up(run.state, request)
-
-
-def _extends_history(run: Run, request: Request) -> bool:
-    """Whether the request is the run's last one with more messages added."""
-    history = run.state.history
-    return history.is_outgrown_by(request) and not history.changes(request)
 
 
 def start_inferred(

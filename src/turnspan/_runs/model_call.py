@@ -76,7 +76,7 @@ def _is_busy(run: Run, request: Request) -> bool:
     turn = run.state.turn
     if run.writer.identity.program is None or turn is None or not turn.calls_in_flight or turn.replied:
         return False
-    return not run.state.history.is_outgrown_by(request) or bool(run.state.history.changes(request))
+    return not run.state.history.is_added_to_by(request)
 
 
 def begin_side_call(

@@ -125,6 +125,10 @@ class History:
         """Whether the request has more messages than the last one."""
         return len(request.items) > len(self._wire)
 
+    def is_added_to_by(self, request: Request) -> bool:
+        """Whether the request is the last one with more messages, and none changed."""
+        return self.is_outgrown_by(request) and not self.changes(request)
+
     def is_extended_by(self, request: Request) -> bool:
         """Whether the request is the last one with more messages, or with more text in its last message."""
         changed, last = self.changes(request), len(self.messages) - 1

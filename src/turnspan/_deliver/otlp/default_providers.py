@@ -1,6 +1,5 @@
 """The providers that we make when the standard variables ask for export and the application has none."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from turnspan._deliver.otlp.delivery import Delivery
 from turnspan._deliver.otlp.foreign_text import TextGate
 from turnspan._deliver.otlp.metric_sender import MetricSender
 from turnspan._deliver.otlp.undelivered import Receipts
+from turnspan._deliver.otlp.variables import disabled_instrumentations
 from turnspan._deliver.resource import for_this_process, make_resource
 from turnspan._deliver.sdk_compat import IgnoresForks
 from turnspan._deliver.spans import chosen_span_id, new_id
@@ -70,7 +70,7 @@ class DefaultProviders:
         self.sends_spans = bool(self._deliveries)
         self._sends_metrics = targets.is_exported("metrics")
         # Frameworks that trace themselves export only through our provider, so this must switch them off.
-        self._disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
+        self._disabled = disabled_instrumentations()
         self._begin_process()
 
     def _begin_process(self) -> None:

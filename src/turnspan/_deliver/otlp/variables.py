@@ -58,3 +58,8 @@ def interval(name: str, default_seconds: float) -> float:
 def timeout(name: str) -> float:
     """A time limit in seconds, from a variable in milliseconds. Zero and unset mean no limit."""
     return min((number(name, "a number of milliseconds") or math.inf) / 1000, FOREVER_SECONDS)
+
+
+def disabled_instrumentations() -> list[str]:
+    """The tracers and frameworks that the user has switched off."""
+    return os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()

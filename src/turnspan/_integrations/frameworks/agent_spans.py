@@ -4,7 +4,6 @@ The framework gets each such span as a `_FrameworkSpan`, and our scope follows w
 application's provider still gets the span. Ours gets it only if no span of ours stands for it.
 """
 
-import os
 import re
 import sys
 import weakref
@@ -21,6 +20,7 @@ from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
 from turnspan._deliver import repeated_tokens, sdk_compat
 from turnspan._deliver.held_span import HeldSpan
+from turnspan._deliver.otlp.variables import disabled_instrumentations
 from turnspan._model import names
 from turnspan._model.values import from_json_container
 from turnspan._read.failures.exceptions import TOOL_ERROR
@@ -261,7 +261,7 @@ class _Spans:
 
     def __init__(self, patches: FrameworkPatches) -> None:
         self._patches = patches
-        self._disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").replace(",", " ").split()
+        self._disabled = disabled_instrumentations()
 
     def _kind(self, library: str, name: str, above: _FrameworkSpan | None) -> type[_FrameworkSpan] | None:
         operation = name.partition(" ")[0]

@@ -204,6 +204,13 @@ def model_of(chat: SpanData) -> str:
     return f"{asked} (served as {served})" if asked and served and served != asked else str(asked or served)
 
 
+def cached_tokens_of(spans: Iterable[SpanData]) -> int | None:
+    """Return how many input tokens the model calls among `spans` read from the cache. None if none says."""
+    counts = (span.attributes.get(names.CACHE_READ_TOKENS) for span in spans if span.role == "chat")
+    known = [count for count in counts if isinstance(count, int)]
+    return sum(known) if known else None
+
+
 def sampling_of(chat: SpanData) -> Attributes:
     """Return a model call's request attributes, less the model, by short names such as `temperature`."""
     return {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnspan._model import names
-from turnspan._model.recorded import RecordedRun, RunSource
+from turnspan._model.recorded import RecordedRun, RunSource, cached_tokens_of
 from turnspan._offline.cli import options
 from turnspan._offline.diff.comparison import Comparison, Parting
 from turnspan._offline.diff.text import Difference, Ignoring, show
@@ -17,6 +17,7 @@ _SHORT_VALUE = 40
 _TOTALS: dict[str, tuple[str, Callable[[float], str]]] = {
     "turns": ("turns", "{:,}".format),
     "input_tokens": ("input tokens", "{:,}".format),
+    "cached_tokens": ("of which cached", "{:,}".format),
     "output_tokens": ("output tokens", "{:,}".format),
     "cost_usd": ("cost", dollars),
     "seconds": ("time", duration),
@@ -103,6 +104,7 @@ def _totals(run: RecordedRun) -> dict[str, Any]:
         "outcome": attributes.get(names.RUN_OUTCOME),
         "turns": len(run.turns),
         "input_tokens": total(names.RUN_INPUT_TOKENS, names.TURN_INPUT_TOKENS),
+        "cached_tokens": cached_tokens_of(run.spans()),
         "output_tokens": total(names.RUN_OUTPUT_TOKENS, names.TURN_OUTPUT_TOKENS),
         "cost_usd": total(names.RUN_COST, names.TURN_COST),
         "seconds": (run.span.end - run.span.start) / 1e9 if run.finished else None,

@@ -7,7 +7,7 @@ from typing import Any
 from turnspan._base.errors import UsageError
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Event, SpanData
-from turnspan._model.recorded import PendingCalls, RecordedRun, RecordedTurn
+from turnspan._model.recorded import PendingCalls, RecordedRun, RecordedTurn, cached_tokens_of
 from turnspan._offline.cli import options
 from turnspan._offline.journal.questions import question_of
 from turnspan._offline.journal.reader import Journal
@@ -91,6 +91,7 @@ def _turn_json(run: RecordedRun, turn: RecordedTurn) -> dict[str, Any]:
     return {
         "turn": turn.index,
         **_span_json(turn.span),
+        "cached_tokens": cached_tokens_of(turn.children),
         "actions": [_action_json(action) for action in turn.actions],
         "state_changes": turn.state_changes,
         "evaluations": [_event_json(verdict) for verdict in run.evaluations_of(turn)],
@@ -117,6 +118,7 @@ def _run_json(run: RecordedRun, turns: list[RecordedTurn], pending: list[Pending
         "imported_from": run.imported_from,
         "cut_texts": run.cut_texts,
         **_span_json(run.span),
+        "cached_tokens": cached_tokens_of(run.spans()),
         "prompts": run.prompts,
         "process": process,
         "turns": [_turn_json(run, turn) for turn in turns],

@@ -43,8 +43,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"No {unit} matches.")
     else:
         rows = [_as_row(group, by) for group in groups]
-        headings = [by.removeprefix(BY_TAG).upper(), f"{unit.upper()}S", "ERRORS", "P50", "P95", "IN", "OUT"]
-        headings += ["COST", *_run_figures(groups[0], by)]
+        headings = [by.removeprefix(BY_TAG).upper(), f"{unit.upper()}S", "ERRORS", "P50", "P95"]
+        headings += ["IN", "CACHED", "OUT", "COST", *_run_figures(groups[0], by)]
         scores = "SCORES" if any(group.scores for group in groups) else ""
         tables.print_table([*headings, scores], rows, numeric=range(1, len(headings)))
         unpriced = sum(group.unpriced for group in groups)
@@ -62,12 +62,13 @@ def _run_figures(group: Group, by: str) -> dict[str, str]:
 
 
 def _as_row(group: Group, by: str) -> tuple[str, ...]:
+    tokens = (group.input_tokens, group.cached_tokens, group.output_tokens)
     return (
         (group.name or UNKNOWN)[: SHORT_HASH if by == "prompt" else None],
         f"{group.count:,}",
         f"{group.errors:,}",
         *(UNKNOWN if time is None else duration(time) for time in (group.p50_seconds, group.p95_seconds)),
-        *(UNKNOWN if count is None else f"{count:,}" for count in (group.input_tokens, group.output_tokens)),
+        *(UNKNOWN if count is None else f"{count:,}" for count in tokens),
         UNKNOWN if group.cost_usd is None else dollars(group.cost_usd),
         *_run_figures(group, by).values(),
         "; ".join(f"{name} {_describe(score)}" for name, score in group.scores.items()),

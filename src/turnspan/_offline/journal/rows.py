@@ -11,7 +11,7 @@ from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.recorded import cut_count_of, flags_of, is_outside_runs, scores_of, tags_of
 
-VERSION = layout.FORMAT * 1000 + 7  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 8  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -28,7 +28,7 @@ _TABLES = {
         seconds REAL, action TEXT, outcome TEXT, prompt TEXT, failed INT,
         input_tokens INT, output_tokens INT, cost REAL""",
     "calls": """run INT, turn INT, start INT, seconds REAL, model TEXT, failed INT,
-        input_tokens INT, output_tokens INT, cost REAL""",
+        input_tokens INT, output_tokens INT, cost REAL, cached_tokens INT""",
     # The last `action` record of each tool call that no turn or end record holds. `number` is its turn's.
     "pending": """run INT, span TEXT, number INT, segment INT, offset INT, start INT, tool TEXT,
         PRIMARY KEY (run, span)""",
@@ -50,6 +50,7 @@ _INDEXES = (
     "labels (run)",
     "pending (span)",
 )
+_CALL_USAGE = (names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CALL_COST, names.CACHE_READ_TOKENS)
 
 
 class Stale(Exception):
@@ -242,9 +243,9 @@ def _add_calls(db: sqlite3.Connection, run: int, turn: int, spans: list[Record])
         if span["role"] == "chat":
             attributes = span["attributes"]
             timing = (int(span["start"]), (span["end"] - span["start"]) / 1e9)
-            usage = _numbers(attributes, names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CALL_COST)
+            usage = _numbers(attributes, *_CALL_USAGE)
             row = (run, turn, *timing, _text(attributes, names.REQUEST_MODEL), "error" in span, *usage)
-            db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
 def _add_run_span(db: sqlite3.Connection, run: int, spans: list[Record]) -> None:

@@ -13,6 +13,9 @@ GROUPINGS = tuple(_UNITS)
 
 # A run that has not ended has spent what its turns have.
 _SPENT = "CASE WHEN runs.end THEN runs.{0} ELSE (SELECT sum({0}) FROM turns WHERE run = runs.id) END AS {0}"
+# Only a model call records what it read from the cache, so a turn's or a run's is the sum over its calls.
+_JOIN_CACHED = """LEFT JOIN (SELECT {0} AS owner, sum(cached_tokens) AS cached_tokens FROM calls GROUP BY {0})
+    ON owner = {0}s.id"""
 _FAILED_OUTCOMES = "'error', 'blocked', 'incomplete'"
 
 
@@ -35,6 +38,7 @@ class Group:
     p50_seconds: float | None = None
     p95_seconds: float | None = None
     input_tokens: int | None = None
+    cached_tokens: int | None = None  # the part of `input_tokens` that was read from the cache
     output_tokens: int | None = None
     cost_usd: float | None = None
     unpriced: int = 0  # how many of `count` are not in `cost_usd`
@@ -56,7 +60,7 @@ def stats(journal: Journal, by: str, selection: Selection) -> list[Group]:
     found = journal.index.query(
         f"""SELECT name, count(*), sum(failed), min(CASE WHEN share >= 0.5 THEN seconds END),
             min(CASE WHEN share >= 0.95 THEN seconds END),
-            sum(input_tokens), sum(output_tokens), sum(cost), sum(cost IS NULL)
+            sum(input_tokens), sum(cached_tokens), sum(output_tokens), sum(cost), sum(cost IS NULL)
         FROM (
             SELECT *, cume_dist() OVER (PARTITION BY name, seconds IS NULL ORDER BY seconds) AS share
             FROM ({members})
@@ -75,8 +79,9 @@ def _turns_or_calls(by: str, selection: Selection) -> Condition:
         "prompt": ("turns", "turns.prompt", selection.of_turns()),
         "model": ("calls", "model", selection.of_calls()),
     }[by]
+    cached = _JOIN_CACHED.format("turn") if table == "turns" else ""
     select = f"""SELECT {name} AS name, failed, seconds, {table}.input_tokens, {table}.output_tokens,
-        {table}.cost FROM {table} JOIN runs ON runs.id = {table}.run WHERE {where}"""
+        {table}.cost, cached_tokens FROM {table} JOIN runs ON runs.id = {table}.run {cached} WHERE {where}"""
     return select, parameters
 
 
@@ -88,8 +93,8 @@ def _runs(by: str, selection: Selection) -> Condition:
         parameters = [by.removeprefix(BY_TAG), *parameters]
     spent = ", ".join(map(_SPENT.format, ("input_tokens", "output_tokens", "cost")))
     select = f"""SELECT runs.id, {name} AS name, coalesce(outcome IN ({_FAILED_OUTCOMES}), 0) AS failed,
-        (runs.end - runs.start) / 1e9 AS seconds, {spent}
-        FROM runs WHERE {where} AND NOT is_lone_call"""
+        (runs.end - runs.start) / 1e9 AS seconds, {spent}, cached_tokens
+        FROM runs {_JOIN_CACHED.format("run")} WHERE {where} AND NOT is_lone_call"""
     return select, parameters
 
 

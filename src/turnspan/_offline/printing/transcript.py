@@ -10,6 +10,7 @@ from turnspan._model.recorded import (
     PendingCalls,
     RecordedRun,
     RecordedTurn,
+    cached_tokens_of,
     cut_count_of,
     flags_of,
     model_of,
@@ -38,15 +39,16 @@ def transcript(
 ) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes
-    usage = _usage(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
+    cached = cached_tokens_of(run.spans())
+    usage = _usage(attributes, cached, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
     agent = attributes.get(names.AGENT_NAME)
     yield _heading(
         f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
     )
     yield from _lines(_run_fields(run, turns, full), full)
     for turn in turns:
-        attributes = turn.span.attributes
-        usage = _usage(attributes, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
+        attributes, cached = turn.span.attributes, cached_tokens_of(turn.children)
+        usage = _usage(attributes, cached, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
         yield ""
         yield _heading(f"turn {turn.index}", attributes.get(names.TURN_OUTCOME), _took(turn.span), *usage)
         yield from _lines(_turn_fields(run, turn, full), full)
@@ -82,9 +84,10 @@ def _took(span: SpanData) -> str | None:
     return duration((span.end - span.start) / 1e9) if span.end else None
 
 
-def _usage(attributes: Attributes, sent: str, received: str, cost: str) -> Iterator[str]:
+def _usage(attributes: Attributes, cached: int | None, sent: str, received: str, cost: str) -> Iterator[str]:
     if sent in attributes or received in attributes:
-        yield f"{attributes.get(sent, '?')} in, {attributes.get(received, '?')} out"
+        of_which = f" ({cached} cached)" if cached else ""
+        yield f"{attributes.get(sent, '?')} in{of_which}, {attributes.get(received, '?')} out"
     if isinstance(amount := attributes.get(cost), (int, float)):
         yield dollars(amount)
 

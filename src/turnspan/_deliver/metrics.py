@@ -20,6 +20,15 @@ Labels = tuple[tuple[str, str | None], ...]
 # The most distinct values of a label in one process. Later ones are counted as OTHER.
 _LABEL_LIMITS = {names.PROMPT_HASH: 50, names.TOOL_NAME: 200, names.ERROR_TYPE: 50}
 _DEFAULT_LABEL_LIMIT = 100
+# Labels with a fixed set of values, which are kept however many series there are.
+_CLOSED = (
+    names.SOURCE,
+    names.CACHE_MISS_CAUSE,
+    names.TOKEN_TYPE,
+    names.RUN_OUTCOME,
+    names.TURN_OUTCOME,
+    names.PERMISSIONS_VERDICT,
+)
 _SERIES_LIMIT = 2000
 _TAGGED_SERIES_LIMIT = 1500
 _REMEMBERED_LABEL_SETS = 4096
@@ -48,6 +57,8 @@ _COUNTERS = {
     names.METRIC_COST: ("{USD}", "Cost of model calls"),
     names.METRIC_TOKENS: ("{token}", "Input and output tokens"),
     names.METRIC_CACHED_TOKENS: ("{token}", "Input tokens read from the provider's cache"),
+    names.METRIC_SOURCE_COST: ("{USD}", "Cost of model calls, by where their tokens came from"),
+    names.METRIC_CACHE_WASTED: ("{USD}", "Extra cost of tokens that missed the provider's cache"),
     names.METRIC_UNPRICED_CALLS: ("{call}", "Model calls whose cost is unknown"),
     names.METRIC_TOOL_ERRORS: ("{error}", "Tool calls that failed"),
     names.METRIC_VERDICTS: ("{call}", "Tool calls by permission verdict"),
@@ -125,8 +136,7 @@ class Metrics:
                 attributes |= {name: OTHER for name in attributes if name.startswith(names.TAG_PREFIX)}
                 key = tuple(attributes.items())
             if key not in self._series and len(self._series) >= _SERIES_LIMIT:
-                closed = (names.TOKEN_TYPE, names.RUN_OUTCOME, names.TURN_OUTCOME, names.PERMISSIONS_VERDICT)
-                attributes = {name: value if name in closed else OTHER for name, value in attributes.items()}
+                attributes = {name: value if name in _CLOSED else OTHER for name, value in attributes.items()}
                 key = tuple(attributes.items())
             self._series.add(key)
             if len(self._bounded) >= _REMEMBERED_LABEL_SETS:

@@ -84,6 +84,8 @@ ASIDE = EvidenceKey[bool]("aside")
 REPLY = EvidenceKey[Any]("reply")
 # The only key of a REPLY whose HTTP status was no success. Under it are "status", "headers" and "text".
 HTTP_ERROR = "http_error"
+# What the call was billed for, as `Charge.encoded` gives it. It has no content, so it is always written.
+CHARGE = EvidenceKey[dict[str, Any]]("charge")
 # What the model call raised.
 ERROR = EvidenceKey[RaisedException]("error")
 

@@ -27,6 +27,8 @@ RUN_OUTPUT_TOKENS = "react.run.output_tokens"
 RUN_COST = "react.run.cost_usd"
 RUN_CALLS_WITHOUT_USAGE = "react.run.calls_without_usage"
 RUN_CALLS_WITHOUT_PRICE = "react.run.calls_without_price"
+RUN_MODEL_SECONDS = "react.run.model_seconds"
+RUN_TOOL_SECONDS = "react.run.tool_seconds"
 RUN_PARENT_ID = "react.run.parent_id"
 RUN_PROGRAM = "react.run.program"
 SCORE_PREFIX = "react.score."
@@ -37,6 +39,11 @@ TURN_OUTCOME = "react.turn.outcome"
 TURN_INPUT_TOKENS = "react.turn.input_tokens"
 TURN_OUTPUT_TOKENS = "react.turn.output_tokens"
 TURN_COST = "react.turn.cost_usd"
+CONTEXT_ADDED_TOKENS = "react.context.added_tokens"
+CONTEXT_FILL = "react.context.fill"
+CACHE_MISSED_TOKENS = "react.cache.missed_tokens"
+CACHE_WASTED = "react.cache.wasted_usd"
+CACHE_MISS_CAUSE = "react.cache.miss_cause"
 UNCERTAIN = "react.uncertain"
 THOUGHT = "react.thought"
 ACTION_NAME = "react.action.name"
@@ -145,6 +152,7 @@ EVALUATION_EXPLANATION = "gen_ai.evaluation.explanation"
 
 # Metric labels that are on no span
 TOKEN_TYPE = "gen_ai.token.type"
+SOURCE = "react.source"
 
 # Histograms, each with its labels. "agent" is AGENT_NAME; "model" is REQUEST_MODEL.
 METRIC_TOKEN_USAGE = "gen_ai.client.token.usage"  # {token}: agent, operation, provider, model, token type
@@ -161,6 +169,8 @@ METRIC_TURNS = "react.turns"  # {turn}: agent, turn outcome
 METRIC_COST = "react.cost_usd"  # {USD}: agent, model, prompt hash
 METRIC_TOKENS = "react.tokens"  # {token}: agent, model, prompt hash, token type
 METRIC_CACHED_TOKENS = "react.cached_tokens"  # {token}: agent, model, prompt hash
+METRIC_SOURCE_COST = "react.source.cost_usd"  # {USD}: agent, source, tool name for an observation
+METRIC_CACHE_WASTED = "react.cache.wasted_usd"  # {USD}: agent, miss cause
 METRIC_UNPRICED_CALLS = "react.unpriced_calls"  # {call}: agent, model
 METRIC_TOOL_ERRORS = "react.tool.errors"  # {error}: agent, tool name, error type
 METRIC_VERDICTS = "react.permission_verdicts"  # {call}: agent, tool name, permissions verdict

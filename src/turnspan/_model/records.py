@@ -80,6 +80,13 @@ class Usage:
     cost: float | None = None  # as the provider reported it
     details: "BillDetails | None" = None  # None for an ordinary call
 
+    def by_rate(self) -> tuple[int, int, int, int]:
+        """The tokens that were uncached, read from the cache, written to it, and output."""
+        total = self.input or 0
+        read = min(self.cache_read or 0, total)
+        written = min(self.cache_write or 0, total - read)
+        return total - read - written, read, written, self.output or 0
+
 
 @dataclass(slots=True)
 class BillDetails:

@@ -12,6 +12,7 @@ from turnspan._base.gevent import sleep_without_yielding
 from turnspan._base.lazy_patterns import compile_all
 from turnspan._base.locks import Lock
 from turnspan._base.threads import start_thread
+from turnspan._model.charges import PaidRates
 from turnspan._model.records import Request, Server, Usage
 from turnspan._read.formats import cost
 from turnspan._read.formats.cost import call_cost, known_cost, needs_table
@@ -37,6 +38,23 @@ def price_call(
         usd = call_cost(*question)
         return Spent(usage, usd), known_cost(*question).usd if usd is None else usd
     return Spent(usage, None), 0.0
+
+
+def rates_of(
+    spent: Spent,
+    models: tuple[str | None, ...],
+    server: Server,
+    prices: Mapping[str, cost.Rates],
+    tier: str | None,
+) -> PaidRates | None:
+    """The rates at which a priced call was paid for."""
+    if spent.cost is None:
+        return None
+    if not price_table.is_loaded and cost.own_rates(models, prices) is None:
+        price_table.wait_for_load()
+    with contained("the price lookup"):
+        return cost.paid_rates(spent.usage, spent.cost, models, prices, server.url, tier, server.provider)
+    return None
 
 
 class PriceTable:

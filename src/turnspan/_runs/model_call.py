@@ -16,7 +16,7 @@ from turnspan._read.failures.exceptions import outcome_of
 from turnspan._read.formats.usage import add_asked_lifetimes
 from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
-from turnspan._record.pricing import price_call, price_table
+from turnspan._record.pricing import price_call, price_table, rates_of
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._runs import background, budgets, continued_replies, holding, pauses, provider_calls, scope
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
@@ -304,6 +304,7 @@ class ModelCall:
         spent, priced_usd = None, 0.0
         if reply is not None and (end.failure is None or usage.input is not None):
             spent, priced_usd = price_call(usage, *tariff)
+            end.rates = rates_of(spent, *tariff)
         end.spent = spent
         is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
         was_billed = spent or end.outcome is None or known.message["parts"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from turnspan._base.errors import Blocked
 from turnspan._checks.permissions import UNKNOWN, Permissions
+from turnspan._model.charges import PaidRates
 from turnspan._model.records import Usage
 from turnspan._read.failures.exceptions import Signal
 from turnspan._read.grammar import Reading
@@ -98,6 +99,7 @@ class CallEnd:
     outcome: str | None = None  # error, cancelled or blocked
     failure: Failure | None = None
     spent: Spent | None = None
+    rates: PaidRates | None = None  # if it has a cost
 
 
 class ToolStart(NamedTuple):

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
+from turnspan._model.charges import PaidRates
 from turnspan._model.records import BillDetails, Usage
 from turnspan._read.formats.price_list import Listing, Route, find_listing
 
@@ -31,21 +33,21 @@ class Rates:
     request: float = 0.0  # USD for each call
 
     def cost(self, usage: Usage) -> float:
-        total_in, total_out = usage.input or 0, usage.output or 0
-        read = min(usage.cache_read or 0, total_in)
-        written = min(usage.cache_write or 0, total_in - read)
-        write_rate = self.input if self.cache_write is None else self.cache_write
-        millionths = (
-            (total_in - read - written) * self.input
-            + read * (self.input if self.cache_read is None else self.cache_read)
-            + written * write_rate
-            + total_out * self.output
-        )
-        if self.cache_write_1h is not None:
-            millionths += min(usage.cache_write_1h or 0, written) * (self.cache_write_1h - write_rate)
-        if self.output_reasoning is not None:
-            millionths += min(usage.reasoning or 0, total_out) * (self.output_reasoning - self.output)
-        return round(millionths / 1e6 + self.request, 12)
+        return round(sum(map(mul, usage.by_rate(), self.for_each_kind(usage))) / 1e6 + self.request, 12)
+
+    def for_each_kind(self, usage: Usage) -> tuple[float, float, float, float]:
+        """The mean rate for each count of `Usage.by_rate`."""
+        _, _, written, output = usage.by_rate()
+        write_rate, output_rate = self.input if self.cache_write is None else self.cache_write, self.output
+        if self.cache_write_1h is not None and written:
+            write_rate += min((usage.cache_write_1h or 0) / written, 1) * (self.cache_write_1h - write_rate)
+        if self.output_reasoning is not None and output:
+            output_rate += min((usage.reasoning or 0) / output, 1) * (self.output_reasoning - output_rate)
+        return self.input, self.input if self.cache_read is None else self.cache_read, write_rate, output_rate
+
+
+# How the kinds of token usually compare, for a call that has a cost and whose model has no rates.
+_USUAL_RATES = Rates(input=1, output=4, cache_read=0.1, cache_write=1.25)
 
 
 def own_rates(models: tuple[str | None, ...], own_prices: Mapping[str, Rates]) -> Rates | None:
@@ -116,6 +118,33 @@ def known_cost(
         parts.append(_token_cost(used, its_models, own_prices, its_route))
     is_whole = all(part.is_whole for part in parts) and not details.has_unknown_charge
     return KnownCost(round(sum(part.usd for part in parts), 12), is_whole and usage.output is not None)
+
+
+def paid_rates(
+    usage: Usage,
+    usd: float,
+    models: tuple[str | None, ...],
+    own_prices: Mapping[str, Rates],
+    url: str | None = None,
+    service_tier: str | None = None,
+    provider: str | None = None,
+) -> PaidRates:
+    """The model's rates, scaled so that the call comes to `usd`, whoever worked that out."""
+    details = usage.details or _NO_DETAILS
+    route = Route(url, provider, details.tier or service_tier)
+    rates = own_rates(models, own_prices)
+    if rates is None and (found := _listed(models, route, _period())) is not None:
+        rates = next(rates for start, rates in found[1] if (usage.input or 0) > start)
+    is_estimate = rates is None or not (rates.input or rates.output)
+    rates = _USUAL_RATES if rates is None or is_estimate else rates
+    fees = rates.request
+    for unit, uses in details.units.items():
+        fees += _fee(unit, uses, models, route).usd if unit in _FEE_UNITS else 0
+    full, read, write, output = listed = rates.for_each_kind(usage)
+    if not (millionths := sum(map(mul, usage.by_rate(), listed))) or fees > usd:
+        return PaidRates(0.0, 0.0, 0.0, 0.0, usd)
+    scale = (usd - fees) / millionths
+    return PaidRates(full * scale, read * scale, write * scale, output * scale, fees, is_estimate)
 
 
 def _token_cost(

@@ -18,6 +18,7 @@ COMMANDS = {
     "show": "print one run, turn by turn",
     "search": "find turns by their text",
     "stats": "sum up errors, latency and cost",
+    "profile": "show where the money and the time went, and why the cache missed",
     "score": "give a run a score, such as a user's feedback",
     "verify": "check that the journal is intact",
     "import": "bring runs from Tempo, Jaeger or a trace file into the journal",

@@ -32,21 +32,21 @@ def terminal_columns() -> int:
     return max(shutil.get_terminal_size((120, 24)).columns, 60)
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
+    """Write a value as one line of JSON, with nothing in it that could drive a terminal."""
     text = json.dumps(value, ensure_ascii=False)
     return text if harmless(text) == text else json.dumps(value).replace("\x7f", "\\u007f")
 
 
 def print_json(value: Any) -> None:
-    """Print a value as one line of JSON, with nothing in it that could drive a terminal."""
-    print(_as_json(value))
+    print(as_json(value))
 
 
 def print_json_array(items: Iterable[Any]) -> None:
     """Print a JSON array with an item on each line, as the items come."""
     opening = "["
     for item in items:
-        print(opening, _as_json(item), sep="\n", end="")
+        print(opening, as_json(item), sep="\n", end="")
         opening = ","
     print("[]" if opening == "[" else "\n]")
 
@@ -59,10 +59,14 @@ def _width(text: str) -> int:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: range) -> None:
     """Print aligned columns. Those in `numeric` are set to the right, and the last is not cut."""
+    print(*table_lines(headings, rows, numeric=numeric), sep="\n")
+
+
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: range) -> list[str]:
+    """Return the lines that `print_table` prints."""
     cells = [_cells(row) for row in (headings, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print(_aligned(row, widths, numeric))
+    return [_aligned(row, widths, numeric) for row in cells]
 
 
 def print_row(row: Sequence[str], widths: Sequence[int], *, numeric: range) -> None:

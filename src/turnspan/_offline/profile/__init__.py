@@ -1,0 +1,1 @@
+"""Where the money and the time of recorded runs went."""

@@ -25,7 +25,8 @@ def charges_of(run: RecordedRun) -> list[ChargedCall]:
     chats += [(None, span) for span in run.loose if span.role == "chat"]
     chats.sort(key=lambda pair: pair[1].start)
     requests = RequestRebuilder(chat for _, chat in chats)
-    calls, previous = [], None
+    calls: list[ChargedCall] = []
+    previous: SpanData | None = None
     for turn, chat in chats:
         stored = evidence.CHARGE.read(chat)
         charge = Charge([]) if stored is None else Charge.decoded(stored)

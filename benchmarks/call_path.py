@@ -17,7 +17,6 @@ import workload
 import turnspan
 
 PACKAGE = str(Path(turnspan.__file__).parent)
-WATCHED_TURN = 5
 
 
 class Profile:
@@ -38,12 +37,12 @@ class Profile:
         return files
 
 
-def watch(agent, step):
-    """Profile the agent's method of this name, at the watched turn of the next run."""
+def watch(agent, step, turn):
+    """Profile the agent's method of this name, at this turn of the next run."""
     profile, method, turns = Profile(), getattr(agent, step), iter(range(1, sys.maxsize))
 
     def watched(*arguments):
-        sys.setprofile(profile if next(turns) == WATCHED_TURN else None)
+        sys.setprofile(profile if next(turns) == turn else None)
         try:
             return method(*arguments)
         finally:
@@ -53,17 +52,17 @@ def watch(agent, step):
     return profile
 
 
-def measure(kind, details):
+def measure(kind, turn, details):
     contenders.forbid_network()
     workload.stub_openai()
     agent, rng = workload.Agent(), random.Random(1)
     flush = getattr(contenders, f"turnspan_{kind}")(agent)
     agent.play(workload.make_script(rng, 10))
     flush()
-    profiles = {f"request, {kind}": watch(agent, "ask")}
+    profiles = {f"request, {kind}": watch(agent, "ask", turn)}
     if kind == "agent":
-        profiles["wrapped tool"] = watch(agent, "act")
-    agent.play(workload.make_script(rng, 10))
+        profiles["wrapped tool"] = watch(agent, "act", turn)
+    agent.play(workload.make_script(rng, turn + 5))
     assert not contenders.faults, contenders.faults
     for title, profile in profiles.items():
         files = profile.files()
@@ -77,9 +76,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--details", action="store_true", help="list each file and function")
     parser.add_argument("--kind", choices=("agent", "inferred"), help="measure only this kind of run")
+    parser.add_argument("--turn", type=int, default=5, help="watch this turn in place of the fifth")
     options = parser.parse_args()
     if options.kind:
-        measure(options.kind, options.details)
+        measure(options.kind, options.turn, options.details)
     else:
         for kind in ("agent", "inferred"):
             subprocess.run([sys.executable, *sys.argv, "--kind", kind], check=True)

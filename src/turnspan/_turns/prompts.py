@@ -40,11 +40,12 @@ class Prompt(NamedTuple):
 class ToolDefinitions:
     """The tools on offer in a request."""
 
-    __slots__ = ("__weakref__", "closing", "definitions", "schemas", "wire")
+    __slots__ = ("__weakref__", "closing", "definitions", "schemas", "size", "wire")
 
     def __init__(self, request: Request) -> None:
         self.wire: list[Any] = frozen(list(request.tools))
         self.definitions = [request.convert_tool(tool) for tool in self.wire if type(tool) is dict]
+        self.size = len(str(self.definitions))
         self.schemas: dict[str, Any] = {tool["name"]: tool.get("parameters") for tool in self.definitions}
         self.closing = frozenset(  # those by which the model ends the loop
             tool["name"]

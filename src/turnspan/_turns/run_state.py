@@ -39,6 +39,10 @@ class Placement:
     follows_action: bool = False  # its new messages may hold observations
     is_first_turn: bool = True
     is_beside_loop: bool = False  # a side call that no tool made, such as a critic's
+    acted: Sequence[Action] = ()  # those of the turn before, whose results it brings
+    instructions_size: int = 0  # new to the run or not
+    tools_size: int = 0
+    is_chained: bool = False
 
 
 class Ending(NamedTuple):
@@ -384,6 +388,10 @@ class RunState:
             style.cue,
             follows_action,
             self.turn_count <= 1,
+            acted=() if earlier is None or earlier is turn else earlier.actions,
+            instructions_size=len(request.instructions or ""),
+            tools_size=0 if prompts.tools is None else prompts.tools.size,
+            is_chained=request.chained,
         )
 
     def _take_verdict(self, request: Request) -> Verdict | None:

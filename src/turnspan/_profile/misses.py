@@ -19,7 +19,7 @@ class Asked(NamedTuple):
     api: str  # as `Request.api`
     model: str
     tools: object = None
-    system: object = None
+    system: object = None  # None if it is not known, as when the server holds it
     system_size: int = 0
     edits_history: bool = False  # it is not the request before it with more at the end
     terms: CacheTerms = CacheTerms()
@@ -124,7 +124,7 @@ class MissFinder:
         changes: dict[MissCause, bool] = {
             "model": asked.model != earlier.model,
             "tools": asked.tools != earlier.tools,
-            "system": asked.system != earlier.system,
+            "system": None not in (asked.system, earlier.system) and asked.system != earlier.system,
             "history": self._is_edited,
             "settings": asked.terms.settings != earlier.terms.settings,
             "expired": (asked.start - earlier.start) / 1e9 > lifetime,

@@ -11,6 +11,7 @@ from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_part
 from turnspan._model.values import Snapshot
+from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._record.status import exception_evidence, mark_failed, mark_raised
 from turnspan._record.writer import RunWriter
@@ -57,7 +58,10 @@ def write_call(writer: RunWriter, call: CallEnded) -> None:
         if call.reply is not None and writer.capture.is_watched:
             _write_usage(data, call.reply, spent)
             _write_reply(writer, call.reply, call)
+    with contained("looking for a cache miss"):
+        write_context(writer, call, None)
     writer.keep(writer.tracer.end(span, call.end.at), call.placement.turn)
+    writer.model_time.add(data.start, data.end)
     if (metrics := writer.metrics) is not None:
         if call.first_chunk_at is not None:
             metrics.record(names.METRIC_FIRST_CHUNK, labels, (call.first_chunk_at - data.start) / 1e9, span)

@@ -10,6 +10,7 @@ from turnspan._checks.permissions import Grant, Permissions
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.entries import SpanData
 from turnspan._model.records import Reply
+from turnspan._profile.misses import Asked
 from turnspan._turns.actions import Action
 from turnspan._turns.inputs import CallEnd, Refusal, Spent, ToolEnd
 from turnspan._turns.notes import Approval
@@ -30,6 +31,7 @@ class CallEnded(NamedTuple):
     prompt: Prompt | None  # the run's prompt at that moment
     is_answer: bool  # the reply was taken for its turn's answer
     deferred: str | None  # the kind of coroutine or generator that an `@llm` function returned
+    asked: Asked | None  # for one of the loop's own calls
 
 
 class UsageReported(NamedTuple):

@@ -154,6 +154,7 @@ def _end_span(
     if action.observation is not None and is_due:
         data.content[names.TOOL_RESULT] = sanitizer.text(action.observation)
     writer.keep(writer.tracer.end(span, end), turn)
+    writer.tool_time.add(data.start, data.end)
     if (metrics := writer.metrics) is not None:
         name = OTHER if action.known is False else sanitizer.name(action.label(writer.settings.content))
         tool = (writer.agent_label, (names.TOOL_NAME, name))

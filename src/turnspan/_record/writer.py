@@ -14,10 +14,13 @@ from turnspan._deliver.destinations import Route
 from turnspan._deliver.metrics import Labels
 from turnspan._deliver.spans import OpenSpan, RunTracer, new_id
 from turnspan._model import names
+from turnspan._model.charges import Miss
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.hashing import outline, sha256
 from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._model.values import Snapshot, readable_json, size_of
+from turnspan._profile.busy_time import BusyTime
+from turnspan._profile.misses import MissFinder
 from turnspan._record.records import ToolEnded
 from turnspan._settings import Settings
 from turnspan._text.fit import Budget, cut
@@ -66,6 +69,8 @@ class TurnSpans:
     grants: tuple[Grant, ...] | None = None  # for an inferred run: the grants at the turn's request
     undecided: list[ToolEnded] = field(default_factory=list)  # tools whose exception may be no failure
     inferred: dict[Action, OpenSpan] = field(default_factory=dict)  # unwrapped tools' spans, once started
+    context_before: int | None = None  # the input tokens of the turn before; 0 if there was none
+    miss: Miss | None = None
 
 
 class HashedPrompt(NamedTuple):
@@ -167,6 +172,9 @@ class RunWriter:
         self.scores: Attributes = {}
         self.unattached_spans: list[SpanData] = []  # chat and tool spans that belong to no turn's entry
         self.stored_prompt: str | None = None  # the hash of the prompt that the journal got last
+        self.misses = MissFinder()
+        self.context_tokens = 0  # the input of the loop's latest call
+        self.model_time, self.tool_time = BusyTime(), BusyTime()
         self._hashes = hashes
         self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
         self._first_prompt_hash: str | None = None

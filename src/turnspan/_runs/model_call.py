@@ -12,10 +12,13 @@ from turnspan._base.faults import contained
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
+from turnspan._profile.misses import Asked
 from turnspan._read.failures.exceptions import outcome_of
+from turnspan._read.formats.price_list import context_window
 from turnspan._read.formats.usage import add_asked_lifetimes
 from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
+from turnspan._record.context import asked_of
 from turnspan._record.pricing import price_call, price_table, rates_of
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._runs import background, budgets, continued_replies, holding, pauses, provider_calls, scope
@@ -149,6 +152,9 @@ class ModelCall:
         self._model, self._server = request.model or None, request.server
         self._items = request.items  # until it is priced
         self.span = chat_span.start_call(run.writer, placement, parent, request, start)
+        self._asked: Asked | None = None
+        with contained("reading a request"):
+            self._asked = asked_of(request, placement, start)
         price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
 
     @property
@@ -180,6 +186,7 @@ class ModelCall:
     def adopt(self, request: Request) -> None:
         """Describe an `@llm` function's call by the request that a client sent from inside it."""
         chat_span.describe_again(self.run.writer, self.span.data, request)
+        self._asked = asked_of(request, self._placement, self.span.data.start)
         self._model, self._server = request.model or None, request.server
         self._items = request.items  # until it is priced
         self._request = request if self.has_budget else None
@@ -233,6 +240,7 @@ class ModelCall:
                     prompt,
                     is_answer,
                     self.deferred,
+                    self._asked,
                 )
             )
             if self._stream is not None:
@@ -305,6 +313,8 @@ class ModelCall:
         if reply is not None and (end.failure is None or usage.input is not None):
             spent, priced_usd = price_call(usage, *tariff)
             end.rates = rates_of(spent, *tariff)
+            if price_table.is_loaded:
+                end.window = context_window(models, self._server.url, self._server.provider)
         end.spent = spent
         is_counted = self.stated_usage or not (usage.input is None or usage.output is None or end.is_partial)
         was_billed = spent or end.outcome is None or known.message["parts"]

@@ -100,6 +100,7 @@ class CallEnd:
     failure: Failure | None = None
     spent: Spent | None = None
     rates: PaidRates | None = None  # if it has a cost
+    window: int | None = None  # its model's context window, in tokens
 
 
 class ToolStart(NamedTuple):

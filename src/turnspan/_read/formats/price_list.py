@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -71,6 +72,7 @@ class Listing(NamedTuple):
         bool  # False if the call's tier, speed or region is not listed, so that these are ordinary rates
     )
     premium: float  # what the call's region multiplies the price of its tokens by
+    context_window: int | None
 
     def cost_by_kind(self, usage: Usage, kinds: dict[str, int]) -> float | None:
         """The cost of tokens of which some are audio or images. None if the table cannot tell."""
@@ -117,8 +119,16 @@ def find_listing(models: tuple[str | None, ...], route: Route) -> Listing | None
                 before, price = price, _look_up(name, lookup, terms).model_price
                 is_exact &= price != before
             premium = _premium(route.url, found.model.id)
-            return Listing(price, found.provider.id, is_exact and premium is not None, premium or 1.0)
+            is_exact &= premium is not None
+            return Listing(price, found.provider.id, is_exact, premium or 1.0, found.model.context_window)
     return None
+
+
+@lru_cache(maxsize=512)
+def context_window(models: tuple[str | None, ...], url: str | None, provider: str | None) -> int | None:
+    """How many tokens a model can be sent, if the table says."""
+    listing = find_listing(models, Route(url, provider))
+    return None if listing is None else listing.context_window
 
 
 def _premium(url: str | None, listed_model: str) -> float | None:

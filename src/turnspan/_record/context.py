@@ -1,0 +1,87 @@
+"""Writing what a model call shows of its turn's context: its growth, its fill and any miss of the cache."""
+
+from turnspan._model import names
+from turnspan._model.charges import Miss
+from turnspan._model.entries import Attributes
+from turnspan._model.records import Request, Usage, text_of
+from turnspan._profile.cache_terms import diagnosis_in, terms_of
+from turnspan._profile.misses import Asked
+from turnspan._record.records import CallEnded
+from turnspan._record.writer import RunWriter
+from turnspan._turns.history import Delta
+from turnspan._turns.prompts import SYSTEM_ROLES, system_of
+from turnspan._turns.run_state import Placement
+
+
+def asked_of(request: Request, placement: Placement, start: int) -> Asked | None:
+    """What decides whether one of the loop's requests can hit the cache. None for any other request."""
+    if placement.delta is None or placement.turn is None:
+        return None
+    system, tools = system_of(request), placement.turn.tools
+    is_on_server = request.chained and not system
+    return Asked(
+        start,
+        request.api,
+        request.model or "",
+        tools.wire if tools is not None and (request.tools or request.keeps_tools) else None,
+        None if is_on_server else hash((system, request.stored_prompt)),
+        len(system),
+        _edits_history(request, placement.delta),
+        terms_of(request.parameters, request.items),
+    )
+
+
+def _edits_history(request: Request, delta: Delta) -> bool:
+    """Whether a message after the system's was changed or left out."""
+    if delta.shape == "grown" and request.items:
+        # Claude caches whole blocks, and so cannot reuse the start of one that has grown.
+        last = text_of(request.message(len(request.items) - 1))
+        return not last.endswith(delta.added or "") or "claude" in (request.model or "")
+    if delta.shape == "extended" and delta.carried and (unchanged_from := delta.carried[-1][0]):
+        return request.message(unchanged_from - 1)["role"] not in SYSTEM_ROLES
+    return delta.shape == "rewritten"
+
+
+def write_context(writer: RunWriter, call: CallEnded, resent: int | None) -> Miss | None:
+    """Describe the turn by one of its calls, and count the call's miss. `resent` is as `MissFinder.add` says."""
+    end, turn = call.end, call.placement.turn
+    if call.asked is None or turn is None:
+        return None
+    usage = Usage() if end.spent is None else end.spent.usage
+    diagnosis = None if call.reply is None else diagnosis_in(call.reply.wire)
+    miss = writer.misses.add(call.asked, usage, end.rates, resent, diagnosis)
+    if miss is not None and miss.wasted_usd and writer.metrics is not None:
+        labels = (writer.agent_label, (names.CACHE_MISS_CAUSE, miss.cause), *writer.tag_labels)
+        writer.metrics.count(names.METRIC_CACHE_WASTED, labels, miss.wasted_usd)
+    spans = writer.spans_of(turn)
+    if spans.finished is None:  # the call has outlived its turn, whose span is sent
+        return miss
+    attributes = spans.span.data.attributes
+    # Of a call that the server ran in several passes, the last pass has the context.
+    if tokens := (usage.details.passes[-1][1] if usage.details and usage.details.passes else usage).input:
+        if spans.context_before is None:
+            spans.context_before = writer.context_tokens
+        writer.context_tokens = tokens
+        if spans.context_before:
+            attributes[names.CONTEXT_ADDED_TOKENS] = tokens - spans.context_before
+        if end.window:
+            attributes[names.CONTEXT_FILL] = min(round(tokens / end.window, 6), 1.0)
+    if miss is not None:
+        spans.miss = _joined(spans.miss, miss)
+        _write_miss(attributes, spans.miss)
+    return miss
+
+
+def _joined(first: Miss | None, second: Miss) -> Miss:
+    """Two misses in one turn, under the cause of the larger."""
+    if first is None:
+        return second
+    costs = [miss.wasted_usd for miss in (first, second) if miss.wasted_usd is not None]
+    cause = first.cause if first.tokens >= second.tokens else second.cause
+    return Miss(cause, first.tokens + second.tokens, round(sum(costs), 12) if costs else None)
+
+
+def _write_miss(attributes: Attributes, miss: Miss) -> None:
+    attributes[names.CACHE_MISS_CAUSE], attributes[names.CACHE_MISSED_TOKENS] = miss.cause, miss.tokens
+    if miss.wasted_usd is not None:
+        attributes[names.CACHE_WASTED] = miss.wasted_usd

@@ -68,7 +68,9 @@ def claude_loop(counts, marker=MARKER, *, model="claude-sonnet-4-5", before=lamb
             if marker:
                 messages[-1]["content"][0]["cache_control"] = marker
             tools = [{"name": "fetch", "input_schema": {"type": "object"}}]
-            reply = client.messages.create(model=model, max_tokens=9, system=PAGE, messages=messages, tools=tools)
+            reply = client.messages.create(
+                model=model, max_tokens=9, system=PAGE, messages=messages, tools=tools
+            )
             use = reply.content[0]
             result = {"type": "tool_result", "tool_use_id": use.id, "content": PAGE}
             blocks += [("assistant", use.to_dict()), ("user", result)]

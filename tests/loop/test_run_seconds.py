@@ -28,7 +28,9 @@ def test_tools_that_overlap_are_counted_once(traced, is_wrapped):
         messages = [{"role": "user", "content": "Look it up."}]
         messages.append(client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message)
         with ThreadPoolExecutor(2) as pool:
-            messages += [{"role": "tool", "tool_call_id": page, "content": page} for page in pool.map(tool, "ab")]
+            messages += [
+                {"role": "tool", "tool_call_id": page, "content": page} for page in pool.map(tool, "ab")
+            ]
         client.chat.completions.create(model="gpt-4o", messages=messages)
 
     research()

@@ -4,8 +4,10 @@ import re
 from typing import NamedTuple
 
 from turnspan._model.charges import Miss, MissCause, PaidRates
-from turnspan._model.records import Usage
-from turnspan._profile.cache_terms import CacheTerms
+from turnspan._model.records import Request, Usage, text_of
+from turnspan._profile.cache_terms import CacheTerms, terms_of
+from turnspan._turns.history import Delta
+from turnspan._turns.prompts import SYSTEM_ROLES, system_of
 
 _ROUNDING = 256  # tokens that even a hit may leave unread: OpenAI reads in steps of 128
 _USUAL_LIFETIME, _PAID_LIFETIME, _HOUR = 300, 1800, 3600  # in seconds
@@ -28,6 +30,33 @@ class Asked(NamedTuple):
     def needs_marker(self) -> bool:
         """Whether its model caches only what a request marks."""
         return self.api == "converse" or "claude" in self.model
+
+
+def asked_of(request: Request, delta: Delta, tools: object, start: int) -> Asked:
+    """What decides whether one of the loop's requests can hit the cache. `tools` are the run's latest."""
+    system = system_of(request)
+    is_on_server = request.chained and not system
+    return Asked(
+        start,
+        request.api,
+        request.model or "",
+        tools if request.tools or request.keeps_tools else None,
+        None if is_on_server else hash((system, request.stored_prompt)),
+        len(system),
+        _edits_history(request, delta),
+        terms_of(request.parameters, request.items),
+    )
+
+
+def _edits_history(request: Request, delta: Delta) -> bool:
+    """Whether a message after the system's was changed or left out."""
+    if delta.shape == "grown" and request.items:
+        # Claude caches whole blocks, and so cannot reuse the start of one that has grown.
+        last = text_of(request.message(len(request.items) - 1))
+        return not last.endswith(delta.added or "") or "claude" in (request.model or "")
+    if delta.shape == "extended" and delta.carried and (unchanged_from := delta.carried[-1][0]):
+        return request.message(unchanged_from - 1)["role"] not in SYSTEM_ROLES
+    return delta.shape == "rewritten"
 
 
 class MissFinder:

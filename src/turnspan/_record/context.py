@@ -3,47 +3,14 @@
 from turnspan._model import names
 from turnspan._model.charges import Miss
 from turnspan._model.entries import Attributes
-from turnspan._model.records import Request, Usage, text_of
-from turnspan._profile.cache_terms import diagnosis_in, terms_of
-from turnspan._profile.misses import Asked
+from turnspan._model.records import Usage
+from turnspan._profile.cache_terms import diagnosis_in
 from turnspan._record.records import CallEnded
 from turnspan._record.writer import RunWriter
-from turnspan._turns.history import Delta
-from turnspan._turns.prompts import SYSTEM_ROLES, system_of
-from turnspan._turns.run_state import Placement
-
-
-def asked_of(request: Request, placement: Placement, start: int) -> Asked | None:
-    """What decides whether one of the loop's requests can hit the cache. None for any other request."""
-    if placement.delta is None or placement.turn is None:
-        return None
-    system, tools = system_of(request), placement.turn.tools
-    is_on_server = request.chained and not system
-    return Asked(
-        start,
-        request.api,
-        request.model or "",
-        tools.wire if tools is not None and (request.tools or request.keeps_tools) else None,
-        None if is_on_server else hash((system, request.stored_prompt)),
-        len(system),
-        _edits_history(request, placement.delta),
-        terms_of(request.parameters, request.items),
-    )
-
-
-def _edits_history(request: Request, delta: Delta) -> bool:
-    """Whether a message after the system's was changed or left out."""
-    if delta.shape == "grown" and request.items:
-        # Claude caches whole blocks, and so cannot reuse the start of one that has grown.
-        last = text_of(request.message(len(request.items) - 1))
-        return not last.endswith(delta.added or "") or "claude" in (request.model or "")
-    if delta.shape == "extended" and delta.carried and (unchanged_from := delta.carried[-1][0]):
-        return request.message(unchanged_from - 1)["role"] not in SYSTEM_ROLES
-    return delta.shape == "rewritten"
 
 
 def write_context(writer: RunWriter, call: CallEnded, resent: int | None) -> Miss | None:
-    """Describe the turn by one of its calls, and count the call's miss. `resent` is as `MissFinder.add` says."""
+    """Describe a turn by one of its calls, and count any miss. `resent` is for `MissFinder.add`."""
     end, turn = call.end, call.placement.turn
     if call.asked is None or turn is None:
         return None

@@ -12,13 +12,12 @@ from turnspan._base.faults import contained
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model.records import Reply, Request, Server, Usage, text_of
 from turnspan._model.values import printed
-from turnspan._profile.misses import Asked
+from turnspan._profile.misses import Asked, asked_of
 from turnspan._read.failures.exceptions import outcome_of
 from turnspan._read.formats.price_list import context_window
 from turnspan._read.formats.usage import add_asked_lifetimes
 from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
-from turnspan._record.context import asked_of
 from turnspan._record.pricing import price_call, price_table, rates_of
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._runs import background, budgets, continued_replies, holding, pauses, provider_calls, scope
@@ -153,8 +152,7 @@ class ModelCall:
         self._items = request.items  # until it is priced
         self.span = chat_span.start_call(run.writer, placement, parent, request, start)
         self._asked: Asked | None = None
-        with contained("reading a request"):
-            self._asked = asked_of(request, placement, start)
+        self._note_request(request)
         price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
 
     @property
@@ -186,12 +184,18 @@ class ModelCall:
     def adopt(self, request: Request) -> None:
         """Describe an `@llm` function's call by the request that a client sent from inside it."""
         chat_span.describe_again(self.run.writer, self.span.data, request)
-        self._asked = asked_of(request, self._placement, self.span.data.start)
+        self._note_request(request)
         self._model, self._server = request.model or None, request.server
         self._items = request.items  # until it is priced
         self._request = request if self.has_budget else None
         if request.model and (turn := self._replying_turn) is not None:
             self.run.note(turn, notes.ModelName(request.model))
+
+    def _note_request(self, request: Request) -> None:
+        """Keep what would explain a miss of the cache, before the program can change the request."""
+        if (delta := self._placement.delta) is not None and (turn := self.turn) is not None:
+            with contained("reading a request"):
+                self._asked = asked_of(request, delta, turn.tools and turn.tools.wire, self.span.data.start)
 
     def on_fault(self, error: Exception | None = None) -> None:
         """Some of the reply could not be read. Under a guard, the program must then not have it."""

@@ -37,8 +37,12 @@ def test_tools_that_overlap_are_counted_once(traced, is_wrapped):
     spans = traced.spans()
     [run], tools = spans.runs, spans.tools
     assert len(tools) == 2
-    assert run["react.run.tool_seconds"] == (max(t.end for t in tools) - min(t.start for t in tools)) / 1e9
-    assert run["react.run.model_seconds"] == sum(chat.end - chat.start for chat in spans.chats) / 1e9
+    assert run["react.run.tool_seconds"] == round(
+        (max(t.end for t in tools) - min(t.start for t in tools)) / 1e9, 6
+    )
+    assert run["react.run.model_seconds"] == round(
+        sum(chat.end - chat.start for chat in spans.chats) / 1e9, 6
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -41,8 +41,8 @@ def _write_summary(writer: RunWriter, run: RunEnded) -> None:
     write_totals(attributes, totals, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
     attributes[names.RUN_CALLS_WITHOUT_USAGE] = totals.calls_without_usage
     attributes[names.RUN_CALLS_WITHOUT_PRICE] = totals.calls_without_price
-    attributes[names.RUN_MODEL_SECONDS] = writer.model_time.seconds
-    attributes[names.RUN_TOOL_SECONDS] = writer.tool_time.seconds
+    attributes[names.RUN_MODEL_SECONDS] = round(writer.model_time.seconds, 6)
+    attributes[names.RUN_TOOL_SECONDS] = round(writer.tool_time.seconds, 6)
     if (prompt := run.first_prompt) is not None:
         attributes[names.PROMPT_HASH] = writer.hashed_prompt(prompt).hash
         attributes[names.PROMPT_SOURCE] = prompt.source

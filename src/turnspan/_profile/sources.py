@@ -29,7 +29,7 @@ class _Held:
     size: int
     tokens: int = 0
     reasoning: int = 0  # the part of `tokens` that the provider may drop later
-    is_estimate: bool = False
+    is_estimate: bool = True
 
 
 def unplaced(usage: Usage, cost: float | None) -> list[Share]:
@@ -54,7 +54,7 @@ class Ledger:
         self._reasoning = 0  # their sum
         # Since the last call that had usage:
         self._fresh: list[_Held] = []
-        self._guessed: list[tuple[_Held, int]] = []  # each with the number of bytes that are in doubt
+        self._guessed: dict[_Held, int] = {}  # each with the number of bytes that are in doubt
         self._undecided: tuple[_Held, int, bool] | None = None  # a reply, its reasoning, and if that was sent
         self._is_blurred = False  # the change in input has a part that is not known exactly
 
@@ -76,8 +76,8 @@ class Ledger:
         return shares
 
     def _keep_reply(self, sent: Sent, output: int, reasoning: int | None) -> None:
-        size, is_guessed = sent.reply_size, reasoning is None and sent.reply_has_reasoning
-        if is_guessed:
+        size = sent.reply_size
+        if is_guessed := reasoning is None and sent.reply_has_reasoning:
             reasoning = max(output - self._guess(("assistant", None), size or 0), 0)
         reasoning = min(reasoning or 0, output)
         self._reply = _Held(("assistant", None), -1 if size is None else size, output, reasoning, is_guessed)
@@ -85,7 +85,7 @@ class Ledger:
     def _take(self, sent: Sent) -> None:
         """Change the context as the request did, with a guess at the tokens of all that is new."""
         messages, head_sizes, new = self._messages, (sent.tools, sent.instructions), list(sent.new)
-        known, first_guess = len(messages) - _HEAD, len(self._guessed)
+        known, earlier = len(messages) - _HEAD, len(self._fresh)
         reply, self._reply = self._reply, None
         if head_sizes != self._head_sizes:
             for at, piece in enumerate(
@@ -96,24 +96,24 @@ class Ledger:
             self._head_sizes = head_sizes
         if sent.is_chained and not known:
             messages.append([unseen := _Held(("other", None), 0)])
-            self._guessed.append((unseen, _UNSEEN_BYTES))
+            self._guessed[unseen] = _UNSEEN_BYTES
         elif sent.is_chained and reply is not None:
             new.insert(0, [Piece("assistant", None, max(reply.size, 0))])
         if sent.carried is not None and sent.carried != [[0, 0, known]]:
             new = self._rearrange(sent, new)
-        messages.extend(map(self._hold, new))
+        self._messages += map(self._hold, new)
         if reply is not None:
-            self._take_reply(reply, first_guess, has_reasoning=sent.has_reasoning)
+            self._take_reply(reply, self._fresh[earlier:], has_reasoning=sent.has_reasoning)
 
-    def _take_reply(self, reply: _Held, first_guess: int, *, has_reasoning: bool) -> None:
+    def _take_reply(self, reply: _Held, fresh: list[_Held], *, has_reasoning: bool) -> None:
         """If the last reply has come back whole, its tokens are known and need no guess."""
-        fresh = self._guessed[first_guess:]
-        echo = [held for held, _ in fresh if held.key == reply.key]
+        echo = [held for held in fresh if held.key == reply.key]
         difference = abs(sum([held.size for held in echo]) - reply.size)
         if not echo or (reply.size >= 0 and difference > LABEL_BYTES + reply.size // 20):
             return
-        self._guessed[first_guess:] = [guess for guess in fresh if guess[0].key != reply.key]
         for held in echo:
+            del self._guessed[held]
+            held.is_estimate = reply.is_estimate
             self._add(held, (reply.tokens - reply.reasoning if held is echo[0] else 0) - held.tokens)
         if reply.reasoning:
             self._undecided = (echo[0], reply.reasoning, has_reasoning)
@@ -134,11 +134,10 @@ class Ledger:
             return new
         before, self._messages = messages[_HEAD:], messages[:_HEAD]
         self._totals, self._estimated, self._reasoners = {}, set(), []
-        self._reasoning, self._surplus, self._is_blurred = 0, 0, True
-        self._guessed, self._undecided = (
-            [guess for guess in self._guessed if guess[0] in chain(*self._messages)],
-            None,
-        )
+        self._reasoning, self._undecided, self._is_blurred = 0, None, True
+        self._guessed = {
+            held: self._guessed[held] for held in chain(*self._messages) if held in self._guessed
+        }
         self._recount(chain(*self._messages))
         for at, earlier, length in carried:
             gap = at + _HEAD - len(self._messages)
@@ -166,7 +165,7 @@ class Ledger:
         for source, tool, size in pieces:
             message.append(held := _Held((source, tool), size))
             self._add(held, self._guess(held.key, size))
-            self._guessed.append((held, size + _FRAME_BYTES))
+            self._guessed[held] = size + _FRAME_BYTES
         self._fresh += message
         return message
 
@@ -200,15 +199,14 @@ class Ledger:
         growth = size - held.size
         self._add(held, round((held.tokens - held.reasoning) * growth / (held.size + _FRAME_BYTES)))
         held.size, self._is_blurred = size, True
-        self._guessed.append((held, abs(growth)))
+        self._guessed[held] = self._guessed.get(held, 0) + abs(growth)
 
     def _drop(self, pieces: list[_Held]) -> None:
         for held in pieces:
             self._add(held, -held.tokens)
             self._reasoning -= held.reasoning
-            held.reasoning, self._is_blurred = 0, True
-        if pieces and self._guessed:
-            self._guessed = [guess for guess in self._guessed if guess[0] not in pieces]
+            self._guessed.pop(held, None)
+            held.reasoning, self._undecided, self._is_blurred = 0, None, True
 
     def _add(self, held: _Held, tokens: int) -> None:
         held.tokens += tokens
@@ -223,31 +221,30 @@ class Ledger:
 
     def _settle(self, billed: int, *, has_extra: bool) -> int:
         """Correct the guesses so that the context comes to the billed input. Returns the tokens left over."""
+        if self._is_blurred:
+            self._surplus = 0
         error = billed + self._surplus - sum(self._totals.values())
         if self._undecided or self._reasoning:
             error -= self._settle_reasoning(error)
-        guessed, self._guessed = self._guessed, []
-        doubts = [doubt for _, doubt in guessed]
-        corrections = _apportion(error, doubts)
-        extra = error if error > 0 and (has_extra or not any(doubts)) else 0
-        fits = (
-            not extra
-            and any(doubts)
-            and all(held.tokens + more >= 0 for (held, _), more in zip(guessed, corrections, strict=True))
-        )
-        is_exact = fits and not self._is_blurred and len({held.key for held, _ in guessed}) == 1
-        self._surplus -= 0 if fits or extra else error
-        for (held, doubt), more in zip(guessed, corrections, strict=True):
-            self._add(held, more if fits else 0)
+        guessed, self._guessed = self._guessed, {}
+        corrections = dict(zip(guessed, _apportion(error, list(guessed.values())), strict=True))
+        can_absorb = any(guessed.values()) and not (has_extra and error > 0)
+        fits = can_absorb and all(held.tokens + more >= 0 for held, more in corrections.items())
+        is_clear, self._is_blurred = fits and not self._is_blurred, False
+        is_exact = is_clear and len({held.key for held in guessed}) == 1
+        for held, doubt in guessed.items():
+            self._add(held, corrections[held] if fits else 0)
+            # Of several results from one tool, only the sum is known.
+            held.is_estimate = not is_exact or len(guessed) > 1
             if not is_exact:
-                held.is_estimate = True
                 self._estimated.add(held.key)
-            if fits and not self._is_blurred and doubt != _UNSEEN_BYTES:
+            if is_clear and doubt != _UNSEEN_BYTES:
                 for key in (None, held.key) if is_exact else (None,):
                     tokens, seen = self._fits.get(key, (0, 0))
                     self._fits[key] = (tokens + held.tokens, seen + doubt)
-        self._is_blurred = False
-        return extra
+        excess = sum(self._totals.values()) - billed
+        self._surplus = max(excess, 0)
+        return max(-excess, 0)
 
     def _settle_reasoning(self, error: int) -> int:
         """Decide whether reasoning was billed again as input. Returns the tokens that this adds.
@@ -255,12 +252,12 @@ class Ledger:
         It usually is if it is sent back, until the user speaks. The usage overrules that where it is clear.
         """
         (reply, latest, is_sent), self._undecided = self._undecided or (None, 0, False), None
-        has_user = any(held.key[0] == "user" for held, _ in self._guessed)
+        has_user = any(held.key[0] == "user" for held in self._guessed)
         usual = -self._reasoning if has_user else latest if is_sent else 0
         nearest = min((0, latest, -self._reasoning), key=lambda change: abs(error - change))
-        noise = _USUAL_ERROR * sum([held.tokens for held, _ in self._guessed]) + _FRAME_BYTES
+        noise = _USUAL_ERROR * sum([held.tokens for held in self._guessed]) + _FRAME_BYTES
         change = nearest if abs(error - usual) > max(noise, 2 * abs(error - nearest)) else usual
-        if change or usual or is_sent:
+        if change or usual or is_sent or (reply and reply.is_estimate):
             self._is_blurred = True
             self._estimated.add(("assistant", None))
         if change > 0 and reply is not None:

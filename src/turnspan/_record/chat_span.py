@@ -11,6 +11,8 @@ from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_part
 from turnspan._model.values import Snapshot
+from turnspan._profile.sources import unplaced
+from turnspan._record.charges import count_shares, shares_of, write_charge
 from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._record.status import exception_evidence, mark_failed, mark_raised
@@ -58,8 +60,9 @@ def write_call(writer: RunWriter, call: CallEnded) -> None:
         if call.reply is not None and writer.capture.is_watched:
             _write_usage(data, call.reply, spent)
             _write_reply(writer, call.reply, call)
-    with contained("looking for a cache miss"):
-        write_context(writer, call, None)
+    with contained("profiling a call"):
+        shares = shares_of(writer, call)
+        write_charge(writer, call, shares, write_context(writer, call, writer.ledger.resent))
     writer.keep(writer.tracer.end(span, call.end.at), call.placement.turn)
     writer.model_time.add(data.start, data.end)
     if (metrics := writer.metrics) is not None:
@@ -75,6 +78,7 @@ def write_reported_usage(writer: RunWriter, report: UsageReported) -> None:
     model = {names.REQUEST_MODEL: writer.sanitizer.name(report.model)} if report.model else {}
     labels = _labels(writer, {names.OPERATION: "chat", **model})
     _count_usage(writer, report.spent, labels, report.prompt, writer.turn_span(report.turn))
+    count_shares(writer, unplaced(*report.spent))
 
 
 def _identify(writer: RunWriter, attributes: Attributes, request: Request) -> str:

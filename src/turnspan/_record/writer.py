@@ -21,6 +21,8 @@ from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._model.values import Snapshot, readable_json, size_of
 from turnspan._profile.busy_time import BusyTime
 from turnspan._profile.misses import MissFinder
+from turnspan._profile.pieces import RequestReader
+from turnspan._profile.sources import Ledger
 from turnspan._record.records import ToolEnded
 from turnspan._settings import Settings
 from turnspan._text.fit import Budget, cut
@@ -175,6 +177,8 @@ class RunWriter:
         self.misses = MissFinder()
         self.context_tokens = 0  # the input of the loop's latest call
         self.model_time, self.tool_time = BusyTime(), BusyTime()
+        self.requests, self.ledger = RequestReader(), Ledger()
+        self.tool_labels: dict[str, tuple[str, str]] = {}  # for each name: as it is stored, and in metrics
         self._hashes = hashes
         self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
         self._first_prompt_hash: str | None = None

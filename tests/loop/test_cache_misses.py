@@ -158,6 +158,47 @@ def test_a_change_that_the_cache_survives_is_no_miss(traced):
     assert misses(traced) == []
 
 
+def test_a_summary_in_place_of_the_history_is_no_miss(traced):
+    def compact(turn, request):
+        if turn == 4:
+            request["messages"][1:] = [{"role": "user", "content": f"So far: {PAGE * 2}"}]
+
+    gpt_loop([(1150, 0), (2170, 1024), (3190, 2048), (3150, 1024)], compact)
+    assert misses(traced) == []
+
+
+def test_after_a_trim_only_the_messages_that_are_still_sent_are_missed(traced):
+    def trim(turn, request):
+        if turn == 5:
+            del request["messages"][2:6]
+
+    gpt_loop([(1030, 0), (2050, 1024), (3070, 2048), (4090, 2944), (3070, 1024)], trim)
+    assert misses(traced) == [(5, "history", pytest.approx(1020, rel=0.1))]
+
+
+def test_a_tools_own_call_of_a_model_is_no_miss(traced):
+    asks = [Say(calls=[(f"c{n}", "fetch", {"page": n})], usage=(n * 3000, 10)) for n in (1, 2)]
+    asks[1].cached = 2944
+    client = Model(asks[0], Say("Short.", usage=(9000, 10)), asks[1]).client()
+
+    @turnspan.tool
+    def fetch(page):
+        client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": PAGE}])
+        return PAGE
+
+    @turnspan.agent
+    def research():
+        messages = [{"role": "user", "content": "Look it up."}]
+        request = {"model": "gpt-4o", "messages": messages, "tools": TOOLS}
+        said = client.chat.completions.create(**request).choices[0].message
+        messages += [said, {"role": "tool", "tool_call_id": "c1", "content": fetch(1)}]
+        client.chat.completions.create(**request)
+
+    research()
+    assert misses(traced) == []
+    assert traced.spans().turns[1]["react.context.added_tokens"] == 3000
+
+
 def test_an_edit_in_a_request_that_failed_explains_the_miss_of_its_retry(traced):
     says = [Say(calls=[(f"c{n}", "fetch", {"page": n})], usage=(n * 3000, 10)) for n in (1, 2)]
     client = Model(says[0], Raw({"error": {"message": "busy"}}, 500), says[1]).client()

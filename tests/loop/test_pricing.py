@@ -47,12 +47,13 @@ def test_a_cost_budget_waits_for_it_before_the_call(traced, disk):
     assert len(model.requests) == 1
 
 
-def test_it_is_not_loaded_for_a_model_with_a_price_of_the_users(traced, disk):
+def test_a_model_with_a_price_of_the_users_still_gets_its_window(traced, disk):
     turnspan.instrument(prices={"gpt-*": {"input": 1, "output": 1}})
+    threading.Timer(0.05, disk.set).start()
     native_loop(Model("Hello.").client())
 
     assert traced.spans().runs[0]["react.run.cost_usd"] == 0.00011
-    assert not price_table.is_loaded
+    assert traced.spans().turns[0]["react.context.fill"] == pytest.approx(100 / 128_000, abs=1e-6)
 
 
 def test_a_fee_on_top_of_the_users_price_waits_for_it(traced, disk):

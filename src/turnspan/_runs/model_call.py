@@ -153,7 +153,8 @@ class ModelCall:
         self.span = chat_span.start_call(run.writer, placement, parent, request, start)
         self._asked: Asked | None = None
         self._note_request(request)
-        price_table.is_ready_for(request, run.settings.prices)  # it loads while the model thinks
+        # It loads while the model thinks. A model with the user's own price needs it for its context window.
+        price_table.is_ready_for(request, {})
 
     @property
     def ended(self) -> bool:
@@ -317,6 +318,8 @@ class ModelCall:
         if reply is not None and (end.failure is None or usage.input is not None):
             spent, priced_usd = price_call(usage, *tariff)
             end.rates = rates_of(spent, *tariff)
+            if self._asked is not None and not price_table.is_loaded:
+                price_table.wait_for_load()
             if price_table.is_loaded:
                 end.window = context_window(models, self._server.url, self._server.provider)
         end.spent = spent

@@ -27,12 +27,13 @@ def misses(traced):
     ]
 
 
-def gpt_loop(counts, change=lambda turn, request: None, *, model="gpt-4o", **client_options):
+def gpt_loop(counts, change=lambda turn, request: None, *, model="gpt-4o", served_by=None, **client_options):
     """One turn for each (input, cached). A cached count of None is left out of the usage."""
     replies = []
     for turn, (tokens, cached) in enumerate(counts, 1):
         say = Say(calls=[(None, "fetch", {"page": turn})], usage=(tokens, 10), cached=cached)
-        replies.append(Raw(wire.chat(say, {"messages": [], "model": model}, turn)))
+        named = served_by[turn - 1] if served_by else model
+        replies.append(Raw(wire.chat(say, {"messages": [], "model": named}, turn)))
         if cached is None:
             del replies[-1].body["usage"]["prompt_tokens_details"]
     client = Model(*replies).client(**client_options)
@@ -151,6 +152,11 @@ def test_the_cause_is_the_first_change_in_the_prefix(traced, change, cause):
     [(turn, found, tokens)] = misses(traced)
     assert (turn, found) == (3, cause)
     assert tokens == pytest.approx(3000, rel=0.05)
+
+
+def test_a_gateways_fallback_is_a_change_of_model(traced):
+    gpt_loop([(2000, 0), (3000, 0)], served_by=["gpt-4o-2024-08-06", "gpt-4.1"])
+    assert misses(traced) == [(2, "model", 2000)]
 
 
 def test_a_change_that_the_cache_survives_is_no_miss(traced):

@@ -77,16 +77,20 @@ class MissFinder:
         rates: PaidRates | None = None,
         resent: int | None = None,
         diagnosis: MissCause | None = None,
+        served_by: str | None = None,
     ) -> Miss | None:
         """Take the next call, even one that failed.
 
         `rates` are those really paid. `resent` is the input less its new messages, which matters only after
-        an edit of the history. `diagnosis` is the provider's own.
+        an edit of the history. `diagnosis` is the provider's own. `served_by` is the model that the reply
+        names, which a gateway's fallback may change.
         """
         self._is_edited |= asked.edits_history
         if usage is None or not usage.input:
             return None
         before, miss = self._before, None
+        if served_by and served_by != asked.model:
+            asked = asked._replace(model=f"{asked.model} {served_by}")
         is_same_model = before is not None and before[0].model == asked.model
         self._has_cached = bool(usage.cache_read or usage.cache_write) or (self._has_cached and is_same_model)
         if before is not None:

@@ -15,8 +15,8 @@ def write_context(writer: RunWriter, call: CallEnded, resent: int | None) -> Mis
     if call.asked is None or turn is None:
         return None
     usage = Usage() if end.spent is None else end.spent.usage
-    diagnosis = None if call.reply is None else diagnosis_in(call.reply.wire)
-    miss = writer.misses.add(call.asked, usage, end.rates, resent, diagnosis)
+    diagnosis, model = (diagnosis_in(call.reply.wire), call.reply.model) if call.reply else (None, None)
+    miss = writer.misses.add(call.asked, usage, end.rates, resent, diagnosis, model)
     if miss is not None and miss.wasted_usd and writer.metrics is not None:
         labels = (writer.agent_label, (names.CACHE_MISS_CAUSE, miss.cause), *writer.tag_labels)
         writer.metrics.count(names.METRIC_CACHE_WASTED, labels, miss.wasted_usd)

@@ -1,4 +1,4 @@
-"""The cache of the providers whose clients the core tests lack, and the forms that a request or reply takes."""
+"""The cache of Gemini, Bedrock and Ollama, and how a request or a reply speaks of a cache."""
 
 import pytest
 

@@ -1,22 +1,24 @@
 """The first place in which a request that missed the cache differs from the one before it."""
 
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 
-from turnspan._model import names
+from turnspan._model import evidence, names
 from turnspan._model.charges import MissCause
 from turnspan._model.entries import SpanData
-from turnspan._model.records import text_of
+from turnspan._model.recorded import model_of
+from turnspan._model.records import Request
 from turnspan._offline.diff.requests import (
     RequestRebuilder,
     SentRequest,
     message_difference,
     named_differences,
-    settings_of,
     tool_differences,
 )
-from turnspan._offline.diff.text import Difference, Ignoring
+from turnspan._offline.diff.text import Difference, Ignoring, canonical
+from turnspan._profile.cache_terms import SETTINGS
 from turnspan._text.terminal import duration
 from turnspan._turns.history import common_prefix
+from turnspan._turns.prompts import system_text
 
 _LEAD_CHARACTERS = 24
 _EXCERPT_CHARACTERS = 40
@@ -28,15 +30,24 @@ def detail_of(cause: MissCause, before: SpanData, after: SpanData, requests: Req
     if cause == "expired":
         return f"idle time: {duration((after.start - before.end) / 1e9)}"
     if cause == "model":
-        old, new = (chat.attributes.get(names.REQUEST_MODEL) for chat in (before, after))
+        old, new = model_of(before), model_of(after)
         return None if old == new else f"the model: {old} became {new}"
     if cause == "settings":
-        found = named_differences(settings_of(before), settings_of(after), _NOTHING)
+        found = named_differences(_cache_settings(before), _cache_settings(after), _NOTHING)
         return f"{found[0].what}: {_edit(found[0])}" if found else None
     compare = {"system": _system_change, "tools": _tool_change, "history": _history_change}.get(cause)
     if compare is None or any(names.INPUT_MESSAGES not in chat.content for chat in (before, after)):
         return None
     return compare(requests.whole(before), requests.whole(after))
+
+
+def _cache_settings(chat: SpanData) -> dict[str, str]:
+    given = evidence.PARAMETERS.read(chat) or {}
+    return {
+        f"the parameter {name}": value if isinstance(value, str) else canonical(value)
+        for name, value in given.items()
+        if name in SETTINGS
+    }
 
 
 def _system_change(before: SentRequest, after: SentRequest) -> str | None:
@@ -48,8 +59,7 @@ def _system_change(before: SentRequest, after: SentRequest) -> str | None:
 
 
 def _system_text(request: SentRequest) -> str:
-    opening = takewhile(lambda message: message["role"] in ("system", "developer"), request.messages)
-    return "\n".join(filter(None, [request.instructions, *map(text_of, opening)]))
+    return system_text(Request("", None, (), dict, instructions=request.instructions), request.messages)
 
 
 def _tool_change(before: SentRequest, after: SentRequest) -> str | None:

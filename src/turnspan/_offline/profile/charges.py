@@ -1,13 +1,20 @@
 """What each model call of a recorded run was billed for."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
-from turnspan._model import evidence
+from turnspan._model import evidence, names
 from turnspan._model.charges import Charge
 from turnspan._model.entries import SpanData
-from turnspan._model.recorded import RecordedRun
+from turnspan._model.recorded import RecordedRun, RecordedTurn, cut_count_of
+from turnspan._model.records import BILLED_ONLY
 from turnspan._offline.diff.requests import RequestRebuilder
+from turnspan._offline.profile.afresh import Accountant, spent_by
 from turnspan._offline.profile.changes import detail_of
+from turnspan._profile.sources import unplaced
+from turnspan._turns.prompts import SYSTEM_ROLES
 
 
 class ChargedCall(NamedTuple):
@@ -21,17 +28,54 @@ class ChargedCall(NamedTuple):
 
 def charges_of(run: RecordedRun) -> list[ChargedCall]:
     """Return each model call of a run, without those of its nested runs, in order of start."""
-    chats: list[tuple[int | None, SpanData]] = [(turn.index, c) for turn in run.turns for c in turn.chats]
+    chats: list[tuple[RecordedTurn | None, SpanData]] = [(t, chat) for t in run.turns for chat in t.chats]
     chats += [(None, span) for span in run.loose if span.role == "chat"]
-    chats.sort(key=lambda pair: pair[1].start)
-    requests = RequestRebuilder(chat for _, chat in chats)
+    steps = {step.span_id: step for step in _steps_of(run)}
+    requests = RequestRebuilder(steps.values())
+    accountant = Accountant(RequestRebuilder(steps.values()))
     calls: list[ChargedCall] = []
-    previous: SpanData | None = None
-    for turn, chat in chats:
-        stored = evidence.CHARGE.read(chat)
-        charge = Charge([]) if stored is None else Charge.decoded(stored)
-        detail = detail_of(charge.miss.cause, previous, chat, requests) if charge.miss and previous else None
-        calls.append(ChargedCall(turn, chat, charge, detail))
-        if any(share.source != "other" for share in charge.shares):
-            previous = chat
+    last_billed: SpanData | None = None
+    for turn, chat in sorted(chats, key=lambda pair: pair[1].start):
+        step = steps.get(chat.span_id)
+        if (stored := evidence.CHARGE.read(chat)) is not None:
+            charge = Charge.decoded(stored)
+        elif turn is None or step is None:
+            charge = Charge(unplaced(*spent_by(chat)))
+        else:
+            charge = accountant.charge(turn, step)
+        miss = charge.miss
+        detail = detail_of(miss.cause, last_billed, step, requests) if miss and last_billed and step else None
+        calls.append(ChargedCall(turn.index if turn else None, chat, charge, detail))
+        if step is not None and step.attributes.get(names.INPUT_TOKENS):
+            last_billed = step
     return calls
+
+
+def _steps_of(run: RecordedRun) -> Iterator[SpanData]:
+    """Yield the calls that build on one another, each with a record of what it sent again."""
+    for turn in run.turns:
+        own = (chat for chat in turn.own_chats if chat.attributes.get(names.OPERATION) not in BILLED_ONLY)
+        for position, chat in enumerate(chat for chat in own if not evidence.ASIDE.read(chat)):
+            offset = chat.attributes.get(names.INPUT_OFFSET)
+            if evidence.CARRIED.read(chat) is not None and run.imported_from is None:
+                yield chat
+            elif isinstance(offset, int) and (offset > 0 or names.INPUT_TEXT_OFFSET in chat.attributes):
+                yield _with_carried(chat, offset)
+            elif position == 0:
+                yield chat
+
+
+def _with_carried(chat: SpanData, offset: int) -> SpanData:
+    """Guess that the messages left out are the earliest, but for system messages that have changed."""
+    new = chat.content.get(names.INPUT_MESSAGES, [])
+    changed = len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, new[:-1])))
+    if changed and cut_count_of(chat.attributes):
+        # A system message that was cut to fit would seem to have shrunk, so the last one stands for it.
+        chat = replace(chat, content={**chat.content, names.INPUT_MESSAGES: new[changed:]})
+        changed, offset = 0, offset + changed
+    carried = evidence.Carried(
+        messages=[] if names.PREVIOUS_RESPONSE_ID in chat.attributes else [[changed, changed, offset]],
+        instructions=names.SYSTEM_INSTRUCTIONS not in chat.content,
+        tools=names.TOOL_DEFINITIONS not in chat.content,
+    )
+    return replace(chat, evidence={**chat.evidence, evidence.CARRIED.name: carried})

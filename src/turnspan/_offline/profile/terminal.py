@@ -1,6 +1,7 @@
 """A profile as a person reads it: the findings first, then the tables behind them."""
 
 import textwrap
+import unicodedata
 
 from turnspan._offline.printing import tables
 from turnspan._offline.printing.tables import SHORT_ID, UNKNOWN
@@ -96,6 +97,8 @@ def _print_waste(waste: list[Waste]) -> None:
 def _say(text: str, indent: str = "") -> None:
     line = harmless(text).replace("\n", "\\n")
     width = min(tables.terminal_columns(), _WIDEST)
+    if any(unicodedata.east_asian_width(letter) in "WF" for letter in line):
+        width //= 2  # textwrap counts letters, and these take two columns each
     print(textwrap.fill(line, width, initial_indent=indent, subsequent_indent=f"{indent}  "))
 
 

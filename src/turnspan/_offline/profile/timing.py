@@ -1,10 +1,11 @@
 """Time in the model, in tools and elsewhere, with each moment of a run counted once."""
 
-from collections import Counter
+import math
 from dataclasses import dataclass, field
 
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
+from turnspan._profile.busy_time import busy_seconds
 
 _Stretch = tuple[int, int, str]  # a span's start, end and role
 
@@ -22,14 +23,11 @@ class Timing:
     """Sums the time of runs, which must come in order of their start. It keeps only those under way."""
 
     def __init__(self) -> None:
-        self._nanoseconds: Counter[str] = Counter()
+        self._seconds = {"model": 0.0, "tools": 0.0, "other": 0.0}
         self._open: list[_Family] = []
 
     def add(self, run: RecordedRun) -> None:
-        for family in self._open:
-            if family.end <= run.span.start:
-                self._nanoseconds.update(_split(family))
-        self._open = [family for family in self._open if family.end > run.span.start]
+        self._close_until(run.span.start)
         parent = run.span.attributes.get(names.RUN_PARENT_ID)
         own = next((family for family in self._open if parent in family.run_ids), None)
         if own is None:
@@ -41,21 +39,19 @@ class Timing:
 
     def seconds(self) -> dict[str, float]:
         """Return the three parts. A model call that a tool makes is the model's time."""
-        total = sum(map(_split, self._open), self._nanoseconds)
-        return {part: total[part] / 1e9 for part in ("model", "tools", "other")}
+        self._close_until(math.inf)
+        return self._seconds
+
+    def _close_until(self, time: float) -> None:
+        for family in self._open:
+            if family.end <= time:
+                self._seconds = {part: self._seconds[part] + more for part, more in _split(family).items()}
+        self._open = [family for family in self._open if family.end > time]
 
 
-def _split(family: _Family) -> Counter[str]:
-    model = _covered(family, "chat")
-    calls = _covered(family, "chat", "tool")
-    return Counter(model=model, tools=calls - model, other=_covered(family, "chat", "tool", "run") - calls)
-
-
-def _covered(family: _Family, *roles: str) -> int:
-    """Return the time in which any span with one of these roles was under way."""
-    total = reached = 0
-    for start, end, role in sorted(family.stretches):
-        if role in roles and end > max(start, reached):
-            total += end - max(start, reached)
-            reached = end
-    return total
+def _split(family: _Family) -> dict[str, float]:
+    model, calls, whole = (
+        busy_seconds((start, end) for start, end, role in family.stretches if role in roles)
+        for roles in (["chat"], ["chat", "tool"], ["chat", "tool", "run"])
+    )
+    return {"model": model, "tools": calls - model, "other": whole - calls}

@@ -71,6 +71,7 @@ class Timeline:
 class Column(NamedTuple):
     """One turn's column in a plot."""
 
+    turn: int
     at: float
     height: float
     flagged: bool
@@ -111,6 +112,7 @@ def plot(
     width = min(slot * (0.72 if len(points) <= 100 else 1), _WIDEST_COLUMN)
     columns = [
         Column(
+            point.turn,
             round((position + 0.5) * slot - width / 2, 3),
             round(100 * max(value, 0) / top, 2),
             point.flagged,

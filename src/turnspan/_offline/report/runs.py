@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from turnspan._model import names
 from turnspan._model.entries import Attributes
 from turnspan._model.recorded import RecordedRun
+from turnspan._offline.profile.charges import charges_of
 from turnspan._offline.report.figures import Point, Timeline, plot
 from turnspan._offline.report.messages import user_messages
 from turnspan._offline.report.overview import RunHeadline
+from turnspan._offline.report.sources import SourceChart
 from turnspan._offline.report.turns import ActionView, Authority, ModelCallView, TurnView, error_of
 from turnspan._text.messages import KINDS
 from turnspan._text.terminal import dollars
@@ -44,12 +46,9 @@ class RunView:
             if digest := str(turn.span.attributes.get(names.PROMPT_HASH, "")):
                 self.prompts.setdefault(digest, (turn, texts.get(digest)))
         self.stretches = list(self._stretches())
-        context = [Point(turn.index, turn.context, bool(turn.flags)) for turn in self.turns]
+        self.sources = SourceChart(self.turns, charges_of(run))
         cost = [Point(turn.index, turn.cost, bool(turn.flags)) for turn in self.turns]
-        self.plots = [
-            plot("Context size by turn", context, "{:,.0f} input tokens".format, "{:,.0f}".format),
-            plot("Cost by turn", cost, dollars, lambda level: f"${level:,.9f}".rstrip("0").rstrip(".")),
-        ]
+        self.costs = plot("Cost by turn", cost, dollars, lambda usd: f"${usd:,.9f}".rstrip("0").rstrip("."))
 
     def _stretches(self) -> Iterator[tuple[Timeline, list[TurnView]]]:
         """Split the turns into groups with a time scale each, so a long run's calls stay visible."""

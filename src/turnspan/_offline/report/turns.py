@@ -30,11 +30,12 @@ def error_of(span: SpanData) -> str | None:
     return ": ".join(filter(None, ("" if span.error.startswith(kind) else kind, span.error))) or "failed"
 
 
-def _context_size(turn: RecordedTurn) -> float | None:
+def _largest_request(turn: RecordedTurn) -> tuple[float | None, int]:
+    """Return the input tokens of the loop's largest request, and its span's id or else 0."""
     if not turn.chats:
-        return number(turn.span.attributes, names.TURN_INPUT_TOKENS)  # recorded by hand
-    sizes = (number(chat.attributes, names.INPUT_TOKENS) for chat in turn.own_chats)
-    return max((size for size in sizes if size is not None), default=None)
+        return number(turn.span.attributes, names.TURN_INPUT_TOKENS), 0  # recorded by hand
+    sizes = ((number(chat.attributes, names.INPUT_TOKENS), chat.span_id) for chat in turn.own_chats)
+    return max((pair for pair in sizes if pair[0] is not None), default=(None, 0))
 
 
 class Authority(NamedTuple):
@@ -141,7 +142,7 @@ class TurnView:
         self.thought, self.answer = content.get(names.THOUGHT), content.get(names.ANSWER)
         self.shown = content.get(names.OBSERVATION_SHOWN)
         self.calls = [ModelCallView.of(child) for child in self.children if child.role == "chat"]
-        self.context = _context_size(turn)
+        self.context, self.largest_chat_id = _largest_request(turn)
         self.messages = messages
         self.is_uncertain = bool(attributes.get(names.UNCERTAIN))
         unread = turn.own_chats[-1:] if self.outcome in ("unparsed", "incomplete") else []

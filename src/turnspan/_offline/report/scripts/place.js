@@ -90,7 +90,7 @@ function visit(element, from = place) {
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="#"]');
-  const target = link && byId(link.hash.slice(1));
+  const target = link && byId(link.getAttribute("href").slice(1)); // a link in an SVG has no `hash`
   if (!target || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
   visit(target, link.closest("tr[id], .turn, .run, #verification"));

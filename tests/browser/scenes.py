@@ -124,6 +124,29 @@ def support_desk(folder, pace=0.0, **settings):
     return folder
 
 
+def research(folder, turns=12, clock_from=9, tools=("search", "fetch_page")):
+    """Fetching gives long results. From turn `clock_from`, a time in the system prompt breaks the cache."""
+    called = [tools[turn % len(tools)] for turn in range(turns - 1)]
+    sizes = {tool: 4000 if tool == "fetch_page" else 300 * place for place, tool in enumerate(tools, 1)}
+    replies, before, sent = [], 0, 2400
+    for turn, tool in enumerate([*called, None], 1):
+        calls = [(None, tool, {"page": turn})] if tool else []
+        replies.append(Say("Reading on.", calls, usage=(sent, 150), cached=before * (turn < clock_from)))
+        before, sent = sent, sent + 150 + sizes.get(tool, 0)
+
+    with recording(folder):
+        client, history = Model(*replies).client(), [{"role": "user", "content": "Compare them. " * 80}]
+        for turn, tool in enumerate([*called, None], 1):
+            clock = f"It is 09:{max(turn - clock_from + 1, 0):02}."
+            system = {"role": "system", "content": f"You research.\n{clock}\n" + "Cite sources. " * 400}
+            messages, offered = [system, *history], offer(*tools)
+            reply = client.chat.completions.create(model="gpt-4o", messages=messages, tools=offered)
+            history.append(message := reply.choices[0].message)
+            for call in message.tool_calls or ():
+                history.append({"role": "tool", "tool_call_id": call.id, "content": "word" * sizes[tool]})
+    return folder
+
+
 def long_run(folder, turns=1000):
     """An observation of about 1 KB on each turn."""
 

@@ -1,6 +1,7 @@
 """What `show`, `diff` and `stats` say of the prompt cache."""
 
 import pytest
+from browser import scenes
 from journal.handmade import Story, record
 
 from turnspan._model import names
@@ -37,3 +38,29 @@ def test_stats_sums_cached_tokens_in_every_grouping(folder, command, by):
 def test_cached_tokens_that_no_call_reported_are_unknown(folder, command):
     record(folder, story(None))
     assert command("stats", "--json").json[0]["cached_tokens"] is None
+
+
+def test_diff_shows_that_a_broken_cache_made_a_run_dearer(folder, command):
+    scenes.research(folder, turns=4, clock_from=5)
+    scenes.research(folder, turns=4, clock_from=1)
+    healthy = command("runs", "--json").json[1]["run_id"]
+    a, b = map(command("diff", healthy, "last", "--json").json.get, "ab")
+    assert (a["cached_tokens"], b["cached_tokens"], a["cache_wasted_usd"]) == (12_250, 0, 0)
+    assert b["cache_wasted_usd"] == pytest.approx(b["cost_usd"] - a["cost_usd"], rel=0.05)
+    said = " ".join(command("diff", healthy, "last").out.split())
+    assert "of which cached 12,250 0 -12,250" in said and "of which cache misses $0.0000 $0.01" in said
+    assert "cache misses" not in command("diff", healthy, healthy).out
+
+
+def test_show_explains_a_miss_on_its_turn(folder, command):
+    scenes.research(folder, turns=3, clock_from=3)
+    assert "cache miss" not in command("show", "--turn", 2).out
+    said = command("show", "--turn", 3).out
+    assert "more: the system prompt changes" in said and "'It is 09:00.' became 'It is 09:01.'" in said
+
+
+def test_show_gives_the_windows_fill_once_it_matters(folder, command):
+    told = Story().turn(attributes={names.CONTEXT_FILL: 0.02}).turn(attributes={names.CONTEXT_FILL: 0.614})
+    record(folder, told.end())
+    said = command("show").out
+    assert "window 61% full" in said and said.count("window") == 1

@@ -41,7 +41,7 @@ def test_it_tells_each_turn_and_whether_it_was_allowed():
         'State changes Field Before After A-1042.status "delivered" "refunded" A-1042.refunded 0.0 189.0',
         "missing accounts:delete Guard blocked enforce_permissions",
         "1 turn blocked",
-        "Context size by turn Highest at turn 5: 1,296 input tokens.",
+        "Context by source Highest at turn 5: 1,296 input tokens.",
         "Answer I am sorry about the grinder.",
     ):
         assert expected in said

@@ -11,6 +11,7 @@ from turnspan._offline.diff.comparison import Comparison, Parting
 from turnspan._offline.diff.text import Difference, Ignoring, show
 from turnspan._offline.printing import tables
 from turnspan._offline.printing.tables import SHORT_ID, UNKNOWN
+from turnspan._offline.profile.charges import charges_of
 from turnspan._text.terminal import dollars, duration, harmless, one_line
 
 _SHORT_VALUE = 40
@@ -20,6 +21,7 @@ _TOTALS: dict[str, tuple[str, Callable[[float], str]]] = {
     "cached_tokens": ("of which cached", "{:,}".format),
     "output_tokens": ("output tokens", "{:,}".format),
     "cost_usd": ("cost", dollars),
+    "cache_wasted_usd": ("of which cache misses", dollars),
     "seconds": ("time", duration),
 }
 
@@ -97,6 +99,8 @@ def _totals(run: RecordedRun) -> dict[str, Any]:
         known: list[Any] = [t.span.attributes[of_turn] for t in run.turns if of_turn in t.span.attributes]
         return attributes.get(of_run, sum(known) if known else None)
 
+    cost = total(names.RUN_COST, names.TURN_COST)
+    wasted = [call.charge.miss.wasted_usd for call in charges_of(run) if call.charge.miss]
     return {
         "run_id": run.id,
         "agent": attributes.get(names.AGENT_NAME),
@@ -106,7 +110,8 @@ def _totals(run: RecordedRun) -> dict[str, Any]:
         "input_tokens": total(names.RUN_INPUT_TOKENS, names.TURN_INPUT_TOKENS),
         "cached_tokens": cached_tokens_of(run.spans()),
         "output_tokens": total(names.RUN_OUTPUT_TOKENS, names.TURN_OUTPUT_TOKENS),
-        "cost_usd": total(names.RUN_COST, names.TURN_COST),
+        "cost_usd": cost,
+        "cache_wasted_usd": None if cost is None or None in wasted else sum(filter(None, wasted)),
         "seconds": (run.span.end - run.span.start) / 1e9 if run.finished else None,
     }
 
@@ -126,7 +131,8 @@ def _print(found: dict[str, Any]) -> None:
             ids = " ".join(pair[label]["run_id"][:SHORT_ID] for label in "ab")
             agent = one_line(pair["a"]["agent"] or UNKNOWN, _SHORT_VALUE)
             print(f"Nested runs of {agent} differ: turnspan diff {ids}\n")
-    rows = (_row(title, shown, found["a"][key], found["b"][key]) for key, (title, shown) in _TOTALS.items())
+    keys = [key for key in _TOTALS if not key.startswith("cache") or found["a"][key] or found["b"][key]]
+    rows = (_row(*_TOTALS[key], found["a"][key], found["b"][key]) for key in keys)
     tables.print_table(("TOTAL", "A", "B", "CHANGE"), rows, numeric=range(1, 4))
 
 

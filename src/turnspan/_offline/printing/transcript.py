@@ -21,10 +21,13 @@ from turnspan._model.recorded import (
 from turnspan._model.values import readable_json
 from turnspan._offline.journal.questions import question_of, user_messages_of
 from turnspan._offline.printing.tables import SHORT_HASH, local_time, terminal_columns
+from turnspan._offline.profile.charges import ChargedCall, charges_of
+from turnspan._offline.profile.words import CAUSES
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
 _LABEL_COLUMNS = 15
 _MOST_CHANGES = 8
+_LEAST_FILL = 0.1  # an emptier context window is not worth a mention
 _SIDES = ("before", "after")
 _OUTCOME_NOTES = {
     "paused": "the loop stopped here to wait for a person",
@@ -46,11 +49,15 @@ def transcript(
         f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
     )
     yield from _lines(_run_fields(run, turns, full), full)
+    missed = [call for call in charges_of(run) if call.charge.miss]
     for turn in turns:
         attributes, cached = turn.span.attributes, cached_tokens_of(turn.children)
         usage = _usage(attributes, cached, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
+        outcome, fill = attributes.get(names.TURN_OUTCOME), attributes.get(names.CONTEXT_FILL)
+        window = isinstance(fill, float) and fill >= _LEAST_FILL and f"window {fill:.0%} full"
         yield ""
-        yield _heading(f"turn {turn.index}", attributes.get(names.TURN_OUTCOME), _took(turn.span), *usage)
+        yield _heading(f"turn {turn.index}", outcome, _took(turn.span), *usage, window)
+        yield from _lines(_miss_fields(call for call in missed if call.turn == turn.index), full)
         yield from _lines(_turn_fields(run, turn, full), full)
     if run.loose and len(turns) == len(run.turns):
         yield ""
@@ -142,6 +149,14 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     answer = run.span.content.get(names.ANSWER)
     if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
         yield "answer", answer
+
+
+def _miss_fields(calls: Iterator[ChargedCall]) -> Iterator[Field]:
+    for call in calls:
+        if miss := call.charge.miss:
+            cost = "" if miss.wasted_usd is None else f", {dollars(miss.wasted_usd)} more"
+            yield "cache miss", f"{miss.tokens} tokens{cost}: {CAUSES[miss.cause]}"
+            yield "· detail", call.detail
 
 
 def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:

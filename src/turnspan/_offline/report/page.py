@@ -17,6 +17,7 @@ from turnspan._checks.policy import Policy
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline import verdicts
+from turnspan._offline.profile import words
 from turnspan._offline.report import outcomes
 from turnspan._offline.report.checks import JournalChecks
 from turnspan._offline.report.damage import Damage, mark_of
@@ -57,7 +58,7 @@ def _environment(damage: Damage) -> jinja2.Environment:
         counted=counted, dollars=dollars, duration=duration, utc=_utc, thousands="{:,}".format
     )
     environment.filters.update(told=damage.told, mark=mark_of)
-    environment.globals.update(MEANINGS=outcomes.MEANINGS)
+    environment.globals.update(MEANINGS=outcomes.MEANINGS, SOURCES=words.SOURCES, CAUSES=words.CAUSES)
     environment.globals.update(names=names, MOST_CHARACTERS=MOST_CHARACTERS, JUDGE_MODEL=verdicts.MODEL)
     return environment
 

@@ -31,7 +31,7 @@ def bands():
 def test_sources_are_stacked_to_scale_and_the_legend_sums_them():
     system, output = share("system", 1000, is_estimate=True), share("output", 50)
     said = reported(Charge([system, output]), Charge([share("observation", 3000, "fetch"), system, output]))
-    assert bands() == {"system": "M25 100V75M75 100V75", "tool-1": "M75 75V0"}
+    assert bands() == {"system": "M21.5 100h7V75h-7M71.5 100h7V75h-7", "tool-1": "M71.5 75h7V0h-7"}
     assert "fetch results 3,000 $3.00 The system prompt ≈ 2,000 ≈ $2.00 Output (not drawn) 100 $0.10" in said
     assert "≈ marks an estimate" in said and "cache miss" not in said
 
@@ -73,4 +73,4 @@ def test_usage_recorded_by_hand_is_drawn_whole():
     story = Story().turn(attributes={names.TURN_INPUT_TOKENS: 200, names.TURN_COST: 2.0})
     del story.entries[-1].spans[1]
     record(JOURNAL, story.end())
-    assert "cannot be placed 200 $2.00" in report() and bands() == {"other": "M50 100V0"}
+    assert "cannot be placed 200 $2.00" in report() and bands() == {"other": "M46.5 100h7V0h-7"}

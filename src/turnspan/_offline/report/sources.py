@@ -21,7 +21,7 @@ class Band(NamedTuple):
     tokens: int
     cost: float | None
     is_estimate: bool
-    path: str  # an upright line for each column, which the template draws as wide as the column
+    path: str  # in SVG, a box for each column
 
 
 class SourceChart:
@@ -61,13 +61,13 @@ class SourceChart:
     def _paths(self, requests: dict[int, list[Share]]) -> dict[str, str]:
         paths: dict[str, str] = defaultdict(str)
         for column in self.plot.columns:
-            grouped, middle = self._by_style(requests[column.turn]), column.at + self.plot.width / 2
+            grouped, width = self._by_style(requests[column.turn]), self.plot.width
             sizes = {style: sum(share.tokens for share in grouped[style]) for style in self._order}
             foot, scale = 100.0, column.height / (sum(sizes.values()) or 1)
             for style, tokens in sizes.items():
                 head = round(foot - tokens * scale, 1)
                 if head < foot:
-                    paths[style] += f"M{middle:.4g} {foot:g}V{head:g}"
+                    paths[style] += f"M{column.at:g} {foot:g}h{width:g}V{head:g}h-{width:g}"
                     foot = head
         return paths
 

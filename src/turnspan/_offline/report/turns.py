@@ -115,13 +115,15 @@ class ModelCallView(NamedTuple):
     seconds: float | None
     input_tokens: float | None
     output_tokens: float | None
+    cached_tokens: float | None
     error: str | None
 
     @classmethod
     def of(cls, span: SpanData) -> "ModelCallView":
         attributes = span.attributes
         parameters = (f"{name}={readable_json(value)}" for name, value in sampling_of(span).items())
-        tokens = number(attributes, names.INPUT_TOKENS), number(attributes, names.OUTPUT_TOKENS)
+        sent, received = number(attributes, names.INPUT_TOKENS), number(attributes, names.OUTPUT_TOKENS)
+        tokens = sent, received, number(attributes, names.CACHE_READ_TOKENS)
         return cls(
             model_of(span) or "unnamed model", " ".join(parameters), seconds(span), *tokens, error_of(span)
         )

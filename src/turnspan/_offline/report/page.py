@@ -30,7 +30,15 @@ MOST_CHARACTERS = 50_000  # of one text
 _PACKAGE = __name__.rpartition(".")[0]
 _CHUNK_CHARACTERS = 1 << 20
 # Each list is joined in this order, and a later file may use or override what an earlier one defines.
-_STYLES = ("document.css", "overview.css", "run.css", "sources.css", "controls.css", "narrow.css", "print.css")
+_STYLES = (
+    "document.css",
+    "overview.css",
+    "run.css",
+    "sources.css",
+    "controls.css",
+    "narrow.css",
+    "print.css",
+)
 _SCRIPTS = ("page.js", "place.js", "folds.js", "sort.js", "filter.js", "steps.js", "start.js")
 
 

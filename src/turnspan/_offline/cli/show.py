@@ -12,8 +12,10 @@ from turnspan._offline.cli import options
 from turnspan._offline.journal.questions import question_of
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.printing.tables import iso_time, print_json
-from turnspan._offline.printing.transcript import transcript
-from turnspan._text.terminal import counted, harmless
+from turnspan._offline.printing.transcript import Field, transcript
+from turnspan._offline.profile.charges import charges_of
+from turnspan._offline.profile.words import CAUSES
+from turnspan._text.terminal import counted, dollars, harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +46,20 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(_run_json(run, turns, pending))
     else:
-        for line in transcript(run, turns, pending, full=arguments.full):
+        for line in transcript(run, turns, pending, _miss_fields(run), full=arguments.full):
             print(line)
     return 0
+
+
+def _miss_fields(run: RecordedRun) -> dict[int | None, list[Field]]:
+    """Return the lines that explain the run's cache misses, by turn."""
+    fields: dict[int | None, list[Field]] = {}
+    for call in charges_of(run):
+        if miss := call.charge.miss:
+            cost = "" if miss.wasted_usd is None else f", {dollars(miss.wasted_usd)} more"
+            said = f"{miss.tokens} tokens{cost}: {CAUSES[miss.cause]}"
+            fields.setdefault(call.turn, []).extend([("cache miss", said), ("· detail", call.detail)])
+    return fields
 
 
 def _show_text(journal: Journal, arguments: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """A run as lines for a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from turnspan._model import names
@@ -21,8 +21,6 @@ from turnspan._model.recorded import (
 from turnspan._model.values import readable_json
 from turnspan._offline.journal.questions import question_of, user_messages_of
 from turnspan._offline.printing.tables import SHORT_HASH, local_time, terminal_columns
-from turnspan._offline.profile.charges import ChargedCall, charges_of
-from turnspan._offline.profile.words import CAUSES
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
 _LABEL_COLUMNS = 15
@@ -38,7 +36,7 @@ Field = tuple[str, Any]  # a label and its text; None is not printed
 
 
 def transcript(
-    run: RecordedRun, turns: list[RecordedTurn], pending: Sequence[PendingCalls] = (), *, full: bool
+    run: RecordedRun, turns: list[RecordedTurn], pending: Sequence[PendingCalls], misses: Mapping[int | None, list[Field]], *, full: bool
 ) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes
@@ -49,7 +47,6 @@ def transcript(
         f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
     )
     yield from _lines(_run_fields(run, turns, full), full)
-    missed = [call for call in charges_of(run) if call.charge.miss]
     for turn in turns:
         attributes, cached = turn.span.attributes, cached_tokens_of(turn.children)
         usage = _usage(attributes, cached, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
@@ -57,7 +54,7 @@ def transcript(
         window = isinstance(fill, float) and fill >= _LEAST_FILL and f"window {fill:.0%} full"
         yield ""
         yield _heading(f"turn {turn.index}", outcome, _took(turn.span), *usage, window)
-        yield from _lines(_miss_fields(call for call in missed if call.turn == turn.index), full)
+        yield from _lines(misses.get(turn.index, ()), full)
         yield from _lines(_turn_fields(run, turn, full), full)
     if run.loose and len(turns) == len(run.turns):
         yield ""
@@ -99,7 +96,7 @@ def _usage(attributes: Attributes, cached: int | None, sent: str, received: str,
         yield dollars(amount)
 
 
-def _lines(fields: Iterator[Field], full: bool) -> Iterator[str]:
+def _lines(fields: Iterable[Field], full: bool) -> Iterator[str]:
     room = terminal_columns() - _LABEL_COLUMNS - 1
     for label, value in fields:
         if value is None:
@@ -149,14 +146,6 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     answer = run.span.content.get(names.ANSWER)
     if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
         yield "answer", answer
-
-
-def _miss_fields(calls: Iterator[ChargedCall]) -> Iterator[Field]:
-    for call in calls:
-        if miss := call.charge.miss:
-            cost = "" if miss.wasted_usd is None else f", {dollars(miss.wasted_usd)} more"
-            yield "cache miss", f"{miss.tokens} tokens{cost}: {CAUSES[miss.cause]}"
-            yield "· detail", call.detail
 
 
 def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:

@@ -37,14 +37,15 @@ class SourceChart:
         self.missed_turns = {call.turn for call in calls if call.charge.miss}
 
         by_span = {call.chat.span_id: call.charge.shares for call in calls}
-        requests = {turn.index: by_span.get(turn.largest_chat_id) or _unsplit(turn) for turn in turns}
+        requests = {turn.index: by_span.get(turn.largest_chat_id, []) for turn in turns}
+        unsplit = {turn.index: _unsplit(turn) for turn in turns if not requests[turn.index]}
         shares = [share for call in calls for share in call.charge.shares]
-        shares += [share for turn in turns if not turn.calls for share in _unsplit(turn)]
+        shares += [share for whole in unsplit.values() for share in whole]
         self._tool_styles = {tool: f"tool-{rank}" for rank, tool in enumerate(_large_tools(shares), 1)}
         self._order = ["system", "tools", "user", "assistant", *self._tool_styles.values()]
         self._order += ["observation", "other"]
-        paths, tools = self._paths(requests), {style: tool for tool, style in self._tool_styles.items()}
-        grouped = self._by_style(shares)
+        tools = {style: tool for tool, style in self._tool_styles.items()}
+        paths, grouped = self._paths(requests | unsplit), self._by_style(shares)
         self.bands = [
             _band(style, tools.get(style), grouped[style], paths[style])
             for style in (*reversed(self._order), "output")

@@ -36,7 +36,12 @@ Field = tuple[str, Any]  # a label and its text; None is not printed
 
 
 def transcript(
-    run: RecordedRun, turns: list[RecordedTurn], pending: Sequence[PendingCalls], misses: Mapping[int | None, list[Field]], *, full: bool
+    run: RecordedRun,
+    turns: list[RecordedTurn],
+    pending: Sequence[PendingCalls],
+    misses: Mapping[int | None, list[Field]],
+    *,
+    full: bool,
 ) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
     attributes = run.span.attributes

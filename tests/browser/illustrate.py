@@ -44,6 +44,8 @@ def take_screenshot(browser, folder):
     page.locator(".run").nth(1).evaluate("(run) => { run.scrollIntoView(); scrollBy(0, 14); }")
     page.evaluate(DRAWN)
     page.screenshot(path=SCREENSHOT)
+    page.goto(write_report(scenes.research(folder / "research")).as_uri())
+    page.locator(".sources").screenshot(path=SCREENSHOT.with_name("context-by-source.png"))
 
 
 def measure(browser, folder):

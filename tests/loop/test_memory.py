@@ -125,7 +125,7 @@ def test_a_run_that_was_shrunk_is_recorded_just_the_same(traced, monkeypatch, lo
             loop(interrupt)
 
     spans = traced.spans()
-    differing = ("id", "chain.hash", "chain.prev")
+    differing = ("id", "chain.hash", "chain.prev", "model_seconds", "tool_seconds")
 
     def recorded(run):
         inside = [span for span in spans if span.get("react.run.id") == run["react.run.id"]]

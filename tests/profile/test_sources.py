@@ -161,8 +161,8 @@ def test_a_later_run_pays_for_an_earlier_runs_results(charged, earlier):
     assert shares["fetch"].is_estimate
 
 
-@pytest.mark.parametrize("change", ["dropped", "cleared"])
-def test_a_result_that_leaves_the_history_is_charged_no_more(charged, change):
+@pytest.mark.parametrize(("change", "left"), [("dropped", 0), ("cleared", 30)])
+def test_a_result_that_leaves_the_history_is_charged_no_more(charged, change, left):
     messages = opening()
 
     def note():
@@ -173,11 +173,11 @@ def test_a_result_that_leaves_the_history_is_charged_no_more(charged, change):
         return NOTE
 
     model = Model(
-        calls("fetch", usage=(200, 20)), calls("note", usage=(4220, 20)), Say("Done.", usage=(340, 5))
+        calls("fetch", usage=(200, 20)), calls("note", usage=(4220, 20)), Say("Done.", usage=(330 + left, 5))
     )
     last = charged(native_loop, model.client(), {**TOOLS, "note": note}, messages)[2]
     assert ("fetch" not in last) if change == "dropped" else last["fetch"].tokens < 15
-    assert last["note"].tokens == pytest.approx(110, abs=15)
+    assert last["note"].tokens == pytest.approx(110, abs=3)
     assert last["note"].is_estimate
 
 
@@ -192,6 +192,13 @@ def test_a_longer_system_prompt_is_not_charged_to_the_result(charged):
     shares = charged(native_loop, model.client(), {"note": note}, messages)[1]
     assert shares["system"].tokens == pytest.approx(1500, rel=0.05)
     assert shares["note"].tokens == pytest.approx(100, rel=0.15)
+
+
+def test_an_image_is_charged_to_the_message_that_has_it(charged):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [*opening(), {"role": "user", "content": [image]}]
+    (shares,) = charged(native_loop, Model(Say("A cat.", usage=(900, 5))).client(), TOOLS, messages)
+    assert shares["user"].tokens > 800
 
 
 def test_a_failed_call_and_its_retry_lose_nothing(charged):
@@ -285,6 +292,21 @@ def test_reasoning_counts_as_input_only_where_it_was_billed(is_sent, is_billed):
     )
     assert (shares["fetch"].tokens, shares["assistant"].tokens) == (100, reply)
     assert shares["fetch"].is_estimate == (is_sent or is_billed)
+
+
+def test_dense_text_is_not_taken_for_reasoning():
+    ledger = opened(output=210, reasoning=200)
+    assert exact(by_name(ledger.charge(step("observation", 1100), Usage(740), RATES))["fetch"]) == 530
+
+
+def test_a_cleared_result_takes_nothing_from_the_new_one():
+    ledger, sent = opened(output=10), step("observation", 3000)
+    ledger.charge(step("observation", 40_000), Usage(10_210, 10), RATES)
+    sent = sent._replace(
+        new=[[Piece("observation", "fetch", 9)], sent.new[0], [Piece("observation", "note", 3000)]]
+    )
+    shares = by_name(ledger.charge(sent._replace(carried=[[0, 0, 2]]), Usage(1430), RATES))
+    assert shares["note"].tokens == pytest.approx(1200, rel=0.01)
 
 
 @pytest.mark.parametrize("kept", [0, 900])

@@ -199,7 +199,7 @@ class Ledger:
         growth = size - held.size
         self._add(held, round((held.tokens - held.reasoning) * growth / (held.size + _FRAME_BYTES)))
         held.size, self._is_blurred = size, True
-        self._guessed[held] = self._guessed.get(held, 0) + abs(growth)
+        self._guessed[held] = self._guessed.get(held, 0) + min(abs(growth), size)
 
     def _drop(self, pieces: list[_Held]) -> None:
         for held in pieces:
@@ -254,8 +254,11 @@ class Ledger:
         (reply, latest, is_sent), self._undecided = self._undecided or (None, 0, False), None
         has_user = any(held.key[0] == "user" for held in self._guessed)
         usual = -self._reasoning if has_user else latest if is_sent else 0
-        nearest = min((0, latest, -self._reasoning), key=lambda change: abs(error - change))
-        noise = _USUAL_ERROR * sum([held.tokens for held in self._guessed]) + _FRAME_BYTES
+        guess = sum([held.tokens for held in self._guessed])
+        # Dense text looks like reasoning that was not seen to be sent, but has no more tokens than bytes.
+        may_be_billed = is_sent or guess + error > sum(self._guessed.values())
+        nearest = min((0, latest * may_be_billed, -self._reasoning), key=lambda change: abs(error - change))
+        noise = _USUAL_ERROR * guess + _FRAME_BYTES
         change = nearest if abs(error - usual) > max(noise, 2 * abs(error - nearest)) else usual
         if change or usual or is_sent or (reply and reply.is_estimate):
             self._is_blurred = True

@@ -5,12 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import openai
 import pytest
 from journal.handmade import SECOND
 from journal.saved_traces import groups_of
-from support.loops import offer, opening
-from support.model import Model
-from support.wire import Say
+from support.loops import ask, native_loop, offer, opening, text_loop
+from support.model import Model, Raw
+from support.wire import Say, call
 
 import turnspan
 from turnspan._model import evidence, names
@@ -102,6 +103,10 @@ def by_name(profile):
     return {each["tool"] or each["source"]: each for each in profile["sources"]}
 
 
+def bills(calls):
+    return [(each.turn, each.charge, each.detail) for each in calls]
+
+
 def as_an_older_release_stored(run):
     for span in run.spans():
         span.evidence.pop(evidence.CHARGE.name, None)
@@ -158,8 +163,59 @@ def test_a_miss_names_the_first_place_that_changed(record, command, change, turn
 def test_charges_worked_out_afresh_agree_with_those_stored(record, change, full_history):
     (run,) = record(lambda: research(CHANGES[change]), full_history=full_history)
     stored = charges_of(run)
-    assert all(evidence.CHARGE.read(call.chat) for call in stored)
-    assert charges_of(as_an_older_release_stored(run)) == stored
+    assert all(evidence.CHARGE.read(each.chat) for each in stored)
+    assert bills(charges_of(as_an_older_release_stored(run))) == bills(stored)
+
+
+def scripted(*replies):
+    """A client whose model is billed 500 more tokens for each reply."""
+    says = [Say(reply) if isinstance(reply, str) else reply for reply in replies]
+    for number, say in enumerate(says, 1):
+        if isinstance(say, Say):
+            say.usage = (500 * number, 20)
+    return Model(*says).client()
+
+
+TEXT_STEPS = ("Action: search[news]", "Action: fetch_page[one]", "Final Answer: Nothing.")
+
+
+def in_text():
+    text_loop(scripted(*TEXT_STEPS), "Observation: a hit", "Observation: a page")
+
+
+def in_one_prompt():
+    client, prompt = scripted(*TEXT_STEPS), "Question: What is new?"
+    for observation in ("a hit", "a page", None):
+        prompt += f"\n{ask(client, prompt).choices[0].message.content}\nObservation: {observation}"
+
+
+def with_history_on_the_server():
+    client = scripted(call("search"), call("fetch_page"), "Done.")
+    tools, request = [{"type": "function", "name": name} for name in RESULTS], {"input": "What is new?"}
+    for _ in range(3):
+        reply = client.responses.create(model="gpt-4o", instructions="You research.", tools=tools, **request)
+        asked = [item for item in reply.output if item.type == "function_call"]
+        results = [{"type": "function_call_output", "call_id": a.call_id, "output": "a hit"} for a in asked]
+        request = {"input": results, "previous_response_id": reply.id}
+
+
+def with_a_failure_and_a_tool_that_asks():
+    client = scripted(call("lookup"), "A summary.", Raw({"error": {"message": "no"}}, 400), "Done.")
+    lookup = turnspan.tool(name="lookup")(lambda: ask(client, "Sum this up.").choices[0].message.content)
+    messages = opening()
+    with pytest.raises(openai.BadRequestError):
+        native_loop(client, {"lookup": lookup}, messages)
+    native_loop(client, {"lookup": lookup}, messages)
+
+
+@pytest.mark.parametrize(
+    "loop", [in_text, in_one_prompt, with_history_on_the_server, with_a_failure_and_a_tool_that_asks]
+)
+def test_charges_agree_for_other_kinds_of_loop(record, loop):
+    (run,) = record(loop)
+    stored = charges_of(run)
+    assert any(share.tool for share in stored[-1].charge.shares)
+    assert bills(charges_of(as_an_older_release_stored(run))) == bills(stored)
 
 
 def test_an_older_journal_shows_a_cache_that_expired(record):
@@ -168,8 +224,8 @@ def test_an_older_journal_shows_a_cache_that_expired(record):
     second.start = run.turns[0].chats[0].end + 600 * SECOND
     second.end = second.start + SECOND
     second.attributes[names.CACHE_READ_TOKENS] = 0
-    call = charges_of(run)[1]
-    assert (call.charge.miss.cause, call.detail) == ("expired", "idle time: 10.0 min")
+    late = charges_of(run)[1]
+    assert (late.charge.miss.cause, late.detail) == ("expired", "idle time: 10.0 min")
 
 
 def test_with_no_content_a_miss_has_its_cause_and_no_text(record, command):
@@ -181,15 +237,15 @@ def test_with_no_content_a_miss_has_its_cause_and_no_text(record, command):
 
 
 def test_an_older_journal_with_no_content_still_charges_each_tool(record):
-    (run,) = record(lambda: research(steps=STEPS[:3]), content="none")
+    (run,) = record(content="none")
 
-    def tokens(call):
-        return {share.tool or share.source: share.tokens for share in call.charge.shares}
+    def tokens(charged):
+        return {share.tool or share.source: share.tokens for share in charged.charge.shares}
 
     stored = tokens(charges_of(run)[-1])
     afresh = tokens(charges_of(as_an_older_release_stored(run))[-1])
     opening_tokens = sum(stored.pop(source) for source in ("system", "tools", "user"))
-    assert afresh == {**stored, "other": opening_tokens}
+    assert afresh == pytest.approx({**stored, "other": opening_tokens}, rel=0.05)
 
 
 def test_an_imported_trace_is_profiled(receiver, monkeypatch, tmp_path, command):
@@ -203,7 +259,7 @@ def test_an_imported_trace_is_profiled(receiver, monkeypatch, tmp_path, command)
         calls = charges_of(run := journal.run("last"))
     profile = command("profile", "--json").json
     assert profile["cost_usd"] == cost_of([run])
-    billed = sum(s.tokens for call in calls for s in call.charge.shares if s.tool == "fetch_page")
+    billed = sum(s.tokens for each in calls for s in each.charge.shares if s.tool == "fetch_page")
     assert by_name(profile)["fetch_page"]["tokens"] == pytest.approx(billed, rel=0.02)
     assert [(miss["turn"], miss["cause"]) for miss in profile["misses"]] == [(n, "system") for n in (2, 3, 4)]
 

@@ -16,6 +16,7 @@ from turnspan._read.formats import format_named
 from turnspan._read.formats.cost import paid_rates
 from turnspan._turns.history import Delta, History
 
+_BYTES_PER_TOKEN = 4
 _COUNTS = (
     names.INPUT_TOKENS,
     names.OUTPUT_TOKENS,
@@ -85,7 +86,11 @@ class Accountant:
         builds_on_last = chat.attributes.get(names.INPUT_OFFSET) or names.INPUT_TEXT_OFFSET in chat.attributes
         if self._turn is None or not builds_on_last or 0 < (usage.input or 0) < self._input:
             return Delta("rewritten", [], 0), Sent([[Piece("other", None, 1)]], carried=[])
-        results = [Piece("observation", tool, 1) for tool, _ in acted] or [Piece("user", None, 1)]
+        # Only the first result's size is recorded, so the others share the rest of the growth.
+        first = acted[0][1] if acted else 0
+        rest = max(((usage.input or 0) - self._input) * _BYTES_PER_TOKEN - first, 0) // max(len(acted) - 1, 1)
+        results = [Piece("observation", tool, size or rest) for tool, size in acted]
+        results = results or [Piece("user", None, rest)]
         new = [] if self._turn is turn else [[Piece("assistant", None, 1)], results]
         return Delta("extended", [], 0), Sent(new)
 
@@ -107,4 +112,7 @@ def _as_request(chat: SpanData, whole: SentRequest) -> Request:
 
 
 def _acted_in(turn: RecordedTurn) -> Acted:
-    return [(action.name, bytes_in(action.result or "")) for action in turn.actions]
+    sizes = [bytes_in(action.result or "") for action in turn.actions]
+    if sizes and isinstance(first := turn.span.attributes.get(names.OBSERVATION_BYTES), int):
+        sizes[0] = first
+    return [(action.name, size) for action, size in zip(turn.actions, sizes, strict=True)]

@@ -44,7 +44,7 @@ def print_profile(profile: Profile, seconds: dict[str, float]) -> None:
 
 def _waste_headline(group: Waste) -> str:
     what = f"{group.place} changes" if group.place and group.cause != "expired" else CAUSES[group.cause]
-    often = "once" if group.count == 1 else f"{group.count:,} times"
+    often = {1: "once", 2: "twice"}.get(group.count, f"{group.count:,} times")
     if group.count == group.later_turns > 1:
         often = "on every turn" + ("" if group.runs == 1 else f" of {group.runs:,} runs")
     lost = counted(group.tokens, "cached token") if group.cost_usd is None else dollars(group.cost_usd)

@@ -19,6 +19,29 @@ groups:
         annotations:
           summary: '{{ $labels.gen_ai_agent_name }} spent ${{ printf "%.2f" $value }} in the last hour.'
 
+      # Misses of the prompt cache were over a fifth of the spend, and cost at least a dollar.
+      - alert: AgentCacheWasteHigh
+        expr: |
+          (
+            sum by (job, gen_ai_agent_name) (
+              last_over_time(react_cache_wasted_usd_total[1h])
+                - last_over_time(react_cache_wasted_usd_total[1d] offset 1h) >= 0
+              or last_over_time(react_cache_wasted_usd_total[1h])
+            ) >= 1
+          )
+          /
+          sum by (job, gen_ai_agent_name) (
+            last_over_time(react_cost_usd_total[1h])
+              - last_over_time(react_cost_usd_total[1d] offset 1h) >= 0
+            or last_over_time(react_cost_usd_total[1h])
+          ) > 0.2
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ humanizePercentage $value }} of {{ $labels.gen_ai_agent_name }}'s spend in the last hour
+            went on cache misses. The cost dashboard gives the causes.
+
       - alert: AgentLooping
         expr: |
           sum by (job, gen_ai_agent_name) (

@@ -43,6 +43,8 @@ from turnspan._checks.rules import live_rules
 RUNS = "react_runs_total"
 TURNS = "react_turns_total"
 COST = "react_cost_usd_total"
+SOURCE_COST = "react_source_cost_usd_total"
+CACHE_WASTE = "react_cache_wasted_usd_total"
 TOKENS = "react_tokens_total"
 CACHED_TOKENS = "react_cached_tokens_total"
 UNPRICED_CALLS = "react_unpriced_calls_total"
@@ -55,6 +57,7 @@ TOOL_DURATION = "gen_ai_execute_tool_duration_seconds"
 
 INPUT = 'gen_ai_token_type="input"'
 OUTPUT = 'gen_ai_token_type="output"'
+OBSERVATION = 'react_source="observation"'
 FAILED = 'error_type!=""'
 DOLLARS = "currencyUSD"
 
@@ -153,6 +156,14 @@ def cost() -> Dashboard:
         labelled = {name: (always_labelled(query, label), unit) for name, (query, unit) in values.items()}
         return breakdown(title, {label: column}, labelled)
 
+    def part_of_spend(title: str, metric: str, label: str, column: str, where: str = ""):
+        dollars = always_labelled(f"{tagged(metric, by=label, where=where)} > 0", label)
+        values = {
+            "Cost": (dollars, DOLLARS),
+            "Share of spend": (f"{dollars} / on () group_left () ({tagged(COST)} > 0)", "percentunit"),
+        }
+        return breakdown(title, {label: column}, values, width=8)
+
     cost_by_tag, runs_by_tag = tagged(COST, by=TAG), f"({tagged(RUNS, by=TAG)} > 0)"
     by_tag = {
         "Cost": (named_tag(f"{cost_by_tag} > 0"), DOLLARS),
@@ -183,6 +194,18 @@ def cost() -> Dashboard:
         ),
         bars("Cost over time", {f"{{{{{AGENT}}}}}": tagged(COST, STEP, by=AGENT)}, DOLLARS),
         bars("Tokens over time", {"{{gen_ai_token_type}}": tagged(TOKENS, STEP, by="gen_ai_token_type")}),
+        part_of_spend("By source", SOURCE_COST, "react_source", "Source").description(
+            "The rows add up to the cost. `tools` is their definitions, `observation` their results, and "
+            "`assistant` earlier replies sent again. Some input is split by estimate."
+        ),
+        part_of_spend("By tool", SOURCE_COST, TOOL, "Tool", OBSERVATION).description(
+            "A tool's results are charged for every model call that carried them. "
+            "Parallel results are split by estimate."
+        ),
+        part_of_spend("Cache waste by cause", CACHE_WASTE, "react_cache_miss_cause", "Cause").description(
+            "The part of the cost that reading from the cache would have saved. "
+            "`turnspan profile` shows what changed in the request."
+        ),
         spend("By agent", AGENT, "Agent"),
         spend("By model", MODEL, "Model"),
         spend("By prompt hash", PROMPT, "Prompt hash"),

@@ -20,6 +20,7 @@ PROMPT = "react_prompt_hash"
 CALLS = {"Calls": "0.250"}
 PERCENTILES = dict.fromkeys(["p50", "p95", "p99"], "250 ms")
 SPEND = {"Cost": "$0.250", "Input tokens": "0.250", "Output tokens": "0.250", "Cache share": "25%"}
+PART = {"Cost": "$0.250", "Share of spend": "25%"}
 BY_TAG = {"Cost": "$0.250", "Runs": "0.250", "Mean cost of a run": "$0.250", "p95 of a run": "250 ms"}
 BREAKDOWNS = {
     "overview: Tool errors": ({TOOL: "Tool", "error_type": "Error"}, CALLS),
@@ -29,6 +30,9 @@ BREAKDOWNS = {
     "latency: Runs by tag": ({"tag": "Tag value"}, PERCENTILES),
     "latency: Calls by model": ({MODEL: "Model"}, PERCENTILES),
     "latency: Calls by tool": ({TOOL: "Tool"}, PERCENTILES),
+    "cost: By source": ({"react_source": "Source"}, PART),
+    "cost: By tool": ({TOOL: "Tool"}, PART),
+    "cost: Cache waste by cause": ({"react_cache_miss_cause": "Cause"}, PART),
     "cost: By agent": ({AGENT: "Agent"}, SPEND),
     "cost: By model": ({MODEL: "Model"}, SPEND),
     "cost: By prompt hash": ({PROMPT: "Prompt hash"}, SPEND),

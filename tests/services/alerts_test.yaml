@@ -48,6 +48,51 @@ tests:
           - exp_labels: {job: shop, gen_ai_agent_name: support, severity: warning}
             exp_annotations: {summary: support spent $10.50 in the last hour.}
 
+  - name: cache waste needs both a share and a dollar, in the last hour
+    interval: 1m
+    input_series:
+      # Neither script, and neither cause, wastes a dollar alone.
+      - series: react_cost_usd_total{job="shop", instance="a", gen_ai_agent_name="scripts"}
+        values: _x100 2
+      - series: react_cache_wasted_usd_total{job="shop", instance="a", gen_ai_agent_name="scripts", react_cache_miss_cause="system"}
+        values: _x100 0.5
+      - series: react_cost_usd_total{job="shop", instance="b", gen_ai_agent_name="scripts"}
+        values: _x110 2
+      - series: react_cache_wasted_usd_total{job="shop", instance="b", gen_ai_agent_name="scripts", react_cache_miss_cause="tools"}
+        values: _x110 0.5
+      # Its waste is a small part of all that it ever spent.
+      - series: react_cost_usd_total{job="shop", instance="c", gen_ai_agent_name="broken"}
+        values: 500+0.125x120
+      - series: react_cache_wasted_usd_total{job="shop", instance="c", gen_ai_agent_name="broken", react_cache_miss_cause="system"}
+        values: _x60 0.0625+0.0625x60
+      - series: react_cost_usd_total{job="shop", instance="d", gen_ai_agent_name="tiny"}
+        values: _x100 1
+      - series: react_cache_wasted_usd_total{job="shop", instance="d", gen_ai_agent_name="tiny", react_cache_miss_cause="system"}
+        values: _x100 0.9
+      - series: react_cost_usd_total{job="shop", instance="e", gen_ai_agent_name="healthy"}
+        values: 0+1x120
+      - series: react_cache_wasted_usd_total{job="shop", instance="e", gen_ai_agent_name="healthy", react_cache_miss_cause="expired"}
+        values: 0+0.05x120
+      - series: react_cost_usd_total{job="shop", instance="f", gen_ai_agent_name="flawless"}
+        values: 0+1x120
+      - series: react_cost_usd_total{job="shop", instance="g", gen_ai_agent_name="mended"}
+        values: 0+0.125x120
+      - series: react_cache_wasted_usd_total{job="shop", instance="g", gen_ai_agent_name="mended", react_cache_miss_cause="history"}
+        values: 5x120
+    alert_rule_test:
+      - eval_time: 120m
+        alertname: AgentCacheWasteHigh
+        exp_alerts:
+          - exp_labels: {job: shop, gen_ai_agent_name: scripts, severity: warning}
+            exp_annotations:
+              summary: 25% of scripts's spend in the last hour went on cache misses. The cost dashboard gives the causes.
+          - exp_labels: {job: shop, gen_ai_agent_name: broken, severity: warning}
+            exp_annotations:
+              summary: 50% of broken's spend in the last hour went on cache misses. The cost dashboard gives the causes.
+      - eval_time: 190m
+        alertname: AgentCacheWasteHigh
+        exp_alerts: []
+
   - name: loops count, other flags and old loops do not
     interval: 1m
     input_series:

@@ -1,12 +1,17 @@
 import pytest
 from services.delivered import deliver
-from services.recording import record
+from services.recording import record, run_long_reads
 from services.stack import OTLP_PORTS, Stack
 
 
 @pytest.fixture(scope="session")
 def recording():
     return record()
+
+
+@pytest.fixture(scope="session")
+def long_reads():
+    return record(run_long_reads)
 
 
 @pytest.fixture(scope="session", params=OTLP_PORTS)

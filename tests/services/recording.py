@@ -62,12 +62,17 @@ def run_stories(service, **variables):
     return int(results[0].stdout)
 
 
-def record():
+def run_long_reads(service, **variables):
+    """Runs the stories that fetch a long page: one that uses the cache, and two that miss it."""
+    assert run_workload("reading", "clock", "shuffle", OTEL_SERVICE_NAME=service, **variables).stderr == ""
+
+
+def record(run=run_stories):
     """The stories' spans, taken straight from the program."""
     recording = Recording()
     receiver = Receiver()
     try:
-        run_stories(recording.service, **receiver.environment)
+        run(recording.service, **receiver.environment)
     finally:
         receiver.close()
     recording.add(receiver.bodies)

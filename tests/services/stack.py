@@ -119,10 +119,10 @@ class Stack(contextlib.ExitStack):
     def spans_in_jaeger(self, service):
         return sorted(span["spanID"] for trace in self.traces(service) for span in trace)
 
-    def traces(self, service, **tags):
+    def traces(self, service, min_duration=None, **tags):
         """Jaeger's search, as its page asks it. Each trace is a list of spans."""
         url = f"http://{self.hosts['jaeger']}:16686/api/traces"
-        found = get(url, service=service, tags=json.dumps(tags), limit=1500)["data"]
+        found = get(url, service=service, tags=json.dumps(tags), minDuration=min_duration, limit=1500)["data"]
         return [trace["spans"] for trace in found]
 
     def prometheus(self, path, **parameters):

@@ -16,6 +16,7 @@ def test_the_stories_set_off_only_the_alerts_that_they_should(delivered):
     service = delivered.recording.service
     assert alerting(delivered.stack, delivered.end) == {
         "AgentSpendHigh": {},
+        "AgentCacheWasteHigh": {},
         "AgentLooping": {f"support {service}": 4},
         "AgentToolFailing": {},
         "AgentMissingPermission": {f"support refund {service}": 1},
@@ -29,11 +30,13 @@ def test_a_bad_hour_sets_off_every_alert(stack):
     def process(stories):
         run_workload(*stories, OTEL_SERVICE_NAME="shop", **stack.variables("grpc"))
 
+    reads = ["reading"] + ["clock"] * 8
     with ThreadPoolExecutor() as pool:
-        list(pool.map(process, [["loop"] * 7, ["loop"] * 7, ["outage"] * 5 + ["refund"]]))
-    eventually(lambda: stack.rows("sum(react_runs_total)") == {"": 20}, "every process's metrics")
+        list(pool.map(process, [["loop"] * 7, ["loop"] * 7, ["outage"] * 5 + ["refund"], reads]))
+    eventually(lambda: stack.rows("sum(react_runs_total)") == {"": 29}, "every process's metrics")
     assert alerting(stack) == {
         "AgentSpendHigh": {"support shop": pytest.approx(14 * 0.72 + 0.36)},
+        "AgentCacheWasteHigh": {"clerk shop": pytest.approx(0.14336 / 0.57196)},
         "AgentLooping": {"support shop": 14 * 4},
         "AgentToolFailing": {"research search shop": 1},
         "AgentMissingPermission": {"support refund shop": 1},

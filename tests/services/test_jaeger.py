@@ -19,7 +19,10 @@ FINDS = {
     "Calls with missing or excess permissions 2": ["admin/1/lookup"],
     "Before and after a prompt change": ["loop", "refund"],
     "Runs that looped or cost too much": ["loop"],
+    "Turns that missed the cache": [],
 }
+# test_cost_causes.py runs this one, and plants misses for the one above.
+NEEDS_A_DURATION = "Runs that mostly waited for tools"
 
 
 @pytest.fixture
@@ -33,7 +36,7 @@ def search(delivered, recording):
 
 
 def test_every_recipe_has_expected_spans():
-    assert set(FINDS) == set(RECIPES)
+    assert {*FINDS, NEEDS_A_DURATION} == set(RECIPES)
 
 
 @pytest.mark.parametrize("title", FINDS)

@@ -61,6 +61,7 @@ TOTALS = {
         {OLD: 400, NEW: 900, RESEARCH: 100},
         {OLD: 0.2, NEW: 0.4},
     ],
+    "cost: Cache waste by cause": [{}, {}],
     "cost: Unpriced calls by model": [{"local-1": 1}],
 }
 
@@ -115,6 +116,8 @@ def test_every_panel_has_expected_values():
         *PERCENTILES,
         "overview: Flags",
         "latency: Model time against tool time",
+        "cost: By source",
+        "cost: By tool",
         *BY_TAG,
     } == set(PANELS)
 
@@ -122,6 +125,15 @@ def test_every_panel_has_expected_values():
 @pytest.mark.parametrize("title", TOTALS)
 def test_totals(recording, shown, title):
     assert shown(title, service=recording.service) == [pytest.approx(table) for table in TOTALS[title]]
+
+
+def test_the_sources_add_up_to_the_cost(recording, shown):
+    """test_cost_causes.py has the value of each source and tool."""
+    dollars, shares = shown("cost: By source", service=recording.service)
+    assert (sum(dollars.values()), sum(shares.values())) == pytest.approx((1.344, 1))
+    assert dollars["output"] == pytest.approx(11 * 0.02 + 2 * 0.002)
+    by_tool, _ = shown("cost: By tool", service=recording.service)
+    assert sum(by_tool.values()) == pytest.approx(dollars.get("observation", 0))
 
 
 def test_flags_are_those_on_the_turns(recording, shown):

@@ -123,6 +123,17 @@ def test_a_run_that_outlasts_the_wait_is_kept_whole(stack, recording):
     wait_for_tempo(stack, runs)
 
 
+def test_a_run_that_missed_the_cache_is_kept_for_its_cost_and_not_as_flagged(stack, long_reads):
+    stack.start_tempo_stand_in()
+    stack.start_collector(SAMPLER, "--set=processors.tail_sampling.decision_wait_after_root_received=1s")
+    missed, healthy = runs_of(long_reads, "clock", 3), runs_of(long_reads, "reading", 2)
+    send(stack, long_reads, missed + healthy)
+    wait_for_decisions(stack, 5)
+    votes = [stack.counted(BY_POLICY, policy=name, decision="sampled") for name in ("costly", "flagged")]
+    assert votes == [3, 0]
+    wait_for_tempo(stack, missed)
+
+
 def test_a_sampler_that_is_stopped_decides_what_it_holds(stack, recording):
     collector = stack.start_collector(SAMPLER)
     runs = runs_of(recording, "outage", 20)

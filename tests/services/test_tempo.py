@@ -44,6 +44,13 @@ COUNTS = {
     "Before and after a prompt change": {OLD: 2, NEW: 4.5},
     "Before and after a prompt change 2": {OLD: 0.24, NEW: 0.54},
 }
+LONG_READS = ["clock", "reading", "shuffle"]
+FINDS_IN_LONG_READS = {
+    "Turns that missed the cache": ["clock/2", "clock/3"],
+    "Turns near a full window": [f"{story}/{turn}" for story in LONG_READS for turn in (2, 3)],
+    "The turn at which the context jumped": [f"{story}/2" for story in LONG_READS],
+}
+WASTE, TOOL_TIME = "Turns that missed the cache 2", "Runs that mostly waited for tools"
 TURN_FILTERS = [
     ({"conversation": "c-42"}, ["refund/1", "refund/2", "refund/3"]),
     ({"conversation": "c-4"}, []),
@@ -111,8 +118,7 @@ class Tempo:
         return {stories.get(label, label[:8]): value for label, value in by_label.items()}
 
 
-@pytest.fixture(scope="module")
-def tempo(recording):
+def holding(recording):
     for body in recording.trace_requests:
         sent = requests.post(
             f"{OTLP_URL}/v1/traces", body, headers={"Content-Type": "application/x-protobuf"}, timeout=60
@@ -127,12 +133,22 @@ def tempo(recording):
     return tempo
 
 
+@pytest.fixture(scope="module")
+def tempo(recording):
+    return holding(recording)
+
+
+@pytest.fixture(scope="module")
+def tempo_of_long_reads(long_reads):
+    return holding(long_reads)
+
+
 def labels_of(recording, operation):
     return sorted(span.label for span in recording.spans.values() if span.operation == operation)
 
 
 def test_every_query_has_expected_values():
-    assert {*FINDS, *COUNTS, "The first bad turn 2"} == set(RECIPES)
+    assert {*FINDS, *COUNTS, *FINDS_IN_LONG_READS, WASTE, TOOL_TIME, "The first bad turn 2"} == set(RECIPES)
     assert set(PANELS) == {"cost: Costliest runs", "turns: Turns", "turns: Tool calls"}
 
 
@@ -144,6 +160,26 @@ def test_search_recipe(tempo, title):
 @pytest.mark.parametrize("title", COUNTS)
 def test_metrics_recipe(tempo, title):
     assert tempo.values(RECIPES[title]) == pytest.approx(COUNTS[title])
+
+
+@pytest.mark.parametrize("title", FINDS_IN_LONG_READS)
+def test_context_recipe(tempo_of_long_reads, title):
+    assert tempo_of_long_reads.labels(RECIPES[title]) == FINDS_IN_LONG_READS[title]
+
+
+def test_waste_by_cause(tempo_of_long_reads):
+    assert tempo_of_long_reads.values(RECIPES[WASTE]) == pytest.approx({"system": 0.14336, "tools": 0.14336})
+
+
+def test_runs_that_mostly_waited_for_tools(tempo, recording):
+    def seconds(story, operation):
+        spans = recording.spans.values()
+        return sum(span.seconds for span in spans if (span.story, span.operation) == (story, operation))
+
+    runs = labels_of(recording, "invoke_agent")
+    waited = [story for story in runs if seconds(story, "execute_tool") > 2 * seconds(story, "chat")]
+    assert waited and "outage" not in waited
+    assert tempo.labels(RECIPES[TOOL_TIME]) == waited
 
 
 def test_first_bad_turn_of_every_run(tempo, recording):

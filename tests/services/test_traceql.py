@@ -26,8 +26,9 @@ def parse(query):
 
 
 @pytest.mark.parametrize("title", QUERIES)
-def test_query(recording, title):
-    emitted = {key for span in recording.spans.values() for key in span.attributes} | NOT_IN_THE_WORKLOAD
+def test_query(recording, long_reads, title):
+    spans = [*recording.spans.values(), *long_reads.spans.values()]
+    emitted = {key for span in spans for key in span.attributes} | NOT_IN_THE_WORKLOAD
     parsed = parse(QUERIES[title])
     named = {attribute.replace('"', "") for attribute in parsed["attributes"]}
     assert parsed["errors"] == []

@@ -2,8 +2,12 @@
 
 Each model call that succeeds uses 1,000 input tokens and 100 output tokens. On large-1, 400 of the
 input tokens are cached and a call costs $0.12; on small-1 it costs $0.012; local-1 has no price.
+
+The stories on gpt-4o fetch a very long page, and their input grows as GROWING_INPUT says. It has its
+listed prices and window: $2.50 a million tokens in, $1.25 if cached, $10 out, and 128,000 tokens.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -29,10 +33,14 @@ class Story:
     permissions: list[str]
     replies: list[tuple[str, str, str] | str | int]  # (thought, tool, its argument), an answer, or a status
     stream: bool = False
+    changing: str | None = None  # "system" or "tools": it differs in each request, so nothing is cached
 
 
 READ = ["orders:read"]
 LOOK_UP = ("I need the order's status.", "lookup", "7")
+READING = [("The terms will say.", "fetch_page", "terms"), LOOK_UP, "It can be returned."]
+PAGE_TOKENS, ORDER_TOKENS = 110_492, 156
+GROWING_INPUT = [2048, 2048 + 100 + PAGE_TOKENS, 2048 + 200 + PAGE_TOKENS + ORDER_TOKENS]
 STORIES = {
     "status": Story("support", "c-41", OLD_PROMPT, "large-1", READ, [LOOK_UP, "It has shipped."]),
     "follow-up": Story("support", "c-41", OLD_PROMPT, "large-1", READ, [LOOK_UP, "It comes on Monday."]),
@@ -56,9 +64,12 @@ STORIES = {
     "admin": Story(
         "admin", "c-45", OLD_PROMPT, "small-1", [*READ, "orders:write"], [LOOK_UP, "All is well."]
     ),
+    "reading": Story("reader", "c-46", OLD_PROMPT, "gpt-4o", READ, READING),
+    "clock": Story("clerk", "c-47", OLD_PROMPT, "gpt-4o", READ, READING, changing="system"),
+    "shuffle": Story("clerk", "c-48", OLD_PROMPT, "gpt-4o", READ, READING, changing="tools"),
 }
 USERS = {name: f"u-{number}" for number, name in enumerate(STORIES, 40)}
-TENANTS = {"refund": "acme", "admin": "acme", "loop": 'b "&" q (uk)'}
+TENANTS = {"refund": "acme", "admin": "acme", "clock": "acme", "loop": 'b "&" q (uk)'}
 
 
 @turnspan.tool(requires=["orders:read"])
@@ -78,7 +89,13 @@ def search(subject):
     raise ConnectionError("the index is offline")
 
 
-TOOLS = {"lookup": lookup, "refund": refund, "search": search}
+@turnspan.tool
+def fetch_page(subject):
+    time.sleep(0.3)
+    return {"page": subject, "text": "The shop takes returns. " * (PAGE_TOKENS // 6)}
+
+
+TOOLS = {"lookup": lookup, "refund": refund, "search": search, "fetch_page": fetch_page}
 PARAMETERS = {"type": "object", "properties": {"subject": {"type": "string"}}, "required": ["subject"]}
 OFFERED = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in TOOLS]
 
@@ -96,6 +113,10 @@ def respond(story, number):
     usage = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
     if story.model == "large-1":
         usage["prompt_tokens_details"] = {"cached_tokens": 400}
+    elif story.model == "gpt-4o":
+        cached = GROWING_INPUT[number - 1] if number and not story.changing else 0
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        usage |= {"prompt_tokens": GROWING_INPUT[number], "total_tokens": GROWING_INPUT[number] + 100}
     choice = {
         "index": 0,
         "delta" if story.stream else "message": message,
@@ -117,9 +138,14 @@ def solve(story):
         http_client=httpx2.Client(transport=httpx2.MockTransport(lambda _: respond(story, next(numbers)))),
     )
     messages = [{"role": "system", "content": story.prompt}, {"role": "user", "content": "Where is order 7?"}]
-    while True:
+    offered = OFFERED
+    for minute in itertools.count():
+        if story.changing == "system":
+            messages[0] = {"role": "system", "content": f"{story.prompt}\nIt is 09:{minute:02}."}
+        elif story.changing == "tools":
+            offered = offered[::-1]
         response = client.chat.completions.create(
-            model=story.model, messages=messages, tools=OFFERED, stream=story.stream
+            model=story.model, messages=messages, tools=offered, stream=story.stream
         )
         if story.stream:
             [message] = [chunk.choices[0].delta for chunk in response]

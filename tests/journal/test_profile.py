@@ -15,6 +15,7 @@ from support.wire import Say, call
 
 import turnspan
 from turnspan._model import evidence, names
+from turnspan._offline.diff.requests import RequestRebuilder
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.profile.charges import charges_of
 from turnspan._offline.profile.timing import Timing
@@ -248,7 +249,7 @@ def test_an_older_journal_with_no_content_still_charges_each_tool(record):
     assert afresh == pytest.approx({**stored, "other": opening_tokens}, rel=0.05)
 
 
-def test_an_imported_trace_is_profiled(receiver, monkeypatch, tmp_path, command):
+def test_an_imported_trace_is_profiled(receiver, monkeypatch, tmp_path, folder, command):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     turnspan.instrument(journal=tmp_path / "native")
     turnspan.agent(lambda: research(stamp, steps=STEPS[:3]))()
@@ -262,6 +263,10 @@ def test_an_imported_trace_is_profiled(receiver, monkeypatch, tmp_path, command)
     billed = sum(s.tokens for each in calls for s in each.charge.shares if s.tool == "fetch_page")
     assert by_name(profile)["fetch_page"]["tokens"] == pytest.approx(billed, rel=0.02)
     assert [(miss["turn"], miss["cause"]) for miss in profile["misses"]] == [(n, "system") for n in (2, 3, 4)]
+    with Journal(folder) as journal:
+        chats = [turn.chats[0] for turn in journal.run("last").turns]
+    roles = [message["role"] for message in RequestRebuilder(chats).whole(chats[1]).messages]
+    assert roles == ["system", "user", "assistant", "tool"]
 
 
 def test_the_journal_of_an_earlier_release_adds_up(folder, command):

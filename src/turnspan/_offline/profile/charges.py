@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from turnspan._model import evidence, names
@@ -11,10 +10,10 @@ from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, cut_count_of
 from turnspan._model.records import BILLED_ONLY
 from turnspan._offline.diff.requests import RequestRebuilder
+from turnspan._offline.journal.carried import changed_system_messages, guess_carried
 from turnspan._offline.profile.afresh import Accountant, spent_by
 from turnspan._offline.profile.changes import detail_of
 from turnspan._profile.sources import unplaced
-from turnspan._turns.prompts import SYSTEM_ROLES
 
 
 class ChargedCall(NamedTuple):
@@ -56,26 +55,20 @@ def _steps_of(run: RecordedRun) -> Iterator[SpanData]:
     for turn in run.turns:
         own = (chat for chat in turn.own_chats if chat.attributes.get(names.OPERATION) not in BILLED_ONLY)
         for position, chat in enumerate(chat for chat in own if not evidence.ASIDE.read(chat)):
-            offset = chat.attributes.get(names.INPUT_OFFSET)
             if evidence.CARRIED.read(chat) is not None and run.imported_from is None:
                 yield chat
-            elif isinstance(offset, int) and (offset > 0 or names.INPUT_TEXT_OFFSET in chat.attributes):
-                yield _with_carried(chat, offset)
+            elif (carried := guess_carried(uncut := _without_cut_system(chat))) is not None:
+                yield replace(uncut, evidence={**chat.evidence, evidence.CARRIED.name: carried})
             elif position == 0:
                 yield chat
 
 
-def _with_carried(chat: SpanData, offset: int) -> SpanData:
-    """Guess that the messages left out are the earliest, but for system messages that have changed."""
-    new = chat.content.get(names.INPUT_MESSAGES, [])
-    changed = len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, new[:-1])))
-    if changed and cut_count_of(chat.attributes):
-        # A system message that was cut to fit would seem to have shrunk, so the last one stands for it.
-        chat = replace(chat, content={**chat.content, names.INPUT_MESSAGES: new[changed:]})
-        changed, offset = 0, offset + changed
-    carried = evidence.Carried(
-        messages=[] if names.PREVIOUS_RESPONSE_ID in chat.attributes else [[changed, changed, offset]],
-        instructions=names.SYSTEM_INSTRUCTIONS not in chat.content,
-        tools=names.TOOL_DEFINITIONS not in chat.content,
+def _without_cut_system(chat: SpanData) -> SpanData:
+    """A system message that was cut to fit would seem to have shrunk, so the last one stands for it."""
+    changed, offset = changed_system_messages(chat), chat.attributes.get(names.INPUT_OFFSET)
+    if not (changed and isinstance(offset, int) and offset and cut_count_of(chat.attributes)):
+        return chat
+    content = {**chat.content, names.INPUT_MESSAGES: chat.content[names.INPUT_MESSAGES][changed:]}
+    return replace(
+        chat, content=content, attributes={**chat.attributes, names.INPUT_OFFSET: offset + changed}
     )
-    return replace(chat, evidence={**chat.evidence, evidence.CARRIED.name: carried})

@@ -9,6 +9,7 @@ from turnspan._model import evidence, names
 from turnspan._model.entries import Event, SpanData, SpanRole
 from turnspan._model.recorded import Evaluation, RecordedTurn, scores_of
 from turnspan._model.scores import LateScore
+from turnspan._offline.journal.carried import guess_carried
 from turnspan._offline.journal.importing import content
 from turnspan._offline.journal.importing.forms import Origin, SavedSpan
 from turnspan._offline.journal.importing.values import BadValue, typed_attributes
@@ -101,21 +102,9 @@ def _restored(saved: SavedSpan, source: str) -> SpanData:
         role, fix_surrogates(saved.name), *ids, saved.start, saved.end, error_text, attributes, events=events
     )
     content.separate_content(span)
-    if role == "chat":
-        _note_what_was_carried(span)
+    if role == "chat" and (carried := guess_carried(span)) is not None:
+        evidence.CARRIED.write(span, carried)  # so that `diff` can put the request together again
     return span
-
-
-def _note_what_was_carried(chat: SpanData) -> None:
-    """Say how a request builds on the one before it, so that `diff` can put it together again."""
-    offset = chat.attributes.get(names.INPUT_OFFSET)
-    if isinstance(offset, int) and (offset > 0 or names.INPUT_TEXT_OFFSET in chat.attributes):
-        carried = evidence.Carried(
-            messages=[[0, 0, offset]],
-            instructions=names.SYSTEM_INSTRUCTIONS not in chat.content,
-            tools=names.TOOL_DEFINITIONS not in chat.content,
-        )
-        evidence.CARRIED.write(chat, carried)
 
 
 def _place_calls(run: TracedRun, calls: list[SpanData], parents: dict[_SpanKey, int]) -> None:

@@ -324,6 +324,13 @@ def test_what_hosted_tools_add_to_one_call_is_not_a_result():
     assert "other" not in by_name(ledger.charge(step("user", 40), Usage(360), RATES))
 
 
+def test_the_messages_of_a_refused_request_are_not_charged_to_a_later_result():
+    ledger = opened(output=10)
+    ledger.charge(Sent([], [[0, 0, 3]], reply_size=40), Usage(5000, 10), RATES)
+    shares = by_name(ledger.charge(step("observation", 400), Usage(5110), RATES))
+    assert (exact(shares["fetch"]), shares["other"].tokens) == (100, 4800)
+
+
 def test_the_cache_is_read_then_written_in_the_contexts_order():
     usage = Usage(1210, cache_read=200, cache_write=510)
     shares = by_name(opened(output=10).charge(step("observation", 4000), usage, RATES))

@@ -18,6 +18,7 @@ _USUAL_TOKENS_PER_BYTE = 0.28
 _PRIOR_BYTES = 200  # how much text a source must show before its own ratio outweighs the general one
 _FRAME_BYTES = 24  # stands for the tokens that a provider puts round each piece
 _UNSEEN_BYTES = 10**9  # the doubt about a history that only the server has
+_MISSING = Piece("other", None, 1000)
 _USUAL_ERROR = 0.3  # of an estimate by size
 
 
@@ -143,12 +144,11 @@ class Ledger:
             gap = at + _HEAD - len(self._messages)
             self._messages += map(self._hold, new[:gap])
             del new[:gap]
-            # A request that a guard refused is never seen here, so some messages may be missing.
-            for message in chain(
-                before[earlier : earlier + length], [[]] * (earlier + length - max(known, earlier))
-            ):
+            for message in before[earlier : earlier + length]:
                 self._messages.append(list(map(replace, message)))
                 self._recount(self._messages[-1])
+            # A request that a guard refused is never seen here, so some messages may be missing.
+            self._messages += map(self._hold, [[_MISSING]] * (earlier + length - max(known, earlier)))
         return new
 
     def _recount(self, pieces: Iterable[_Held]) -> None:
@@ -230,7 +230,7 @@ class Ledger:
         corrections = dict(zip(guessed, _apportion(error, list(guessed.values())), strict=True))
         can_absorb = any(guessed.values()) and not (has_extra and error > 0)
         fits = can_absorb and all(held.tokens + more >= 0 for held, more in corrections.items())
-        is_clear, self._is_blurred = fits and not self._is_blurred, False
+        is_clear = fits and not self._is_blurred
         is_exact = is_clear and len({held.key for held in guessed}) == 1
         for held, doubt in guessed.items():
             self._add(held, corrections[held] if fits else 0)
@@ -243,7 +243,7 @@ class Ledger:
                     tokens, seen = self._fits.get(key, (0, 0))
                     self._fits[key] = (tokens + held.tokens, seen + doubt)
         excess = sum(self._totals.values()) - billed
-        self._surplus = max(excess, 0)
+        self._surplus, self._is_blurred = max(excess, 0), excess < 0
         return max(-excess, 0)
 
     def _settle_reasoning(self, error: int) -> int:

@@ -16,11 +16,13 @@ _WHOLE_NUMBERS = frozenset({
     names.RUN_CALLS_WITHOUT_USAGE, names.RUN_CALLS_WITHOUT_PRICE, names.SERVER_PORT, names.SEED,
     names.CHOICE_COUNT, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.TURN_INPUT_TOKENS,
     names.TURN_OUTPUT_TOKENS, names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CACHE_READ_TOKENS,
-    names.CACHE_WRITE_TOKENS, names.REASONING_TOKENS, names.MAX_TOKENS,
+    names.CACHE_WRITE_TOKENS, names.REASONING_TOKENS, names.MAX_TOKENS, names.CONTEXT_ADDED_TOKENS,
+    names.CACHE_MISSED_TOKENS,
 })  # fmt: skip
 _NUMBERS = frozenset({
     names.RUN_COST, names.TURN_COST, names.CALL_COST, names.TEMPERATURE, names.TOP_P, names.TOP_K,
     names.FREQUENCY_PENALTY, names.PRESENCE_PENALTY, names.TIME_TO_FIRST_CHUNK, names.EVALUATION_VALUE,
+    names.RUN_MODEL_SECONDS, names.RUN_TOOL_SECONDS, names.CONTEXT_FILL, names.CACHE_WASTED,
 })  # fmt: skip
 _SWITCHES = frozenset({names.INFERRED, names.UNCERTAIN, names.FLAGGED, names.STREAM, names.CONTENT_DROPPED})
 _LISTS = frozenset({

@@ -1,8 +1,9 @@
-"""How near `turnspan profile` comes to the truth, on a scripted model that counts tokens and keeps a cache.
+"""How near `turnspan profile` comes to the truth, on a scripted model with real tokens and a cache.
 
-The model is tests/support/billing_model.py, and the runs are in billed_runs.py beside it. An error is the gap between
-a tool's billed tokens in one run's profile and the true count, as a share of the true count. The tool whose results
-are a word long is given apart. The first use downloads GPT-2's vocabulary from Hugging Face.
+The model is tests/support/billing_model.py, and the runs are in billed_runs.py beside it. An error is the
+gap between a tool's billed tokens in one run's profile and the true count, as a share of the true count.
+The tool whose results are a word long is given apart. The first use downloads GPT-2's vocabulary from
+Hugging Face.
 """
 
 import argparse
@@ -73,7 +74,9 @@ def report_session():
         profile = coding_session.play_back(rows, journal)
     misses, counted = profile["misses"], coding_session.missed_tokens(rows)
     placed = sum(row["cost_usd"] for row in profile["sources"])
-    print(f"The session's {len(rows)} calls cost ${coding_session.cost_usd(rows):.4f}; its sources, ${placed:.4f}")
+    print(
+        f"The session cost ${coding_session.cost_usd(rows):.4f}, and its sources come to ${placed:.4f}"
+    )
     for row in profile["sources"]:
         print(f"  {row['tool'] or row['source']:12} {row['tokens']:12,} ${row['cost_usd']:.2f}")
     print(f"Counted from the usage: {len(counted)} misses of {sum(counted.values()):,} tokens")

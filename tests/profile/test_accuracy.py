@@ -1,4 +1,4 @@
-"""The profile against a model that counts real tokens and keeps a cache. benchmarks/profiler.py has more seeds."""
+"""The profile against a model with real tokens and a cache. benchmarks/profiler.py has more seeds."""
 
 import os
 
@@ -8,7 +8,18 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.importorskip("tokenizers", "1", reason="the scripted model counts with the tokenizers package")
 
 from support import billing_model
-from support.billed_runs import COMPACTED, COMPACTED_TURN, HEALTHY, PARALLEL, PLANTED, PLANTED_TURN, RESULTS, TINY, errors, play
+from support.billed_runs import (
+    COMPACTED,
+    COMPACTED_TURN,
+    HEALTHY,
+    PARALLEL,
+    PLANTED,
+    PLANTED_TURN,
+    RESULTS,
+    TINY,
+    errors,
+    play,
+)
 
 TOOLS = [tool for tool in RESULTS if tool != TINY]
 
@@ -23,7 +34,7 @@ def vocabulary():
 
 @pytest.fixture
 def played(receiver, monkeypatch, tmp_path):
-    """Plays a case and checks that its parts add up. Gives its profile, each source's error, and its spans."""
+    """Plays a case and checks that its parts add up. Gives its profile, errors and spans."""
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
 
     def played(case):

@@ -16,7 +16,10 @@ from support.profiles import jumping_clock, profile_of
 
 PROSE = " ".join(" ".join(topics.values()).split())
 CODE = inspect.getsource(argparse)
-CHINESE = "订单已经从上海仓库发出，预计三天后送达。如果包装破损，请在七日内联系客服办理退货。节假日期间配送可能延迟，敬请谅解。"
+CHINESE = (
+    "订单已经从上海仓库发出，预计三天后送达。如果包装破损，请在七日内联系客服办理退货。"
+    "节假日期间配送可能延迟，敬请谅解。"
+)
 CAUSES = ("model", "tools", "system", "history", "settings", "expired", "not_requested", "unknown")
 PLANTED_TURN, COMPACTED_TURN = 5, 8
 OTHER_MODEL = {"gpt-5": "gpt-5-mini", "claude-sonnet-4-5": "claude-haiku-4-5"}
@@ -33,7 +36,9 @@ def orders(rng):
 
 
 def log(rng):
-    lines = (f"09:{at % 60:02} GET /orders/{rng.randrange(10**6)} 200 {rng.randrange(900)}ms" for at in range(900))
+    lines = (
+        f"09:{at % 60:02} GET /orders/{rng.randrange(10**6)} 200 {rng.randrange(900)}ms" for at in range(900)
+    )
     return "\n".join(lines)
 
 
@@ -58,7 +63,6 @@ class Case:
     cause: str | None = None
     content: str | None = None
     is_declared: bool = True
-
 
 
 HEALTHY = {
@@ -97,7 +101,9 @@ def script(rng, case):
     for at in [*range(0, len(order), case.calls_at_once), len(order)]:
         text = excerpt(rng, PROSE, 40, 200)
         reasoning = excerpt(rng, PROSE, 300, 4000) if case.reasons else ""
-        calls = [(tool, {"query": excerpt(rng, PROSE, 10, 40)}) for tool in order[at : at + case.calls_at_once]]
+        calls = [
+            (tool, {"query": excerpt(rng, PROSE, 10, 40)}) for tool in order[at : at + case.calls_at_once]
+        ]
         if case.api != "text":
             yield Reply(text, tuple(calls), reasoning)
         elif calls:
@@ -175,7 +181,9 @@ class Agent:
         messages = [{"role": "system", "content": self.system}, *self._opening()]
         for reply, results in self.steps:
             messages.append(reply)
-            messages += [{"role": "tool", "tool_call_id": to, "content": text} for to, text in results.items()]
+            messages += [
+                {"role": "tool", "tool_call_id": to, "content": text} for to, text in results.items()
+            ]
         tools = [{"type": "function", "function": one} for one in self._definitions("parameters")]
         reply = self.client.chat.completions.create(
             model=self.model, messages=messages, tools=tools, **self.options
@@ -206,7 +214,9 @@ class Agent:
         return self._respond(input=self._outputs(results), previous_response_id=reply.id)
 
     def _outputs(self, results):
-        return [{"type": "function_call_output", "call_id": to, "output": text} for to, text in results.items()]
+        return [
+            {"type": "function_call_output", "call_id": to, "output": text} for to, text in results.items()
+        ]
 
     def _respond(self, **history):
         tools = [{"type": "function", **one} for one in self._definitions("parameters")]
@@ -219,13 +229,17 @@ class Agent:
         system = [{"type": "text", "text": self.system}]
         messages = [{"role": "user", "content": [{"type": "text", "text": text}]} for text in self.questions]
         for reply, results in self.steps:
-            parts = [{"type": "tool_result", "tool_use_id": to, "content": text} for to, text in results.items()]
+            parts = [
+                {"type": "tool_result", "tool_use_id": to, "content": text} for to, text in results.items()
+            ]
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": parts}]
         if self.case.cause != "not_requested":
             for part in (system[-1], messages[-1]["content"][-1]):
                 part["cache_control"] = {"type": "ephemeral"}
         create = functools.partial(self.client.messages.create, model=self.model, max_tokens=4096)
-        reply = create(system=system, messages=messages, tools=self._definitions("input_schema"), **self.options)
+        reply = create(
+            system=system, messages=messages, tools=self._definitions("input_schema"), **self.options
+        )
         calls = [(part.id, part.name) for part in reply.content if part.type == "tool_use"]
         return [part.to_dict() for part in reply.content], calls
 
@@ -234,7 +248,9 @@ def play(case, seed, journal):
     """Records one run. Returns its profile, and the true tokens of each (source, tool)."""
     with jumping_clock() as wait:
         agent = Agent(case, seed, wait)
-        turnspan.instrument(journal=journal, console=False, **({"content": case.content} if case.content else {}))
+        turnspan.instrument(
+            journal=journal, console=False, **({"content": case.content} if case.content else {})
+        )
         (turnspan.agent("research")(agent.solve) if case.is_declared else agent.solve)()
         turnspan.uninstrument()
     return profile_of(journal), agent.server.billed
@@ -243,4 +259,7 @@ def play(case, seed, journal):
 def errors(profile, billed):
     """For each source, or tool, how far the profile's tokens are from the truth, as a share of the truth."""
     found = {(row["source"], row["tool"]): row["tokens"] for row in profile["sources"]}
-    return {tool or source: abs(found.get((source, tool), 0) / true - 1) for (source, tool), true in billed.items()}
+    return {
+        tool or source: abs(found.get((source, tool), 0) / true - 1)
+        for (source, tool), true in billed.items()
+    }

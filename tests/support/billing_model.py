@@ -1,7 +1,7 @@
 """A scripted model that bills as a provider does, and knows where each token came from.
 
-It lays a request out in a chat template, counts it with GPT-2's tokenizer, and keeps a prefix cache. A message's
-framing belongs to that message, and the tokens that open the coming reply belong to the assistant.
+It lays a request out in a chat template, counts it with GPT-2's tokenizer, and keeps a prefix cache.
+A message's framing belongs to that message, and the tokens that open the coming reply, to the assistant.
 """
 
 import functools
@@ -152,7 +152,11 @@ class BillingModel(Model):
         message = {"role": "assistant", "content": reply.text}
         if calls:
             message["tool_calls"] = [
-                {"id": call_id, "type": "function", "function": {"name": tool, "arguments": json.dumps(given)}}
+                {
+                    "id": call_id,
+                    "type": "function",
+                    "function": {"name": tool, "arguments": json.dumps(given)},
+                }
                 for call_id, (tool, given) in calls.items()
             ]
         return {
@@ -210,18 +214,24 @@ class BillingModel(Model):
 
     def _messages(self, request, reply, calls, number, output):
         blocks = definitions(request)
-        blocks += [framed("system", part["text"], None, "cache_control" in part) for part in request["system"]]
+        blocks += [
+            framed("system", part["text"], None, "cache_control" in part) for part in request["system"]
+        ]
         for message in request["messages"]:
             parts = message["content"]
             if message["role"] == "assistant":
-                text, thinking = ("".join(part.get(key, "") for part in parts) for key in ("text", "thinking"))
+                text, thinking = (
+                    "".join(part.get(key, "") for part in parts) for key in ("text", "thinking")
+                )
                 blocks.append(said(text, [(p["name"], p["input"]) for p in parts if "name" in p], thinking))
                 continue
             for part in parts:
                 tool = self._tool_of.get(part.get("tool_use_id"))
                 source, text = ("observation", part["content"]) if tool else ("user", part["text"])
                 blocks.append(framed(source, text, tool, "cache_control" in part))
-        content = [{"type": "thinking", "thinking": reply.reasoning, "signature": "s"}] if reply.reasoning else []
+        content = (
+            [{"type": "thinking", "thinking": reply.reasoning, "signature": "s"}] if reply.reasoning else []
+        )
         content.append({"type": "text", "text": reply.text})
         for call_id, (tool, given) in calls.items():
             content.append({"type": "tool_use", "id": call_id, "name": tool, "input": given})

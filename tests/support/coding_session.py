@@ -74,7 +74,12 @@ def play_back(rows, journal):
                 messages.append({"role": "user", "content": parts})
             else:
                 messages.pop()  # the same request again, in place of the last reply
-            body = {"model": row["model"], "max_tokens": 8192, "system": "You write code.", "messages": messages}
+            body = {
+                "model": row["model"],
+                "max_tokens": 8192,
+                "system": "You write code.",
+                "messages": messages,
+            }
             # Straight to `post`: the typed `create` would spend minutes checking these histories.
             client.post("/v1/messages", cast_to=object, body={**body, "cache_control": {"type": "ephemeral"}})
             model.requests.clear()

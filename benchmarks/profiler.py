@@ -74,9 +74,7 @@ def report_session():
         profile = coding_session.play_back(rows, journal)
     misses, counted = profile["misses"], coding_session.missed_tokens(rows)
     placed = sum(row["cost_usd"] for row in profile["sources"])
-    print(
-        f"The session cost ${coding_session.cost_usd(rows):.4f}, and its sources come to ${placed:.4f}"
-    )
+    print(f"The session cost ${coding_session.cost_usd(rows):.4f}, and its sources come to ${placed:.4f}")
     for row in profile["sources"]:
         print(f"  {row['tool'] or row['source']:12} {row['tokens']:12,} ${row['cost_usd']:.2f}")
     print(f"Counted from the usage: {len(counted)} misses of {sum(counted.values()):,} tokens")

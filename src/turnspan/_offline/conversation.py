@@ -1,0 +1,168 @@
+"""The messages of a run or a conversation, each once and in order, although every request repeats them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import dropwhile, takewhile
+from typing import Literal, NamedTuple
+
+from turnspan._model import evidence, names
+from turnspan._model.entries import SpanData
+from turnspan._model.recorded import RecordedRun, RecordedTurn
+from turnspan._model.records import Message, parts_of
+from turnspan._model.values import WITHHELD, readable_json
+from turnspan._offline.diff.requests import RequestRebuilder, new_in
+from turnspan._read.grammar.observations import read_observations
+from turnspan._turns.history import reply_group
+from turnspan._turns.prompts import SYSTEM_ROLES
+
+Kind = Literal["new", "earlier", "edited", "prefill", "rebuilt"]
+_RESULTS = frozenset({"tool_call_response", "server_tool_call_response"})
+_STEPS = _RESULTS | {"reasoning", "tool_call", "server_tool_call"}  # a turn shows these itself
+
+
+class Said(NamedTuple):
+    """A message that a turn sent, other than the model's own reply or a tool's result."""
+
+    role: str
+    text: str
+    # "earlier" is from before the first run, "edited" was changed or inserted among messages already sent,
+    # and "rebuilt" is a prompt that the loop extended or built anew.
+    kind: Kind = "new"
+
+    @property
+    def label(self) -> str:
+        if self.kind == "new":
+            return "added reply" if self.role == "assistant" else f"{self.role} message"
+        return {"prefill": "prefill", "rebuilt": "prompt"}.get(self.kind, f"{self.kind} {self.role} message")
+
+
+def text_of(messages: Iterable[Message], leaving_out: frozenset[str] = _RESULTS) -> str:
+    """Return the messages' parts as one text."""
+    parts = (part for message in messages for part in message["parts"] if part["type"] not in leaving_out)
+    return "\n".join(
+        str(part["content"]) if part["type"] == "text" else readable_json(part) for part in parts
+    )
+
+
+class Conversation:
+    """Reads the outermost runs of one user's conversation, oldest first. A nested run needs its own."""
+
+    def __init__(self) -> None:
+        self._known: list[int] = []  # a key for each message and reply so far
+        self._reply = ""  # the text of the latest reply, until a request follows it
+        self._replied_at = 0  # where that reply is in `_known`
+
+    def read(self, run: RecordedRun) -> list[list[Said]]:
+        """Return, for each turn of the next run, the messages that it was the first to send."""
+        requests = RequestRebuilder(span for span in run.spans() if span.role == "chat")
+        previous: list[Message] = []
+        results, by_turn = _TextResults(None), []
+        for turn in run.turns:
+            found: list[Said] = []
+            for chat in (chat for chat in turn.own_chats if not evidence.ASIDE.read(chat)):
+                sent = requests.whole(chat).messages
+                if chat.attributes.get(names.INPUT_OFFSET) and not _is_whole(chat):
+                    sent = previous + sent
+                sent = list(dropwhile(lambda message: message["role"] in SYSTEM_ROLES, sent))
+                new = list(self._new_in(sent, previous, follows_action=results.left > 0))
+                if previous and _is_rebuilt(chat, sent):
+                    new = [Said("user", text_of(new_in(chat).messages[-1:]), "rebuilt")] if new else []
+                found += (said for said in new if not results.take(said))
+                self._note_reply(chat, new)
+                previous = sent
+            by_turn.append(found)
+            results = _TextResults(turn)
+        return by_turn
+
+    def _new_in(self, sent: list[Message], previous: list[Message], follows_action: bool) -> Iterator[Said]:
+        is_opening = not self._known
+        is_extended = bool(previous) and sent[: len(previous)] == previous
+        messages = sent[len(previous) :] if is_extended else sent
+        keys = list(map(_key, messages))
+        has_prefill = bool(messages) and messages[-1]["role"] == "assistant"
+        if is_extended:
+            repeated = _repeated(self._known[self._replied_at :], keys)
+        else:
+            # What follows a reply is new, even if the same words were sent before.
+            is_last_new = len(self._known) > self._replied_at and (has_prefill or not previous)
+            repeated = _repeated(self._known, keys[:-1] if is_last_new else keys)
+        known_end = max(repeated, default=-1) + 1
+        history_end = reply_group(messages[:-1] if has_prefill else messages)[1] if is_opening else 0
+        reply = "" if self._known[-1:] == keys[known_end - 1 : known_end] else self._reply
+        for position, message in enumerate(messages):
+            if position in repeated:
+                continue
+            self._known.append(keys[position])
+            role, text, is_last = message["role"], text_of([message], _STEPS), position == len(messages) - 1
+            if role == "tool" or not text.strip() or (text == WITHHELD and not is_last):
+                continue
+            if position < known_end:
+                yield Said(role, text, "edited")
+            elif position < history_end:
+                yield Said(role, text, "earlier")
+            elif role != "assistant":
+                reply = "" if role == "user" else reply
+                yield Said(role, text)
+            elif text.strip() in reply or (reply and follows_action):
+                # A loop may shorten, split or reword the reply that it sends back.
+                reply = reply.partition(text.strip())[2].strip()
+            else:
+                yield Said(role, text, "prefill" if is_last else "new")
+
+    def _note_reply(self, chat: SpanData, new: Sequence[Said]) -> None:
+        reply = chat.content.get(names.OUTPUT_MESSAGES, [])[:1]
+        prefill = "".join(said.text for said in new if said.kind == "prefill")
+        self._reply, self._replied_at = prefill + text_of(reply, _STEPS), len(self._known)
+        self._known += (_key({**message, "role": "assistant"}) for message in reply)
+
+
+def _key(message: Message) -> int:
+    text = text_of([message], _STEPS).strip()
+    return hash((message["role"], text or tuple(str(part.get("id")) for part in message["parts"])))
+
+
+def _repeated(known: list[int], sent: list[int]) -> set[int]:
+    """Line a request up with what is known, and return the positions in it that are not new."""
+    start = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(known, sent, strict=False))))
+    # Backwards, since a trimmed history keeps its latest messages.
+    blocks = SequenceMatcher(None, known[start:][::-1], sent[start:][::-1]).get_matching_blocks()
+    return {*range(start), *(len(sent) - 1 - at - step for _, at, size in blocks for step in range(size))}
+
+
+def _is_whole(chat: SpanData) -> bool:
+    """Whether the span has what it takes to rebuild its request."""
+    return bool(evidence.SENT.read(chat) or (evidence.CARRIED.read(chat) or {}).get("messages"))
+
+
+def _is_rebuilt(chat: SpanData, sent: list[Message]) -> bool:
+    """Whether the loop keeps its history in one text, and not as messages."""
+    has_no_reply = evidence.SHAPE.read(chat) is not None and not reply_group(sent)[1]
+    return has_no_reply or names.INPUT_TEXT_OFFSET in chat.attributes
+
+
+class _TextResults:
+    """The results that a turn of a text loop shows, which the next request sends as the user's."""
+
+    def __init__(self, turn: RecordedTurn | None) -> None:
+        self.left, self._texts = 0, set[str]()
+        if turn is None or turn.span.attributes.get(names.TURN_OUTCOME) == "final":
+            return
+        replies = (m for chat in turn.own_chats for m in chat.content.get(names.OUTPUT_MESSAGES, ()))
+        if not any(parts_of(reply, "tool_call") for reply in replies):
+            results = [call.result for call in (*turn.actions, *turn.other_calls)]
+            texts = [*results, *map(turn.span.content.get, (names.OBSERVATION, names.OBSERVATION_SHOWN))]
+            self._texts = {text.strip() for text in texts if isinstance(text, str)}
+            self.left = max(len(results), 1) if self._texts else 0
+
+    def take(self, said: Said) -> bool:
+        """True if the message is results that are still due, with nothing beside them but their labels."""
+        if self.left <= 0 or said.role == "assistant" or said.kind == "edited":
+            return False
+        rest = said.text.strip()
+        results = [rest] if rest in self._texts else [each.strip() for each in read_observations(rest)[0]]
+        for result in results:
+            rest = rest.replace(result, "", 1)
+        # A label or a tag is a word or two. More may be something that the user added.
+        is_taken = self._texts.issuperset(results) and len(rest.split()) <= 2 * len(results)
+        self.left -= len(results) if is_taken else 0
+        return is_taken

@@ -145,8 +145,23 @@ class Journal:
 
     def nested_in(self, run: RecordedRun) -> list[RecordedRun]:
         """Return the runs that `run` itself started, in that order."""
+        return [self.run(run_id) for run_id in self.nested_ids(run.id)]
+
+    def nested_ids(self, run_id: str) -> list[str]:
+        """Return the ids of the runs that this one itself started, in that order."""
         select = "SELECT run_id FROM runs WHERE parent = ? AND start NOT NULL ORDER BY start"
-        return [self.run(run_id) for (run_id,) in self.index.query(select, (run.id,))]
+        return [nested for (nested,) in self.index.query(select, (run_id,))]
+
+    def outermost(self, run_id: str) -> str:
+        """Return the id of the outermost run in the journal that this one is nested in, or else its own."""
+        select = """SELECT caller.run_id FROM runs JOIN runs AS caller ON caller.run_id = runs.parent
+            WHERE runs.run_id = ? AND caller.start NOT NULL"""
+        path = [run_id]
+        while found := self.index.query(select, (path[-1],)):
+            if (caller := found[0][0]) in path:  # an edited or imported record may make a circle
+                return min(path[path.index(caller) :])
+            path.append(caller)
+        return path[-1]
 
     def with_nested(self, run_ids: Iterable[str]) -> list[str]:
         """Return these ids and those of the runs nested in them at any depth, oldest first."""

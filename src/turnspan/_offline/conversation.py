@@ -1,6 +1,7 @@
 """The messages of a run or a conversation, each once and in order, although every request repeats them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import dropwhile, takewhile
 from typing import Literal, NamedTuple
@@ -52,8 +53,11 @@ class Conversation:
         self._reply = ""  # the text of the latest reply, until a request follows it
         self._replied_at = 0  # where that reply is in `_known`
 
-    def read(self, run: RecordedRun) -> list[list[Said]]:
-        """Return, for each turn of the next run, the messages that it was the first to send."""
+    def read(self, run: RecordedRun, *, follows_gap: bool = False) -> list[list[Said]]:
+        """Return, for each turn of the next run, the messages that it was the first to send.
+
+        `follows_gap` says that the run before it was not read.
+        """
         requests = RequestRebuilder(span for span in run.spans() if span.role == "chat")
         previous: list[Message] = []
         results, by_turn = _TextResults(None), []
@@ -64,18 +68,20 @@ class Conversation:
                 if chat.attributes.get(names.INPUT_OFFSET) and not _is_whole(chat):
                     sent = previous + sent
                 sent = list(dropwhile(lambda message: message["role"] in SYSTEM_ROLES, sent))
-                new = list(self._new_in(sent, previous, follows_action=results.left > 0))
+                new = list(self._new_in(sent, previous, follows_gap, results.left > 0))
                 if previous and _is_rebuilt(chat, sent):
                     new = [Said("user", text_of(new_in(chat).messages[-1:]), "rebuilt")] if new else []
                 found += (said for said in new if not results.take(said))
                 self._note_reply(chat, new)
-                previous = sent
+                previous, follows_gap = sent, False
             by_turn.append(found)
             results = _TextResults(turn)
         return by_turn
 
-    def _new_in(self, sent: list[Message], previous: list[Message], follows_action: bool) -> Iterator[Said]:
-        is_opening = not self._known
+    def _new_in(
+        self, sent: list[Message], previous: list[Message], follows_gap: bool, follows_action: bool
+    ) -> Iterator[Said]:
+        is_opening = follows_gap or not self._known
         is_extended = bool(previous) and sent[: len(previous)] == previous
         messages = sent[len(previous) :] if is_extended else sent
         keys = list(map(_key, messages))
@@ -114,6 +120,13 @@ class Conversation:
         prefill = "".join(said.text for said in new if said.kind == "prefill")
         self._reply, self._replied_at = prefill + text_of(reply, _STEPS), len(self._known)
         self._known += (_key({**message, "role": "assistant"}) for message in reply)
+
+
+def opening_request(run: RecordedRun) -> str:
+    """Return what the user said to begin a run, or nothing if its first turn is gone."""
+    first = replace(run, turns=[turn for turn in run.turns[:1] if turn.index == 1])
+    opening = (said for turn in Conversation().read(first) for said in turn)
+    return " / ".join(said.text for said in opening if (said.role, said.kind) == ("user", "new"))
 
 
 def _key(message: Message) -> int:

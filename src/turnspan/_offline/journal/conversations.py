@@ -1,0 +1,51 @@
+"""Which runs make up each conversation in a journal."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from turnspan._offline.journal.reader import Journal
+
+
+class Place(NamedTuple):
+    """Where a run stands in its conversation."""
+
+    first_id: str
+    number: int  # from 1
+    total: int
+
+
+class Conversations:
+    """Every run's conversation. Two users never share one, and a run without an id has its own."""
+
+    def __init__(self, journal: Journal) -> None:
+        select = (
+            "SELECT run_id, parent, user, conversation FROM runs WHERE start NOT NULL ORDER BY start, run_id"
+        )
+        self._callers: dict[str, str | None] = {}
+        self._runs: dict[str, list[str]] = {}
+        owners, by_key = {}, dict[object, list[str]]()
+        for run_id, caller, user, conversation in journal.index.query(select):
+            if owners.get(caller) == (user, conversation):
+                self._runs[run_id] = self._runs[caller]
+            else:
+                self._runs[run_id] = by_key.setdefault((user, conversation) if conversation else run_id, [])
+                self._runs[run_id].append(run_id)
+            self._callers[run_id], owners[run_id] = caller, (user, conversation)
+
+    def runs_with(self, run_id: str) -> list[str]:
+        """Return the runs of this one's conversation, oldest first, without those nested in them."""
+        return self._runs.get(run_id, [run_id])
+
+    def place(self, run_id: str) -> Place:
+        """Return a run's place. A nested run stands alone, since it has messages of its own."""
+        runs = self.runs_with(run_id)
+        return Place(runs[0], runs.index(run_id) + 1, len(runs)) if run_id in runs else Place(run_id, 1, 1)
+
+    def in_order(self, run_ids: Collection[str]) -> list[str]:
+        """Order runs that come oldest first by conversation, each followed by those nested in it."""
+        firsts: dict[str, int] = {}
+        ranks: dict[str | None, tuple[int, int]] = {}
+        for age, run_id in enumerate(run_ids):
+            own = firsts.setdefault(self.runs_with(run_id)[0], age), age
+            ranks[run_id] = ranks.get(self._callers.get(run_id), own)
+        return sorted(run_ids, key=ranks.__getitem__)

@@ -194,6 +194,14 @@ def test_a_sub_agent_goes_under_its_tool_and_a_successor_under_its_turn(traced):
     assert [run.parent.role for run in traced.spans().runs if run.parent] == ["tool", "turn"]
 
 
+def test_a_handoff_is_printed_before_the_turns_of_its_target(capsys):
+    turnspan.instrument(journal="journal", console=True)
+    agent("triage", call("transfer", to="billing"), peers=[agent("billing", SHIPPED)]).run("Where?")
+    lines = [" ".join(line.split()) for line in capsys.readouterr().err.splitlines()]
+    assert lines[1:3] == ["├─ turn 1 begins", '│ action transfer {"to": "billing"}']
+    assert lines[3].startswith("│ billing · run") and lines[4].startswith("│ ├─ turn 1")
+
+
 def test_a_handoff_back_resumes_the_first_run(traced):
     billing = agent("billing", call("transfer", to="triage"))
     agent("triage", call("transfer", to="billing"), SHIPPED, peers=[billing]).run("Where?")

@@ -152,19 +152,22 @@ class RunTracer:
             ending_span.reset(token)
         return data
 
-    def announce(self, run: OpenSpan) -> None:
-        """Tell the sinks that the run has started."""
+    def announce(self, run: OpenSpan, caller: list[SpanData]) -> None:
+        """Tell the sinks that the run has started, and from which turn of another run."""
         if self._sinks:
             data = run.data
             ids = (data.trace_id, data.span_id, data.parent_id)
-            self.publish(
-                "start", [SpanData("run", data.name, *ids, data.start, attributes=dict(data.attributes))]
-            )
+            copy = SpanData("run", data.name, *ids, data.start, attributes=dict(data.attributes))
+            self._write(Entry("start", self._run_id, [copy], caller=caller))
 
     def publish(
         self, kind: Literal["start", "action", "turn", "end"], spans: list[SpanData], turn: int | None = None
     ) -> None:
         """Write one entry to every sink. One that fails does not stop the others."""
+        if self._sinks:
+            self._write(Entry(kind, self._run_id, spans, turn))
+
+    def _write(self, entry: Entry) -> None:
         for sink in self._sinks:
             with contained(type(sink).__name__):
-                sink.write(Entry(kind, self._run_id, spans, turn))
+                sink.write(entry)

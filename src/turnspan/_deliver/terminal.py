@@ -3,15 +3,20 @@
 import contextlib
 import shutil
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from turnspan._base.locks import RLock
 from turnspan._model import names
 from turnspan._model.actions import tool_use_of
 from turnspan._model.entries import Entry, SpanData
+from turnspan._model.values import readable_json
 from turnspan._text.terminal import dollars, duration, one_line
 
 _LABEL_COLUMNS = 13
 _NARROWEST = 60
+
+Fields = list[tuple[str, str | None]]  # labels and their texts; None is not printed
 
 
 def _facts(span: SpanData, input_name: str, output_name: str, cost_name: str) -> list[str]:
@@ -28,9 +33,9 @@ def _failure(span: SpanData) -> str:
     return ": ".join(filter(None, [str(span.attributes.get(names.ERROR_TYPE, "")), span.error]))
 
 
-def _turn_fields(turn: SpanData, children: list[SpanData]) -> list[tuple[str, str | None]]:
+def _turn_fields(turn: SpanData, children: list[SpanData]) -> Fields:
     content = turn.content
-    fields: list[tuple[str, str | None]] = [("thought", content.get(names.THOUGHT))]
+    fields: Fields = [("thought", content.get(names.THOUGHT))]
     actions = tool_use_of(turn, children).actions
     if actions:
         fields.append(("action", f"{actions[0].name} {content.get(names.ACTION_INPUT, '')}"))
@@ -51,45 +56,88 @@ def _turn_fields(turn: SpanData, children: list[SpanData]) -> list[tuple[str, st
     return fields
 
 
+def _reply_fields(turn: SpanData, children: Sequence[SpanData]) -> Fields:
+    """What the model said in a turn that is still open, and so has no thought or action of its own yet."""
+    own = (span for span in children if span.role == "chat" and span.parent_id == turn.span_id)
+    replies = [message for chat in own for message in chat.content.get(names.OUTPUT_MESSAGES, ())[:1]]
+    return [
+        ("action", f"{part.get('name')} {readable_json(part.get('arguments', {}))}")
+        if part["type"] == "tool_call"
+        else ("reply", str(part["content"]) if part["type"] == "text" else None)
+        for reply in replies
+        for part in reply["parts"]
+    ]
+
+
+def _block(facts: list[str], fields: Fields, columns: int) -> list[str]:
+    room = columns - _LABEL_COLUMNS - 4
+    return [f"├─ {' · '.join(facts)}"] + [
+        f"│  {label:<{_LABEL_COLUMNS}}{one_line(text, room) or '(empty)'}"
+        for label, text in fields
+        if text is not None
+    ]
+
+
+@dataclass(slots=True)
+class _Branch:
+    """A run's place in the tree."""
+
+    heading: str
+    indent: str
+    is_named: bool = False  # its heading has been printed
+    begun_turn: int | None = None  # the span id of a turn whose start was printed above a nested run
+
+
 class TerminalTree:
-    """The sink that prints each turn, and each run's end, on stderr."""
+    """The sink that prints each turn, and each run's end, on stderr. Nested runs are indented."""
 
     def __init__(self) -> None:
         self._lock = RLock()
-        self._showing: str | None = None
+        self._branches: dict[str, _Branch] = {}  # by run id, until the run ends
+        self._showing: _Branch | None = None
 
     def write(self, entry: Entry) -> None:
-        if entry.kind in ("start", "action"):
+        if entry.kind == "action":
             return
-        columns = max(shutil.get_terminal_size((120, 0)).columns, _NARROWEST)
         span = entry.spans[0]
-        lines = (
-            self._turn(span, entry.spans[1:], columns) if entry.kind == "turn" else self._end(span, columns)
-        )
         with self._lock:
-            # Concurrent and nested runs interleave, so each stretch says whose it is.
-            if self._showing != entry.run_id:
-                lines.insert(
-                    0, f"{one_line(str(span.attributes[names.AGENT_NAME]), 60)} · run {entry.run_id[:8]}"
-                )
-            self._showing = entry.run_id if entry.kind == "turn" else None
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed or gone
-                sys.stderr.write("\n".join(lines) + "\n")
+            parent = self._branches.get(str(span.attributes.get(names.RUN_PARENT_ID)))
+            heading = f"{one_line(str(span.attributes[names.AGENT_NAME]), 60)} · run {entry.run_id[:8]}"
+            indent = "" if parent is None else parent.indent + "│  "
+            branch = self._branches.setdefault(entry.run_id, _Branch(heading, indent))
+            columns = max(shutil.get_terminal_size((120, 0)).columns - len(branch.indent), _NARROWEST)
+            if entry.kind == "turn":
+                self._print(branch, self._turn(span, entry.spans[1:], branch, columns))
+            elif entry.kind == "end":
+                self._print(self._branches.pop(entry.run_id), self._end(span, columns))
+            elif parent is not None:
+                self._introduce(parent, entry.caller, columns)
 
-    def _turn(self, turn: SpanData, children: list[SpanData], columns: int) -> list[str]:
+    def _introduce(self, parent: _Branch, caller: Sequence[SpanData], columns: int) -> None:
+        """Print what led to a nested run, since the turn that began it ends only after it."""
+        if caller and parent.begun_turn != (turn := caller[0]).span_id:
+            parent.begun_turn = turn.span_id
+            facts = [f"turn {turn.attributes[names.TURN_INDEX]} begins"]
+            self._print(parent, _block(facts, _reply_fields(turn, caller[1:]), columns))
+        elif not parent.is_named:
+            self._print(parent, [])
+
+    def _print(self, branch: _Branch, lines: list[str]) -> None:
+        # Concurrent and nested runs interleave, so each stretch says whose it is.
+        lines = lines if self._showing is branch else [branch.heading, *lines]
+        self._showing, branch.is_named = branch, True
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed or gone
+            sys.stderr.write("".join(f"{branch.indent}{line}\n" for line in lines))
+
+    def _turn(self, turn: SpanData, children: list[SpanData], branch: _Branch, columns: int) -> list[str]:
         attributes = turn.attributes
-        facts = [f"turn {attributes[names.TURN_INDEX]}"]
+        facts = [f"turn {attributes[names.TURN_INDEX]}" + " ends" * (branch.begun_turn == turn.span_id)]
         if (outcome := attributes.get(names.TURN_OUTCOME)) not in (None, "action", "final"):
             facts.append(str(outcome))
         if names.REQUEST_MODEL in attributes:
             facts.append(one_line(str(attributes[names.REQUEST_MODEL]), 40))
         facts += _facts(turn, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
-        room = columns - _LABEL_COLUMNS - 4
-        return [f"├─ {' · '.join(facts)}"] + [
-            f"│  {label:<{_LABEL_COLUMNS}}{one_line(text, room) or '(empty)'}"
-            for label, text in _turn_fields(turn, children)
-            if text is not None
-        ]
+        return _block(facts, _turn_fields(turn, children), columns)
 
     def _end(self, run: SpanData, columns: int) -> list[str]:
         attributes = run.attributes

@@ -56,6 +56,8 @@ class Entry:
     run_id: str
     spans: list[SpanData]
     turn: int | None = None  # of an action: the index of the turn that it began in, if any
+    # Of a nested run's start: the open turn that began it, then that turn's calls so far. Never stored.
+    caller: Sequence[SpanData] = ()
 
 
 class Sink(Protocol):

@@ -183,6 +183,7 @@ class RunWriter:
         self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
         self._first_prompt_hash: str | None = None
         self._turns: WeakKeyDictionary[Turn, TurnSpans] = WeakKeyDictionary()
+        self._latest_turn: TurnSpans | None = None
 
         has_span = identity.kind is not RunKind.TOOL_ONLY
         name = sanitizer.name(identity.agent_name)
@@ -223,8 +224,12 @@ class RunWriter:
         if parent is not None:
             attributes[names.RUN_PARENT_ID] = parent.run_id
         span = self.tracer.start("run", f"invoke_agent {name}", outer, attributes, start)
-        self.tracer.announce(span)
+        self.tracer.announce(span, [] if parent is None else parent._open_turn_so_far())
         return span
+
+    def _open_turn_so_far(self) -> list[SpanData]:
+        spans = self._latest_turn
+        return [spans.span.data, *finished] if spans and (finished := spans.finished) else []
 
     def journals(self, *, tool_writes: bool) -> bool:
         """Whether the journal gets a wrapped tool's call. Outside any run, it gets those that write."""
@@ -270,7 +275,7 @@ class RunWriter:
             attributes: Attributes = {names.OPERATION: "react", names.TURN_INDEX: turn.facts.index}
             span = self.tracer.start("turn", "turn", self.span, attributes, turn.start)
             # Of two threads that start it at once, one wins. The other's span never ends, so is never sent.
-            spans = self._turns.setdefault(turn, TurnSpans(span))
+            spans = self._latest_turn = self._turns.setdefault(turn, TurnSpans(span))
         return spans
 
     def turn_span(self, turn: Turn | None) -> OpenSpan:

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from turnspan._base.errors import UsageError
+from turnspan._model import names
 from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import Event, SpanData
 from turnspan._model.recorded import PendingCalls, RecordedRun, RecordedTurn, cached_tokens_of
@@ -92,10 +93,17 @@ def _span_json(span: SpanData) -> dict[str, Any]:
 
 
 def _action_json(action: RecordedAction) -> dict[str, Any]:
+    span = action.span
+    attributes = span.attributes if span else {}
+    is_timed = span and span.end and not attributes.get(names.INFERRED)
     return {
         "name": action.name,
         "input": action.input,
-        "span_id": action.span and f"{action.span.span_id:016x}",
+        "result": action.result,
+        "seconds": (span.end - span.start) / 1e9 if span and is_timed else None,
+        "error": span and span.error,
+        "error_type": attributes.get(names.ERROR_TYPE),
+        "span_id": span and f"{span.span_id:016x}",
         "inner_calls": [_action_json(inner) for inner in action.inner_calls],
     }
 

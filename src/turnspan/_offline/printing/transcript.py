@@ -137,8 +137,11 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     chats = [chat for turn in run.turns for chat in turn.chats]
     yield "model", _listed(dict.fromkeys(filter(None, map(model_of, chats))))
     prompts = run.prompts
-    for digest in dict.fromkeys(turn.span.attributes.get(names.PROMPT_HASH) for turn in turns):
-        yield "prompt", digest and f"{str(digest)[:SHORT_HASH]}  {prompts.get(str(digest), '')}".rstrip()
+    for digest, source in {_prompt_of(turn): None for turn in turns}:
+        if source == "first_message":  # the hash stands for the user's message, which is no prompt to show
+            yield "prompt hash", f"{digest[:SHORT_HASH]}  of the first message; there is no system prompt"
+        elif digest:
+            yield "prompt", f"{digest[:SHORT_HASH]}  {prompts.get(digest, '')}".rstrip()
     yield "flags", _listed(flags_of(attributes))
     yield "scores", _listed(f"{name}={readable_json(value)}" for name, value in scores_of(attributes).items())
     yield from _error(run.span)
@@ -147,10 +150,14 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
         if not process.content:
             yield "content", "none was recorded"
         if full:
-            yield "packages", _listed(f"{name} {version}" for name, version in process.dependencies.items())
+            yield "packages", f"{len(process.dependencies)} installed; --json gives their versions"
     answer = run.span.content.get(names.ANSWER)
     if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
         yield "answer", answer
+
+
+def _prompt_of(turn: RecordedTurn) -> tuple[str, Any]:
+    return str(turn.span.attributes.get(names.PROMPT_HASH, "")), turn.span.attributes.get(names.PROMPT_SOURCE)
 
 
 def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
@@ -174,9 +181,11 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
         yield "uncertain", "nothing that the loop did confirmed how this reply was read"
     if cut := sum(cut_count_of(span.attributes) for span in (turn.span, *turn.children)):
         yield "cut", f"{counted(cut, 'text')} of this turn and its calls"
-    yield from _error(turn.span)
+    own = {action.span.span_id: action.span.error for action in turn.actions if action.span}
+    if turn.span.error not in own.values():
+        yield from _error(turn.span)
     for child in turn.children:
-        if child.error != turn.span.error and not full:
+        if child.error != turn.span.error and child.span_id not in own and not full:
             yield from _error(child, child.name)
     yield from _permission_fields(attributes)
     yield from _state_fields(turn, full)
@@ -207,12 +216,20 @@ def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
             yield "· result", "none was seen"
         yield from _inner_call_fields(action)
         yield from first_result if action is turn.actions[0] else [("observation", action.result)]
+        if action.span is not None:
+            yield "· took", _call_time(action.span)
+            yield from (("· error", text) for _, text in _error(action.span))
     for call in turn.other_calls:
         if call not in by_provider:
             yield "tool call", _call_text(call.name, call.input)
             yield from _inner_call_fields(call)
     if not turn.actions:
         yield from first_result
+
+
+def _call_time(span: SpanData) -> str | None:
+    """A tool that is not wrapped ran at some time between the reply and the next request."""
+    return f"at most {_took(span)}" if span.attributes.get(names.INFERRED) else _took(span)
 
 
 def _inner_call_fields(call: RecordedAction) -> Iterator[Field]:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.selection import Selection
 
 
 class Place(NamedTuple):
@@ -19,11 +20,14 @@ class Conversations:
 
     def __init__(self, journal: Journal) -> None:
         select = (
-            "SELECT run_id, parent, user, conversation FROM runs WHERE start NOT NULL ORDER BY start, run_id"
+            """SELECT run_id, parent, user, conversation FROM runs
+            WHERE start NOT NULL ORDER BY start, run_id"""
         )
+        self._journal = journal
         self._callers: dict[str, str | None] = {}
         self._runs: dict[str, list[str]] = {}
-        owners, by_key = {}, dict[object, list[str]]()
+        owners: dict[str, tuple[str | None, str | None]] = {}
+        by_key: dict[object, list[str]] = {}
         for run_id, caller, user, conversation in journal.index.query(select):
             if owners.get(caller) == (user, conversation):
                 self._runs[run_id] = self._runs[caller]
@@ -35,6 +39,13 @@ class Conversations:
     def runs_with(self, run_id: str) -> list[str]:
         """Return the runs of this one's conversation, oldest first, without those nested in them."""
         return self._runs.get(run_id, [run_id])
+
+    def selected(self, selection: Selection) -> list[list[str]]:
+        """Return the runs of each conversation that has a selected run, the latest to have one first."""
+        where, parameters = selection.of_runs()
+        select = f"SELECT run_id FROM runs WHERE {where} ORDER BY start DESC, run_id DESC"
+        found = (self.runs_with(run_id) for (run_id,) in self._journal.index.query(select, parameters))
+        return list({runs[0]: runs for runs in found}.values())
 
     def place(self, run_id: str) -> Place:
         """Return a run's place. A nested run stands alone, since it has messages of its own."""

@@ -167,6 +167,8 @@ def test_with_no_endpoint_it_says_where_spans_go_and_changes_nothing(doctor, tmp
     request = openai.OpenAI.request
     status, output = doctor(TURNSPAN_CONTENT="thought,action", TURNSPAN_GUARD="max_turns=20,allow=a+b")
     assert status == 0
+    assert output.startswith("No problems. No endpoint was tested. Test span Not sent")
+    assert "not installed" not in output
     assert "content * action, thought content_budget" in output
     assert "guard * max_turns=20, allow=(a, b)," in output
     assert "openai._base_client:SyncAPIClient.request patched" in output
@@ -278,9 +280,11 @@ def test_wrong_path(doctor, collector, variable, path):
     ("answer", "diagnosis"),
     [
         ((200, {"Content-Type": "text/html"}, b"<html>"), "A web page answered"),
-        ((308, {"Location": "/otlp"}, b""), "Permanent Redirect /otlp Problem: The endpoint redirects"),
+        ((308, {"Location": "/otlp"}, b""), "Permanent Redirect /otlp"),
+        ((308, {"Location": "/otlp"}, b""), "Problem: The endpoint redirects"),
         ((503, {}, b""), "overloaded"),
-        ((500, {"Content-Type": "text/plain"}, b"\x1b[2Jfull"), r"\x1b[2Jfull Problem: The server answered"),
+        ((500, {"Content-Type": "text/plain"}, b"\x1b[2Jfull"), r"\x1b[2Jfull"),
+        ((500, {}, b""), "1 problem. The test span was not accepted. Problem: The server answered"),
     ],
 )
 def test_other_answers(doctor, collector, answer, diagnosis):
@@ -294,14 +298,14 @@ def test_a_rejected_span_is_not_a_success(doctor, collector, protocol):
     collector.response.partial_success.rejected_spans = 1
     collector.response.partial_success.error_message = "no such project"
     status, output = doctor(endpoint=f"http://{collector.serve(protocol)}", protocol=protocol)
-    assert status == 1 and "no such project Problem: The endpoint speaks OTLP, but rejected" in output
+    assert status == 1 and "no such project" in output and "speaks OTLP, but rejected" in output
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_refused_credentials_are_not_echoed(doctor, collector, protocol):
     endpoint = f"http://{collector.serve(protocol)}"
     status, output = doctor(endpoint=endpoint, protocol=protocol, headers=f"authorization=Key%20{SECRET}")
-    assert status == 1 and "Key [REDACTED] is not known Problem: The endpoint wants credentials" in output
+    assert status == 1 and "Key [REDACTED] is not known" in output and "wants credentials" in output
 
 
 @pytest.mark.parametrize("words", [(), ("--json",)])

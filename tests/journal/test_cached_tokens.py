@@ -31,7 +31,7 @@ def test_stats_sums_cached_tokens_in_every_grouping(folder, command, by):
     record(folder, story(0, 1024, 1920), story(None, 1000))
     (group,) = command("stats", "--by", by, "--json", "--since", "36500d").json
     assert group["cached_tokens"] == 3944
-    headings, row = command("stats", "--by", by).out.splitlines()
+    headings, row = command("stats", "--by", by).out.splitlines()[:2]
     assert row[: headings.index("CACHED") + len("CACHED")].endswith(" 3,944")
 
 

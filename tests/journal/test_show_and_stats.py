@@ -75,7 +75,7 @@ def test_stats_by_action_and_by_model(folder, command):
     ]
     assert [row[:2] for row in table("--by", "model", "--tool", "refund")] == [["gpt-4o", 2]]
     assert table("--until", "1d") == []
-    assert "leaves out 4 turns" in command("stats").out
+    assert "leaves out 4 actions" in command("stats").out
 
 
 def test_stats_by_prompt_gives_each_scores_pass_rate_or_mean(folder, command):

@@ -24,6 +24,7 @@ from turnspan._text.terminal import harmless
 RUN_HELP = "the start of a run's id, or `last`"
 TIME_HELP = "an age such as 30m, 12h or 7d, or an ISO date or time, local unless it has a zone"
 
+_LISTS_PROMPTS = "`turnspan stats --by prompt` lists them"
 _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -60,6 +61,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     for flag, kind, metavar in (("tag", _tag, "KEY=VALUE"), ("score", _score, "NAME=VALUE")):
         purpose = f"only runs with this {flag}; can be repeated"
         group.add_argument(f"--{flag}", action="append", type=kind, metavar=metavar, help=purpose)
+    group.add_argument("--prompt", type=_hash_start, metavar="HASH", help="only where this prompt was used")
     group.add_argument("--tool", type=text, metavar="NAME", help="only where this tool was called")
     group.add_argument("--flag", type=text, metavar="NAME", help="only where this rule fired")
     group.add_argument("--since", type=moment, metavar="TIME", help=f"only from this time: {TIME_HELP}")
@@ -80,9 +82,16 @@ def selection(arguments: argparse.Namespace) -> Selection:
         since=since,
         until=until,
         user=arguments.user,
+        prompt=arguments.prompt,
         tags=tuple(arguments.tag or ()),
         scores=tuple(arguments.score or ()),
     )
+
+
+def _hash_start(word: str) -> str:
+    if not re.fullmatch("[0-9a-f]{1,64}", start := word.strip().lower()):
+        raise argparse.ArgumentTypeError(f"{word!r} is not the start of a prompt's hash; {_LISTS_PROMPTS}")
+    return start
 
 
 def _pair(word: str, form: str) -> tuple[str, str]:
@@ -144,6 +153,12 @@ def open_journal(arguments: argparse.Namespace) -> Journal:
     journal = Journal(journal_folders(arguments), show_progress)
     for warning in journal.warnings:
         warn(warning)
+    if start := getattr(arguments, "prompt", None):
+        found = journal.index.query("SELECT DISTINCT prompt FROM turns WHERE prompt GLOB ? || '*'", (start,))
+        # A prompt that is followed may be yet to come.
+        if len(found) > 1 or not (found or getattr(arguments, "follow", False)):
+            journal.close()
+            raise UsageError(f"--prompt {start} fits {len(found) or 'no'} prompts; {_LISTS_PROMPTS}")
     return journal
 
 

@@ -4,10 +4,13 @@ import argparse
 import dataclasses
 
 from turnspan._offline.cli import options
-from turnspan._offline.journal.stats import BY_TAG, GROUPINGS, Group, Score, stats, unit_of
+from turnspan._offline.journal.stats import BY_TAG, GROUPINGS, Group, Score, first_uses, stats, unit_of
 from turnspan._offline.printing import tables
 from turnspan._offline.printing.tables import SHORT_HASH, UNKNOWN
-from turnspan._text.terminal import counted, dollars, duration
+from turnspan._text.terminal import counted, dollars, duration, one_line
+
+_OPENING = 200  # characters of a prompt
+_Prompts = dict[str, tuple[int, str | None]]  # by hash: when each was first seen, and how it begins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_grouping,
         default="action",
         metavar="WHAT",
-        help="group turns by action or prompt, calls by model, or runs by agent, user or tag:KEY "
+        help="group actions by name, turns by prompt, calls by model, or runs by agent, user or tag:KEY "
         "(default: action)",
     )
     options.add_journal(parser)
@@ -36,9 +39,11 @@ def main(arguments: argparse.Namespace) -> int:
     selection, by = options.selection(arguments), arguments.by
     with options.open_journal(arguments) as journal:
         groups = stats(journal, by, selection)
+        uses = first_uses(journal, {group.name for group in groups}) if by == "prompt" else ()
+        prompts: _Prompts = {digest: (start, text and text[:_OPENING]) for digest, start, text in uses}
     unit = unit_of(by)
     if arguments.json:
-        tables.print_json_array(map(dataclasses.asdict, groups))
+        tables.print_json_array(_as_json(group, by, prompts) for group in groups)
     elif not groups:
         print(f"No {unit} matches.")
     else:
@@ -50,7 +55,25 @@ def main(arguments: argparse.Namespace) -> int:
         unpriced = sum(group.unpriced for group in groups)
         if unpriced and any(group.cost_usd is not None for group in groups):
             print(f"The cost leaves out {counted(unpriced, unit)} with no usage or no price.")
+        if prompts:
+            _print_prompts(prompts)
     return 0
+
+
+def _as_json(group: Group, by: str, prompts: _Prompts) -> dict[str, object]:
+    start, text = prompts.get(group.name or "", (0, None))
+    about_prompt = {"first_seen": tables.iso_time(start), "begins": text} if by == "prompt" else {}
+    return dataclasses.asdict(group) | about_prompt
+
+
+def _print_prompts(prompts: _Prompts) -> None:
+    room = tables.terminal_columns() - 36  # beside the hash and the time
+    rows = [
+        (digest[:SHORT_HASH], tables.local_time(start), one_line(text or UNKNOWN, room))
+        for digest, (start, text) in prompts.items()
+    ]
+    print()
+    tables.print_table(("PROMPT", "FIRST SEEN", "BEGINS"), rows, numeric=range(0))
 
 
 def _run_figures(group: Group, by: str) -> dict[str, str]:

@@ -10,8 +10,9 @@ from turnspan._deliver.journal.layout import Record
 from turnspan._model import names
 from turnspan._model.actions import action_names
 from turnspan._model.recorded import cut_count_of, flags_of, is_outside_runs, scores_of, tags_of
+from turnspan._offline.journal.action_rows import action_rows
 
-VERSION = layout.FORMAT * 1000 + 8  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 9  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -19,14 +20,16 @@ _TABLES = {
     # `is_entry` is false for what was added afterwards: a verdict or a score. Copies share a `key`.
     "records": "run INT, segment INT, offset INT, is_entry INT, key INT",
     "runs": """id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, trace_id TEXT, parent TEXT, agent TEXT,
-        conversation TEXT, start INT, end INT, outcome TEXT, prompt TEXT,
+        conversation TEXT, start INT, end INT, outcome TEXT,
         input_tokens INT, output_tokens INT, cost REAL,
         user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0,
         is_lone_call INT DEFAULT 0, program TEXT""",
     "tags": "run INT, key TEXT, value TEXT, PRIMARY KEY (run, key)",
     "turns": """id INTEGER PRIMARY KEY, run INT, number INT, segment INT, offset INT, start INT,
-        seconds REAL, action TEXT, outcome TEXT, prompt TEXT, failed INT,
+        seconds REAL, action TEXT, prompt TEXT, failed INT,
         input_tokens INT, output_tokens INT, cost REAL""",
+    "actions": """turn INT, name TEXT, seconds REAL, failed INT,
+        input_tokens INT, output_tokens INT, cost REAL, cached_tokens INT""",
     "calls": """run INT, turn INT, start INT, seconds REAL, model TEXT, failed INT,
         input_tokens INT, output_tokens INT, cost REAL, cached_tokens INT""",
     # The last `action` record of each tool call that no turn or end record holds. `number` is its turn's.
@@ -44,8 +47,10 @@ _INDEXES = (
     "records (run, key)",
     "records (segment, offset)",
     "runs (start)",
+    "runs (parent)",
     "turns (run)",
     "turns (start)",
+    "actions (turn)",
     "labels (kind, value)",
     "labels (run)",
     "pending (span)",
@@ -159,18 +164,11 @@ def _numbers(attributes: Record, *wanted: str) -> list[float | None]:
 def _name_run(db: sqlite3.Connection, run: int, span: Record) -> None:
     """Fill in a run's row from any of its spans, so that a run whose start is gone can be found."""
     attributes = span["attributes"]
-    wanted = (
-        names.AGENT_NAME,
-        names.CONVERSATION_ID,
-        names.PROMPT_HASH,
-        names.USER_ID,
-        names.IMPORT_SOURCE,
-        names.RUN_PROGRAM,
-    )
+    wanted = (names.AGENT_NAME, names.CONVERSATION_ID, names.USER_ID, names.IMPORT_SOURCE, names.RUN_PROGRAM)
     db.execute(
         """UPDATE runs SET start = min(coalesce(start, ?1), ?1), trace_id = ?2, agent = coalesce(?3, agent),
-        conversation = coalesce(?4, conversation), prompt = coalesce(?5, prompt), user = coalesce(?6, user),
-        imported_from = coalesce(?7, imported_from), program = coalesce(?8, program) WHERE id = ?9""",
+        conversation = coalesce(?4, conversation), user = coalesce(?5, user),
+        imported_from = coalesce(?6, imported_from), program = coalesce(?7, program) WHERE id = ?8""",
         (int(span["start"]), str(span["trace_id"]), *(_text(attributes, name) for name in wanted), run),
     )
     db.executemany("REPLACE INTO tags VALUES (?, ?, ?)", [(run, *tag) for tag in tags_of(attributes).items()])
@@ -203,12 +201,14 @@ def _add_turn(db: sqlite3.Connection, run: int, segment: int, offset: int, spans
         offset,
         int(turn["start"]),
         (turn["end"] - turn["start"]) / 1e9,
-        *(_text(attributes, name) for name in (names.ACTION_NAME, names.TURN_OUTCOME, names.PROMPT_HASH)),
+        *(_text(attributes, name) for name in (names.ACTION_NAME, names.PROMPT_HASH)),
         "error" in turn or any("error" in span and span["role"] == "tool" for span in spans),
         *_numbers(attributes, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST),
     )
     _name_run(db, run, turn)
     turn_id = db.execute(f"INSERT INTO turns VALUES (NULL{', ?' * len(row)})", row).lastrowid
+    actions = [(turn_id, *action) for action in action_rows(spans)]
+    db.executemany("INSERT INTO actions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", actions)
     _add_labels(db, run, turn_id or 0, spans)
     _add_calls(db, run, turn_id or 0, spans)
 

@@ -1,14 +1,17 @@
 """Counts, errors, latency and cost over a journal."""
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnspan._offline.journal.reader import Journal
+from turnspan._model import evidence
+from turnspan._model.entries import Entry
+from turnspan._offline.journal.reader import Journal, TextCache
 from turnspan._offline.journal.selection import Condition, Selection
 
 BY_TAG = "tag:"  # followed by the tag's key
 # What a group counts, for each grouping but a tag's.
-_UNITS = {"action": "turn", "model": "call", "prompt": "turn", "agent": "run", "user": "run"}
+_UNITS = {"action": "action", "model": "call", "prompt": "turn", "agent": "run", "user": "run"}
 GROUPINGS = tuple(_UNITS)
 
 # A run that has not ended has spent what its turns have.
@@ -30,7 +33,7 @@ class Score:
 
 @dataclass(slots=True)
 class Group:
-    """Sums over turns, model calls or runs, as `unit_of` says. An unknown sum is None."""
+    """Sums over actions, turns, model calls or runs, as `unit_of` says. An unknown sum is None."""
 
     name: str | None
     count: int = 0
@@ -49,13 +52,13 @@ class Group:
 
 
 def unit_of(by: str) -> str:
-    """Return what a group of this kind counts: `turn`, `call` or `run`."""
+    """Return what a group of this kind counts: `action`, `turn`, `call` or `run`."""
     return "run" if by.startswith(BY_TAG) else _UNITS[by]
 
 
 def stats(journal: Journal, by: str, selection: Selection) -> list[Group]:
     """Return the sums for each value of `by`, one of `GROUPINGS` or a tag, the largest group first."""
-    members, parameters = _runs(by, selection) if unit_of(by) == "run" else _turns_or_calls(by, selection)
+    members, parameters = _runs(by, selection) if unit_of(by) == "run" else _parts(by, selection)
     # A percentile is the smallest value that at least that share of the known values do not exceed.
     found = journal.index.query(
         f"""SELECT name, count(*), sum(failed), min(CASE WHEN share >= 0.5 THEN seconds END),
@@ -73,42 +76,61 @@ def stats(journal: Journal, by: str, selection: Selection) -> list[Group]:
     return list(groups.values())
 
 
-def _turns_or_calls(by: str, selection: Selection) -> Condition:
-    table, name, (where, parameters) = {
-        "action": ("turns", "coalesce(action, '(' || turns.outcome || ')')", selection.of_turns()),
-        "prompt": ("turns", "turns.prompt", selection.of_turns()),
-        "model": ("calls", "model", selection.of_calls()),
+def first_uses(journal: Journal, prompts: Container[str | None]) -> Iterator[tuple[str, int, str | None]]:
+    """Yield each of these hashes, its first use in the whole journal and its text, the oldest first."""
+    for digest, start, segment, offset in journal.index.query(
+        """SELECT prompt, min(start), name, offset FROM turns JOIN segments ON segments.id = segment
+        WHERE prompt NOT NULL GROUP BY prompt ORDER BY 2"""
+    ):
+        if digest in prompts:
+            turn = journal.read(segment, offset, TextCache(journal))
+            text = evidence.PROMPT.read(turn.spans[0]) if isinstance(turn, Entry) else None
+            yield digest, start, text if isinstance(text, str) else journal.text(digest)
+
+
+def _parts(by: str, selection: Selection) -> Condition:
+    """Select the actions, turns or model calls to sum."""
+    table, name, source = {
+        "action": ("actions", "name", "actions JOIN turns ON turns.id = actions.turn"),
+        "prompt": ("turns", "prompt", f"turns {_JOIN_CACHED.format('turn')}"),
+        "model": ("calls", "model", "calls"),
     }[by]
-    cached = _JOIN_CACHED.format("turn") if table == "turns" else ""
-    select = f"""SELECT {name} AS name, failed, seconds, {table}.input_tokens, {table}.output_tokens,
-        {table}.cost, cached_tokens FROM {table} JOIN runs ON runs.id = {table}.run {cached} WHERE {where}"""
+    where, parameters = selection.of_calls() if by == "model" else selection.of_turns()
+    if by == "action" and selection.tool is not None:
+        # If another tool called it, it is no action, and the actions of its turn stand for it.
+        where += " AND (name = ? OR ? NOT IN (SELECT name FROM actions WHERE turn = turns.id))"
+        parameters += [selection.tool] * 2
+    own = (f"{table}.{column}" for column in ("failed", "seconds", "input_tokens", "output_tokens", "cost"))
+    select = f"""SELECT {name} AS name, {", ".join(own)}, cached_tokens
+        FROM {source} JOIN runs ON runs.id = run WHERE {where}"""
     return select, parameters
 
 
 def _runs(by: str, selection: Selection) -> Condition:
     where, parameters = selection.of_runs()
-    name = f"runs.{by}"
-    if by.startswith(BY_TAG):
+    name, source = f"runs.{by}", "runs"
+    if by == "prompt":  # a run counts under each prompt that it used
+        where, parameters = selection.of_turns()
+        used = f"SELECT DISTINCT run, prompt FROM turns JOIN runs ON runs.id = run WHERE {where}"
+        name, source, where = "prompt", f"({used}) AS used JOIN runs ON runs.id = used.run", "1"
+    elif by.startswith(BY_TAG):
         name = "(SELECT value FROM tags WHERE run = runs.id AND key = ?)"
         parameters = [by.removeprefix(BY_TAG), *parameters]
     spent = ", ".join(map(_SPENT.format, ("input_tokens", "output_tokens", "cost")))
     select = f"""SELECT runs.id, {name} AS name, coalesce(outcome IN ({_FAILED_OUTCOMES}), 0) AS failed,
         (runs.end - runs.start) / 1e9 AS seconds, {spent}, cached_tokens
-        FROM runs {_JOIN_CACHED.format("run")} WHERE {where} AND NOT is_lone_call"""
+        FROM {source} {_JOIN_CACHED.format("run")} WHERE {where} AND NOT is_lone_call"""
     return select, parameters
 
 
 def _add_run_figures(
     journal: Journal, groups: dict[str | None, Group], runs: str, parameters: list[Any]
 ) -> None:
-    for group in groups.values():
-        group.runs = 0
     for name, count, mean_cost in journal.index.query(
         f"SELECT name, count(*), avg(CASE WHEN seconds NOT NULL THEN cost END) FROM ({runs}) GROUP BY name",
         parameters,
     ):
-        group = groups.setdefault(name, Group(name))
-        group.runs, group.cost_per_run_usd = count, mean_cost
+        groups[name].runs, groups[name].cost_per_run_usd = count, mean_cost
     for name, score, count, all_bool, mean in journal.index.query(
         f"""SELECT chosen.name, scores.name, count(*), min(is_bool), avg(value) FROM scores
         JOIN ({runs}) AS chosen ON chosen.id = scores.run WHERE value NOT NULL GROUP BY 1, 2""",

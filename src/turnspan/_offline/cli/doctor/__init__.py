@@ -1,4 +1,4 @@
-"""`turnspan doctor`: the settings in force, what is patched, and a test span."""
+"""`turnspan doctor`: a verdict, a test span, the settings in force and what is patched."""
 
 import argparse
 import importlib.metadata
@@ -33,7 +33,7 @@ from turnspan._offline.cli.doctor.settings import (
 )
 from turnspan._runs.runtime import Runtime
 from turnspan._text.redact import Redactor
-from turnspan._text.terminal import harmless, one_line
+from turnspan._text.terminal import counted, harmless, one_line
 
 _THREAD_POINTS = ("threading:Thread.start", "concurrent.futures:ThreadPoolExecutor.submit")
 _COLUMNS = 100
@@ -101,10 +101,9 @@ def _patched() -> dict[str, str]:
     try:
         clients.install(runtime)
         threads.install(runtime)
-        states = {point: "failed" if _resolve(point) is before[point] else "patched" for point in installed}
+        return {point: "failed" if _resolve(point) is before[point] else "patched" for point in installed}
     finally:
         runtime.stop(0)
-    return {point: states.get(point, "not installed") for point in points}
 
 
 def _resolve(point: str) -> Any:
@@ -131,12 +130,10 @@ def _test_span(endpoint: str, problems: list[str]) -> dict[str, Any]:
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
-    lines = [", ".join(f"{name} {version}" for name, version in report["versions"].items())]
-    if report["settings"] is not None:
-        settings = {_marked(name): _text(value) for name, value in report["settings"].items()}
-        lines += _section("Settings (* from a TURNSPAN_ variable; a program's keywords win)", settings)
-    lines += _section("OpenTelemetry variables", report["variables"] or {"none": ""})
-    lines += _section("Patches", report["patched"])
+    lines = [_verdict(report)]
+    for label in ("problem", "warning"):
+        for sentence in report[f"{label}s"]:
+            lines += ["", *_wrapped(f"{label.capitalize()}: {sentence}")]
     if (test := report["test_span"]) is not None:
         facts = {"endpoint": test["endpoint"], "protocol": test["protocol"]}
         if test["accepted"]:
@@ -146,10 +143,20 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += _section("Test span", facts | ({"detail": test["detail"]} if test["detail"] else {}))
     elif not report["problems"]:
         lines += ["", "Test span", *_wrapped(f"  Not sent: {_why_not_sent()}")]
-    for label in ("warning", "problem"):
-        for sentence in report[f"{label}s"]:
-            lines += ["", *_wrapped(f"{label.capitalize()}: {sentence}")]
-    return lines
+    lines += _section("OpenTelemetry variables", report["variables"] or {"none": ""})
+    if report["settings"] is not None:
+        settings = {_marked(name): _text(value) for name, value in report["settings"].items()}
+        lines += _section("Settings (* from a TURNSPAN_ variable; a program's keywords win)", settings)
+    return lines + _section("Versions", report["versions"]) + _section("Patches", report["patched"])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    found = counted(len(report["problems"]), "problem") if report["problems"] else "No problems"
+    if report["warnings"]:
+        found += f", {counted(len(report['warnings']), 'warning')}"
+    if (test := report["test_span"]) is None:
+        return f"{found}. No endpoint was tested."
+    return f"{found}. The test span was {'accepted' if test['accepted'] else 'not accepted'}."
 
 
 def _why_not_sent() -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import dropwhile, takewhile
+from operator import eq
 from typing import Literal, NamedTuple
 
 from turnspan._model import evidence, names
@@ -86,19 +87,20 @@ class Conversation:
         messages = sent[len(previous) :] if is_extended else sent
         keys = list(map(_key, messages))
         has_prefill = bool(messages) and messages[-1]["role"] == "assistant"
-        if is_extended:
-            repeated = _repeated(self._known[self._replied_at :], keys)
-        else:
-            # What follows a reply is new, even if the same words were sent before.
-            is_last_new = len(self._known) > self._replied_at and (has_prefill or not previous)
-            repeated = _repeated(self._known, keys[:-1] if is_last_new else keys)
+        # What follows a reply is new, even if the same words were sent before.
+        is_last_new = len(self._known) > self._replied_at and (
+            not previous or (has_prefill and not is_extended)
+        )
+        repeated = _repeated(
+            self._known, keys[:-1] if is_last_new else keys, self._replied_at if is_extended else 0
+        )
         known_end = max(repeated, default=-1) + 1
         history_end = reply_group(messages[:-1] if has_prefill else messages)[1] if is_opening else 0
         reply = "" if self._known[-1:] == keys[known_end - 1 : known_end] else self._reply
+        self._note_sent(keys, repeated)
         for position, message in enumerate(messages):
             if position in repeated:
                 continue
-            self._known.append(keys[position])
             role, text, is_last = message["role"], text_of([message], _STEPS), position == len(messages) - 1
             if role == "tool" or not text.strip() or (text == WITHHELD and not is_last):
                 continue
@@ -114,6 +116,14 @@ class Conversation:
                 reply = reply.partition(text.strip())[2].strip()
             else:
                 yield Said(role, text, "prefill" if is_last else "new")
+
+    def _note_sent(self, keys: list[int], repeated: dict[int, int]) -> None:
+        """Put each new key where its message stood, so that the next request lines up too."""
+        at = len(self._known)
+        for position in reversed(range(len(keys))):
+            at = repeated.get(position, at)
+            if position not in repeated:
+                self._known.insert(at, keys[position])
 
     def _note_reply(self, chat: SpanData, new: Sequence[Said]) -> None:
         reply = chat.content.get(names.OUTPUT_MESSAGES, [])[:1]
@@ -134,12 +144,15 @@ def _key(message: Message) -> int:
     return hash((message["role"], text or tuple(str(part.get("id")) for part in message["parts"])))
 
 
-def _repeated(known: list[int], sent: list[int]) -> set[int]:
-    """Line a request up with what is known, and return the positions in it that are not new."""
-    start = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(known, sent, strict=False))))
+def _repeated(known: list[int], sent: list[int], first: int) -> dict[int, int]:
+    """Line a request up with what is known from `first` on. Map each repeated position to the known one."""
+    same = len(list(takewhile(bool, map(eq, known[first:], sent))))
+    found = {position: first + position for position in range(same)}
     # Backwards, since a trimmed history keeps its latest messages.
-    blocks = SequenceMatcher(None, known[start:][::-1], sent[start:][::-1]).get_matching_blocks()
-    return {*range(start), *(len(sent) - 1 - at - step for _, at, size in blocks for step in range(size))}
+    matcher = SequenceMatcher(None, known[first + same :][::-1], sent[same:][::-1])
+    for old, new, size in matcher.get_matching_blocks():
+        found |= {len(sent) - new - step: len(known) - old - step for step in range(1, size + 1)}
+    return found
 
 
 def _is_whole(chat: SpanData) -> bool:

@@ -1,7 +1,6 @@
 """`turnspan report`"""
 
 import argparse
-import itertools
 import os
 import shutil
 import sys
@@ -16,12 +15,14 @@ from turnspan._deliver.journal.signing import PublicKey
 from turnspan._model.recorded import RecordedRun, RunSource
 from turnspan._offline.cli import options
 from turnspan._offline.cli import verify as verify_command
+from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.selection import EVERYTHING, Selection
 from turnspan._offline.printing.progress import show_progress
 from turnspan._offline.printing.tables import iso_time
 from turnspan._offline.report.checks import JournalChecks
 from turnspan._offline.report.page import render
+from turnspan._offline.report.transcripts import Transcripts
 from turnspan._text.terminal import counted, harmless
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the HTML file to write")
     parser.add_argument("--policy", metavar="FILE", help="also flag the turns that break this policy")
-    options.add_limit(parser, "runs, if none is named")
+    options.add_limit(parser, "conversations, each whole, if no run is named")
     options.add_journal(parser)
     verify_command.add_checks(parser)
     options.add_filters(parser)
@@ -47,10 +48,11 @@ def main(arguments: argparse.Namespace) -> int:
     _check_output(output)
     policy = None if arguments.policy is None else read_policy(arguments.policy)
     with options.open_journal(arguments) as journal:
+        conversations = Conversations(journal)
         if arguments.runs:
             run_ids, scope = _named(journal, arguments.runs)
         else:
-            run_ids, scope = _newest(journal, selection, arguments.limit)
+            run_ids, scope = _newest(journal, conversations, selection, arguments.limit)
         if policy is not None:
             scope += f" The policy {policy.path.name} was applied to the record."
         # After the journal is opened, so that the checks cover every record that the report shows.
@@ -60,7 +62,8 @@ def main(arguments: argparse.Namespace) -> int:
             heads=arguments.head,
             traces=[path.name for path in arguments.trace],
         )
-        _write(output, render(_load(journal, run_ids), set(run_ids), checked, scope, policy))
+        runs = _load(journal, conversations.in_order(run_ids))
+        _write(output, render(runs, set(run_ids), Transcripts(conversations), checked, scope, policy))
     print(harmless(f"Wrote {output}. {scope}"))
     if not checked.verification.intact:
         print(f"{checked.headline}. The report says so; see `turnspan verify`.", file=sys.stderr)
@@ -77,19 +80,26 @@ def _named(journal: Journal, given: list[str]) -> tuple[list[str], str]:
     return run_ids, f"It holds {len(named):,} of the journal's {total}, chosen by name{added}."
 
 
-def _newest(journal: Journal, selection: Selection, limit: int) -> tuple[list[str], str]:
-    """Return the ids of the newest selected runs, oldest first, and a sentence on how they were chosen."""
-    summaries = itertools.islice(journal.summaries(selection, newest_first=True), limit or None)
-    run_ids = [summary.id for summary in summaries][::-1]
-    if not run_ids:
+def _newest(
+    journal: Journal, conversations: Conversations, selection: Selection, limit: int
+) -> tuple[list[str], str]:
+    """Return the runs of the newest selected conversations, oldest first, and a sentence on that."""
+    matching = conversations.selected(selection)
+    if not matching:
         raise UsageError("no run passes these filters" if journal.count() else "the journal holds no run")
-    matching, total = journal.count(selection), journal.count()
+    chosen = matching[: limit or None]
+    run_ids, total = journal.with_nested(run_id for runs in chosen for run_id in runs), journal.count()
     times = {"a start from": iso_time(selection.since), "a start before": iso_time(selection.until)}
     told = " and ".join([*selection.in_words(), *(f"{name} {time}" for name, time in times.items() if time)])
-    which = "every run" if len(run_ids) == matching else f"the newest {len(run_ids):,} of {matching:,} runs"
-    if told:
-        return run_ids, f"It holds {which} with {told}, out of {total:,} in the journal."
-    return run_ids, f"It holds {which} in the journal."
+    noun = "conversation" if any(len(runs) > 1 for runs in matching) else "run"
+    which = (
+        f"every {noun}" if chosen == matching else f"the newest {len(chosen):,} of {len(matching):,} {noun}s"
+    )
+    where = f"with {told}, out of {total:,} in the journal" if told else "in the journal"
+    if len(run_ids) == len(chosen) and noun == "run":
+        return run_ids, f"It holds {which} {where}."
+    where = f" with {told}" if told else ""
+    return run_ids, f"It holds {which}{where}, each whole: {len(run_ids):,} of the journal's {total:,} runs."
 
 
 def _load(source: RunSource, run_ids: list[str]) -> Iterator[RecordedRun]:

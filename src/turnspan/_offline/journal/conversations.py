@@ -19,10 +19,8 @@ class Conversations:
     """Every run's conversation. Two users never share one, and a run without an id has its own."""
 
     def __init__(self, journal: Journal) -> None:
-        select = (
-            """SELECT run_id, parent, user, conversation FROM runs
+        select = """SELECT run_id, parent, user, conversation FROM runs
             WHERE start NOT NULL ORDER BY start, run_id"""
-        )
         self._journal = journal
         self._callers: dict[str, str | None] = {}
         self._runs: dict[str, list[str]] = {}

@@ -24,6 +24,7 @@ from turnspan._offline.report.damage import Damage, mark_of
 from turnspan._offline.report.overview import Overview, RunHeadline
 from turnspan._offline.report.policy import flag_breaches
 from turnspan._offline.report.runs import RunView
+from turnspan._offline.report.transcripts import Transcripts
 from turnspan._text.terminal import counted, dollars, duration, harmless
 
 MOST_CHARACTERS = 50_000  # of one text
@@ -82,6 +83,7 @@ def _asset(folder: str, files: Iterable[str]) -> tuple[Markup, str]:
 def render(
     runs: Iterable[RecordedRun],
     run_ids: Collection[str],
+    transcripts: Transcripts,
     checked: JournalChecks,
     scope: str,
     policy: Policy | None = None,
@@ -95,7 +97,7 @@ def render(
         for run in runs:
             not_checked = {} if policy is None else flag_breaches(run, policy)
             summaries.append(summary := RunHeadline.of(run, damage.of(run)))
-            view = RunView(run, summary)
+            view = RunView(run, summary, transcripts.read(run))
             template = environment.get_template("run.html")
             sections.writelines(
                 template.generate(run=view, run_ids=run_ids, checked=checked, not_checked=not_checked)

@@ -9,9 +9,9 @@ from turnspan._model.entries import Attributes
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline.profile.charges import charges_of
 from turnspan._offline.report.figures import Point, Timeline, plot
-from turnspan._offline.report.messages import user_messages
 from turnspan._offline.report.overview import RunHeadline
 from turnspan._offline.report.sources import SourceChart
+from turnspan._offline.report.transcripts import Passage
 from turnspan._offline.report.turns import ActionView, Authority, ModelCallView, TurnView, error_of
 from turnspan._text.messages import KINDS
 from turnspan._text.terminal import dollars
@@ -22,11 +22,12 @@ _TURNS_ON_A_SCALE = 50
 class RunView:
     """Everything that the report's section on one run shows."""
 
-    def __init__(self, run: RecordedRun, summary: RunHeadline) -> None:
+    def __init__(self, run: RecordedRun, summary: RunHeadline, passage: Passage) -> None:
         self.summary, self.span, self.process = summary, run.span, run.process
         self.finished = run.finished
         self.withheld = sorted(KINDS - run.process.content) if run.process else []
-        self.turns = _turn_views(run)
+        self.place, self.opens_conversation = passage.place, passage.opens
+        self.turns = _turn_views(run, passage)
         self.marks = summary.damage.turns
         self.left_out = _left_out(self.marks, [turn.index for turn in self.turns])
         self.loose = sorted(run.loose, key=lambda span: span.start)
@@ -60,13 +61,13 @@ class RunView:
             yield Timeline(spans, self.span.start), turns
 
 
-def _turn_views(run: RecordedRun) -> list[TurnView]:
+def _turn_views(run: RecordedRun, passage: Passage) -> list[TurnView]:
     verdicts: dict[int, list[Attributes]] = defaultdict(list)
     for evaluation in run.evaluations:
         verdicts[evaluation.turn_index].append(evaluation.event.attributes)
     return [
         TurnView(turn, verdicts[turn.index], messages)
-        for turn, messages in zip(run.turns, user_messages(run.turns), strict=True)
+        for turn, messages in zip(run.turns, passage.messages, strict=True)
     ]
 
 

@@ -8,8 +8,8 @@ from turnspan._model.actions import RecordedAction, action_names, is_run_by_prov
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
 from turnspan._model.values import readable_json
+from turnspan._offline.conversation import Said, text_of
 from turnspan._offline.report.figures import number
-from turnspan._offline.report.messages import UserMessage, text_of
 
 _PERMISSION_LISTS = {
     "required": names.PERMISSIONS_REQUIRED,
@@ -132,9 +132,7 @@ class ModelCallView(NamedTuple):
 class TurnView:
     """Everything that the report's section on one turn shows."""
 
-    def __init__(
-        self, turn: RecordedTurn, verdicts: Sequence[Attributes], messages: Sequence[UserMessage]
-    ) -> None:
+    def __init__(self, turn: RecordedTurn, verdicts: Sequence[Attributes], messages: Sequence[Said]) -> None:
         span, attributes, content = turn.span, turn.span.attributes, turn.span.content
         self.span, self.index, self.verdicts = span, turn.index, verdicts
         self.children = sorted(turn.children, key=lambda child: child.start)
@@ -148,9 +146,8 @@ class TurnView:
         self.messages = messages
         self.is_uncertain = bool(attributes.get(names.UNCERTAIN))
         unread = turn.own_chats[-1:] if self.outcome in ("unparsed", "incomplete") else []
-        self.reply = text_of(
-            message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ())
-        )
+        replies = (message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ()))
+        self.reply = text_of(replies) or None
         self.actions = [ActionView.of(action) for action in turn.actions]
         self.other_calls = [
             ActionView.of(call, is_inner=call.span is not None and call.span.parent_id != span.span_id)

@@ -98,7 +98,7 @@ def test_what_counts_as_the_question(folder, command, messages, question):
 def test_what_the_user_says_after_a_result_is_shown_and_found(folder, command):
     story = sending(Story(), said("user", "Cancel \x1b[2J7"))
     record(folder, sending(story, RESULT, said("user", "STOP do not cancel")).end())
-    assert "user         STOP do not cancel" in command("show").out
+    assert "user message STOP do not cancel" in command("show").out
     assert [(hit["turn"], hit["field"]) for hit in command("search", "stop do", "--json").json] == [
         (2, "user")
     ]

@@ -4,14 +4,16 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnspan._deliver.journal import layout
 from turnspan._model.recorded import OUTSIDE_ANY_RUN
 from turnspan._offline.cli import options
+from turnspan._offline.journal.family import Family
 from turnspan._offline.journal.reader import Journal, RunSummary
 from turnspan._offline.journal.selection import Selection
+from turnspan._offline.journal.spending import Amount, Spending
 from turnspan._offline.printing import tables
 from turnspan._offline.printing.tables import SHORT_ID, UNKNOWN
 from turnspan._text.terminal import counted, dollars, duration, one_line
@@ -44,9 +46,9 @@ def main(arguments: argparse.Namespace) -> int:
         runs = itertools.islice(journal.summaries(selection, newest_first=True), arguments.limit or None)
         total = journal.count(selection)
         if arguments.json:
-            tables.print_json_array(_as_json(run, journal.question(run.id)) for run in runs)
+            tables.print_json_array(_as_json(journal, run) for run in runs)
         elif total:
-            rows = [_as_row(run, journal.question(run.id)) for run in runs]
+            rows = [_as_row(journal, run) for run in runs]
             tables.print_table(_HEADINGS, rows, numeric=_NUMERIC)
         else:
             print("No run matches.")
@@ -65,12 +67,11 @@ def _follow(arguments: argparse.Namespace, selection: Selection) -> None:
         if not arguments.json:
             tables.print_row(_HEADINGS, _FOLLOWING_WIDTHS, numeric=_NUMERIC)
         for run in _as_they_end(journal, selection, arguments.limit):
-            question = journal.question(run.id)
             if arguments.json:
-                tables.print_json(_as_json(run, question))
+                tables.print_json(_as_json(journal, run))
                 sys.stdout.flush()
             else:
-                tables.print_row(_as_row(run, question), _FOLLOWING_WIDTHS, numeric=_NUMERIC)
+                tables.print_row(_as_row(journal, run), _FOLLOWING_WIDTHS, numeric=_NUMERIC)
 
 
 def _as_they_end(journal: Journal, selection: Selection, limit: int) -> Iterator[RunSummary]:
@@ -89,10 +90,30 @@ def _as_they_end(journal: Journal, selection: Selection, limit: int) -> Iterator
                 options.warn(warning)
 
 
-def _as_row(run: RunSummary, question: str | None) -> tuple[str, ...]:
-    tokens = [count for count in (run.input_tokens, run.output_tokens) if count is not None]
+def _with_nested(journal: Journal, run: RunSummary) -> tuple[Spending, int]:
+    """Return what a run spent with its nested runs, and how many those are."""
+    if not journal.nested_ids(run.id):
+        return Spending(Amount(run.input_tokens) + Amount(run.output_tokens), Amount(run.cost)), 0
+    family = Family(journal, run.id)
+    return family.root.total, len(family.runs) - 1
+
+
+def _outer_run(journal: Journal, run: RunSummary) -> str | None:
+    """Return the id of the outermost run that this one is nested in, if any."""
+    return None if (outermost := journal.outermost(run.id)) == run.id else outermost
+
+
+def _cell(amount: Amount, write: Callable[[float], str]) -> str:
+    return UNKNOWN if amount.value is None else "≥" * amount.is_partial + write(amount.value)
+
+
+def _as_row(journal: Journal, run: RunSummary) -> tuple[str, ...]:
+    spent, nested = _with_nested(journal, run)
+    outer = _outer_run(journal, run)
     remarks = (
         (run.outcome or UNKNOWN) if run.end else OUTSIDE_ANY_RUN if run.is_lone_call else "unfinished",
+        outer and f"in {outer[:SHORT_ID]}",
+        nested and f"{nested:,} nested",
         run.uncertain and "uncertain",
         run.imported_from is not None and "imported",
         run.cut_texts and f"{counted(run.cut_texts, 'text')} cut",
@@ -101,18 +122,19 @@ def _as_row(run: RunSummary, question: str | None) -> tuple[str, ...]:
     return (
         run.id[:SHORT_ID],
         tables.local_time(run.start),
-        run.agent or UNKNOWN,
+        ("↳ " if outer else "") + (run.agent or UNKNOWN),
         ", ".join(remark for remark in remarks if isinstance(remark, str)),
         f"{run.turns:,}",
         duration((run.end - run.start) / 1e9) if run.end else UNKNOWN,
-        f"{sum(tokens):,}" if tokens else UNKNOWN,
-        UNKNOWN if run.cost is None else dollars(run.cost),
+        _cell(spent.tokens, "{:,.0f}".format),
+        _cell(spent.cost, dollars),
         ", ".join(run.flags),
-        one_line(question or "", _QUESTION_COLUMNS),
+        one_line(journal.question(run.id) or "", _QUESTION_COLUMNS),
     )
 
 
-def _as_json(run: RunSummary, question: str | None) -> dict[str, Any]:
+def _as_json(journal: Journal, run: RunSummary) -> dict[str, Any]:
+    spent, nested = _with_nested(journal, run)
     return {
         "run_id": run.id,
         "trace_id": run.trace_id,
@@ -126,8 +148,12 @@ def _as_json(run: RunSummary, question: str | None) -> dict[str, Any]:
         "input_tokens": run.input_tokens,
         "output_tokens": run.output_tokens,
         "cost_usd": run.cost,
+        "outermost_run_id": _outer_run(journal, run),
+        "nested_runs": nested,
+        "total_tokens": spent.tokens.value,
+        "total_cost_usd": spent.cost.value,
         "flags": run.flags,
-        "question": question,
+        "question": journal.question(run.id),
         "user_id": run.user,
         "tags": run.tags,
         "scores": run.scores,

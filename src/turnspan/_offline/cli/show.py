@@ -1,27 +1,28 @@
 """`turnspan show`"""
 
 import argparse
-import dataclasses
-from typing import Any
+from collections.abc import Iterator
 
 from turnspan._base.errors import UsageError
-from turnspan._model import names
-from turnspan._model.actions import RecordedAction
-from turnspan._model.entries import Event, SpanData
-from turnspan._model.recorded import PendingCalls, RecordedRun, RecordedTurn, cached_tokens_of
 from turnspan._offline.cli import options
-from turnspan._offline.journal.questions import question_of
+from turnspan._offline.conversation import Conversation, Said
+from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.reader import Journal
-from turnspan._offline.printing.tables import iso_time, print_json
-from turnspan._offline.printing.transcript import Field, transcript
-from turnspan._offline.profile.charges import charges_of
-from turnspan._offline.profile.words import CAUSES
-from turnspan._text.terminal import counted, dollars, harmless
+from turnspan._offline.journal.selection import Selection
+from turnspan._offline.printing.tables import print_json
+from turnspan._offline.show.nesting import Nesting
+from turnspan._offline.show.run_json import conversation_json, run_json
+from turnspan._offline.show.transcript import conversation_transcript, transcript
+from turnspan._text.terminal import counted, harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help=f"{options.RUN_HELP} (default: last)")
     parser.add_argument("--turn", type=int, metavar="N", help="only this turn")
+    parser.add_argument(
+        "--conversation", type=options.text, metavar="ID", help="print all of its runs as one transcript"
+    )
+    parser.add_argument("--user", type=options.text, metavar="ID", help="whose, if users share that id")
     parser.add_argument("--full", action="store_true", help="cut no text, and add every model and tool call")
     parser.add_argument(
         "--hash", metavar="SHA256", help="print the observation or prompt whose hash starts so, not a run"
@@ -31,36 +32,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.hash is not None and (arguments.run or arguments.turn is not None):
-        raise UsageError("--hash finds a text in the whole journal, so it takes no run and no --turn")
+    _check_combination(arguments)
     with options.open_journal(arguments) as journal:
         if arguments.hash is not None:
             _show_text(journal, arguments)
-            return 0
-        run = journal.run("last" if arguments.run is None else arguments.run)
-    turns = [turn for turn in run.turns if arguments.turn in (None, turn.index)]
-    pending = [group for group in run.pending if arguments.turn in (None, group.turn)]
-    if arguments.turn is not None and not turns and not pending:
-        raise UsageError(
-            f"run {run.id} has no turn {arguments.turn}; it has {counted(len(run.turns), 'turn')}"
-        )
-    if arguments.json:
-        print_json(_run_json(run, turns, pending))
-    else:
-        for line in transcript(run, turns, pending, _miss_fields(run), full=arguments.full):
-            print(line)
+        elif arguments.conversation is not None:
+            _show_conversation(journal, arguments)
+        else:
+            _show_run(Nesting.load(journal, "last" if arguments.run is None else arguments.run), arguments)
     return 0
 
 
-def _miss_fields(run: RecordedRun) -> dict[int | None, list[Field]]:
-    """Return the lines that explain the run's cache misses, by turn."""
-    fields: dict[int | None, list[Field]] = {}
-    for call in charges_of(run):
-        if miss := call.charge.miss:
-            cost = "" if miss.wasted_usd is None else f", {dollars(miss.wasted_usd)} more"
-            said = f"{miss.tokens} tokens{cost}: {CAUSES[miss.cause]}"
-            fields.setdefault(call.turn, []).extend([("cache miss", said), ("· detail", call.detail)])
-    return fields
+def _check_combination(arguments: argparse.Namespace) -> None:
+    names_a_run = arguments.run is not None or arguments.turn is not None
+    if arguments.hash is not None and names_a_run:
+        raise UsageError("--hash finds a text in the whole journal, so it takes no run and no --turn")
+    if arguments.conversation is not None and (names_a_run or arguments.hash is not None):
+        raise UsageError("--conversation shows all of its runs, so it takes no run, no --turn and no --hash")
+    if arguments.user is not None and arguments.conversation is None:
+        raise UsageError("--user says whose conversation to show, so it needs --conversation")
+
+
+def _show_run(nesting: Nesting, arguments: argparse.Namespace) -> None:
+    run, only = nesting.run, arguments.turn
+    if only not in (None, *(turn.index for turn in run.turns), *(group.turn for group in run.pending)):
+        raise UsageError(f"run {run.id} has no turn {only}; it has {counted(len(run.turns), 'turn')}")
+    if arguments.json:
+        print_json(run_json(nesting, only))
+    else:
+        for line in transcript(nesting, full=arguments.full, only_turn=only):
+            print(line)
+
+
+def _show_conversation(journal: Journal, arguments: argparse.Namespace) -> None:
+    runs = _read_in_order(journal, _runs_of(journal, arguments.conversation, arguments.user))
+    if arguments.json:
+        print_json(conversation_json(arguments.conversation, runs))
+    else:
+        for line in conversation_transcript(runs, full=arguments.full):
+            print(line)
+
+
+def _runs_of(journal: Journal, conversation: str, user: str | None) -> list[str]:
+    """Return the outermost runs of one user's conversation, oldest first."""
+    conversations, runs = Conversations(journal), journal.summaries(Selection(conversation=conversation))
+    by_user = {run.user or "": run.id for run in runs if user in (None, run.user or "")}
+    if not by_user:
+        whose = "" if user is None else f" of user {user!r}"
+        raise UsageError(
+            f"no run{whose} is in the conversation {conversation!r}; `turnspan show RUN` names a run's"
+        )
+    if len(by_user) > 1:
+        some = ", ".join(map(repr, list(by_user)[:3])) + " and more" * (len(by_user) > 3)
+        raise UsageError(f"several users have a conversation {conversation!r}; choose with --user: {some}")
+    return conversations.runs_with(*by_user.values())
+
+
+def _read_in_order(journal: Journal, run_ids: list[str]) -> Iterator[tuple[Nesting, list[list[Said]]]]:
+    """Yield each run with its turns' messages. A damaged run is passed over, with a warning."""
+    conversation, follows_gap = Conversation(), False
+    for run_id in run_ids:
+        try:
+            nesting = Nesting.load(journal, run_id)
+        except UsageError as damage:
+            options.warn(f"left out of the conversation and its total: {damage}")
+            follows_gap = True
+        else:
+            yield nesting, conversation.read(nesting.run, follows_gap=follows_gap)
+            follows_gap = False
 
 
 def _show_text(journal: Journal, arguments: argparse.Namespace) -> None:
@@ -72,77 +111,3 @@ def _show_text(journal: Journal, arguments: argparse.Namespace) -> None:
         print_json({"sha256": digest, "text": text})
     else:
         print(harmless(text))
-
-
-def _event_json(event: Event) -> dict[str, Any]:
-    return {"name": event.name, "time": iso_time(event.time), "attributes": event.attributes}
-
-
-def _span_json(span: SpanData) -> dict[str, Any]:
-    return {
-        "role": span.role,
-        "name": span.name,
-        "span_id": f"{span.span_id:016x}",
-        "parent_id": f"{span.parent_id:016x}" if span.parent_id else None,
-        "start": iso_time(span.start),
-        "end": iso_time(span.end),
-        "error": span.error,
-        "attributes": span.attributes | span.content,
-        "events": [_event_json(event) for event in span.events],
-    }
-
-
-def _action_json(action: RecordedAction) -> dict[str, Any]:
-    span = action.span
-    attributes = span.attributes if span else {}
-    is_timed = span and span.end and not attributes.get(names.INFERRED)
-    return {
-        "name": action.name,
-        "input": action.input,
-        "result": action.result,
-        "seconds": (span.end - span.start) / 1e9 if span and is_timed else None,
-        "error": span and span.error,
-        "error_type": attributes.get(names.ERROR_TYPE),
-        "span_id": span and f"{span.span_id:016x}",
-        "inner_calls": [_action_json(inner) for inner in action.inner_calls],
-    }
-
-
-def _turn_json(run: RecordedRun, turn: RecordedTurn) -> dict[str, Any]:
-    return {
-        "turn": turn.index,
-        **_span_json(turn.span),
-        "cached_tokens": cached_tokens_of(turn.children),
-        "actions": [_action_json(action) for action in turn.actions],
-        "state_changes": turn.state_changes,
-        "evaluations": [_event_json(verdict) for verdict in run.evaluations_of(turn)],
-        "calls": [_span_json(child) for child in turn.children],
-    }
-
-
-def _pending_json(group: PendingCalls) -> dict[str, Any]:
-    return {
-        "turn": group.turn,
-        "turn_ended": group.turn_ended,
-        "actions": [_action_json(call) for call in group.calls],
-        "calls": [_span_json(call.span) for call in group.with_inner_calls() if call.span],
-    }
-
-
-def _run_json(run: RecordedRun, turns: list[RecordedTurn], pending: list[PendingCalls]) -> dict[str, Any]:
-    process = run.process and dataclasses.asdict(run.process) | {"content": sorted(run.process.content)}
-    return {
-        "run_id": run.id,
-        "trace_id": f"{run.span.trace_id:032x}",
-        "whole": run.whole,
-        "question": question_of(run),
-        "imported_from": run.imported_from,
-        "cut_texts": run.cut_texts,
-        **_span_json(run.span),
-        "cached_tokens": cached_tokens_of(run.spans()),
-        "prompts": run.prompts,
-        "process": process,
-        "turns": [_turn_json(run, turn) for turn in turns],
-        "calls": [_span_json(span) for span in run.loose],
-        "pending": [_pending_json(group) for group in pending],
-    }

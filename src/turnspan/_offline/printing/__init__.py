@@ -1,1 +1,1 @@
-"""Runs as text for a terminal."""
+"""Tables and progress for a terminal."""

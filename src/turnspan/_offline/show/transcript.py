@@ -1,13 +1,13 @@
 """A run as lines for a terminal."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from turnspan._base.errors import UsageError
 from turnspan._model import names
 from turnspan._model.actions import RecordedAction, is_run_by_provider
 from turnspan._model.entries import LATE, Attributes, SpanData
 from turnspan._model.recorded import (
-    PendingCalls,
     RecordedRun,
     RecordedTurn,
     cached_tokens_of,
@@ -19,11 +19,18 @@ from turnspan._model.recorded import (
     tags_of,
 )
 from turnspan._model.values import readable_json
-from turnspan._offline.journal.questions import question_of, user_messages_of
+from turnspan._offline.conversation import Conversation, Said
+from turnspan._offline.journal.family import Node
+from turnspan._offline.journal.questions import question_of
+from turnspan._offline.journal.spending import NOTHING, Spending
 from turnspan._offline.printing.tables import SHORT_HASH, local_time, terminal_columns
+from turnspan._offline.profile.charges import charges_of
+from turnspan._offline.profile.words import CAUSES
+from turnspan._offline.show.nesting import Nesting, cost_text
 from turnspan._text.terminal import counted, dollars, duration, harmless, one_line
 
 _LABEL_COLUMNS = 15
+_NARROWEST = 50
 _MOST_CHANGES = 8
 _LEAST_FILL = 0.1  # an emptier context window is not worth a mention
 _SIDES = ("before", "after")
@@ -31,46 +38,154 @@ _OUTCOME_NOTES = {
     "paused": "the loop stopped here to wait for a person",
     "thought": "the reply had no action and no answer, and the loop went on",
 }
+_NESTED_INDENT = "  │ "
+# A nested run, or a conversation's next, leaves these out where they are unchanged.
+_SETTING = {"trace", "inferred", "conversation", "user", "tags", "model", "prompt", "recorded by", "packages"}
 
 Field = tuple[str, Any]  # a label and its text; None is not printed
+Item = Field | str | Node  # a string is a heading, and a node is a nested run
 
 
-def transcript(
-    run: RecordedRun,
-    turns: list[RecordedTurn],
-    pending: Sequence[PendingCalls],
-    misses: Mapping[int | None, list[Field]],
-    *,
-    full: bool,
-) -> Iterator[str]:
+def transcript(nesting: Nesting, *, full: bool, only_turn: int | None = None) -> Iterator[str]:
     """Yield the lines that `show` prints. With `full`, no text is cut, and every call is shown too."""
-    attributes = run.span.attributes
+    return _lines(nesting, _run_items(nesting, _later_messages(nesting.run), full, only_turn), full, {})
+
+
+def conversation_transcript(runs: Iterable[tuple[Nesting, list[list[Said]]]], *, full: bool) -> Iterator[str]:
+    """Yield the lines of a conversation's runs, each given with its turns' messages, then their total."""
+    setting: dict[str, Any] = {}
+    spent, count, turns = NOTHING, 0, 0
+    for nesting, messages in runs:
+        items = _run_items(nesting, messages, full)
+        is_told = bool(messages and messages[0])  # the question is among the first turn's messages
+        items = (i for i in items if not (is_told and isinstance(i, tuple) and i[0] == "question"))
+        yield from _lines(nesting, items, full, setting)
+        yield ""
+        spent, count, turns = spent + nesting.node.total, count + 1, turns + len(nesting.run.turns)
+    yield _heading("total", counted(count, "run"), counted(turns, "turn"), *_spent(spent))
+
+
+def _lines(
+    nesting: Nesting, items: Iterable[Item], full: bool, setting: dict[str, Any], indent: str = ""
+) -> Iterator[str]:
+    room = max(terminal_columns() - len(indent), _NARROWEST) - _LABEL_COLUMNS - 1
+    for item in items:
+        if isinstance(item, str):
+            yield (indent + item).rstrip()
+        elif isinstance(item, Node):
+            yield from _nested_lines(nesting, item, full, setting, indent + _NESTED_INDENT)
+        elif (value := item[1]) is not None and setting.get(label := item[0]) != value:
+            setting |= {label: value} if label in _SETTING else {}
+            text = (value or "(empty)") if isinstance(value, str) else readable_json(value)
+            # Indented, so that no text can pass for a label.
+            margin = "\n" + indent + " " * _LABEL_COLUMNS
+            shown = harmless(text).replace("\n", margin) if full else one_line(text, room)
+            yield f"{indent}  {one_line(label, _LABEL_COLUMNS - 3):<{_LABEL_COLUMNS - 2}}{shown}"
+
+
+def _nested_lines(
+    caller: Nesting, node: Node, full: bool, setting: dict[str, Any], indent: str
+) -> Iterator[str]:
+    try:
+        nested = Nesting.load(caller.journal, node.run_id, caller.family)
+    except UsageError as damage:
+        yield indent + harmless(str(damage))
+    else:
+        items = _run_items(nested, _later_messages(nested.run), full)
+        yield from _lines(nested, items, full, dict(setting), indent)
+    yield indent.removesuffix(_NESTED_INDENT) + "  └"
+
+
+def _later_messages(run: RecordedRun) -> list[list[Said]]:
+    """Return each turn's messages, less the question, its history and the prompts that the loop rebuilt."""
+    return [
+        [
+            said
+            for said in sent
+            if said.kind == "prefill" or (turn.index > 1 and said.kind in ("new", "edited"))
+        ]
+        for turn, sent in zip(run.turns, Conversation().read(run), strict=True)
+    ]
+
+
+def _run_items(
+    nesting: Nesting, messages: list[list[Said]], full: bool, only_turn: int | None = None
+) -> Iterator[Item]:
+    run, attributes = nesting.run, nesting.run.span.attributes
     cached = cached_tokens_of(run.spans())
     usage = _usage(attributes, cached, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
     agent = attributes.get(names.AGENT_NAME)
     yield _heading(
         f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
     )
-    yield from _lines(_run_fields(run, turns, full), full)
-    for turn in turns:
-        attributes, cached = turn.span.attributes, cached_tokens_of(turn.children)
-        usage = _usage(attributes, cached, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
-        outcome, fill = attributes.get(names.TURN_OUTCOME), attributes.get(names.CONTEXT_FILL)
-        window = isinstance(fill, float) and fill >= _LEAST_FILL and f"window {fill:.0%} full"
-        yield ""
-        yield _heading(f"turn {turn.index}", outcome, _took(turn.span), *usage, window)
-        yield from _lines(misses.get(turn.index, ()), full)
-        yield from _lines(_turn_fields(run, turn, full), full)
-    if run.loose and len(turns) == len(run.turns):
-        yield ""
-        yield "outside any turn"
+    yield from _family_fields(nesting)
+    yield from _run_fields(run, [turn for turn in run.turns if only_turn in (None, turn.index)], full)
+    misses = _miss_fields(run)
+    for turn, said in zip(run.turns, messages, strict=True):
+        if only_turn is None:
+            yield from _outside_turns(nesting.begun_by([run.span], before=turn.span.start))
+        if only_turn in (None, turn.index):
+            yield from ("", _turn_heading(turn), *misses.get(turn.index, ()), *map(_message_field, said))
+            yield from _turn_fields(nesting, turn, full)
+    if run.loose and only_turn is None:
+        yield from ("", "outside any turn")
         for span in run.loose:
-            yield from _lines(_call_fields(span), full)
-    for group in pending:
-        yield ""
-        yield group.place
-        for call in group.calls:
-            yield from _lines(_pending_fields(call, "action" if group.turn else "tool call"), full)
+            yield from _call_fields(span)
+            yield from nesting.begun_by([span])
+    for group in run.pending:
+        if only_turn in (None, group.turn):
+            yield from ("", group.place)
+            for call in group.calls:
+                yield from _pending_fields(call, "action" if group.turn else "tool call")
+                yield from nesting.begun_by_call(call)
+    if only_turn is None:
+        yield from _outside_turns(nesting.rest())
+
+
+def _outside_turns(nested: list[Node]) -> list[Item]:
+    return ["", counted(len(nested), "nested run"), *nested] if nested else []
+
+
+def _family_fields(nesting: Nesting) -> Iterator[Field]:
+    caller_id = nesting.run.span.attributes.get(names.RUN_PARENT_ID)
+    if caller_id and nesting.node.parent is None:
+        caller = nesting.journal.summary(str(caller_id))
+        yield "called by", f"{caller_id}  {caller.agent if caller else '(not in this journal)'}"
+    if count := sum(node.span.role == "run" for depth, node in nesting.node.walk() if depth):
+        yield "total", f"{', '.join(_spent(nesting.node.total))}, with {counted(count, 'nested run')}"
+
+
+def _spent(spending: Spending) -> Iterator[str]:
+    if (tokens := spending.tokens.value) is not None:
+        yield "at least " * spending.tokens.is_partial + counted(int(tokens), "token")
+    yield cost_text(spending.cost)
+
+
+def _turn_heading(turn: RecordedTurn) -> str:
+    attributes, cached = turn.span.attributes, cached_tokens_of(turn.children)
+    usage = _usage(attributes, cached, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
+    outcome, fill = attributes.get(names.TURN_OUTCOME), attributes.get(names.CONTEXT_FILL)
+    window = isinstance(fill, float) and fill >= _LEAST_FILL and f"window {fill:.0%} full"
+    return _heading(f"turn {turn.index}", outcome, _took(turn.span), *usage, window)
+
+
+def _miss_fields(run: RecordedRun) -> dict[int | None, list[Field]]:
+    """Return the lines that explain the run's cache misses, by turn."""
+    fields: dict[int | None, list[Field]] = {}
+    for call in charges_of(run):
+        if miss := call.charge.miss:
+            cost = "" if miss.wasted_usd is None else f", {dollars(miss.wasted_usd)} more"
+            said = f"{miss.tokens} tokens{cost}: {CAUSES[miss.cause]}"
+            fields.setdefault(call.turn, []).extend([("cache miss", said), ("· detail", call.detail)])
+    return fields
+
+
+def _message_field(said: Said) -> Field:
+    if said.kind == "rebuilt":
+        return "prompt adds", said.text
+    if len(said.label) <= _LABEL_COLUMNS - 3:
+        return said.label, said.text
+    return "message" if said.kind == "new" else said.kind, f"{said.role}: {said.text}"
 
 
 def _pending_fields(call: RecordedAction, label: str) -> Iterator[Field]:
@@ -101,17 +216,6 @@ def _usage(attributes: Attributes, cached: int | None, sent: str, received: str,
         yield dollars(amount)
 
 
-def _lines(fields: Iterable[Field], full: bool) -> Iterator[str]:
-    room = terminal_columns() - _LABEL_COLUMNS - 1
-    for label, value in fields:
-        if value is None:
-            continue
-        text = (value or "(empty)") if isinstance(value, str) else readable_json(value)
-        # Indented, so that no text can pass for a label.
-        shown = harmless(text).replace("\n", "\n" + " " * _LABEL_COLUMNS) if full else one_line(text, room)
-        yield f"  {one_line(label, _LABEL_COLUMNS - 3):<{_LABEL_COLUMNS - 2}}{shown}"
-
-
 def _listed(values: Any) -> str | None:
     return ", ".join(map(str, values)) or None
 
@@ -133,7 +237,6 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
     yield "conversation", attributes.get(names.CONVERSATION_ID)
     yield "user", attributes.get(names.USER_ID)
     yield "tags", _listed(f"{key}={value}" for key, value in tags_of(attributes).items())
-    yield "called by", attributes.get(names.RUN_PARENT_ID)
     chats = [chat for turn in run.turns for chat in turn.chats]
     yield "model", _listed(dict.fromkeys(filter(None, map(model_of, chats))))
     prompts = run.prompts
@@ -167,11 +270,11 @@ def _error(span: SpanData, prefix: str = "") -> Iterator[Field]:
         yield "error", ": ".join(filter(None, parts))
 
 
-def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[Field]:
+def _turn_fields(nesting: Nesting, turn: RecordedTurn, full: bool) -> Iterator[Item]:
     attributes, content = turn.span.attributes, turn.span.content
-    yield from (("user", message) for message in user_messages_of(turn))
     yield "thought", content.get(names.THOUGHT)
-    yield from _action_fields(turn)
+    yield from _action_fields(nesting, turn)
+    yield from nesting.begun_by([turn.span, *turn.children])
     yield "answer", content.get(names.ANSWER)
     if attributes.get(names.TURN_OUTCOME) == "incomplete":
         for chat in turn.own_chats[-1:]:
@@ -191,7 +294,7 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
     yield from _state_fields(turn, full)
     for flag, reason in turn.flags.items():
         yield "flag", f"{flag}: {reason}" if reason else flag
-    for verdict in run.evaluations_of(turn):
+    for verdict in nesting.run.evaluations_of(turn):
         shown = (names.EVALUATION_NAME, names.EVALUATION_LABEL, names.EVALUATION_EXPLANATION)
         parts = ": ".join(str(verdict.attributes[name]) for name in shown if name in verdict.attributes)
         yield "judge", f"(model-labelled) {parts}"
@@ -199,7 +302,7 @@ def _turn_fields(run: RecordedRun, turn: RecordedTurn, full: bool) -> Iterator[F
         yield from _call_fields(child)
 
 
-def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
+def _action_fields(nesting: Nesting, turn: RecordedTurn) -> Iterator[Item]:
     """Yield each action with its inner calls and its result, then the tool calls that are no action."""
     is_alone, content = len(turn.actions) == 1, turn.span.content
     first_result = [
@@ -215,6 +318,7 @@ def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
         if action.span is None and not is_alone:
             yield "· result", "none was seen"
         yield from _inner_call_fields(action)
+        yield from nesting.begun_by_call(action)
         yield from first_result if action is turn.actions[0] else [("observation", action.result)]
         if action.span is not None:
             yield "· took", _call_time(action.span)
@@ -223,6 +327,7 @@ def _action_fields(turn: RecordedTurn) -> Iterator[Field]:
         if call not in by_provider:
             yield "tool call", _call_text(call.name, call.input)
             yield from _inner_call_fields(call)
+            yield from nesting.begun_by_call(call)
     if not turn.actions:
         yield from first_result
 

@@ -1,0 +1,1 @@
+"""A run or a conversation as `turnspan show` prints it."""

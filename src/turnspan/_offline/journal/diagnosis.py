@@ -34,6 +34,12 @@ def subject(record: Record | None) -> tuple[str | None, int | None]:
     return run_id, turn if isinstance(turn, int) else None
 
 
+def removal(gone: range) -> str:
+    """Say that the records with these numbers were removed."""
+    which = f"record {gone[0]} was" if gone[0] == gone[-1] else f"records {gone[0]} to {gone[-1]} were"
+    return f"{which} removed before this line"
+
+
 def _read(line: bytes) -> _Line:
     record = layout.parse(line)
     links = [record.get(key) if record else None for key in ("hash", "prev", "seq", "type")]
@@ -78,9 +84,7 @@ def _classify(lines: list[_Line], number: int) -> tuple[ProblemKind, int, str]:
     if line.seq == number and is_followed and before:
         return "edited", number - 1, "this record was edited and given a new hash, which the next one lacks"
     if isinstance(line.seq, int) and line.seq > number and is_followed:
-        count = line.seq - number
-        which = f"record {number} was" if count == 1 else f"records {number} to {line.seq - 1} were"
-        return "removed", number, f"{which} removed before this line"
+        return "removed", number, removal(range(number, line.seq))
     if not later and line.seq != number:
         return "inserted", number, inserted
     return "edited", number, "this record was edited and given a new hash"

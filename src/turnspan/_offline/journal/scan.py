@@ -124,7 +124,8 @@ class SegmentScan:
         else:
             self.problem("edited", "this line does not match its hash", record)
         if record and record.get("type") == "text":
-            self._check_text(record)
+            self._changed_texts.add(str(record.get("sha256")).encode(errors="replace"))
+        self._check_references(line, record)
 
     def _check_text(self, record: Record) -> bool:
         digest = record.get("sha256")
@@ -153,7 +154,7 @@ class SegmentScan:
             if record["segment"] != self.segment.name:
                 self.problem("edited", f"the file was renamed from {record['segment']}")
 
-    def _check_entry(self, line: bytes, record: Record) -> None:
+    def _check_references(self, line: bytes, record: Record | None) -> None:
         for digest in REFERENCE.findall(line):
             if digest not in self._texts:
                 self._texts.add(digest)  # said once
@@ -161,6 +162,9 @@ class SegmentScan:
                     self.problem("content_changed", f"its content {digest.decode()} was changed", record)
                 else:
                     self.problem("content_missing", f"its content {digest.decode()} is missing", record)
+
+    def _check_entry(self, line: bytes, record: Record) -> None:
+        self._check_references(line, record)
         kind, run_id, span = record["type"], record["run"], record["spans"][0]
         attributes = span["attributes"]
         if kind == "start":

@@ -10,6 +10,7 @@ from turnspan._deliver.journal.folders import Folders
 from turnspan._deliver.journal.layout import Record, Segment
 from turnspan._deliver.journal.signing import PublicKey
 from turnspan._model import names
+from turnspan._offline.journal.blame import with_subjects
 from turnspan._offline.journal.findings import JournalFinding, Verification
 from turnspan._offline.journal.importing.sources import TraceSource
 from turnspan._offline.journal.links import RootedLinks, RunLinks
@@ -44,6 +45,11 @@ def verify(
                 JournalFinding("ignored", "it is not named like a segment, so it was not read", path.name)
             )
     return result
+
+
+def problems_in(segments: list[Segment]) -> list[JournalFinding]:
+    """Return what `verify` finds in these segments alone."""
+    return _Verifier([], False, (), SavedTraces((), {}), no_progress).run(segments).problems
 
 
 def _writer_and_number(name: str) -> tuple[str, int]:
@@ -85,7 +91,9 @@ class _Verifier:
         ordered = sorted(segments, key=lambda segment: (segment.writer, segment.number, segment.name))
         with self._track("Verifying the journal", sum(segment.size() for segment in segments)) as advance:
             for _, chain in itertools.groupby(ordered, lambda segment: segment.writer):
-                self._check_writer(chain, advance)
+                own, known = list(chain), len(result.problems)
+                self._check_writer(own, advance)
+                result.problems[known:] = with_subjects(result.problems[known:], own)
         self._check_gaps()
         self._check_checkpoints({segment.name: segment for segment in segments})
         for findings in (result.problems, result.notes):

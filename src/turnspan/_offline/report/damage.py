@@ -2,21 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from turnspan._deliver.journal.layout import SHA256
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline.journal.findings import JournalFinding
+from turnspan._offline.journal.run_problems import explain_pending
 
 # What the journal's reader puts in place of a text that it cannot vouch for.
 _ABSENT_TEXT = re.compile(r"\[content ([0-9a-f]{64}) is missing from the journal\]")
-_EDITS = ("edited", "content_changed")
+_MARKS = {"edited": "edited", "content_changed": "edited", "removed": "removed", "content_missing": "removed"}
 
 
 def mark_of(problem: JournalFinding) -> str:
     """Return the word that a badge has for a problem."""
-    return "edited" if problem.kind in _EDITS else "fails verification"
+    return _MARKS.get(problem.kind, "fails verification")
 
 
 class RunDamage(NamedTuple):
@@ -30,12 +32,15 @@ class RunDamage(NamedTuple):
     def mark(self) -> str | None:
         if self.own:
             return min(map(mark_of, self.own))  # "edited" says the most
+        if any(problem.kind == "content_changed" for problem in self.of_file):
+            return "edited"
         return "file fails verification" if self.of_file else None
 
     @property
     def turns(self) -> dict[int, str]:
         """The mark of each turn that a problem names."""
-        return {problem.turn: mark_of(problem) for problem in reversed(self.own) if problem.turn}
+        worst_last = sorted(self.own, key=mark_of, reverse=True)
+        return {problem.turn: mark_of(problem) for problem in worst_last if problem.turn}
 
 
 class Damage:
@@ -53,29 +58,22 @@ class Damage:
                 self._edited_texts[digest[0]] = problem
 
     def of(self, run: RecordedRun) -> RunDamage:
-        own = list(self._by_run.get(run.id, ()))
-        named = {problem.turn for problem in own}
-        own += (problem for problem in self._uses_of_edited_texts(run) if problem.turn not in named)
-        of_file = [problem for segment in run.segments for problem in self._unexplained(segment, run)]
-        return RunDamage(own, of_file, any(segment in self._by_segment for segment in run.segments))
+        """Return the problems of a run, and reword where its pending calls belong in their light."""
+        in_files = [problem for segment in run.segments for problem in self._by_segment.get(segment, ())]
+        of_file = [problem for problem in in_files if not problem.run_id]
+        own = self._by_run.get(run.id, [])
+        explain_pending(run, own)
+        return RunDamage(own, of_file if own else of_file + self._edits_used_by(run), bool(in_files))
 
     def told(self, text: str) -> str:
         """Return a recorded text, saying so where a part of it is absent because it was edited."""
         edited = "[this text was edited after it was recorded, and is not shown]"
         return _ABSENT_TEXT.sub(lambda absent: edited if absent[1] in self._edited_texts else absent[0], text)
 
-    def _unexplained(self, segment: str, run: RecordedRun) -> list[JournalFinding]:
-        """Return the problems of a segment that name no run, and may be about this one."""
-        problems = self._by_segment.get(segment, [])
-        nameless = [problem for problem in problems if not problem.run_id]
-        # An edited text names no run itself. Runs that use it have their own problem, or are not whole.
-        is_anothers_edit = len(nameless) < len(problems) and run.whole and run.finished
-        return [problem for problem in nameless if not (is_anothers_edit and problem.kind in _EDITS)]
-
-    def _uses_of_edited_texts(self, run: RecordedRun) -> Iterator[JournalFinding]:
-        """Yield a problem for each turn that uses an edited text. Verifying names only the first."""
-        for turn in run.turns if self._edited_texts and not run.whole else ():
-            recorded = repr([(span.content, span.evidence) for span in (turn.span, *turn.children)])
-            if edited := self._edited_texts.keys() & _ABSENT_TEXT.findall(recorded):
-                first = self._edited_texts[min(edited)]
-                yield JournalFinding(first.kind, first.message, first.file, None, run.id, turn.index)
+    def _edits_used_by(self, run: RecordedRun) -> list[JournalFinding]:
+        """Return a problem for each edited text that the run uses. It is stored once, with its first run."""
+        spans = run.spans() if self._edited_texts and not run.whole else ()
+        used = _ABSENT_TEXT.findall(repr([(span.content, span.evidence) for span in spans]))
+        return [
+            replace(edit, run_id=None, turn=None) for key, edit in self._edited_texts.items() if key in used
+        ]

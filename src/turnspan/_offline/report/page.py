@@ -21,6 +21,7 @@ from turnspan._offline.profile import words
 from turnspan._offline.report import outcomes
 from turnspan._offline.report.checks import JournalChecks
 from turnspan._offline.report.damage import Damage, mark_of
+from turnspan._offline.report.layout import json_layout, markdown_layout
 from turnspan._offline.report.overview import Overview, RunHeadline
 from turnspan._offline.report.policy import flag_breaches
 from turnspan._offline.report.runs import RunView
@@ -35,6 +36,7 @@ _STYLES = (
     "document.css",
     "overview.css",
     "run.css",
+    "layout.css",
     "sources.css",
     "controls.css",
     "narrow.css",
@@ -66,7 +68,8 @@ def _environment(damage: Damage) -> jinja2.Environment:
     environment.filters.update(
         counted=counted, dollars=dollars, duration=duration, utc=_utc, thousands="{:,}".format
     )
-    environment.filters.update(told=damage.told, mark=mark_of)
+    environment.filters.update(told=damage.told, mark=mark_of, visible=_visible)
+    environment.filters.update(json_layout=json_layout, markdown_layout=markdown_layout)
     environment.globals.update(MEANINGS=outcomes.MEANINGS, SOURCES=words.SOURCES, CAUSES=words.CAUSES)
     environment.globals.update(names=names, MOST_CHARACTERS=MOST_CHARACTERS, JUDGE_MODEL=verdicts.MODEL)
     return environment

@@ -1,9 +1,11 @@
-"""The list of runs: each run's headline, their totals, and what they are filtered and sorted by."""
+"""The list of runs: each run's headline, the rows that they make, and their totals."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import urlencode
 
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun, flags_of, scores_of, tags_of
@@ -28,6 +30,19 @@ class Amount:
     def of(cls, terms: Iterable[float | None], *, is_partial: bool) -> "Amount":
         known = [term for term in terms if term is not None]
         return cls(sum(known) if known else None, is_partial)
+
+
+class Choice(NamedTuple):
+    """A fact that runs can be filtered by. `name` is that of a score or a tag."""
+
+    group: str
+    value: str
+    name: str = ""
+
+    @property
+    def in_link(self) -> str:
+        field = ".".join(filter(None, (self.group.lower(), self.name)))
+        return urlencode({field: self.value}, errors="replace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,32 +120,57 @@ class RunHeadline:
             is_whole=run.whole,
         )
 
-    def choices(self) -> Iterator[tuple[str, str]]:
-        """Yield the group and the label of each choice in the filter of runs that keeps this one."""
+    def choices(self) -> Iterator[Choice]:
+        """Yield each choice in the filter of runs that keeps this one."""
         if any(value is False for value in self.scores.values()):
-            yield "Score", "any failed"
+            yield Choice("Score", "any failed")
         for name, value in self.scores.items():
             told = ("passed" if value else "failed") if isinstance(value, bool) else f"{value:g}"
-            yield "Score", f"{name} {told}"
-        yield "Outcome", self.outcome
+            yield Choice("Score", told, name)
+        yield Choice("Outcome", self.outcome)
         if self.damage.mark:
-            yield "Record", self.damage.mark
+            yield Choice("Record", self.damage.mark)
         if self.imported_from is not None:
-            yield "Record", "imported"
+            yield Choice("Record", "imported")
         if self.user:
-            yield "User", self.user
-        yield from (("Tag", f"{key}={value}") for key, value in self.tags.items())
+            yield Choice("User", self.user)
+        yield from (Choice("Tag", value, key) for key, value in self.tags.items())
         if self.conversation:
-            yield "Conversation", self.conversation
+            yield Choice("Conversation", self.conversation)
+
+
+class Row:
+    """A request with its nested runs, or a whole conversation. Each run comes with its callers."""
+
+    def __init__(self, lineages: Sequence[Sequence[RunHeadline]]) -> None:
+        self.runs = runs = [lineage[0] for lineage in lineages]
+        self.requests = [run for run, *callers in lineages if not callers] or runs
+        self.first, self.outcome = self.requests[0], self.requests[-1].outcome
+        self.other_outcomes = Counter(run.outcome for run in runs if run is not self.requests[-1])
+        self.turns = sum(run.turns for run in runs)
+        self.blocked_turns = sum(run.blocked_turns for run in runs)
+        self.flags = Counter[str]()
+        for run in runs:
+            self.flags.update(run.flags)  # unlike a sum, this keeps a flag that no turn has
+        self.seconds = Amount.of((run.seconds for run in self.requests), is_partial=False).value
+        self.cost = _total([run.cost for run in runs])
+        self.tags = list(dict.fromkeys(tag for run in self.requests for tag in run.tags.items()))
+        scores = [score for run in runs for score in run.scores.items()]
+        self.scores = {name: min(value for its, value in scores if its == name) for name in dict(scores)}
+        # A nested run is part of its caller's work, so a filter that keeps the caller keeps it too.
+        self.choices = {
+            lineage[0].id: sorted({choice.in_link for run in lineage for choice in run.choices()})
+            for lineage in lineages
+        }
 
     def order(self) -> dict[str, str | float | None]:
-        """Return the run's value for each key that the list sorts by. None is unknown."""
+        """Return the row's value for each key that the list sorts by. None is unknown."""
         scores = {
-            f"score {name}": float(value) for name, value in self.scores.items() if math.isfinite(value)
+            f"score.{name}": float(value) for name, value in self.scores.items() if math.isfinite(value)
         }
         return {
-            "agent": self.agent,
-            "start": self.start / 1e9,
+            "agent": self.first.agent,
+            "start": self.first.start / 1e9,
             "outcome": self.outcome,
             "turns": self.turns,
             "seconds": self.seconds,
@@ -143,7 +183,7 @@ class Overview:
     """The totals over all the runs in the report."""
 
     def __init__(self, runs: Sequence[RunHeadline]) -> None:
-        self.runs = runs
+        self.runs, self.rows = runs, _rows(runs)
         self.agents = list(dict.fromkeys(run.agent for run in runs))
         self.turns = sum(run.turns for run in runs)
         self.flagged_turns = sum(run.flagged_turns for run in runs)
@@ -155,11 +195,26 @@ class Overview:
         self.score_names = sorted({name for run in runs for name in run.scores})
         seen = {outcome for run in runs for outcome in (run.outcome, *run.turn_outcomes)}
         self.outcomes = {name: meaning for name, meaning in outcomes.MEANINGS.items() if name in seen}
-        counts = sorted(Counter(choice for run in runs for choice in run.choices()).items())
+        counts = Counter(choice for run in runs for choice in run.choices())
+        ordered = sorted(counts.items(), key=lambda counted: (counted[0].name, counted[0].value))
         self.choices = {
-            group: [(label, count) for (its_group, label), count in counts if its_group == group]
+            group: [(choice, count) for choice, count in ordered if choice.group == group]
             for group in _CHOICE_GROUPS
         }
+
+
+def _rows(runs: Sequence[RunHeadline]) -> list[Row]:
+    by_id = {run.id: run for run in runs}
+    groups: dict[object, list[list[RunHeadline]]] = {}
+    for run in runs:
+        lineage = [run]
+        # An edited or imported record may make a circle.
+        while (caller := by_id.get(lineage[-1].parent_id or "")) and caller not in lineage:
+            lineage.append(caller)
+        outermost = lineage[-1]
+        key = (outermost.user, outermost.conversation) if outermost.conversation else outermost.id
+        groups.setdefault(key, []).append(lineage)
+    return [Row(lineages) for lineages in groups.values()]
 
 
 def _total(amounts: Sequence[Amount]) -> Amount:

@@ -1,8 +1,9 @@
-// The filter: by text, by a fact of the run, and by flag.
+// The filter: by text, by facts of the run, and by flag.
 
 const MOST_HIGHLIGHTS = 2000;
 const form = byId("filter");
-const { text, choice, flag, status } = form.elements;
+const { text, flag, status } = form.elements;
+const boxes = all("#choices input");
 const squeezed = (words) => words.replace(/\s+/g, " ").toLowerCase();
 
 // Labels are left out, or "action" would match every turn.
@@ -12,19 +13,17 @@ function searchable(selector, element) {
 }
 
 const runs = all(".run").map((element) => {
-  const rows = new Map(all(".rows .row", element).map((row) => [row.hash.slice(1), row]));
-  const listRow = listRowOf(element);
+  const bars = new Map(all(".rows .row", element).map((bar) => [bar.getAttribute("href")?.slice(1), bar]));
   return {
     element,
-    listRow,
-    choices: JSON.parse(listRow.dataset.choices).map(String),
+    choices: rowByRunId.get(element.id).choices[element.id.slice(4)],
     groups: all(".stretch, .turns", element),
-    said: searchable("h2, .facts dd, .ending dd, details dd > .hash", element),
+    said: searchable("h2, .facts dd, .ending dd, details dd > .hash, .said:not(.turn *)", element),
     turns: all(".turn", element).map((turn) => ({
       element: turn,
-      row: rows.get(turn.id),
+      row: bars.get(turn.id),
       flags: turn.dataset.flags.split(" ").filter(Boolean),
-      said: searchable("header .badge, dd", turn),
+      said: searchable("header .badge, dd, .said", turn),
     })),
   };
 });
@@ -64,11 +63,17 @@ function revealMatches(turn) {
   if (depth > innerHeight * 0.6) hold(turn, innerHeight / 2 - depth);
 }
 
+// The ticked boxes, by field. A run must have one value of each field, such as either of two users.
+function ticked() {
+  const fieldOf = (box) => box.value.split("=")[0];
+  return [...Map.groupBy(boxes.filter((box) => box.checked), fieldOf).values()];
+}
+
 function hideWhatFails(phrase) {
-  const chosen = choice.value && String(JSON.parse(choice.value));
+  const fields = ticked();
   const hasFlag = (turn) => !flag.value || turn.flags.some((name) => ["*", name].includes(flag.value));
   for (const run of runs) {
-    const isChosen = !chosen || run.choices.includes(chosen);
+    const isChosen = fields.every((field) => field.some((box) => run.choices.includes(box.value)));
     const runMatches = !phrase || run.said().includes(phrase);
     let shown = 0;
     for (const turn of run.turns) {
@@ -79,15 +84,29 @@ function hideWhatFails(phrase) {
     }
     for (const group of run.groups) group.hidden = !group.querySelector(":is(.row, .turn):not([hidden])");
     const hasTurn = run.turns.some((turn) => !turn.element.hidden);
-    run.element.hidden = run.listRow.hidden = !hasTurn && !(isChosen && runMatches && !flag.value);
+    run.element.hidden = !hasTurn && !(isChosen && runMatches && !flag.value);
   }
+}
+
+// A row stays while any of its runs does, and its links lead to the first match.
+function leadToMatch(row, isFiltered) {
+  const run = row.runs.find(isShown);
+  row.element.hidden = !run;
+  if (!run) return;
+  const [name, match] = all(".name a, .match", row.element);
+  const turn = flag.value || text.value.trim() ? run.querySelector(".turn:not([hidden])") : null;
+  const own = row.element.id.replace("list-", "run-");
+  name.href = match.href = `#${isFiltered ? (turn ?? run).id : own}`;
+  match.hidden = !isFiltered || (!turn && run.id === own);
+  match.textContent = `First match: ${runName(run.id)}${turn?.dataset.turn ? `, turn ${turn.dataset.turn}` : ""}`;
 }
 
 function applyFilter() {
   const phrase = squeezed(text.value).trim();
   hideWhatFails(phrase);
-  const picked = [choice, flag].map((select) => select.selectedOptions[0]?.dataset.told);
-  const asked = [phrase && `text “${text.value.trim()}”`, ...picked].filter(Boolean);
+  const picked = ticked().map((field) => `${field[0].dataset.group} ${field.map((box) => box.dataset.told).join(" or ")}`);
+  const asked = [phrase && `text “${text.value.trim()}”`, ...picked, flag.selectedOptions[0].dataset.told].filter(Boolean);
+  for (const row of rows) leadToMatch(row, asked.length > 0);
   const turns = shownTurns();
   const shown = turns.filter((turn) => turn.dataset.turn).length.toLocaleString("en");
   const total = counted(all(".turn[data-turn]").length, "turn");
@@ -96,8 +115,6 @@ function applyFilter() {
   byId("clear").hidden = !asked.length;
   status.value = asked.length ? `Filtered by ${asked.join(" and ")}: ${shown} of ${total}, in ${shownRuns}.` : "";
   if (CSS.highlights) highlight(phrase, turns);
-  remember({ filter: [text.value, choice.value, flag.value] });
-  document.dispatchEvent(new Event("place"));
 }
 
 // A place that the filter hides is still the place, and is returned to when it shows again.
@@ -109,6 +126,8 @@ function changeFilter() {
   const isPinned = getComputedStyle(form).position === "sticky";
   const formTop = isInView(form) && !isPinned ? form.getBoundingClientRect().top : undefined;
   applyFilter();
+  setPlace(place);
+  sayAbsent([]);
   if (formTop !== undefined) hold(form, formTop);
   else if (isInRuns && isShown(place)) hold(place, top);
   else if (isInRuns) hold(byId("runs"));
@@ -116,6 +135,12 @@ function changeFilter() {
 
 form.addEventListener("input", changeFilter);
 form.addEventListener("reset", () => {
-  text.value = choice.value = flag.value = "";
+  text.value = flag.value = "";
+  for (const box of boxes) box.checked = false;
   changeFilter();
 });
+for (const type of ["click", "focusin"]) {
+  document.addEventListener(type, ({ target }) => {
+    if (!target.closest("#choices")) byId("choices").open = false;
+  });
+}

@@ -9,13 +9,13 @@ document.addEventListener("click", ({ target }) => {
 
 function unfold(element) {
   element.closest(".long")?.nextElementSibling.setAttribute("aria-expanded", true);
-  element.closest("details")?.setAttribute("open", "");
+  for (let fold = element.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
 }
 
 // Paper cannot be unfolded.
 let foldedOnScreen = [];
 addEventListener("beforeprint", () => {
-  foldedOnScreen = all("details:not([open])");
+  foldedOnScreen = all("details:not([open], #choices)");
   for (const details of foldedOnScreen) details.open = true;
 });
 addEventListener("afterprint", () => {

@@ -35,7 +35,7 @@ function hold(element, top = topMargin()) {
 
 function setPlace(element) {
   place = element;
-  remember({}, `#${place.id}`);
+  history.replaceState(null, "", addressOf(place));
   for (const row of all("#runs .here")) row.classList.remove("here");
   if (place.matches("tr")) place.classList.add("here");
   document.dispatchEvent(new Event("place"));
@@ -44,8 +44,11 @@ function setPlace(element) {
 function goTo(element) {
   if (!isShown(element)) byId("filter").reset();
   setPlace(element);
+  sayAbsent([]);
+  unfold(element);
   element.focus({ preventScroll: true });
   hold(element, element.matches("tr") ? innerHeight / 3 : topMargin());
+  if (element.matches(".turn")) revealMatches(element);
 }
 
 // Asking the outer boxes first spares laying out what is far off screen.
@@ -65,14 +68,7 @@ function followScroll() {
   if (!(place.matches(".turn, tr") && isInView(place))) setPlace(placeAtTop());
 }
 
-function goToAddress() {
-  const named = byId(location.hash.slice(1));
-  if (named) goTo(named);
-  else if (!location.hash) hold(byId("top"));
-}
-
 history.scrollRestoration = "manual";
-addEventListener("hashchange", goToAddress);
 addEventListener("scroll", () => {
   clearTimeout(scrollPause);
   scrollPause = setTimeout(followScroll, SCROLL_PAUSE_MS);
@@ -83,7 +79,7 @@ for (const type of ["wheel", "touchmove"]) addEventListener(type, letGo, { passi
 function visit(element, from = place) {
   if (element !== from) {
     setPlace(from);
-    history.pushState(view, "", `#${element.id}`);
+    history.pushState(null, "", addressOf(element));
   }
   goTo(element);
 }

@@ -7,9 +7,7 @@ function step(by) {
   const from = isShown(place) ? place : byId("runs");
   const isAfter = (turn) => from.compareDocumentPosition(turn) & Node.DOCUMENT_POSITION_FOLLOWING;
   const turn = by > 0 ? turns.find(isAfter) : turns.findLast((each) => each !== from && !isAfter(each));
-  if (!turn) return;
-  goTo(turn);
-  revealMatches(turn);
+  if (turn) goTo(turn);
 }
 
 function returnToList() {
@@ -33,12 +31,12 @@ function sayWhere() {
 
 // A timeline is one stop for Tab, however many turns it has. The arrows move inside it.
 function moveInTimeline(event) {
-  const rows = all(".row:not([hidden])", event.target.closest(".rows"));
-  const here = rows.indexOf(event.target);
-  const next = rows[{ ArrowUp: here - 1, ArrowDown: here + 1, Home: 0, End: rows.length - 1 }[event.key]];
+  const bars = all(".row:not([hidden])", event.target.closest(".rows"));
+  const here = bars.indexOf(event.target);
+  const next = bars[{ ArrowUp: here - 1, ArrowDown: here + 1, Home: 0, End: bars.length - 1 }[event.key]];
   if (!next) return;
   event.preventDefault();
-  for (const row of rows) row.tabIndex = row === next ? 0 : -1;
+  for (const bar of bars) bar.tabIndex = bar === next ? 0 : -1;
   next.focus();
 }
 
@@ -53,7 +51,10 @@ form.addEventListener("submit", (event) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  if (event.key === "Escape") form.reset();
+  if (event.key === "Escape" && byId("choices").open) {
+    byId("choices").open = false;
+    byId("choices").firstElementChild.focus();
+  } else if (event.key === "Escape") form.reset();
   else if (event.target.matches("input, select")) return;
   else if (event.key === "j" || event.key === "k") step(event.key === "j" ? 1 : -1);
   else if (event.key === "l") returnToList();

@@ -122,14 +122,14 @@ def test_the_keyboard_reaches_everything(open_report):
     page.keyboard.type("ticket-8815")
     assert len(shown_turns(page)) == 5
     stops = []
-    for _ in range(17):
+    for _ in range(18):
         press("Tab")
         stops.append(focused(page).evaluate("(element) => element.localName"))
         assert focused(page).evaluate("(element) => getComputedStyle(element).outlineStyle") == "solid"
-        if stops[-1] == "summary":
+        if stops[-1] == "summary" and len(stops) > 1:
             press("Enter")
             expect(page.get_by_text(scenes.PROMPT).nth(1)).to_be_visible()
-    assert stops == ["select"] * 2 + ["button"] * 11 + ["a", "a", "summary", "a"]
+    assert stops == ["summary", "select"] + ["button"] * 11 + ["a", "a", "a", "summary", "a"]
     for key in ("End", "ArrowUp", "Enter"):
         press(key)
     expect(focused(page).locator("h4")).to_have_text("Turn 4 refund")
@@ -204,7 +204,7 @@ def test_the_list_leads_to_a_run_far_down(open_report):
         return record(folder, *(Story(f"agent{n}").turn("word " * 40 * n).turn().end() for n in range(20)))
 
     page = open_report(scene)
-    page.locator("#runs a").nth(16).click()
+    page.locator("#runs .name a").nth(16).click()
     expect(page.get_by_role("heading", name="agent16")).to_be_in_viewport(ratio=0.99)
     page.keyboard.press("j")
     expect(page.locator(".run").nth(16).locator(".turn").first).to_be_focused()

@@ -48,6 +48,7 @@ def test_an_edit_leads_to_its_turn_and_marks_no_other_run(open_report):
 
 def test_the_list_filters_by_score_outcome_user_tag_and_conversation(open_report):
     page = open_report(scenes.busy_day)
+    page.get_by_text("Filter runs").click()
     for label, expected in {
         "any failed (3)": [3, 11, 19],
         "stars 1 (5)": [3, 8, 13, 18, 23],
@@ -56,8 +57,10 @@ def test_the_list_filters_by_score_outcome_user_tag_and_conversation(open_report
         "plan=pro (12)": list(range(1, 25, 2)),
         "ticket-2 (1)": [2],
     }.items():
-        page.get_by_label("Filter runs").select_option(label=label)
+        page.get_by_label(label, exact=True).check()
         assert listed(page) == expected
+        page.get_by_label(label, exact=True).uncheck()
+    page.get_by_label("ticket-2 (1)").check()
     page.reload()
     expect(page.locator("output")).to_have_text(
         "Filtered by conversation ticket-2: 4 of 100 turns, in 1 run."

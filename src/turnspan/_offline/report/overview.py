@@ -2,34 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlencode
 
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun, flags_of, scores_of, tags_of
+from turnspan._offline.conversation import opening_request
+from turnspan._offline.journal.spending import Amount, spent_by_run
 from turnspan._offline.report import outcomes
 from turnspan._offline.report.damage import RunDamage
-from turnspan._offline.report.figures import number
-from turnspan._offline.report.messages import user_messages
 from turnspan._offline.report.turns import seconds
 from turnspan._text.terminal import one_line
 
 _CHOICE_GROUPS = ("Score", "Outcome", "Record", "User", "Tag", "Conversation")
-
-
-@dataclass(frozen=True, slots=True)
-class Amount:
-    """A sum that may lack some of its terms. `value` is None if it lacks them all."""
-
-    value: float | None
-    is_partial: bool
-
-    @classmethod
-    def of(cls, terms: Iterable[float | None], *, is_partial: bool) -> "Amount":
-        known = [term for term in terms if term is not None]
-        return cls(sum(known) if known else None, is_partial)
 
 
 class Choice(NamedTuple):
@@ -76,17 +63,10 @@ class RunHeadline:
     def of(cls, run: RecordedRun, damage: RunDamage) -> "RunHeadline":
         attributes, turns = run.span.attributes, [turn.span.attributes for turn in run.turns]
 
-        def amount(gaps: str, of_run: Sequence[str], of_turn: Sequence[str]) -> Amount:
-            if run.finished:
-                terms = (number(attributes, key) for key in of_run)
-                return Amount.of(terms, is_partial=bool(attributes.get(gaps)))
-            return Amount.of((number(turn, key) for turn in turns for key in of_turn), is_partial=True)
-
         def text(name: str) -> str | None:
             return str(attributes[name]) if name in attributes else None
 
-        opening = next(user_messages([turn for turn in run.turns[:1] if turn.index == 1]), [])
-        request = " / ".join(message.text for message in opening if message.kind != "earlier")
+        spent = spent_by_run(run)
         turn_outcomes = {str(turn.get(names.TURN_OUTCOME)) for turn in turns}
         turn_outcomes.update("uncertain" for turn in turns if turn.get(names.UNCERTAIN))
         flags = Counter(dict.fromkeys(flags_of(attributes), 0))
@@ -94,7 +74,7 @@ class RunHeadline:
         return cls(
             id=run.id,
             agent=str(attributes.get(names.AGENT_NAME, "agent")),
-            request=one_line(request, 120),
+            request=one_line(opening_request(run), 120),
             parent_id=text(names.RUN_PARENT_ID),
             start=run.span.start,
             seconds=seconds(run.span),
@@ -103,12 +83,8 @@ class RunHeadline:
             flagged_turns=sum(bool(flags_of(turn)) for turn in turns),
             blocked_turns=sum(names.GUARD_RULE in turn for turn in turns),
             flags=flags,
-            tokens=amount(
-                names.RUN_CALLS_WITHOUT_USAGE,
-                (names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS),
-                (names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS),
-            ),
-            cost=amount(names.RUN_CALLS_WITHOUT_PRICE, (names.RUN_COST,), (names.TURN_COST,)),
+            tokens=spent.tokens,
+            cost=spent.cost,
             conversation=text(names.CONVERSATION_ID),
             user=text(names.USER_ID),
             tags=tags_of(attributes),
@@ -152,8 +128,9 @@ class Row:
         self.flags = Counter[str]()
         for run in runs:
             self.flags.update(run.flags)  # unlike a sum, this keeps a flag that no turn has
-        self.seconds = Amount.of((run.seconds for run in self.requests), is_partial=False).value
-        self.cost = _total([run.cost for run in runs])
+        self.seconds = sum((Amount(run.seconds) for run in self.requests), Amount()).value
+        self.cost = sum((run.cost for run in runs), Amount())
+        self.standings = {(run.damage.mark, run.is_whole, run.imported_from): run for run in runs}.values()
         self.tags = list(dict.fromkeys(tag for run in self.requests for tag in run.tags.items()))
         scores = [score for run in runs for score in run.scores.items()]
         self.scores = {name: min(value for its, value in scores if its == name) for name in dict(scores)}
@@ -188,8 +165,8 @@ class Overview:
         self.turns = sum(run.turns for run in runs)
         self.flagged_turns = sum(run.flagged_turns for run in runs)
         self.flags = sum((run.flags for run in runs), Counter[str]())
-        self.tokens = _total([run.tokens for run in runs])
-        self.cost = _total([run.cost for run in runs])
+        self.tokens = sum((run.tokens for run in runs), Amount())
+        self.cost = sum((run.cost for run in runs), Amount())
         self.ids = {run.id for run in runs}
         self.imported = sum(run.imported_from is not None for run in runs)
         self.score_names = sorted({name for run in runs for name in run.scores})
@@ -215,8 +192,3 @@ def _rows(runs: Sequence[RunHeadline]) -> list[Row]:
         key = (outermost.user, outermost.conversation) if outermost.conversation else outermost.id
         groups.setdefault(key, []).append(lineage)
     return [Row(lineages) for lineages in groups.values()]
-
-
-def _total(amounts: Sequence[Amount]) -> Amount:
-    is_partial = any(amount.is_partial or amount.value is None for amount in amounts)
-    return Amount.of((amount.value for amount in amounts), is_partial=is_partial)

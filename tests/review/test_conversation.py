@@ -197,3 +197,40 @@ def test_the_reply_of_a_run_that_is_left_out_is_not_called_added():
     said = report(first, last)
     assert transcripts() == exchanges("Ann", [1, 2, 3])
     assert "Earlier assistant message Ann is told 2." in said and "3 of 3 in the conversation" in said
+
+
+def test_an_agent_that_is_handed_the_conversation_repeats_none_of_it():
+    @turnspan.agent
+    def triage(messages, number):
+        send(messages, Say(None, [(None, "transfer", {})]), tools=offer("transfer"))
+        return turnspan.agent("clerk")(send)(messages, f"Ann is told {number}.")
+
+    messages = []
+    with scenes.recording(JOURNAL), turnspan.context(conversation_id="1"):
+        for number in (1, 2, 3):
+            messages.append(user(f"Ann asks {number}."))
+            messages.append(triage(messages, number))
+    said = report()
+    assert not re.search(r"Earlier \w+ message|Added reply", said)
+    assert [said for said in transcripts() if "told" in said] == [f"Ann is told {n}" for n in (1, 2, 3)]
+
+
+def test_a_history_that_the_server_keeps(heard):
+    def program():
+        client, earlier = Model("Sure?", "Sure?", "Done.").client(), {}
+        for text in ("Book it.", "yes", "yes"):
+            reply = client.responses.create(model="gpt-4o", input=text, **earlier)
+            earlier = {"previous_response_id": reply.id}
+
+    assert heard(program) == users("Book it.", "yes", "yes")
+
+
+def test_a_growing_prompt_adds_only_what_is_new(heard):
+    def program():
+        prompt = "Answer with Action or Final Answer.\nQuestion: How many bags?\n"
+        send([user(prompt)], "Action: bags[7]")
+        send([user(f"{prompt}Action: bags[7]\nObservation: 2\n")], "Final Answer: 2")
+
+    first, second = heard(program)
+    assert first.startswith("user message: Answer") and second.startswith("prompt: ")
+    assert second.endswith("Observation: 2\n")

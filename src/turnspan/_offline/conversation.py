@@ -47,7 +47,7 @@ def text_of(messages: Iterable[Message], leaving_out: frozenset[str] = _RESULTS)
 
 
 class Conversation:
-    """Reads the outermost runs of one user's conversation, oldest first. A nested run needs its own."""
+    """Reads the runs of one user's conversation, oldest first, each before those nested in it."""
 
     def __init__(self) -> None:
         self._known: list[int] = []  # a key for each message and reply so far
@@ -65,18 +65,22 @@ class Conversation:
         for turn in run.turns:
             found: list[Said] = []
             for chat in (chat for chat in turn.own_chats if not evidence.ASIDE.read(chat)):
-                sent = requests.whole(chat).messages
-                if chat.attributes.get(names.INPUT_OFFSET) and not _is_whole(chat):
-                    sent = previous + sent
-                sent = list(dropwhile(lambda message: message["role"] in SYSTEM_ROLES, sent))
+                sent = _messages_of(chat, requests, previous)
                 new = list(self._new_in(sent, previous, follows_gap, results.left > 0))
-                if previous and _is_rebuilt(chat, sent):
-                    new = [Said("user", text_of(new_in(chat).messages[-1:]), "rebuilt")] if new else []
+                if previous:
+                    new = _as_prompt(new, chat, sent)
                 found += (said for said in new if not results.take(said))
                 self._note_reply(chat, new)
                 previous, follows_gap = sent, False
             by_turn.append(found)
             results = _TextResults(turn)
+        return by_turn
+
+    def read_nested(self, run: RecordedRun) -> list[list[Said]]:
+        """Read a nested run. After a handoff it repeats its caller's messages, and replies in its place."""
+        callers_reply = self._reply
+        by_turn = self.read(run, follows_gap=True)
+        self._reply = f"{callers_reply}\n{self._reply}"
         return by_turn
 
     def _new_in(
@@ -88,12 +92,9 @@ class Conversation:
         keys = list(map(_key, messages))
         has_prefill = bool(messages) and messages[-1]["role"] == "assistant"
         # What follows a reply is new, even if the same words were sent before.
-        is_last_new = len(self._known) > self._replied_at and (
-            not previous or (has_prefill and not is_extended)
-        )
-        repeated = _repeated(
-            self._known, keys[:-1] if is_last_new else keys, self._replied_at if is_extended else 0
-        )
+        may_look_old = not previous or (has_prefill and not is_extended)
+        compared = keys[:-1] if may_look_old and len(self._known) > self._replied_at else keys
+        repeated = _repeated(self._known, compared, self._replied_at if is_extended else 0)
         known_end = max(repeated, default=-1) + 1
         history_end = reply_group(messages[:-1] if has_prefill else messages)[1] if is_opening else 0
         reply = "" if self._known[-1:] == keys[known_end - 1 : known_end] else self._reply
@@ -155,15 +156,22 @@ def _repeated(known: list[int], sent: list[int], first: int) -> dict[int, int]:
     return found
 
 
-def _is_whole(chat: SpanData) -> bool:
-    """Whether the span has what it takes to rebuild its request."""
-    return bool(evidence.SENT.read(chat) or (evidence.CARRIED.read(chat) or {}).get("messages"))
+def _messages_of(chat: SpanData, requests: RequestRebuilder, previous: list[Message]) -> list[Message]:
+    """Return all of a request's messages after its system prompt, those that a server keeps included."""
+    messages = requests.whole(chat).messages
+    can_be_rebuilt = evidence.SENT.read(chat) or (evidence.CARRIED.read(chat) or {}).get("messages")
+    if chat.attributes.get(names.INPUT_OFFSET) and not can_be_rebuilt:
+        messages = previous + messages
+    return list(dropwhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
 
 
-def _is_rebuilt(chat: SpanData, sent: list[Message]) -> bool:
-    """Whether the loop keeps its history in one text, and not as messages."""
-    has_no_reply = evidence.SHAPE.read(chat) is not None and not reply_group(sent)[1]
-    return has_no_reply or names.INPUT_TEXT_OFFSET in chat.attributes
+def _as_prompt(new: list[Said], chat: SpanData, sent: list[Message]) -> list[Said]:
+    """Mark what is new as a prompt, if the loop keeps its history in one text and not as messages."""
+    if names.INPUT_TEXT_OFFSET in chat.attributes:
+        return [Said(added["role"], text_of([added]), "rebuilt") for added in new_in(chat).messages]
+    if evidence.SHAPE.read(chat) is not None and not reply_group(sent)[1]:
+        return [said._replace(kind="rebuilt") for said in new]
+    return new
 
 
 class _TextResults:

@@ -1,18 +1,9 @@
 """Which runs make up each conversation in a journal."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.selection import Selection
-
-
-class Place(NamedTuple):
-    """Where a run stands in its conversation."""
-
-    first_id: str
-    number: int  # from 1
-    total: int
 
 
 class Conversations:
@@ -44,11 +35,6 @@ class Conversations:
         select = f"SELECT run_id FROM runs WHERE {where} ORDER BY start DESC, run_id DESC"
         found = (self.runs_with(run_id) for (run_id,) in self._journal.index.query(select, parameters))
         return list({runs[0]: runs for runs in found}.values())
-
-    def place(self, run_id: str) -> Place:
-        """Return a run's place. A nested run stands alone, since it has messages of its own."""
-        runs = self.runs_with(run_id)
-        return Place(runs[0], runs.index(run_id) + 1, len(runs)) if run_id in runs else Place(run_id, 1, 1)
 
     def in_order(self, run_ids: Collection[str]) -> list[str]:
         """Order runs that come oldest first by conversation, each followed by those nested in it."""

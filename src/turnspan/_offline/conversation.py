@@ -53,12 +53,14 @@ class Conversation:
         self._known: list[int] = []  # a key for each message and reply so far
         self._reply = ""  # the text of the latest reply, until a request follows it
         self._replied_at = 0  # where that reply is in `_known`
+        self._has_gap = False  # part of the latest run is lost, so a reply may be unknown here
 
     def read(self, run: RecordedRun, *, follows_gap: bool = False) -> list[list[Said]]:
         """Return, for each turn of the next run, the messages that it was the first to send.
 
         `follows_gap` says that the run before it was not read.
         """
+        follows_gap, self._has_gap = follows_gap or self._has_gap, not run.whole
         requests = RequestRebuilder(span for span in run.spans() if span.role == "chat")
         previous: list[Message] = []
         results, by_turn = _TextResults(None), []

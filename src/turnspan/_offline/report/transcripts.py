@@ -37,4 +37,6 @@ class Transcripts:
         if run.id not in runs:
             return Passage(reader.read_nested(run))
         self._latest[runs[0]] = number = runs.index(run.id) + 1
-        return Passage(reader.read(run, follows_gap=number > latest + 1), Place(number, len(runs)), not latest)
+        return Passage(
+            reader.read(run, follows_gap=number > latest + 1), Place(number, len(runs)), not latest
+        )

@@ -28,11 +28,21 @@ const runs = all(".run").map((element) => {
   };
 });
 
-function* rangesOf(phrase, turn) {
+// A Markdown answer is there twice. Its exact text counts if that is shown, or if it alone has the phrase.
+function isOtherForm(node, phrase, within) {
+  const copy = node.parentElement.closest(".markdown, .exact");
+  if (!copy || copy === within) return false;
+  const answer = copy.parentElement;
+  const needsExact = exactTextBox(answer).checked || rangesOf(phrase, answer.querySelector(".markdown")).next().done;
+  return copy.matches(".exact") !== needsExact;
+}
+
+function* rangesOf(phrase, within) {
   const pattern = new RegExp(phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replaceAll(" ", "\\s+"), "giu");
-  const walker = document.createTreeWalker(turn, NodeFilter.SHOW_TEXT);
+  const walker = document.createTreeWalker(within, NodeFilter.SHOW_TEXT);
   for (let node = walker.nextNode(); node; node = walker.nextNode()) {
     for (const { index, 0: match } of node.data.matchAll(pattern)) {
+      if (isOtherForm(node, phrase, within)) break;
       const ends = { startOffset: index, endOffset: index + match.length };
       yield new StaticRange({ startContainer: node, endContainer: node, ...ends });
     }

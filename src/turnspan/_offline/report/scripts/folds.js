@@ -7,7 +7,10 @@ document.addEventListener("click", ({ target }) => {
   if (wasOpen) target.scrollIntoView({ block: "nearest" });
 });
 
+const exactTextBox = (answer) => answer.previousElementSibling.control;
+
 function unfold(element) {
+  if (element.matches(".exact")) exactTextBox(element.parentElement).checked = true;
   element.closest(".long")?.nextElementSibling.setAttribute("aria-expanded", true);
   for (let fold = element.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
 }

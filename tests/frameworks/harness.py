@@ -38,7 +38,7 @@ class Outcome:
     def runs(self, case):
         """The outermost runs of a case, which is known by its model's name."""
         runs = [run for run in self.spans.runs if run.parent is None]
-        return [run for run in runs if run.under("turn")[0]["gen_ai.request.model"] == case]
+        return [run for run in runs if run.under("turn")[0]["react.turn.model"] == case]
 
 
 def run_program(program, scripts, folder, *, options=(), traced=True, decorated=False):

@@ -46,7 +46,7 @@ class Story:
             names.TURN_INDEX: self.turns,
             names.TURN_OUTCOME: "action",
             names.ACTION_NAME: tool,
-            names.REQUEST_MODEL: "gpt-4o",
+            names.TURN_MODEL: "gpt-4o",
             names.PROMPT_HASH: sha256(self.prompt),
             names.OBSERVATION_SHA256: sha256(observation),
             names.CHAIN_PREV: self.head,

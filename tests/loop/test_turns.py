@@ -54,7 +54,7 @@ def test_the_tree_and_what_each_span_carries(traced):
             "react.prompt.hash": sha256(SYSTEM),
             "react.prompt.source": "system",
             "react.permissions.verdict": "unknown",
-            "gen_ai.request.model": "gpt-4o",
+            "react.turn.model": "gpt-4o",
         }
         == first.attributes
     )

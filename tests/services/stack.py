@@ -47,6 +47,15 @@ class Stack(contextlib.ExitStack):
             lambda: listening(4317, self.hosts["collector"]) and self.counted("process_uptime"),
         )
 
+    def start_mapper(self, file, **variables):
+        """A Collector on a file for another backend, which takes its addresses from the environment."""
+        folder, config = self._configure("collector", file)
+        command = [INSTALLED / "collector/out/otelcol", _config_option(folder, config)]
+        host = self.hosts["collector"]
+        self.enter_context(
+            server(command, folder, lambda: listening(4318, host), COLLECTOR_HOST=host, **variables)
+        )
+
     def start_jaeger(self):
         host = self.hosts["jaeger"]
         folder, config = self._configure("jaeger", "jaeger.yaml")

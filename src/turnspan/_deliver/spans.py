@@ -132,7 +132,7 @@ class RunTracer:
                 # Content last: if the provider has a low limit on attributes, the numbers stay.
                 given = opened.written
                 exported = {key: value for key, value in attributes.items() if given.get(key) is not value}
-                exported |= self.budget.spend(data.content, exempt=data.role == "run")
+                exported |= self.budget.spend(data)
                 span.set_attributes(exported)
                 opened.written = given | exported
                 if data.role != "run":

@@ -134,8 +134,8 @@ class TerminalTree:
         facts = [f"turn {attributes[names.TURN_INDEX]}" + " ends" * (branch.begun_turn == turn.span_id)]
         if (outcome := attributes.get(names.TURN_OUTCOME)) not in (None, "action", "final"):
             facts.append(str(outcome))
-        if names.REQUEST_MODEL in attributes:
-            facts.append(one_line(str(attributes[names.REQUEST_MODEL]), 40))
+        if names.TURN_MODEL in attributes:
+            facts.append(one_line(str(attributes[names.TURN_MODEL]), 40))
         facts += _facts(turn, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
         return _block(facts, _turn_fields(turn, children), columns)
 

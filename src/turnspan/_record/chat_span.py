@@ -9,9 +9,10 @@ from turnspan._deliver.metrics import OTHER, Labels
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_part
+from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_message, text_part
 from turnspan._model.values import Snapshot
 from turnspan._profile.sources import unplaced
+from turnspan._read.questions import opening_messages
 from turnspan._record.charges import count_shares, shares_of, write_charge
 from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
@@ -151,7 +152,9 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         messages = without_kinds(
             messages, capture.kinds, mixed=mixed, after_action=acted, acted=lambda _: acted
         )
-    data.content[names.INPUT_MESSAGES] = sanitized(messages, writer.sanitizer)
+    data.content[names.INPUT_MESSAGES] = shown = sanitized(messages, writer.sanitizer)
+    if placement.delta is not None and delta.shape == "first" and (task := opening_messages(shown)):
+        writer.span.data.content[names.INPUT_MESSAGES] = [text_message("user", "\n".join(task))]
     if placement.instructions and not (is_partial and (is_side or not placement.is_first_turn)):
         data.content[names.SYSTEM_INSTRUCTIONS] = [text_part(writer.sanitizer.text(placement.instructions))]
     if placement.tools is not None:

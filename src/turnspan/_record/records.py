@@ -99,6 +99,7 @@ class RunEnded(NamedTuple):
     at: int  # `ending.at` is earlier if the run only waited to see whether its loop went on
     turn_count: int
     totals: Totals
+    total_cost: float | None  # with that of the nested runs that have ended
     first_prompt: Prompt | None
     result: str | None  # what the agent returned, if that was text
     error: BaseException | None

@@ -3,6 +3,7 @@
 from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._model import names
+from turnspan._model.records import text_message
 from turnspan._model.values import WITHHELD
 from turnspan._read.grammar import has_labels
 from turnspan._record.records import RunEnded
@@ -39,6 +40,8 @@ def _write_summary(writer: RunWriter, run: RunEnded) -> None:
     attributes[names.RUN_OUTCOME] = ending.outcome
     attributes[names.RUN_END_REASON] = ending.reason
     write_totals(attributes, totals, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)
+    if run.total_cost is not None:
+        attributes[names.RUN_TOTAL_COST] = run.total_cost
     attributes[names.RUN_CALLS_WITHOUT_USAGE] = totals.calls_without_usage
     attributes[names.RUN_CALLS_WITHOUT_PRICE] = totals.calls_without_price
     attributes[names.RUN_MODEL_SECONDS] = round(writer.model_time.seconds, 6)
@@ -66,8 +69,12 @@ def _write_answer(writer: RunWriter, last: Turn | None, result: str | None) -> N
             answer = shown_answer(writer, last, said)
     if answer is None and result is not None:
         answer = result if "thought" in writer.capture.kinds or not has_labels(result) else WITHHELD
-    if answer is not None:
-        writer.span.data.content[names.ANSWER] = writer.sanitizer.text(answer)
+    if answer is None:
+        return
+    content = writer.span.data.content
+    content[names.ANSWER] = text = writer.sanitizer.text(answer)
+    if "messages" in writer.capture.kinds:
+        content[names.OUTPUT_MESSAGES] = [text_message("assistant", text) | {"finish_reason": "stop"}]
 
 
 def _write_status(writer: RunWriter, run: RunEnded) -> None:

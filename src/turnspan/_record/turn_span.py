@@ -102,7 +102,7 @@ def _write_setup(writer: RunWriter, turn: Turn, data: SpanData) -> None:
         attributes[names.UNCERTAIN] = True
     write_totals(attributes, turn.totals, names.TURN_INPUT_TOKENS, names.TURN_OUTPUT_TOKENS, names.TURN_COST)
     if turn.model is not None:
-        attributes[names.REQUEST_MODEL] = writer.sanitizer.name(turn.model)
+        attributes[names.TURN_MODEL] = writer.sanitizer.name(turn.model)
     if (prompt := turn.prompt) is not None:
         hashed = writer.hashed_prompt(prompt)
         attributes[names.PROMPT_HASH], attributes[names.PROMPT_SOURCE] = hashed.hash, prompt.source

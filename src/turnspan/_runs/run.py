@@ -14,6 +14,7 @@ from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
 from turnspan._checks.permissions import Grant
 from turnspan._checks.specs import AgentSpec, ToolSpec, wrapped_tools
+from turnspan._model import names
 from turnspan._model.records import Message, Request
 from turnspan._model.values import Snapshot, printed, size_of
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
@@ -140,6 +141,7 @@ class Run:
         self.takes_over = False  # it carries on a guarded run's loop, so that run's `max_turns` limits it
         self.answers_to: tuple[Spending, ...] = (spending,)  # its turns count against each one's `max_turns`
         self._turns_counted = 0
+        self._total_cost: float | None = None  # of the runs that have ended, among it and those under it
         self.declared: FrameworkAgent | None = None  # the framework's agent that it is the run of
         self.answers_for: Run | None = None  # the run whose guards check this one's answer at the reply
         self.delegate: Run | None = None  # the latest member of its group, or agent that it handed over to
@@ -362,10 +364,27 @@ class Run:
             # A nested run leaves its parent's guards for the parent to report.
             guards = self.principal.guards if self.parent is None else ()
             unenforced = [self.spending.unmeasured, *[held.spending.unmeasured for held in guards]]
-            summary = (state.turn_count, state.totals, state.prompts.first)
+            self._add_cost(cost := state.totals.cost)
+            summary = (state.turn_count, state.totals, self._total_cost, state.prompts.first)
             self.recorder.add(RunEnded(ending, now, *summary, answer, error, unenforced))
             self.recorder.add(partial(self._listener.run_written, self))
+        self._report_upwards(cost)
         self.recorder.hand_on()
+
+    def _add_cost(self, cost: float | None) -> None:
+        if cost is not None:
+            self._total_cost = round((self._total_cost or 0.0) + cost, 12)
+
+    def _report_upwards(self, cost: float | None) -> None:
+        """Give this run's own cost to each run above it, and its task to a group that has none."""
+        above, task = self.parent, self.writer.span.data.content.get(names.INPUT_MESSAGES)
+        while above is not None:
+            with above._lock:
+                above._add_cost(cost)
+                # A crew or a graph asks no model itself, so only its members' requests show its task.
+                if task and above.declared is not None and not (above.state.turn_count or above.ended):
+                    above.writer.span.data.content.setdefault(names.INPUT_MESSAGES, task)
+            above = above.parent
 
     def last_answer(self) -> Any:
         """The answer so far: the one that its framework gave, or else its last turn's."""

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic_core
 
 from turnspan._model import names
-from turnspan._model.entries import Attributes
+from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.values import CUT_MARK
 
 TEXT_BYTES = 2048  # what stock Tempo keeps of a string
@@ -111,12 +111,16 @@ class Budget:
         self._ceiling = ceiling
         self._used = 0
 
-    def spend(self, content: dict[str, Any], *, exempt: bool = False) -> Attributes:
-        """Cut one span's content into attributes, and count it. `exempt` content is kept past the limit."""
+    def spend(self, span: SpanData) -> Attributes:
+        """Cut one span's content into attributes, and count it.
+
+        Past the limit, a run still keeps its `react.answer`, and the outermost run its messages too.
+        """
         exported: Attributes = {}
-        for name, whole in content.items():
+        is_outermost = names.RUN_PARENT_ID not in span.attributes
+        for name, whole in span.content.items():
             limit = self._limit if name.startswith("react.") else self._limit * 2 // 3
-            if self._used < limit or exempt:
+            if self._used < limit or (span.role == "run" and (is_outermost or name == names.ANSWER)):
                 exported[name] = text = fit(name, whole, self._ceiling)
                 self._used += len(text) if text.isascii() else byte_length(text)
             else:

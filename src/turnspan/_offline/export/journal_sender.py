@@ -75,7 +75,7 @@ class _Origin:
             context=_context(data.trace_id, data.span_id),
             parent=_context(data.trace_id, data.parent_id) if data.parent_id else None,
             resource=self.resource,
-            attributes=data.attributes | budget.spend(data.content, exempt=data.role == "run"),
+            attributes=data.attributes | budget.spend(data),
             events=[Event(event.name, event.attributes, event.time) for event in data.events],
             kind=SpanKind.CLIENT if data.role == "chat" else SpanKind.INTERNAL,
             status=Status(StatusCode.ERROR, data.error or None) if failed else Status(),

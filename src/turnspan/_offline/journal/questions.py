@@ -1,7 +1,5 @@
 """What the user said, read back from the messages that a run sent to its model."""
 
-import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,21 +7,9 @@ from turnspan._deliver.journal.layout import Record
 from turnspan._deliver.journal.texts import unpack
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun, RecordedTurn
-from turnspan._model.values import WITHHELD
+from turnspan._read.questions import opening_messages, said_by_user
 
 Messages = Sequence[Any]  # a chat span's `gen_ai.input.messages`, which holds what was new in the request
-
-# A loop that sends one prompt teaches its format and gives examples first, and ends with the real question.
-_TEACHES = re.compile(r"^[ \t]*(?:Thought|Action)(?: ?\d+)?:", re.MULTILINE)
-_ASKS = re.compile(r"^[ \t]*(?:Question|(?:Current |New )?Task|New input|User|Human):", re.MULTILINE | re.I)
-_AFTER_THE_QUESTION = re.compile(r"^[ \t]*(?:(?:Thought|Action|Assistant)(?: ?\d+)?:|Begin!)", re.MULTILINE)
-
-
-def _opening_messages(messages: Messages) -> list[str]:
-    """Return what the user said last in a run's first request: one message, or several in a row."""
-    from_the_last = itertools.dropwhile(lambda message: not _said(message), reversed(messages))
-    in_a_row = itertools.takewhile(lambda message: message["role"] == "user", from_the_last)
-    return [_without_template(text) for text in map(_said, in_a_row) if text][::-1]
 
 
 def _later_messages(messages: Messages) -> list[str]:
@@ -36,12 +22,12 @@ def _later_messages(messages: Messages) -> list[str]:
         for position, message in enumerate(messages)
         if any(part["type"] == "tool_call_response" for part in message["parts"])
     ]
-    return list(filter(None, map(_said, messages[results[-1] :]))) if results else []
+    return list(filter(None, map(said_by_user, messages[results[-1] :]))) if results else []
 
 
 def _question_in(messages: Messages) -> str | None:
     """Return the question in a run's first request."""
-    return "\n".join(_opening_messages(messages)) or None
+    return "\n".join(opening_messages(messages)) or None
 
 
 def question_of(run: RecordedRun) -> str | None:
@@ -74,16 +60,3 @@ def user_text(spans: list[Record], find: Callable[[str], str | None]) -> dict[st
 
 def _first_request(turn: RecordedTurn) -> Messages:
     return turn.own_chats[0].content.get(names.INPUT_MESSAGES, ()) if turn.own_chats else ()
-
-
-def _said(message: Any) -> str:
-    parts = message["parts"] if message["role"] == "user" else ()
-    texts = (str(part["content"]) for part in parts if part["type"] == "text")
-    return "\n".join(text for text in texts if text != WITHHELD).strip()
-
-
-def _without_template(text: str) -> str:
-    labels = list(_ASKS.finditer(text)) if _TEACHES.search(text) else []
-    if not labels:
-        return text
-    return _AFTER_THE_QUESTION.split(text[labels[-1].end() :], maxsplit=1)[0].strip() or text

@@ -37,7 +37,7 @@ def separate_content(span: SpanData) -> None:
     cut_count = int(span.attributes.get(names.CONTENT_DROPPED) is True)
     for name in [name for name in span.attributes if name in _KIND_OF]:
         text = str(span.attributes.pop(name))
-        if _KIND_OF[name] == "messages" and span.role == "chat":
+        if _KIND_OF[name] == "messages" and span.role in ("chat", "run"):
             span.content[name], is_cut = _items_in(name, text)
         else:
             is_cut = _is_cut(span, name, text)

@@ -23,6 +23,7 @@ _NUMBERS = frozenset({
     names.RUN_COST, names.TURN_COST, names.CALL_COST, names.TEMPERATURE, names.TOP_P, names.TOP_K,
     names.FREQUENCY_PENALTY, names.PRESENCE_PENALTY, names.TIME_TO_FIRST_CHUNK, names.EVALUATION_VALUE,
     names.RUN_MODEL_SECONDS, names.RUN_TOOL_SECONDS, names.CONTEXT_FILL, names.CACHE_WASTED,
+    names.RUN_TOTAL_COST,
 })  # fmt: skip
 _SWITCHES = frozenset({names.INFERRED, names.UNCERTAIN, names.FLAGGED, names.STREAM, names.CONTENT_DROPPED})
 _LISTS = frozenset({

@@ -137,6 +137,15 @@ def test_work_that_calls_no_model_leaves_nothing(traced):
     assert traced.spans() == []
 
 
+def test_a_group_has_its_first_members_task_and_the_cost_of_all(traced):
+    team().run("Where?")
+    [desk] = [run for run in traced.spans().runs if run["gen_ai.agent.name"] == "desk"]
+    assert desk.json("gen_ai.input.messages")[0]["parts"] == [{"type": "text", "content": "Where?"}]
+    assert desk["react.run.total_cost_usd"] == pytest.approx(
+        sum(chat["react.call.cost_usd"] for chat in traced.spans().chats)
+    )
+
+
 def test_an_agent_with_no_name_takes_the_programs(traced):
     agent(None, SHIPPED).run("Where?")
     [run] = traced.spans().runs

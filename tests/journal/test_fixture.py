@@ -48,6 +48,14 @@ def test_its_runs_open_whole(folder):
     assert heard == f"Observation: {OBSERVATION}"
 
 
+def test_a_turn_with_its_model_under_the_older_name_shows_it(folder, command):
+    with Journal(folder) as journal:
+        support, _ = journal.runs()
+    turn = support.turns[0].span
+    assert names.TURN_MODEL not in turn.attributes
+    assert turn.attributes[names.REQUEST_MODEL] in command("show", "ac01740e").out
+
+
 def test_the_commands_read_it(command, receiver, monkeypatch):
     assert [run["agent"] for run in command("runs", "--json").json] == ["research", "support"]
     assert [hit["turn"] for hit in command("search", "发货", "--json").json] == [1, 1]

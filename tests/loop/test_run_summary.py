@@ -16,7 +16,9 @@ TASK, ANSWER, TOTAL = "gen_ai.input.messages", "gen_ai.output.messages", "react.
 
 
 def texts(run, name):
-    return [part["content"] for message in run.json(name) for part in message["parts"]] if name in run else None
+    return (
+        [part["content"] for message in run.json(name) for part in message["parts"]] if name in run else None
+    )
 
 
 def solve(question="Where is order 7?", answer="It has shipped.", earlier=()):
@@ -110,6 +112,9 @@ def test_past_the_budget_only_the_outermost_run_keeps_its_messages(traced):
     turnspan.instrument(content_budget=10)
     planner(lambda: clerk("a"))
     runs = {run["gen_ai.agent.name"]: run for run in traced.spans().runs}
-    assert (texts(runs["planner"], TASK), texts(runs["planner"], ANSWER)) == (["Where is order 7?"], ["Done."])
+    assert (texts(runs["planner"], TASK), texts(runs["planner"], ANSWER)) == (
+        ["Where is order 7?"],
+        ["Done."],
+    )
     assert (texts(runs["clerk"], TASK), texts(runs["clerk"], ANSWER)) == (None, None)
     assert (runs["clerk"]["react.answer"], runs["clerk"]["react.content.dropped"]) == ("Found.", True)

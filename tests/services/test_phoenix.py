@@ -1,4 +1,4 @@
-"""Phoenix, which knows nothing of turnspan, reads its spans by the GenAI conventions, and through phoenix.yaml."""
+"""Phoenix, which knows nothing of turnspan, reads its spans as they are, and through phoenix.yaml."""
 
 from collections import Counter
 

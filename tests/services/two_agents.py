@@ -19,7 +19,10 @@ COST = 0.12
 # The input and output that a backend should show, by the span's agent and name.
 SHOWN = {
     ("planner", "invoke_agent planner"): ("Where is order 7?", "It has shipped."),
-    ("planner", "turn ask_clerk"): ('Thought: The clerk knows.\nAction: ask_clerk {"order": "7"}', "Shipped."),
+    ("planner", "turn ask_clerk"): (
+        'Thought: The clerk knows.\nAction: ask_clerk {"order": "7"}',
+        "Shipped.",
+    ),
     ("planner", "turn"): (None, "It has shipped."),
     ("clerk", "invoke_agent clerk"): ("Find order 7.", "Shipped."),
     ("clerk", "turn"): (None, "Shipped."),

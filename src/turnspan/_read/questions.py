@@ -29,7 +29,9 @@ def said_by_user(message: Any) -> str:
 
 def _is_from_user(message: Any) -> bool:
     """Some APIs send a tool's result in the user's role. A picture with no words is still the user's."""
-    return message["role"] == "user" and any(part["type"] != "tool_call_response" for part in message["parts"])
+    return message["role"] == "user" and any(
+        part["type"] != "tool_call_response" for part in message["parts"]
+    )
 
 
 def _without_template(text: str) -> str:

@@ -46,17 +46,17 @@ def test_runs_are_ranked_and_each_names_the_turn_to_read_from(capsys):
     liar, mishap, _ = (report["run_id"][:8] for report in reports)
     assert audit(capsys, "--limit", "1")[1].splitlines() == [
         f"{liar}  priority 2.42  liar, 3 turns, final",
-        "  why: false_success fired; 3 turns, at percentile 83 for length",
-        "  read from turn 3: false_success fired there",
+        "  why: false_success fired; 3 turns",
         "  first finding: turn 2",
         "    tool_error: lookup failed",
         '      action       lookup {"order": "7"}',
         "      observation  Error: the database is down",
         "  then false_success at turn 3",
+        "  most suspect is turn 3: false_success fired there",
         "",
         "Findings in 2 of 3 runs.",
         "These are the first 1; --limit 0 lists all.",
-        "Priority and the turn to read from are guesses, not findings.",
+        "Priority and the most suspect turn are guesses, not findings.",
     ]
     assert audit(capsys, "last")[0] == audit(capsys, "--agent", "sound")[0] == 0
     assert "\nFindings in 1 of 2 runs.\n" in audit(capsys, mishap, "last", mishap)[1]

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from collections import Counter
+
 import pytest
 from review.auditing import audit, recording, reports, solve
 from support.wire import call
 
 import turnspan
+from turnspan._offline.audit.priority import lengths_of
 
 TOOLS = {"lookup": lambda **given: "found", "refund": lambda order, **more: {"7": "ok", "8": "ok"}[order]}
 LOOK, RIGHT, WRONG = call("lookup", order="7"), call("refund", order="7"), call("refund", order="8")
@@ -41,8 +44,8 @@ def test_the_run_that_wrote_something_else_comes_first(capsys, key):
     status, out, _ = audit(capsys, *words)
     assert out.splitlines()[:3] == [
         f"{found['odd']['run_id'][:8]}  priority 1.31  odd, 3 turns, final",
-        "  why: its writes differ from those of 2 of 2 siblings; 3 turns, at percentile 62 for length",
-        "  read from turn 2: refund is its least shared write, made by 0 of 2 siblings",
+        "  why: its writes differ from those of 2 of 2 siblings; 3 turns",
+        "  most suspect is turn 2: refund is its least shared write, made by 0 of 2 siblings",
     ]
     assert (status, "No findings in 4 runs." in out, "first finding" in out) == (0, True, False)
     assert f"1 run had no sibling by {key}." in out
@@ -136,3 +139,8 @@ def test_a_wrong_key_is_refused(capsys, key):
     with pytest.raises(SystemExit):
         audit(capsys, "--siblings", key)
     assert "conversation, question and tag:KEY" in capsys.readouterr().err
+
+
+def test_a_percentile_is_quoted_only_among_enough_runs():
+    assert lengths_of(Counter({1: 18, 9: 1}))[9][1] == "9 turns"
+    assert lengths_of(Counter({1: 18, 9: 2}))[9] == (0.95, "9 turns, at percentile 95 for length")

@@ -140,6 +140,7 @@ class RunTracker:
             checks_answers=any(guard.check_answer for guard, _ in principal.guards),
             must_end_promptly=kind is RunKind.INFERRED and destinations.is_ephemeral_process(),
             keeps_history=bool(rules),
+            is_declared=is_declared,
             tool_lists=self._tool_lists,
         )
         may_wait = (

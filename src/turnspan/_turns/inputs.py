@@ -30,6 +30,7 @@ class RunOptions:
     # The process may stop without warning, and a run left open would be lost with it.
     must_end_promptly: bool = False
     keeps_history: bool = False  # a user's rule reads earlier turns
+    is_declared: bool = False  # a framework runs the loop
     tool_lists: ToolLists = field(default_factory=ToolLists)
 
 

@@ -12,7 +12,7 @@ from turnspan._model.records import Request, text_of
 from turnspan._read import grammar
 from turnspan._turns import notes, transitions
 from turnspan._turns.actions import Action
-from turnspan._turns.guesses import choices, side_calls
+from turnspan._turns.guesses import choices, compaction, side_calls
 from turnspan._turns.guesses.endings import Departure
 from turnspan._turns.guesses.observations import is_sent_back
 from turnspan._turns.guesses.side_calls import looks_like_agent_request
@@ -358,6 +358,7 @@ class RunState:
                 transitions.on_choice_taken(last, choices.sent_back_in(last, request), style, self.options)
                 last.choices = ()
             verdict = self._take_verdict(request)
+        before, side_reply = history.messages, self.trail.side_reply
         self.trail.on_request(request)
         self.is_paused = False
         delta = history.advance(request)
@@ -371,7 +372,13 @@ class RunState:
         is_next_task = delta.dropped and earlier and earlier.answered and not has_history(request)
         is_next_task = is_next_task or verdict is Verdict.QUOTED
         self._unread_replies -= (no_loss := min(self._unread_replies, delta.dropped))
-        turn.facts.dropped_messages += 0 if is_fresh or is_next_task else delta.dropped - no_loss
+        if delta.dropped > no_loss and not (
+            is_fresh
+            or is_next_task
+            or compaction.is_summarised(before, history.messages, side_reply)
+            or compaction.is_trimmed(before, history.messages, by_framework=self.options.is_declared)
+        ):
+            turn.facts.dropped_messages += delta.dropped - no_loss
         known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)
         prompts.on_request(
             request, history.messages, delta.new, self.turn_count, has_grown=delta.shape == "grown"

@@ -1,4 +1,4 @@
-"""Which runs to read first, and from which turn. These are guesses, and never findings."""
+"""Which runs to read first, and which turn to suspect. These are guesses, and never findings."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ from turnspan._offline.audit.tries import Try
 from turnspan._text.terminal import counted
 
 _LENGTH_WEIGHT = 0.5  # beside a difference from siblings, which weighs up to 1
+_RUNS_FOR_PERCENTILE = 20  # among fewer, a percentile would mislead
 _BROKEN_RULE_WEIGHT = 2  # more than the other two together
 
 
 class Lead(NamedTuple):
-    """How soon to read a run and from which turn, each with its reason. These become keys of its report."""
+    """How soon to read a run and which turn to suspect, each with its reason. These become keys of its report."""
 
     priority: float
     priority_reason: str
@@ -93,25 +94,24 @@ class Siblings:
         return run.last_turn, "the last turn, since it has no known write"
 
 
-def length_ranks(runs_by_turns: Counter[int]) -> dict[int, float]:
-    """For each number of turns, the share of runs that are shorter. One as long counts half."""
-    ranks, shorter, total = {}, 0, runs_by_turns.total()
+def lengths_of(runs_by_turns: Counter[int]) -> dict[int, tuple[float, str]]:
+    """For each number of turns, the share of runs that are shorter, and that in words. A tie counts half."""
+    lengths, shorter, total = {}, 0, runs_by_turns.total()
     for turns, runs in sorted(runs_by_turns.items()):
-        ranks[turns] = (shorter + runs / 2) / total
+        rank = (shorter + runs / 2) / total
+        among = f", at percentile {rank * 100:.0f} for length" if total >= _RUNS_FOR_PERCENTILE else ""
+        lengths[turns] = rank, counted(turns, "turn") + among
         shorter += runs
-    return ranks
+    return lengths
 
 
-def lead_of(run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length_rank: float) -> Lead:
+def lead_of(run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length: tuple[float, str]) -> Lead:
     """Weigh one run. `findings` are those of its report, by turn."""
     built_in = all_rules()
     broken = next((f for f in findings if f["rule"] not in built_in or built_in[f["rule"]].is_serious), None)
     difference, in_words = siblings.difference(run)
-    reasons = [
-        broken and f"{broken['rule']} fired",
-        in_words,
-        f"{counted(run.turns, 'turn')}, at percentile {length_rank * 100:.0f} for length",
-    ]
+    length_rank, how_long = length
+    reasons = [broken and f"{broken['rule']} fired", in_words, how_long]
     priority = _BROKEN_RULE_WEIGHT * bool(broken) + difference + _LENGTH_WEIGHT * length_rank
     if broken and broken["turn"] is not None:
         turn, why = broken["turn"], f"{broken['rule']} fired there"

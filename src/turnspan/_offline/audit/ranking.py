@@ -13,7 +13,7 @@ from turnspan._checks.rules import all_rules
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline.audit.findings import ACROSS_RUNS, Audit, Finding, Rules
-from turnspan._offline.audit.priority import Siblings, lead_of, length_ranks
+from turnspan._offline.audit.priority import Siblings, lead_of, lengths_of
 from turnspan._offline.audit.tries import Try, task_of, try_of
 from turnspan._offline.journal.audit_store import AuditStore, Burst, Oddity, Report
 from turnspan._offline.printing.tables import iso_time
@@ -73,14 +73,14 @@ class Ranking:
 
     def _add_leads(self) -> None:
         """Give each report its priority. The summaries of one task's tries are in memory at a time."""
-        ranks = length_ranks(self._runs_by_turns)
+        lengths = lengths_of(self._runs_by_turns)
         for _, group in itertools.groupby(self._database.tries(), lambda each: each[0]):
             tries = [(row, Try.decoded(summary)) for _, row, summary in group]
             siblings = Siblings([summary for _, summary in tries], are_writes_known=self.has_seen_writes)
             for row, summary in tries:
                 if row is not None:
                     report = self._database.report(row)
-                    lead = lead_of(summary, report["findings"], siblings, ranks[summary.turns])
+                    lead = lead_of(summary, report["findings"], siblings, lengths[summary.turns])
                     self._database.save_report(row, report | lead._asdict())
                     self.runs_without_siblings += len(tries) == 1
 

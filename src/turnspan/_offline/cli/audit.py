@@ -203,8 +203,6 @@ def _lines(report: Report) -> Iterator[str]:
     rank = f"priority {report['priority']:.2f}"
     yield f"{report['run_id'][:SHORT_ID]}  {rank}  {', '.join(filter(None, facts))}"
     yield "  " + one_line(f"why: {report['priority_reason']}", 3 * columns)
-    if (turn := report["read_from_turn"]) is not None:
-        yield "  " + one_line(f"read from turn {turn}: {report['read_from_reason']}", 3 * columns)
     for call in report["pending_calls"]:
         began = "" if call["ended"] else " began, with no result"
         yield f"  {call['place']}: {one_line(call['name'], 60)}{began}"
@@ -225,11 +223,13 @@ def _lines(report: Report) -> Iterator[str]:
         more = f" and {len(turns) - _LATER_FINDINGS:,} more" if len(turns) > _LATER_FINDINGS else ""
         listed = ", ".join(map(str, turns[:_LATER_FINDINGS]))
         yield f"  then {harmless(rule)} at turn{'s' * (len(turns) > 1)} {listed}{more}"
+    if (turn := report["read_from_turn"]) is not None:
+        yield "  " + one_line(f"most suspect is turn {turn}: {report['read_from_reason']}", 3 * columns)
 
 
 def _on_priority(ranking: Ranking, tally: _Tally, siblings: str | None) -> Iterator[str]:
     if tally.listed:
-        yield "Priority and the turn to read from are guesses, not findings."
+        yield "Priority and the most suspect turn are guesses, not findings."
     if siblings and (alone := ranking.runs_without_siblings):
         yield f"{counted(alone, 'run')} had no sibling by {siblings}."
     if siblings and tally.runs > ranking.runs_without_siblings and not ranking.has_seen_writes:

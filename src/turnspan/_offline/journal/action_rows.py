@@ -12,7 +12,7 @@ from turnspan._model.recorded import RecordedTurn, cached_tokens_of
 
 
 def action_rows(spans: list[Record]) -> Iterator[tuple[Any, ...]]:
-    """Yield each action's name, seconds, failure, tokens and cost. A turn with none is named by its outcome."""
+    """Yield each action's name, seconds, failure, tokens and cost. A turn with none gives its outcome."""
     span, *children = (decode_span(each | {"content": {}, "evidence": {}}, lambda _: None) for each in spans)
     turn, attributes = RecordedTurn(span, children), span.attributes
     actions = turn.actions or [RecordedAction(f"({attributes.get(names.TURN_OUTCOME, 'unknown')})", span)]

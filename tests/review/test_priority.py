@@ -1,8 +1,7 @@
 """Which runs an audit says to read first, and from which turn."""
 
-from pathlib import Path
-
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from review.auditing import audit, recording, reports, solve

@@ -105,7 +105,9 @@ def lengths_of(runs_by_turns: Counter[int]) -> dict[int, tuple[float, str]]:
     return lengths
 
 
-def lead_of(run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length: tuple[float, str]) -> Lead:
+def lead_of(
+    run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length: tuple[float, str]
+) -> Lead:
     """Weigh one run. `findings` are those of its report, by turn."""
     built_in = all_rules()
     broken = next((f for f in findings if f["rule"] not in built_in or built_in[f["rule"]].is_serious), None)

@@ -356,6 +356,19 @@ def test_a_summary_costs_but_is_no_turn(traced, way):
 
     run = one_run(traced.spans(), "support", [SHIPPED, [("lookup", "order 8 has shipped")], ANSWER])
     assert run["react.run.input_tokens"] == 400
+    assert not run.flags
+
+
+@pytest.mark.parametrize("keeps_question", [True, False])
+def test_trimming_is_flagged_only_if_it_loses_the_question(traced, keeps_question):
+    @middleware.wrap_model_call
+    def trim(request, handler):
+        question, *rest = request.messages
+        return handler(request.override(messages=[question] * (keeps_question or len(rest) < 3) + rest[-2:]))
+
+    model = chat(LOOKUP, call("lookup", order="8"), ANSWER)
+    create_agent(model, [lookup], middleware=[trim], name="support").invoke(ASK)
+    assert ("history_dropped" in traced.spans().runs[0].flags) is not keeps_question
 
 
 def test_a_guardrail_costs_but_is_no_turn(traced):

@@ -19,7 +19,7 @@ from journal.saved_traces import (
     spans_of,
     value_of,
 )
-from support.loops import native_loop
+from support.loops import SYSTEM, native_loop
 from support.model import Model
 from support.wire import call
 
@@ -100,6 +100,13 @@ def save(tmp_path):
         return tmp_path / "trace.json"
 
     return write
+
+
+def test_stats_gives_an_imported_runs_actions_and_prompt(export, save, command):
+    assert command("import", save(export())).status == 0
+    errors = {group["name"]: group["errors"] for group in command("stats", "--json").json}
+    assert errors == {"(final)": 0, "lookup": 0, "refund": 1}
+    assert [group["begins"] for group in command("stats", "--by", "prompt", "--json").json] == [SYSTEM]
 
 
 def last_run(folder):

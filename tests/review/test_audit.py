@@ -40,7 +40,7 @@ def test_runs_are_ranked_and_each_names_the_turn_to_read_from(capsys):
     assert status == 1
     assert [(r["agent"], r["priority"], r["read_from_turn"]) for r in reports] == [
         ("liar", 2.417, 3),
-        ("mishap", 0.167, 2),
+        ("mishap", 0.167, 1),
         ("sound", 0.167, 2),
     ]
     liar, mishap, _ = (report["run_id"][:8] for report in reports)

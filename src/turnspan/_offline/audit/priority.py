@@ -11,10 +11,11 @@ from turnspan._text.terminal import counted
 _LENGTH_WEIGHT = 0.5  # beside a difference from siblings, which weighs up to 1
 _RUNS_FOR_PERCENTILE = 20  # among fewer, a percentile would mislead
 _BROKEN_RULE_WEIGHT = 2  # more than the other two together
+Length = tuple[float, str]  # the share of runs that are shorter, and the length in words
 
 
 class Lead(NamedTuple):
-    """How soon to read a run and which turn to suspect, each with its reason. These become keys of its report."""
+    """How soon to read a run and which turn to suspect, and why. These become keys of its report."""
 
     priority: float
     priority_reason: str
@@ -26,6 +27,7 @@ class Siblings:
     """Counts over the tries at one task, so that one can be compared with the rest in constant time."""
 
     def __init__(self, tries: Sequence[Try], *, are_writes_known: bool) -> None:
+        self.are_writes_known = are_writes_known
         passing = [each for each in tries if each.passed]
         self._by_passing = bool(passing)
         baseline = passing or tries
@@ -94,8 +96,8 @@ class Siblings:
         return run.last_turn, "the last turn, since it has no known write"
 
 
-def lengths_of(runs_by_turns: Counter[int]) -> dict[int, tuple[float, str]]:
-    """For each number of turns, the share of runs that are shorter, and that in words. A tie counts half."""
+def lengths_of(runs_by_turns: Counter[int]) -> dict[int, Length]:
+    """Rank each number of turns. A run that is as long counts as half a shorter one."""
     lengths, shorter, total = {}, 0, runs_by_turns.total()
     for turns, runs in sorted(runs_by_turns.items()):
         rank = (shorter + runs / 2) / total
@@ -105,9 +107,7 @@ def lengths_of(runs_by_turns: Counter[int]) -> dict[int, tuple[float, str]]:
     return lengths
 
 
-def lead_of(
-    run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length: tuple[float, str]
-) -> Lead:
+def lead_of(run: Try, findings: Sequence[dict[str, Any]], siblings: Siblings, length: Length) -> Lead:
     """Weigh one run. `findings` are those of its report, by turn."""
     built_in = all_rules()
     broken = next((f for f in findings if f["rule"] not in built_in or built_in[f["rule"]].is_serious), None)
@@ -117,6 +117,8 @@ def lead_of(
     priority = _BROKEN_RULE_WEIGHT * bool(broken) + difference + _LENGTH_WEIGHT * length_rank
     if broken and broken["turn"] is not None:
         turn, why = broken["turn"], f"{broken['rule']} fired there"
+    elif findings and findings[0]["turn"] is not None and not siblings.are_writes_known:
+        turn, why = findings[0]["turn"], "its first finding, since no call is known to write"
     else:
         turn, why = siblings.place(run)
     return Lead(round(priority, 3), "; ".join(str(each) for each in reasons if each), turn, why)

@@ -4,8 +4,10 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnspan._model import evidence
+from turnspan._model import evidence, names
 from turnspan._model.entries import Entry
+from turnspan._model.hashing import sha256
+from turnspan._model.records import text_of
 from turnspan._offline.journal.reader import Journal, TextCache
 from turnspan._offline.journal.selection import Condition, Selection
 
@@ -84,8 +86,19 @@ def first_uses(journal: Journal, prompts: Container[str | None]) -> Iterator[tup
     ):
         if digest in prompts:
             turn = journal.read(segment, offset, TextCache(journal))
-            text = evidence.PROMPT.read(turn.spans[0]) if isinstance(turn, Entry) else None
-            yield digest, start, text if isinstance(text, str) else journal.text(digest)
+            yield digest, start, _prompt_in(turn, digest) if isinstance(turn, Entry) else None
+
+
+def _prompt_in(turn: Entry, digest: str) -> str | None:
+    if isinstance(stored := evidence.PROMPT.read(turn.spans[0]), str):
+        return stored
+    # An imported turn has its prompt only in what was sent.
+    for content in (span.content for span in turn.spans):
+        instructions = {"role": "system", "parts": content.get(names.SYSTEM_INSTRUCTIONS, [])}
+        for text in map(text_of, (instructions, *content.get(names.INPUT_MESSAGES, ()))):
+            if sha256(text) == digest:
+                return text
+    return None
 
 
 def _parts(by: str, selection: Selection) -> Condition:

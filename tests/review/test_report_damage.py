@@ -68,6 +68,14 @@ def test_every_line_is_traced_to_its_run_and_turn(path, change):
         assert named() == {owner(lines, at)}, lines[at][140:200]
 
 
+def test_a_turn_removed_with_its_text_does_not_accuse_the_turn_that_quotes_it(path):
+    lines = forgery.lines_of(path)
+    at = next(at for at, line in enumerate(lines) if b'"type":"turn"' in line)
+    first = next(at for at, line in enumerate(lines) if b'"type":"text"' in line)
+    path.write_bytes(b"".join(lines[:first] + lines[at + 1 :]))
+    assert named() == {owner(lines, gone) for gone in range(first, at + 1)}
+
+
 def test_a_second_removal_in_a_file_is_named_too(path):
     lines = forgery.lines_of(path)
     gone = (turn_two(lines), len(lines) - 2)

@@ -120,9 +120,16 @@ def with_subjects(problems: list[JournalFinding], segments: Sequence[Segment]) -
         if place not in told
     ]
     gaps, named = list(outline.gaps()), []
+    turns_gone: dict[str | None, int | None] = {}  # by run, a turn that was removed with other lines
     for problem in problems:
+        if problem.kind == "content_missing" and problem.run_id in turns_gone:
+            # The text went with its turn, and this record only quotes it.
+            named.append(replace(problem, turn=turns_gone[problem.run_id]))
+            continue
         found = _causes(problem, problems, outline, gaps)
         gaps = [gap for gap in gaps if gap not in found]
+        if len(outline.removed.get((problem.file, problem.line), ())) > 1:
+            turns_gone |= {gap.run_id: gap.turn for gap in found if gap.what == "a turn"}
         named += [
             replace(
                 problem, message=f"{problem.message}; it held {gap.what}", run_id=gap.run_id, turn=gap.turn
@@ -166,5 +173,7 @@ def _causes(
         near = [gap for gap in near if not gap.doubt and (gap.turn or gap.run_id == problem.run_id)]
         near = [] if outline.types[place] == "action" else near
     gone = outline.removed.get((problem.file, problem.line), ()) if is_removal else ()
+    if len(gone) > 1 and any(gap.what == "a turn" and gap.run_id == text.run_id for gap in near):
+        texts = []
     likely = [gap for gap in texts + near if not gap.doubt] or near[:1]
     return list(dict.fromkeys(likely[: len(gone) or 1]))

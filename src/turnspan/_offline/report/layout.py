@@ -10,10 +10,9 @@ _SHORT_JSON = 60  # characters, which read well on one line
 _DEEPEST_INDENT = 10
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{\[] *[}\]]|[{\[,] *|[}\]]|[^"{}\[\],]+')
 _LONGEST_MARKDOWN = 20_000  # characters: the parser is slow on some texts
-_MOST_CELLS = 20_000
 _WORD = re.compile(r"[^\W_]+")
 # Addresses stay in sight as text, and an entity cannot spell a control character.
-_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(
+_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True, "maxNesting": 16}).disable(
     ["link", "image", "autolink", "reference", "entity"]
 )
 
@@ -49,7 +48,7 @@ def markdown_layout(text: str) -> Markup | None:
     lines = text.splitlines()
     # The parser fills up every short row of a table.
     cells = len(lines) * max((line.count("|") for line in lines), default=0)
-    if len(text) > _LONGEST_MARKDOWN or cells > _MOST_CELLS:
+    if len(text) > _LONGEST_MARKDOWN or cells > len(text):
         return None
     tokens = _MARKDOWN.parse(text)
     if all(each.tag in ("", "p", "br") for token in tokens for each in (token, *(token.children or ()))):

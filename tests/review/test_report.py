@@ -25,7 +25,7 @@ def run_ids():
 
 def test_it_tells_each_turn_and_whether_it_was_allowed():
     scenes.support_desk(JOURNAL)
-    said = report()
+    said = re.sub(r"(?<=version 2) [\d.]+ m?s", " TIME", report())
     for expected in (
         "Runs 3 Turns 9 Flagged turns 3 Tokens 6,265 Cost $0.0173",
         "Conversation ticket-8815 User customer-274",
@@ -35,7 +35,7 @@ def test_it_tells_each_turn_and_whether_it_was_allowed():
         "Flag tool_timeout track_parcel timed out",
         "Error TimeoutError: the carrier did not answer in 1.5 s",
         "Thought The driver's note supports the claim, so a full refund is due. "
-        'Action refund version 2 {"order": "A-1042", "amount": 189.0} '
+        'Action refund version 2 TIME {"order": "A-1042", "amount": 189.0} '
         "Permissions held required payments:refund granted orders:read , payments:refund "
         'Approval approved by duty-manager Observation {"refund": "rf_5521", "amount": 189.0} '
         'State changes Field Before After A-1042.status "delivered" "refunded" A-1042.refunded 0.0 189.0',
@@ -80,7 +80,7 @@ def test_parallel_and_unanswered_actions_are_all_shown():
         client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Go."}])
         turnspan.tool(name="second")(lambda n: "two")(2)
     said = report()
-    assert re.search(r'Action second version \w+ {"n": 2} Observation two', said)
+    assert re.search(r'Action second version \w+ [\d.]+ m?s {"n": 2} Observation two', said)
     assert 'Action first asked for; no result was seen {"n": 1}' in said
 
 

@@ -16,6 +16,7 @@ from turnspan._model.recorded import RecordedRun, RunSource
 from turnspan._offline.cli import options
 from turnspan._offline.cli import verify as verify_command
 from turnspan._offline.journal.conversations import Conversations
+from turnspan._offline.journal.family import with_families
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.selection import EVERYTHING, Selection
 from turnspan._offline.printing.progress import show_progress
@@ -62,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
             heads=arguments.head,
             traces=[path.name for path in arguments.trace],
         )
-        runs = _load(journal, conversations.in_order(run_ids))
+        runs = with_families(journal, _load(journal, conversations.in_order(run_ids)))
         _write(output, render(runs, set(run_ids), Transcripts(conversations), checked, scope, policy))
     print(harmless(f"Wrote {output}. {scope}"))
     if not checked.verification.intact:

@@ -39,15 +39,16 @@ class Node:
 
 
 class Family:
-    """A run and those nested in it at any depth. They are read one at a time."""
+    """A run and those nested in it at any depth. They are read one at a time, except one already `loaded`."""
 
-    def __init__(self, journal: Journal, run_id: str) -> None:
+    def __init__(self, journal: Journal, run_id: str, loaded: RecordedRun | None = None) -> None:
         self.runs: dict[str, Node] = {}  # by id, each after the run that called it
         self._nodes: dict[tuple[str, int | None], Node] = {}  # by run id and span id
         waiting: list[tuple[str, Node | None]] = [(run_id, None)]
         for each, caller in waiting:
             if each not in self.runs:  # an edited or imported record may make a circle
-                self.runs[each] = node = self._add_run(_read(journal, each), caller)
+                run = loaded if loaded and loaded.id == each else _read(journal, each)
+                self.runs[each] = node = self._add_run(run, caller)
                 waiting += [(nested, node) for nested in journal.nested_ids(each)]
         self.root = self.runs[run_id]
         for node in self._nodes.values():
@@ -90,6 +91,15 @@ class Family:
         while len(around := [child for child in owner.children if _may_have_made(child.span, span)]) == 1:
             (owner,) = around
         return owner
+
+
+def with_families(journal: Journal, runs: Iterable[RecordedRun]) -> Iterator[tuple[RecordedRun, Family]]:
+    """Pair each run with its whole family, which is read once for members that follow each other."""
+    family = None
+    for run in runs:
+        if family is None or run.id not in family.runs:
+            family = Family(journal, journal.outermost(run.id), run)
+        yield run, family
 
 
 def _may_have_made(maker: SpanData, span: SpanData) -> bool:

@@ -6,17 +6,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from turnspan._model import names
-from turnspan._model.entries import Attributes, SpanData
+from turnspan._model.entries import SpanData
 from turnspan._text.terminal import duration
 
 _TICKS = 6
 _WIDEST_COLUMN = 7.0
 
 
-def number(attributes: Attributes, name: str) -> float | None:
-    """Return an attribute's value if it is a finite number, and otherwise None."""
-    value = attributes.get(name)
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
+def is_untimed(span: SpanData) -> bool:
+    """Whether this is a tool that nothing watched, so that its span only bounds its time."""
+    return span.role == "tool" and bool(span.attributes.get(names.INFERRED))
+
+
+def time_taken(span: SpanData) -> str:
+    """Say how long a span took, or why that is unknown."""
+    if is_untimed(span):
+        return "not timed"
+    return duration(max(span.end - span.start, 0) / 1e9) if span.end else "no end"
 
 
 def _round_step(least: float) -> float:
@@ -53,10 +59,16 @@ class Timeline:
         took = max(span.end - span.start, 0)
         at, length = (100 * part / self._length for part in (span.start - self._start, took))
         length = max(length, 0.3)  # or an instant call could not be seen
-        kind = "failed" if span.error is not None and span.role != "turn" else span.role
-        is_bound = span.role == "tool" and span.attributes.get(names.INFERRED)
-        title = f"{span.name}: {'not timed, at most ' if is_bound else ''}{duration(took / 1e9)}"
+        kind, title = str(span.role), f"{span.name}: {time_taken(span)}"
+        if is_untimed(span):
+            kind, title = "untimed", f"{title}, at most {duration(took / 1e9)}"
+        elif span.error is not None and span.role != "turn":
+            kind = "failed"
         return Bar(round(min(at, 100 - length), 3), round(length, 3), kind, title)
+
+    def failures(self, spans: Iterable[SpanData]) -> list[Bar]:
+        """Return the bars of the calls and runs that failed or were refused."""
+        return [self.bar(span) for span in spans if span.error is not None and span.role != "turn"]
 
     def ticks(self) -> list[Tick]:
         units = ((1e9 * 3600, "h"), (1e9 * 60, "min"), (1e9, "s"), (1e6, "ms"))

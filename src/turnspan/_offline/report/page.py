@@ -17,15 +17,19 @@ from turnspan._checks.policy import Policy
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline import verdicts
+from turnspan._offline.journal.family import Family
 from turnspan._offline.profile import words
 from turnspan._offline.report import outcomes
 from turnspan._offline.report.checks import JournalChecks
 from turnspan._offline.report.damage import Damage, mark_of
+from turnspan._offline.report.figures import time_taken
 from turnspan._offline.report.layout import json_layout, markdown_layout
 from turnspan._offline.report.overview import Overview, RunHeadline
 from turnspan._offline.report.policy import flag_breaches
 from turnspan._offline.report.runs import RunView
 from turnspan._offline.report.transcripts import Transcripts
+from turnspan._offline.report.turns import ModelCallView
+from turnspan._offline.report.waterfall import anchor_of, name_of, rows_of
 from turnspan._text.terminal import counted, dollars, duration, harmless
 
 MOST_CHARACTERS = 50_000  # of one text
@@ -37,6 +41,7 @@ _STYLES = (
     "overview.css",
     "run.css",
     "layout.css",
+    "waterfall.css",
     "sources.css",
     "controls.css",
     "narrow.css",
@@ -70,6 +75,8 @@ def _environment(damage: Damage) -> jinja2.Environment:
     )
     environment.filters.update(told=damage.told, mark=mark_of, visible=_visible)
     environment.filters.update(json_layout=json_layout, markdown_layout=markdown_layout)
+    environment.filters.update(name=name_of, anchor=anchor_of, rows=rows_of, took=time_taken)
+    environment.filters.update(model_call=ModelCallView.of)
     environment.globals.update(MEANINGS=outcomes.MEANINGS, SOURCES=words.SOURCES, CAUSES=words.CAUSES)
     environment.globals.update(names=names, MOST_CHARACTERS=MOST_CHARACTERS, JUDGE_MODEL=verdicts.MODEL)
     return environment
@@ -84,7 +91,7 @@ def _asset(folder: str, files: Iterable[str]) -> tuple[Markup, str]:
 
 
 def render(
-    runs: Iterable[RecordedRun],
+    runs: Iterable[tuple[RecordedRun, Family]],
     run_ids: Collection[str],
     transcripts: Transcripts,
     checked: JournalChecks,
@@ -97,10 +104,10 @@ def render(
     (style, style_hash), (script, script_hash) = _asset("styles", _STYLES), _asset("scripts", _SCRIPTS)
     # The list of runs comes first and is made from the records, not the index, so their sections wait.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as sections:
-        for run in runs:
+        for run, family in runs:
             not_checked = {} if policy is None else flag_breaches(run, policy)
             summaries.append(summary := RunHeadline.of(run, damage.of(run)))
-            view = RunView(run, summary, transcripts.read(run))
+            view = RunView(run, family, summary, transcripts.read(run))
             template = environment.get_template("run.html")
             sections.writelines(
                 template.generate(run=view, run_ids=run_ids, checked=checked, not_checked=not_checked)

@@ -3,16 +3,18 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from turnspan._model import names
-from turnspan._model.entries import Attributes
+from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedRun
+from turnspan._offline.journal.family import Family, Node
 from turnspan._offline.profile.charges import charges_of
 from turnspan._offline.report.figures import Point, Timeline, plot
 from turnspan._offline.report.overview import RunHeadline
 from turnspan._offline.report.sources import SourceChart
 from turnspan._offline.report.transcripts import Passage
-from turnspan._offline.report.turns import ActionView, Authority, ModelCallView, TurnView, error_of
+from turnspan._offline.report.turns import ActionView, Authority, ModelCallView, NodeOf, TurnView, error_of
 from turnspan._text.messages import KINDS
 from turnspan._text.terminal import dollars
 
@@ -22,21 +24,25 @@ _TURNS_ON_A_SCALE = 50
 class RunView:
     """Everything that the report's section on one run shows."""
 
-    def __init__(self, run: RecordedRun, summary: RunHeadline, passage: Passage) -> None:
+    def __init__(self, run: RecordedRun, family: Family, summary: RunHeadline, passage: Passage) -> None:
         self.summary, self.span, self.process = summary, run.span, run.process
         self.finished = run.finished
         self.withheld = sorted(KINDS - run.process.content) if run.process else []
         self.place, self.opens_conversation = passage.place, passage.opens
-        self.turns = _turn_views(run, passage)
+        self.node, node_of = family.runs[run.id], partial(family.node, run.id)
+        self.nested_count = sum(node.span.role == "run" for _, node in self.node.walk()) - 1
+        self.turns = _turn_views(run, node_of, passage)
         self.marks = summary.damage.turns
         self.left_out = _left_out(self.marks, [turn.index for turn in self.turns])
-        self.loose = sorted(run.loose, key=lambda span: span.start)
-        self.loose_timeline = Timeline([run.span, *run.loose], run.span.start)
-        self.loose_tools = [ActionView.of(call) for call in run.loose_calls]
-        self.loose_calls = [ModelCallView.of(span) for span in self.loose if span.role == "chat"]
-        self.pending = [(group.place, [ActionView.of(call) for call in group.calls]) for group in run.pending]
-        calls = [call for turn in self.turns for call in turn.calls] + self.loose_calls
-        self.models = list(dict.fromkeys(call.model for call in calls))
+        self.outside = [node for node in self.node.children if node.span.role != "turn"]
+        self.outside_timeline = Timeline([run.span, *_spans_under(self.outside)], run.span.start)
+        self.loose_tools = [ActionView.of(call, node_of) for call in run.loose_calls]
+        self.has_loose = bool(run.loose) or any(node.span.role == "run" for node in self.outside)
+        self.pending = [
+            (group.place, [ActionView.of(call, node_of) for call in group.calls]) for group in run.pending
+        ]
+        chats = (span for span in run.spans() if span.role == "chat")
+        self.models = list(dict.fromkeys(ModelCallView.of(chat).model for chat in chats))
         self.error = error_of(run.span)
         self.authority = Authority.of(run.span.attributes)
         answer = run.span.content.get(names.ANSWER)
@@ -55,18 +61,22 @@ class RunView:
         """Split the turns into groups with a time scale each, so a long run's calls stay visible."""
         for first in range(0, len(self.turns), _TURNS_ON_A_SCALE):
             turns = self.turns[first : first + _TURNS_ON_A_SCALE]
-            spans = [span for turn in turns for span in (turn.span, *turn.children)]
+            spans = _spans_under(turn.node for turn in turns)
             if len(turns) == len(self.turns):
                 spans.append(self.span)
             yield Timeline(spans, self.span.start), turns
 
 
-def _turn_views(run: RecordedRun, passage: Passage) -> list[TurnView]:
+def _spans_under(nodes: Iterable[Node]) -> list[SpanData]:
+    return [each.span for node in nodes for _, each in node.walk()]
+
+
+def _turn_views(run: RecordedRun, node_of: NodeOf, passage: Passage) -> list[TurnView]:
     verdicts: dict[int, list[Attributes]] = defaultdict(list)
     for evaluation in run.evaluations:
         verdicts[evaluation.turn_index].append(evaluation.event.attributes)
     return [
-        TurnView(turn, verdicts[turn.index], messages)
+        TurnView(turn, node_of, verdicts[turn.index], messages)
         for turn, messages in zip(run.turns, passage.messages, strict=True)
     ]
 

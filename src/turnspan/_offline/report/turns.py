@@ -1,6 +1,6 @@
 """A turn, prepared for the report's templates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from turnspan._model import names
@@ -9,7 +9,10 @@ from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.recorded import RecordedTurn, model_of, sampling_of
 from turnspan._model.values import readable_json
 from turnspan._offline.conversation import Said, text_of
-from turnspan._offline.report.figures import number
+from turnspan._offline.journal.family import Node
+from turnspan._offline.journal.spending import number
+
+NodeOf = Callable[[SpanData], Node]  # finds one of a run's spans in its family
 
 _PERMISSION_LISTS = {
     "required": names.PERMISSIONS_REQUIRED,
@@ -78,9 +81,10 @@ class ActionView(NamedTuple):
     error: str | None = None
     authority: Authority = Authority()
     inner_calls: Sequence["ActionView"] = ()
+    node: Node | None = None  # None if it never ran
 
     @classmethod
-    def of(cls, call: RecordedAction, *, is_inner: bool = False) -> "ActionView":
+    def of(cls, call: RecordedAction, node_of: NodeOf, *, is_inner: bool = False) -> "ActionView":
         if (span := call.span) is None:
             return cls(call.name, call.input, None, ["asked for; no result was seen"])
         attributes, result = span.attributes, call.result
@@ -103,7 +107,8 @@ class ActionView(NamedTuple):
             [str(note) for note in notes if note],
             error,
             Authority.of(attributes),
-            [cls.of(inner, is_inner=True) for inner in call.inner_calls],
+            [cls.of(inner, node_of, is_inner=True) for inner in call.inner_calls],
+            node_of(span),
         )
 
 
@@ -116,6 +121,7 @@ class ModelCallView(NamedTuple):
     input_tokens: float | None
     output_tokens: float | None
     cached_tokens: float | None
+    cost: float | None
     error: str | None
 
     @classmethod
@@ -124,33 +130,35 @@ class ModelCallView(NamedTuple):
         parameters = (f"{name}={readable_json(value)}" for name, value in sampling_of(span).items())
         sent, received = number(attributes, names.INPUT_TOKENS), number(attributes, names.OUTPUT_TOKENS)
         tokens = sent, received, number(attributes, names.CACHE_READ_TOKENS)
-        return cls(
-            model_of(span) or "unnamed model", " ".join(parameters), seconds(span), *tokens, error_of(span)
-        )
+        model, cost = model_of(span) or "unnamed model", number(attributes, names.CALL_COST)
+        return cls(model, " ".join(parameters), seconds(span), *tokens, cost, error_of(span))
 
 
 class TurnView:
     """Everything that the report's section on one turn shows."""
 
-    def __init__(self, turn: RecordedTurn, verdicts: Sequence[Attributes], messages: Sequence[Said]) -> None:
+    def __init__(
+        self, turn: RecordedTurn, node_of: NodeOf, verdicts: Sequence[Attributes], messages: Sequence[Said]
+    ) -> None:
         span, attributes, content = turn.span, turn.span.attributes, turn.span.content
         self.span, self.index, self.verdicts = span, turn.index, verdicts
-        self.children = sorted(turn.children, key=lambda child: child.start)
+        self.node = node_of(span)
         self.outcome = attributes.get(names.TURN_OUTCOME, "unfinished")
         self.seconds = seconds(span)
-        self.cost = number(attributes, names.TURN_COST)
+        self.cost = self.node.total.cost.value
         self.thought, self.answer = content.get(names.THOUGHT), content.get(names.ANSWER)
         self.shown = content.get(names.OBSERVATION_SHOWN)
-        self.calls = [ModelCallView.of(child) for child in self.children if child.role == "chat"]
         self.context, self.largest_chat_id = _largest_request(turn)
         self.messages = messages
         self.is_uncertain = bool(attributes.get(names.UNCERTAIN))
         unread = turn.own_chats[-1:] if self.outcome in ("unparsed", "incomplete") else []
         replies = (message for chat in unread for message in chat.content.get(names.OUTPUT_MESSAGES, ()))
         self.reply = text_of(replies) or None
-        self.actions = [ActionView.of(action) for action in turn.actions]
+        self.actions = [ActionView.of(action, node_of) for action in turn.actions]
         self.other_calls = [
-            ActionView.of(call, is_inner=call.span is not None and call.span.parent_id != span.span_id)
+            ActionView.of(
+                call, node_of, is_inner=call.span is not None and call.span.parent_id != span.span_id
+            )
             for call in turn.other_calls
         ]
         self.title = ", ".join(action_names(attributes))
@@ -158,7 +166,7 @@ class TurnView:
         # Show the turn's observation only if no tool has it: the tool raised, or it was recorded by hand.
         observation = content.get(names.OBSERVATION)
         self.observation = None if any(tool.observation == observation for tool in tools) else observation
-        told = [tool.error for tool in tools] + [call.error for call in self.calls]
+        told = [tool.error for tool in tools] + [error_of(chat) for chat in turn.chats]
         self.error = None if error_of(span) in told else error_of(span)
         self.authority = Authority.of(attributes).beyond([tool.authority for tool in tools])
         self.flags = turn.flags

@@ -54,14 +54,14 @@ def test_a_text_loops_observation_is_not_taken_for_the_user():
         with scenes.recording(JOURNAL, full_history=full_history):
             agent()
         said = report("last")
-        assert re.findall(r"(?:User|Earlier) message (\w+)", said) == ["Where", "STOP"]
+        assert re.findall(r"(?:User|Earlier \w+) message (\w+)", said) == ["Where", "STOP"]
 
 
 def test_history_from_before_the_run_is_told_apart():
     messages = [*opening("Hello."), {"role": "assistant", "content": "Hi."}, user("Where is it?")]
     with scenes.recording(JOURNAL):
         text_loop(Model("Here.").client(), messages=messages)
-    assert "Earlier message From the conversation so far Hello. User message Where is it?" in report()
+    assert "Earlier user message Hello. Earlier assistant message Hi. User message Where is it?" in report()
 
 
 def test_an_edited_turn_keeps_its_place_and_its_link():

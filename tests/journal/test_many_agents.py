@@ -5,11 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from journal.handmade import Story, record
 from support.loops import ask, native_loop, opening
 from support.model import Model
 from support.wire import Say, call
 
 import turnspan
+from turnspan._model import names
 
 
 def plain(text):
@@ -224,3 +226,13 @@ def test_a_conversation_is_one_users_and_is_named_alone(folder, command):
     ]:
         refused = command("show", *words.split())
         assert (refused.status, refused.out) == (2, "") and cause in refused.err
+
+
+def test_a_nested_run_that_another_process_stored_is_joined_by_its_parents_id(folder, command):
+    planner, clerk = Story("planner").turn(), Story("clerk").turn()
+    record(folder / "far", clerk.end({names.RUN_PARENT_ID: planner.id, names.RUN_COST: 0.5}))
+    assert f"called by    {planner.id} (not in this journal)" in command("show").out
+
+    record(folder / "near", planner.end({names.RUN_COST: 0.25}))
+    assert "  │ run ID clerk" in outline(command)
+    assert "$0.7500, with 1 nested run" in command("show").out

@@ -236,3 +236,28 @@ def test_a_nested_run_that_another_process_stored_is_joined_by_its_parents_id(fo
     record(folder / "near", planner.end({names.RUN_COST: 0.25}))
     assert "  │ run ID clerk" in outline(command)
     assert "$0.7500, with 1 nested run" in command("show").out
+
+
+def test_a_reply_that_a_nested_run_gave_is_in_the_conversation_once(folder, command):
+    turnspan.instrument(journal=folder, console=False)
+    history = opening()[:1]
+    for question, reply in [("Book it.", "Booked."), ("When?", "In May.")]:
+        history.append({"role": "user", "content": question})
+        booker = turnspan.agent("booker")(native_loop)
+
+        @turnspan.agent
+        def triage(reply=reply, booker=booker):
+            Model(call("transfer")).client().chat.completions.create(model="gpt-4o", messages=history)
+            return booker(Model(reply).client(), messages=history)
+
+        with turnspan.context(conversation_id="c1"):
+            triage()
+    turnspan.uninstrument()
+
+    printed = command("show", "--conversation", "c1").out
+    assert re.findall(r"Book it\.|Booked\.|When\?|In May\.", printed) == [
+        "Book it.",
+        "Booked.",
+        "When?",
+        "In May.",
+    ]

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import suppress
 
 from turnspan._base.errors import UsageError
 from turnspan._offline.cli import options
@@ -55,7 +56,8 @@ def _check_combination(arguments: argparse.Namespace) -> None:
 
 def _show_run(nesting: Nesting, arguments: argparse.Namespace) -> None:
     run, only = nesting.run, arguments.turn
-    if only not in (None, *(turn.index for turn in run.turns), *(group.turn for group in run.pending)):
+    named = [group.turn for group in run.pending] + [problem.turn for problem in nesting.problems]
+    if only not in (None, *(turn.index for turn in run.turns), *named):
         raise UsageError(f"run {run.id} has no turn {only}; it has {counted(len(run.turns), 'turn')}")
     if arguments.json:
         print_json(run_json(nesting, only))
@@ -100,6 +102,9 @@ def _read_in_order(journal: Journal, run_ids: list[str]) -> Iterator[tuple[Nesti
         else:
             yield nesting, conversation.read(nesting.run, follows_gap=follows_gap)
             follows_gap = False
+            for nested_id in list(nesting.family.runs)[1:]:  # after a handoff, the reply is a nested run's
+                with suppress(UsageError):  # the transcript has said that it is damaged
+                    conversation.read_nested(journal.run(nested_id))
 
 
 def _show_text(journal: Journal, arguments: argparse.Namespace) -> None:

@@ -8,7 +8,9 @@ from turnspan._model.actions import RecordedAction
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline.journal.family import Family, Node
+from turnspan._offline.journal.findings import JournalFinding
 from turnspan._offline.journal.reader import Journal
+from turnspan._offline.journal.run_problems import problems_of
 from turnspan._offline.journal.spending import Amount
 from turnspan._text.terminal import dollars
 
@@ -20,9 +22,11 @@ class Nesting:
     journal: Journal
     family: Family
     run: RecordedRun
+    problems: list[JournalFinding] = field(init=False)  # what verifying says of the run
     _left: list[Node] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.problems = problems_of(self.journal, self.run)
         runs = self.family.runs.values()
         self._left = [node for node in runs if node.parent and node.parent.run_id == self.run.id]
 

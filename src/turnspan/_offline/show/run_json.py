@@ -37,6 +37,7 @@ def run_json(nesting: Nesting, only_turn: int | None = None) -> dict[str, Any]:
         "trace_id": f"{run.span.trace_id:032x}",
         "parent_run_id": run.span.attributes.get(names.RUN_PARENT_ID),
         "whole": run.whole,
+        "problems": [dataclasses.asdict(problem) for problem in nesting.problems],
         "question": question_of(run),
         "imported_from": run.imported_from,
         "cut_texts": run.cut_texts,

@@ -40,7 +40,18 @@ _OUTCOME_NOTES = {
 }
 _NESTED_INDENT = "  │ "
 # A nested run, or a conversation's next, leaves these out where they are unchanged.
-_SETTING = {"trace", "inferred", "conversation", "user", "tags", "model", "prompt", "recorded by", "packages"}
+_SETTING = {
+    "question",
+    "trace",
+    "inferred",
+    "conversation",
+    "user",
+    "tags",
+    "model",
+    "prompt",
+    "recorded by",
+    "packages",
+}
 
 Field = tuple[str, Any]  # a label and its text; None is not printed
 Item = Field | str | Node  # a string is a heading, and a node is a nested run
@@ -56,10 +67,9 @@ def conversation_transcript(runs: Iterable[tuple[Nesting, list[list[Said]]]], *,
     setting: dict[str, Any] = {}
     spent, count, turns = NOTHING, 0, 0
     for nesting, messages in runs:
-        items = _run_items(nesting, messages, full)
-        is_told = bool(messages and messages[0])  # the question is among the first turn's messages
-        items = (i for i in items if not (is_told and isinstance(i, tuple) and i[0] == "question"))
-        yield from _lines(nesting, items, full, setting)
+        # The first turn's messages hold the question.
+        setting |= {"question": question_of(nesting.run) if any(messages[:1]) else None, "returned": None}
+        yield from _lines(nesting, _run_items(nesting, messages, full), full, setting)
         yield ""
         spent, count, turns = spent + nesting.node.total, count + 1, turns + len(nesting.run.turns)
     yield _heading("total", counted(count, "run"), counted(turns, "turn"), *_spent(spent))
@@ -75,7 +85,10 @@ def _lines(
         elif isinstance(item, Node):
             yield from _nested_lines(nesting, item, full, setting, indent + _NESTED_INDENT)
         elif (value := item[1]) is not None and setting.get(label := item[0]) != value:
-            setting |= {label: value} if label in _SETTING else {}
+            if label in _SETTING:
+                setting[label] = value
+            elif label in ("answer", "returned"):
+                setting["returned"] = value  # so that a run which passes an answer on does not repeat it
             text = (value or "(empty)") if isinstance(value, str) else readable_json(value)
             # Indented, so that no text can pass for a label.
             margin = "\n" + indent + " " * _LABEL_COLUMNS
@@ -92,7 +105,8 @@ def _nested_lines(
         yield indent + harmless(str(damage))
     else:
         items = _run_items(nested, _later_messages(nested.run), full)
-        yield from _lines(nested, items, full, dict(setting), indent)
+        yield from _lines(nested, items, full, own := setting | {"returned": None}, indent)
+        setting["returned"] = own["returned"]
     yield indent.removesuffix(_NESTED_INDENT) + "  └"
 
 
@@ -118,6 +132,8 @@ def _run_items(
     yield _heading(
         f"run {run.id}", agent, run.outcome, counted(len(run.turns), "turn"), _took(run.span), *usage
     )
+    for problem in nesting.problems:
+        yield "damaged", f"turn {problem.turn}: {problem.message}" if problem.turn else problem.message
     yield from _family_fields(nesting)
     yield from _run_fields(run, [turn for turn in run.turns if only_turn in (None, turn.index)], full)
     misses = _miss_fields(run)
@@ -140,6 +156,7 @@ def _run_items(
                 yield from nesting.begun_by_call(call)
     if only_turn is None:
         yield from _outside_turns(nesting.rest())
+        yield "returned", run.span.content.get(names.ANSWER)
 
 
 def _outside_turns(nested: list[Node]) -> list[Item]:
@@ -254,9 +271,6 @@ def _run_fields(run: RecordedRun, turns: list[RecordedTurn], full: bool) -> Iter
             yield "content", "none was recorded"
         if full:
             yield "packages", f"{len(process.dependencies)} installed; --json gives their versions"
-    answer = run.span.content.get(names.ANSWER)
-    if all(turn.span.content.get(names.ANSWER) != answer for turn in run.turns):
-        yield "answer", answer
 
 
 def _prompt_of(turn: RecordedTurn) -> tuple[str, Any]:

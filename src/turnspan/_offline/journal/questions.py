@@ -37,11 +37,6 @@ def question_of(run: RecordedRun) -> str | None:
     return _question_in(_first_request(run.turns[0]))
 
 
-def user_messages_of(turn: RecordedTurn) -> list[str]:
-    """Return what the user said just before a turn that is not its run's first."""
-    return [] if turn.index == 1 else _later_messages(_first_request(turn))
-
-
 def user_text(spans: list[Record], find: Callable[[str], str | None]) -> dict[str, str]:
     """Return the `question` or the later `user` words in a turn's record, without decoding the rest."""
     turn = spans[0]

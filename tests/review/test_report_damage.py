@@ -11,6 +11,7 @@ from journal.handmade import Story, open_writer
 from review.reporting import JOURNAL, REPORT, report
 
 from turnspan._model.entries import Entry
+from turnspan._offline import cli
 from turnspan._offline.journal.diagnosis import subject
 from turnspan._offline.journal.verify import verify
 
@@ -96,3 +97,15 @@ def test_the_report_marks_that_turn_alone(path, change, is_text):
     assert marked == [f"run-{run_id}-turn-2"]
     assert f"Turn 2 {'lookup ' if is_text else ''}of run {run_id[:8]} {change}" in said
     assert "never ended" not in said
+
+
+@pytest.mark.parametrize("change", ["removed", "edited"])
+def test_show_names_what_verify_does(path, change, capsys):
+    lines = forgery.lines_of(path)
+    for at in range(1, len(lines) - 1, 3):
+        path.write_bytes(b"".join([*lines[:at], CHANGES[change](lines[at]), *lines[at + 1 :]]))
+        run_id, turn = owner(lines, at)
+        assert cli.main(["show", run_id, "--journal", str(JOURNAL)]) == 0
+        printed = capsys.readouterr().out
+        assert set(re.findall(r"damaged  +(?:turn (\d+))?", printed)) == {str(turn or "")}
+        assert "never ended" not in printed

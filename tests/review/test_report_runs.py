@@ -30,7 +30,9 @@ def in_one_file(*stories):
 def marks():
     """The badges on verification in each row of the list."""
     rows = re.findall(r'<tr id="list-.*?</tr>', REPORT.read_text(encoding="utf-8"), flags=re.DOTALL)
-    return ["".join(re.findall(r">(edited|[a-z ]*fails verification)<", row)) for row in rows]
+    return [
+        "".join(re.findall(r">(edited|uses an edited text|[a-z ]*fails verification)<", row)) for row in rows
+    ]
 
 
 def test_messages_in_a_row_and_after_a_result_are_each_shown():
@@ -82,7 +84,7 @@ def test_an_edited_text_marks_every_run_that_used_it(copies):
     path = in_one_file(*(Story().turn(text).end() for text in ("Paid $5.", "Other.", "Paid $5.")))
     path.write_bytes(path.read_bytes().replace(b"Paid $5.", b"Paid $9.", copies))
     said = report(status=1)
-    assert marks() == ["edited", "", "edited"]
+    assert marks() == ["edited", "", "uses an edited text" if copies == 1 else "edited"]
     assert "is missing" not in said
     assert "Paid $9." not in said
 

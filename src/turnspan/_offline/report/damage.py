@@ -33,7 +33,7 @@ class RunDamage(NamedTuple):
         if self.own:
             return min(map(mark_of, self.own))  # "edited" says the most
         if any(problem.kind == "content_changed" for problem in self.of_file):
-            return "edited"
+            return "uses an edited text"
         return "file fails verification" if self.of_file else None
 
     @property

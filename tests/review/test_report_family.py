@@ -67,3 +67,6 @@ def test_a_tool_that_nothing_watched_is_given_no_time():
     families.unwatched(JOURNAL)
     assert "Action locate read from the conversation not timed" in report()
     assert "web_search by provider not timed" in rows("forecaster")
+    page = REPORT.read_text(encoding="utf-8")
+    bars = re.findall(r'<rect class="is-(chat|untimed)" x="([\d.]+)%"', page)
+    assert bars[-2:] == [("chat", bars[-1][1]), ("untimed", bars[-1][1])]

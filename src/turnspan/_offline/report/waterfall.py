@@ -1,6 +1,7 @@
 """The rows of a run's timeline: a turn to a row, and under it a tree of calls where one row cannot tell."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from turnspan._model import names
@@ -20,8 +21,13 @@ class Row(NamedTuple):
     @property
     def spans(self) -> list[SpanData]:
         """What to draw: its own span, and a turn's calls unless they have rows of their own."""
-        holds_calls = self.node.span.role == "turn" and not _branches(self.node)
-        return [self.node.span, *(child.span for child in self.node.children if holds_calls)]
+        span, parent = self.node.span, self.node.parent
+        if parent is not None and is_run_by_provider(span):  # it ran at some time within its model call
+            chats = (each.span for each in (parent, *parent.children) if each.span.role == "chat")
+            start = max((chat.start for chat in chats if chat.start <= span.start), default=span.start)
+            return [replace(span, start=start)]
+        holds_calls = span.role == "turn" and not _branches(self.node)
+        return [span, *(child.span for child in self.node.children if holds_calls)]
 
     @property
     def note(self) -> str | None:

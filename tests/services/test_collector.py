@@ -46,7 +46,7 @@ def test_doctor_tells_the_two_ports_apart(stack, protocol, port_of):
     result = python("-m", "turnspan", "doctor", **variables)
     right = protocol == port_of
     assert result.returncode == (0 if right else 1), result.stdout + result.stderr
-    assert ("OTEL_EXPORTER_OTLP_PROTOCOL=" in result.stdout.rpartition("Test span")[2]) is not right
+    assert ("OTEL_EXPORTER_OTLP_PROTOCOL=" in result.stdout.partition("Test span")[0]) is not right
 
 
 def test_the_balancer_differs_from_this_collector_only_in_where_spans_go():

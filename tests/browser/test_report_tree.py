@@ -18,12 +18,14 @@ def test_a_nested_run_is_reached_from_its_call_and_leads_back(open_report, has_s
     expect(run_of(page, "flights").locator(".turn").first).to_be_in_viewport()
 
 
-def test_a_match_in_a_nested_run_keeps_its_outermost_caller(open_report):
+def test_a_match_in_a_nested_run_leads_to_its_outermost_caller(open_report):
     page = open_report(families.planner)
     page.locator("#filter [name=text]").fill("checker is done")
     expect(run_of(page, "loner")).to_be_hidden()
-    expect(run_of(page, "planner")).to_be_visible()
     expect(page.locator("#runs tbody tr:visible")).to_contain_text(["$0.9950"])
+    run_of(page, "checker").get_by_role("link", name="in check_fare").click()
+    run_of(page, "flights").get_by_role("link", name="in find_flights").click()
+    expect(run_of(page, "planner").locator(".turn").first).to_be_in_viewport()
 
 
 def test_a_request_sorts_by_what_its_whole_family_cost(open_report):

@@ -47,7 +47,7 @@ _STYLES = (
     "narrow.css",
     "print.css",
 )
-_SCRIPTS = ("page.js", "place.js", "folds.js", "sort.js", "filter.js", "steps.js", "start.js")
+_SCRIPTS = ("page.js", "place.js", "folds.js", "sort.js", "filter.js", "steps.js", "address.js", "start.js")
 
 
 def _visible(value: Any) -> Any:

@@ -41,7 +41,7 @@ def test_an_edit_leads_to_its_turn_and_marks_no_other_run(open_report):
     expect(page.locator("#runs .badge:text('verification')")).to_have_count(0)
     expect(page.get_by_text("What to do next.", exact=True)).to_be_visible()
     page.get_by_role("searchbox").fill("ticket-3")
-    page.locator("#verification").get_by_role("link", name="Run 14141414, turn 2").click()
+    page.locator("#verification").get_by_role("link", name="Run 14141414, turn 2").first.click()
     expect(turn(page, 14, 2).locator("header")).to_be_in_viewport()
     expect(turn(page, 14, 2)).to_contain_text("this text was edited")
 

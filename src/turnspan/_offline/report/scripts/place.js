@@ -22,11 +22,13 @@ function letGo() {
 function hold(element, top = topMargin()) {
   let frames = 0;
   let still = 0;
+  let height; // while the page's height changes, a part above the element may yet be laid out
   letGo();
   const adjust = () => {
     const before = scrollY;
     scrollBy(0, element.getBoundingClientRect().top - top);
-    still = Math.abs(scrollY - before) < 1 ? still + 1 : 0;
+    still = Math.abs(scrollY - before) < 1 && height === document.body.scrollHeight ? still + 1 : 0;
+    height = document.body.scrollHeight;
     heldAt = scrollY;
     settling = still < 3 && ++frames < MOST_FRAMES_TO_SETTLE ? requestAnimationFrame(adjust) : null;
   };

@@ -80,6 +80,8 @@ CARRIED = EvidenceKey[Carried]("carried")
 SENT = EvidenceKey[dict[str, Any]]("sent")
 # True for a side request, such as a summary, which the next request does not build on.
 ASIDE = EvidenceKey[bool]("aside")
+# The body of a small embedding or reranking, as JSON. Its REPLY is as `vectors.packed` gives it.
+QUERY = EvidenceKey[str]("query")
 # The reply in its wire format. For `FUNCTION_API`: "result", "exact", and "pieces" if it was streamed.
 REPLY = EvidenceKey[Any]("reply")
 # The only key of a REPLY whose HTTP status was no success. Under it are "status", "headers" and "text".

@@ -126,6 +126,7 @@ class Request:
     convert_tool: Callable[[Any], dict[str, Any]] = dict
     sampling: Attributes = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)  # the rest of the body
+    query: dict[str, Any] | None = None  # the whole body of an embedding or a reranking
     previous_response_id: str | None = None
     server_conversation: str | None = None
     stored_prompt: str | None = None  # the id and version of a prompt that the provider keeps

@@ -13,6 +13,7 @@ from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_me
 from turnspan._model.values import Snapshot
 from turnspan._profile.sources import unplaced
 from turnspan._read.questions import opening_messages
+from turnspan._record import retrieval
 from turnspan._record.charges import count_shares, shares_of, write_charge
 from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
@@ -37,6 +38,10 @@ def start_call(
         with contained("reading a request"):
             _write_parameters(writer, span.data, request)
             _write_input(writer, span.data, request, placement)
+            # A replay gives a tool's result, so it has no use for what the tool retrieved.
+            is_in_loop = isinstance(parent, OpenSpan) and parent.data.role != "tool"
+            if request.query is not None and is_in_loop and writer.capture.keeps_evidence:
+                retrieval.write_query(span.data, request.query, writer.sanitizer)
     return span
 
 
@@ -211,7 +216,9 @@ def _write_reply(writer: RunWriter, reply: Reply, call: CallEnded) -> None:
             unclear = call.end.is_partial or is_side or not call.is_answer or placement.cue is not None
             outputs = without_kinds(outputs, capture.kinds, mixed=is_side, acted=lambda _: unclear)
         data.content[names.OUTPUT_MESSAGES] = sanitized(outputs, sanitizer)
-    if capture.keeps_evidence and attributes[names.OPERATION] not in BILLED_ONLY:
+    if attributes[names.OPERATION] in BILLED_ONLY:
+        retrieval.write_vectors(data, reply, sanitizer)
+    elif capture.keeps_evidence:
         evidence.REPLY.write(data, sanitizer.reply(reply.wire))
 
 

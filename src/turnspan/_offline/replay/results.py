@@ -10,7 +10,7 @@ from types import WrapperDescriptorType
 from typing import Any
 
 from turnspan._base import workers
-from turnspan._model import evidence, mcp, names
+from turnspan._model import evidence, mcp, names, vectors
 from turnspan._model.entries import SpanData
 
 # What the sanitizer leaves in place of base64 data.
@@ -43,7 +43,8 @@ class RecordedResult:
         elif evidence.API.read(span) == evidence.FUNCTION_API:
             self._read_function(evidence.REPLY.read(span))
         else:
-            self.value = evidence.REPLY.read(span)
+            reply = evidence.REPLY.read(span)
+            self.value = reply if evidence.QUERY.read(span) is None else vectors.unpacked(reply)
             if self.value is None and self.failure is None:
                 raise Unrestorable("has no recorded reply")
         if self.failure is not None and self.failure["type"] == "GeneratorExit":

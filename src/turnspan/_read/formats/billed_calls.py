@@ -1,6 +1,6 @@
 """Calls that are billed and are no step of a loop, such as embeddings.
 
-Only the model and the usage are read. What goes in and what comes out is never kept.
+Only the model and the usage are read. What goes in and what comes out is never exported.
 """
 
 import re
@@ -105,10 +105,11 @@ def usage_only_format(
         found = _MODEL_IN_PATH.search(url.partition("?")[0])
         in_path = None if found is None else unquote(next(filter(None, found.groups())))
         model = (string(body.get("model")) or in_path) if needs_model else in_path
-        return Request(operation, model, (), lambda _: text_message("user", ""), server)
+        query = body if operation in ("embeddings", "rerank") else None
+        return Request(operation, model, (), lambda _: text_message("user", ""), server, query=query)
 
     def read_reply(body: Body) -> Reply:
-        reply = Reply([], string(body.get("id")), string(body.get("model")), usage=read_usage(body))
+        reply = Reply([], string(body.get("id")), string(body.get("model")), usage=read_usage(body), wire=body)
         reply.service_tier, reply.error = string(body.get("service_tier")), error_of(body)
         return reply
 
@@ -123,7 +124,7 @@ def usage_only_format(
         read_reply=read_reply,
         framing=FRAMING,
         accumulator=_UsageEvent,
-        write_stream=lambda *_: iter(()),  # no reply is recorded, so none is replayed
+        write_stream=lambda *_: iter(()),  # no stream is recorded, so none is replayed
     )
 
 

@@ -109,7 +109,9 @@ def usage_only_format(
         return Request(operation, model, (), lambda _: text_message("user", ""), server, query=query)
 
     def read_reply(body: Body) -> Reply:
-        reply = Reply([], string(body.get("id")), string(body.get("model")), usage=read_usage(body), wire=body)
+        reply = Reply(
+            [], string(body.get("id")), string(body.get("model")), usage=read_usage(body), wire=body
+        )
         reply.service_tier, reply.error = string(body.get("service_tier")), error_of(body)
         return reply
 

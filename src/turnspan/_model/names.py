@@ -31,6 +31,7 @@ RUN_CALLS_WITHOUT_PRICE = "react.run.calls_without_price"
 RUN_MODEL_SECONDS = "react.run.model_seconds"
 RUN_TOOL_SECONDS = "react.run.tool_seconds"
 RUN_PARENT_ID = "react.run.parent_id"
+REPLAY_OF = "react.replay.of"
 RUN_PROGRAM = "react.run.program"
 SCORE_PREFIX = "react.score."
 

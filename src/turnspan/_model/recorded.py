@@ -157,6 +157,11 @@ class RecordedRun:
         return None if source is None else str(source)
 
     @property
+    def replay_of(self) -> str | None:
+        """The id of the run that this one tried again, in a retest or a live replay."""
+        return str(self.span.attributes.get(names.REPLAY_OF, "")) or None
+
+    @property
     def cut_texts(self) -> int:
         """How many of an imported run's texts are known to have been cut or dropped on the way."""
         return sum(cut_count_of(span.attributes) for span in self.spans())

@@ -38,6 +38,7 @@ class ScoredRun:
     not_found: str | None = None  # why the journal does not have it
     origin: RunOrigin | None = None
     is_signed: bool = False
+    is_retest: bool = False  # so its scores stay in the journal
 
 
 def find_run(directory: Path, name: str, track: TrackProgress = no_progress) -> ScoredRun:
@@ -45,7 +46,8 @@ def find_run(directory: Path, name: str, track: TrackProgress = no_progress) -> 
     try:
         with Journal(directory, track) as journal:
             run_id = journal.find(name)
-            return ScoredRun(run_id, None, find_origin(journal, run_id), journal.is_signed())
+            origin = find_origin(journal, run_id)
+            return ScoredRun(run_id, None, origin, journal.is_signed(), journal.is_retest(run_id))
     except UsageError as error:
         if (whole := full_run_id(name)) is None:
             raise
@@ -99,11 +101,11 @@ def _deliver(settings: _settings.Settings, run_id: str, name: str, value: bool |
         run = find_run(directory, run_id)
     score = LateScore(run.id, name, value, time.time_ns())
     kept_in = None if settings.journal is False else directory
-    if has_provider:
+    if has_provider and not run.is_retest:
         tracer = provider.get_tracer(names.SCOPE, VERSION)
         if not emit_score(tracer, score, run.origin.span if run.origin else None):
             warn(run.id, f"was not sent: {NOT_SAMPLED}")
-    elif has_backend and (why := send([score], run, program_name(), kept_in)):
+    elif has_backend and not run.is_retest and (why := send([score], run, program_name(), kept_in)):
         warn(run.id, f"was not sent: {why}")
     if settings.journal is False:
         if not has_backend:

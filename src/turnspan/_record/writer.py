@@ -37,7 +37,7 @@ from turnspan._turns.turn import Turn
 _MOST_SCORES = 32
 _REMEMBERED_PROMPTS = 32
 _LONGEST_REMEMBERED = 262_144
-_ALL_TEXT = TURN_KINDS | {"messages"}
+ALL_TEXT = TURN_KINDS | {"messages"}
 
 
 class RunIdentity(NamedTuple):
@@ -206,9 +206,9 @@ class RunWriter:
             self.span = self._start_run_span(name, parent, outer, start)
         is_watched = not has_span or bool(sinks) or self.span.span.is_recording()
         kinds = settings.content if is_watched else frozenset()
-        if is_replay:  # a replay compares all the text, and stores none
-            kinds |= _ALL_TEXT
-        has_journal, shows_all = has_span and route.has_journal, kinds >= _ALL_TEXT
+        if is_replay:  # a replay compares all the text, whatever may be stored
+            kinds |= ALL_TEXT
+        has_journal, shows_all = has_span and route.has_journal, kinds >= ALL_TEXT
         self.capture = CapturePolicy(is_watched, kinds, shows_all, has_journal, has_journal and shows_all)
 
     def _start_run_span(self, name: str, parent: "RunWriter | None", outer: Context, start: int) -> OpenSpan:
@@ -313,7 +313,7 @@ class RunWriter:
 
     def _hash(self, prompt: Prompt) -> HashedPrompt:
         content, hash_of = self.settings.content, partial(self._hashes.of_prompt, prompt, self.sanitizer)
-        if content >= _ALL_TEXT or prompt.source == "template":  # a template has nothing filled in
+        if content >= ALL_TEXT or prompt.source == "template":  # a template has nothing filled in
             return hash_of(is_withheld=False)
         if "messages" in content and prompt.is_reused:
             # A later system text may quote the kinds of content that are left out.

@@ -41,13 +41,11 @@ class SigningKey:
                 "Make one with: openssl genpkey -algorithm ed25519 -out journal.key"
             )
         self._key = key
+        self.public_hex = key.public_key().public_bytes_raw().hex()
 
     def sign(self, prev: str, time: int) -> Record:
         """Return the fields that a signed seal adds."""
-        return {
-            "key": self._key.public_key().public_bytes_raw().hex(),
-            "signature": self._key.sign(_message(prev, time)).hex(),
-        }
+        return {"key": self.public_hex, "signature": self._key.sign(_message(prev, time)).hex()}
 
 
 class PublicKey:

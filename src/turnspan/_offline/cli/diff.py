@@ -103,6 +103,7 @@ def _totals(run: RecordedRun) -> dict[str, Any]:
     wasted = [call.charge.miss.wasted_usd for call in charges_of(run) if call.charge.miss]
     return {
         "run_id": run.id,
+        "replay_of": run.replay_of,
         "agent": attributes.get(names.AGENT_NAME),
         "start": tables.iso_time(run.span.start),
         "outcome": attributes.get(names.RUN_OUTCOME),
@@ -120,9 +121,9 @@ def _print(found: dict[str, Any]) -> None:
     for sign, label in (("-", "a"), ("+", "b")):
         run = found[label]
         agent = one_line(run["agent"] or UNKNOWN, _SHORT_VALUE)
-        print(
-            f"{sign} {label.upper()}  {run['run_id'][:SHORT_ID]}  {agent}  {run['outcome'] or 'unfinished'}"
-        )
+        outcome = run["outcome"] or "unfinished"
+        retest = f"  a retest of {harmless(run['replay_of'][:SHORT_ID])}" if run["replay_of"] else ""
+        print(f"{sign} {label.upper()}  {run['run_id'][:SHORT_ID]}  {agent}  {outcome}{retest}")
     print("", *_parting_lines(found), "", *_setup_lines(found["setup"]), "", sep="\n")
     if found["not_compared"]:
         print(f"Not recorded in both, so not compared: {', '.join(found['not_compared'])}.\n")

@@ -96,6 +96,8 @@ def _send(arguments: argparse.Namespace) -> int:
         print("Nothing new to send.")
     if outcome.has_imported_runs:
         print("Left out the imported runs, which came from a backend.", file=sys.stderr)
+    if outcome.has_retests:
+        print("Left out the runs that retests made, which no backend gets.", file=sys.stderr)
     if outcome.damaged:
         print(
             f"Left out {counted(outcome.damaged, 'damaged record')}; see `turnspan verify`.", file=sys.stderr

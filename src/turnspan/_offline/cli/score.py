@@ -49,6 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
         if has_backend and not directory.is_dir():
             raise UsageError(f"with no journal in {directory}, give all 32 digits of the run's id") from None
         raise
+    has_backend &= not run.is_retest
     if run.not_found and not has_backend:
         raise UsageError(f"{run.not_found}. To score a run in a backend, set OTEL_EXPORTER_OTLP_ENDPOINT")
     sanitizer, now = options.sanitizer(), time.time_ns()

@@ -40,6 +40,7 @@ class SendResult:
     delivered: bool = True  # False once the backend has stopped taking spans
     has_unreadable_files: bool = False
     has_imported_runs: bool = False  # which are left out, since they came from a backend
+    has_retests: bool = False  # which are left out, since they are not production's
 
     def count(self, spans: int, response: Response) -> bool:
         """Count the answer to a request. False if its spans, and all after them, must wait."""
@@ -232,6 +233,8 @@ class JournalSender:
             item = self._journal.read(segment, offset, texts)
             if item is None or texts.missing:
                 self._result.damaged += 1
+            elif self._journal.is_retest(item.run_id):
+                self._result.has_retests = True
             elif isinstance(item, Evaluation):
                 spans.append(self._verdict(item))
             elif isinstance(item, LateScore):

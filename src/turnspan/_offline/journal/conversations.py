@@ -7,11 +7,11 @@ from turnspan._offline.journal.selection import Selection
 
 
 class Conversations:
-    """Every run's conversation. Two users never share one, and a run without an id has its own."""
+    """Every run's conversation. Two users never share one. A retest, or a run with no id, has its own."""
 
     def __init__(self, journal: Journal) -> None:
-        select = """SELECT run_id, parent, user, conversation FROM runs
-            WHERE start NOT NULL ORDER BY start, run_id"""
+        select = """SELECT run_id, parent, user, CASE WHEN replay_of IS NULL THEN conversation END
+            FROM runs WHERE start NOT NULL ORDER BY start, run_id"""
         self._journal = journal
         self._callers: dict[str, str | None] = {}
         self._runs: dict[str, list[str]] = {}

@@ -108,9 +108,8 @@ class Journal:
         # A nested agent starts after its caller, and the caller is the run that people mean.
         select = "SELECT run_id FROM runs WHERE start NOT NULL"
         if prefix == "last":
-            found = self.index.query(
-                f"{select} ORDER BY is_lone_call, parent NOT NULL, start DESC, id DESC LIMIT 1"
-            )
+            order = "replay_of NOT NULL, is_lone_call, parent NOT NULL, start DESC, id DESC"
+            found = self.index.query(f"{select} ORDER BY {order} LIMIT 1")
             if not found:
                 raise UsageError(f"the journal in {self._place} holds no run")
             return str(found[0][0])
@@ -151,6 +150,16 @@ class Journal:
         """Return the ids of the runs that this one itself started, in that order."""
         select = "SELECT run_id FROM runs WHERE parent = ? AND start NOT NULL ORDER BY start"
         return [nested for (nested,) in self.index.query(select, (run_id,))]
+
+    def retests_of(self, run_id: str) -> list[str]:
+        """Return the ids of the runs that tried this one again, oldest first."""
+        select = """SELECT run_id FROM runs WHERE replay_of = ?1
+            AND coalesce(parent, '') NOT IN (SELECT run_id FROM runs WHERE replay_of = ?1) ORDER BY start"""
+        return [new for (new,) in self.index.query(select, (run_id,))]
+
+    def is_retest(self, run_id: str) -> bool:
+        """True if a retest or a live replay made this run."""
+        return bool(self.index.query("SELECT 1 FROM runs WHERE run_id = ? AND replay_of NOT NULL", (run_id,)))
 
     def outermost(self, run_id: str) -> str:
         """Return the id of the outermost run in the journal that this one is nested in, or else its own."""
@@ -406,10 +415,14 @@ class Journal:
 
     def is_signed(self) -> bool:
         """True if any segment's seal has a signature."""
-        try:
-            return any("signature" in (segment.seal() or {}) for segment in self.index.segments.values())
-        except OSError:
-            return False  # `warnings` has named the file
+        return any(self.signers())
+
+    def signers(self) -> Iterator[str]:
+        """Yield the public key that each signed seal names, in hex."""
+        for segment in self.index.segments.values():
+            with suppress(OSError):  # `warnings` has named the file
+                if "signature" in (seal := segment.seal() or {}):
+                    yield str(seal.get("key"))
 
 
 class TextCache:

@@ -12,7 +12,7 @@ from turnspan._model.actions import action_names
 from turnspan._model.recorded import cut_count_of, flags_of, is_outside_runs, scores_of, tags_of
 from turnspan._offline.journal.action_rows import action_rows
 
-VERSION = layout.FORMAT * 1000 + 9  # a change to the tables or to what they hold adds one
+VERSION = layout.FORMAT * 1000 + 10  # a change to the tables or to what they hold adds one
 _TABLES = {
     "segments": """id INTEGER PRIMARY KEY, name TEXT UNIQUE, fingerprint TEXT, problem TEXT,
         bytes INT DEFAULT 0, lines INT DEFAULT 0, checksum INT DEFAULT 0""",
@@ -23,7 +23,7 @@ _TABLES = {
         conversation TEXT, start INT, end INT, outcome TEXT,
         input_tokens INT, output_tokens INT, cost REAL,
         user TEXT, imported_from TEXT, cut_texts INT DEFAULT 0, uncertain INT DEFAULT 0,
-        is_lone_call INT DEFAULT 0, program TEXT""",
+        is_lone_call INT DEFAULT 0, program TEXT, replay_of TEXT""",
     "tags": "run INT, key TEXT, value TEXT, PRIMARY KEY (run, key)",
     "turns": """id INTEGER PRIMARY KEY, run INT, number INT, segment INT, offset INT, start INT,
         seconds REAL, action TEXT, prompt TEXT, failed INT,
@@ -48,6 +48,7 @@ _INDEXES = (
     "records (segment, offset)",
     "runs (start)",
     "runs (parent)",
+    "runs (replay_of) WHERE replay_of NOT NULL",
     "turns (run)",
     "turns (start)",
     "actions (turn)",
@@ -252,8 +253,9 @@ def _add_run_span(db: sqlite3.Connection, run: int, spans: list[Record]) -> None
     span = spans[0]
     attributes = span["attributes"]
     _name_run(db, run, span)
-    if parent := _text(attributes, names.RUN_PARENT_ID):
-        db.execute("UPDATE runs SET parent = ? WHERE id = ?", (parent, run))
+    for column, name in (("parent", names.RUN_PARENT_ID), ("replay_of", names.REPLAY_OF)):
+        if other := _text(attributes, name):
+            db.execute(f"UPDATE runs SET {column} = ? WHERE id = ?", (other, run))
     if not span["end"]:
         return
     totals = _numbers(attributes, names.RUN_INPUT_TOKENS, names.RUN_OUTPUT_TOKENS, names.RUN_COST)

@@ -8,7 +8,7 @@ Condition = tuple[str, list[Any]]  # SQL and its parameters
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """The filters that a command was given. One that is None keeps everything."""
+    """The filters that a command was given. One that is None keeps all but the runs that retests made."""
 
     conversation: str | None = None
     agent: str | None = None
@@ -65,7 +65,7 @@ class Selection:
         }
         given = {sql: value for sql, value in tests.items() if value is not None}
         conditions = [
-            "runs.start IS NOT NULL",
+            "runs.start IS NOT NULL AND runs.replay_of IS NULL",
             *given,
             *["+runs.id IN (SELECT run FROM tags WHERE key = ? AND value = ?)"] * len(self.tags),
             *["+runs.id IN (SELECT run FROM scores WHERE scores.name = ? AND value = ?)"] * len(self.scores),

@@ -26,7 +26,7 @@ class RunView:
 
     def __init__(self, run: RecordedRun, family: Family, summary: RunHeadline, passage: Passage) -> None:
         self.summary, self.span, self.process = summary, run.span, run.process
-        self.finished = run.finished
+        self.finished, self.replay_of = run.finished, run.replay_of
         self.withheld = sorted(KINDS - run.process.content) if run.process else []
         self.place, self.opens_conversation = passage.place, passage.opens
         self.node, node_of = family.runs[run.id], partial(family.node, run.id)

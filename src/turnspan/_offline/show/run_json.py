@@ -36,6 +36,8 @@ def run_json(nesting: Nesting, only_turn: int | None = None) -> dict[str, Any]:
         "run_id": run.id,
         "trace_id": f"{run.span.trace_id:032x}",
         "parent_run_id": run.span.attributes.get(names.RUN_PARENT_ID),
+        "replay_of": run.replay_of,
+        "retests": nesting.journal.retests_of(run.id),
         "whole": run.whole,
         "problems": [dataclasses.asdict(problem) for problem in nesting.problems],
         "question": question_of(run),

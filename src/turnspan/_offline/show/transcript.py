@@ -168,6 +168,10 @@ def _family_fields(nesting: Nesting) -> Iterator[Field]:
     if caller_id and nesting.node.parent is None:
         caller = nesting.journal.summary(str(caller_id))
         yield "called by", f"{caller_id}  {caller.agent if caller else '(not in this journal)'}"
+    if original := nesting.run.replay_of:
+        yield "retest of", original + ("" if nesting.journal.summary(original) else "  (not in this journal)")
+    if retests := nesting.journal.retests_of(nesting.run.id):
+        yield "retested as", ", ".join(new[:8] for new in retests)
     if count := sum(node.span.role == "run" for depth, node in nesting.node.walk() if depth):
         yield "total", f"{', '.join(_spent(nesting.node.total))}, with {counted(count, 'nested run')}"
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from turnspan._base.errors import Blocked
 from turnspan._model.records import Reply
 from turnspan._runs import budgets
 from turnspan._runs.run import OpenStream, Run
@@ -16,7 +15,7 @@ class Call(Protocol):
     """What is needed here of a `ModelCall`."""
 
     run: Run
-    refusal: Blocked | None
+    refusal: BaseException | None
 
     @property
     def ended(self) -> bool: ...

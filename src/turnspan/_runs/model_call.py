@@ -20,7 +20,16 @@ from turnspan._read.grammar import teaches_acting
 from turnspan._record import chat_span
 from turnspan._record.pricing import price_call, price_table, rates_of
 from turnspan._record.records import CallEnded, UsageReported
-from turnspan._runs import background, budgets, continued_replies, holding, pauses, provider_calls, scope
+from turnspan._runs import (
+    active,
+    background,
+    budgets,
+    continued_replies,
+    holding,
+    pauses,
+    provider_calls,
+    scope,
+)
 from turnspan._runs.enforcing.claims import Claim, estimated_usage
 from turnspan._runs.enforcing.enforcement import admit_answer, enforce
 from turnspan._runs.enforcing.unwrapped_guard import ReplyGuard
@@ -132,7 +141,9 @@ class ModelCall:
         self.run = run
         self.first_chunk_at: int | None = None
         self.stated_usage: Usage | None = None  # what the program says, which overrides the reply's
-        self.refusal: Blocked | None = None  # of the answer in its reply, or of an action
+        self.refusal: BaseException | None = None  # of the answer in its reply, or of an action
+        # A live replay, which must see the reply before the program does.
+        self.screener = replayer if (replayer := active.replayer) and replayer.live else None
         self.deferred: str | None = None  # the kind of coroutine or generator that an `@llm` returned
         self.claim: Claim | None = None  # its hold on the guards' budgets
         is_guarded = run.principal.guards or run.settings.policy is not None
@@ -152,6 +163,7 @@ class ModelCall:
         self._items = request.items  # until it is priced
         self.span = chat_span.start_call(run.writer, placement, parent, request, start)
         self._asked: Asked | None = None
+        self._is_unread = False
         self._note_request(request)
         # It loads while the model thinks. A model with the user's own price needs it for its context window.
         price_table.is_ready_for(request, {})
@@ -164,14 +176,14 @@ class ModelCall:
     @property
     def guards_actions(self) -> bool:
         """Whether a guard must see the actions in its reply before the program does."""
-        return self._guard is not None and bool(self._guard.guards)
+        return self.screener is not None or (self._guard is not None and bool(self._guard.guards))
 
     @property
     def may_act_in_text(self) -> bool:
         """Whether its reply may ask for an action with no native tool call."""
         state = self.run.state
         is_taught = state.trail.answered_tools or teaches_acting(state.prompts.teaching)
-        return state.prompts.tools is None and bool(is_taught)
+        return self.screener is not None or (state.prompts.tools is None and bool(is_taught))
 
     def keep_open(self, stream: OpenStream) -> None:
         """The reply is still to be read. The run may end `stream` if the program leaves it."""
@@ -200,7 +212,8 @@ class ModelCall:
 
     def on_fault(self, error: Exception | None = None) -> None:
         """Some of the reply could not be read. Under a guard, the program must then not have it."""
-        if self.run.principal.guards:
+        if self.run.principal.guards or self.screener:
+            self._is_unread = True
             self.refusal = self.refusal or unread("the model's reply")
 
     def finish(
@@ -254,20 +267,48 @@ class ModelCall:
             with contained("ending a model call", self.on_fault):
                 afterwards = self._next_step(state, good_reply)
         run.recorder.hand_on()
-        if self.refusal is not None and turn is not None:
+        if isinstance(self.refusal, Blocked) and turn is not None:
             run.note(turn, notes.ToolRefused(Refusal.of(self.refusal), withholds_reply=True))
         elif self._guard is not None and reply is not None and error is None:
-            self.check_actions(reply, end.choices)
+            self._guard_actions(reply, end.choices)
+        self._screen(reply, error, end.choices)
         if afterwards is not None and (self.refusal is None or run.state.phase is RunPhase.ENDING):
             with contained("ending a model call", self.on_fault):
                 afterwards()
-        if self.refusal is not None and run.declared is not None:
+        if isinstance(self.refusal, Blocked) and run.declared is not None:
             run.declared.stop(self.refusal)
         if run.state.is_inferred and not run.ended:
             with contained("bounding memory"):
                 self._memory.weigh(run)
 
-    def check_actions(self, reply: Reply, choices: Sequence[ReadReply] = ()) -> None:
+    def check_actions(self, reply: Reply) -> None:
+        """Check a reply that came after the call had ended."""
+        self._guard_actions(reply, ())
+        self._screen(reply, None, ())
+
+    def _screen(self, reply: Reply | None, error: BaseException | None, choices: Sequence[ReadReply]) -> None:
+        """Show a live replay the actions in every choice of the reply, or else how the call failed."""
+        if self.screener is None:
+            return
+        failure = (type(error).__name__, printed(error)) if error is not None else reply and reply.error
+        if failure or reply is None or reply.is_unread or self._is_unread:
+            halt = self.screener.screen(self, ": ".join(failure or ["its reply could not be read"]))
+        else:
+            try:
+                if (turn := self._replying_turn) is None:  # only a native call could be acted on
+                    asked = [[a for a in read_message(each).actions if a.native] for each in reply.outputs]
+                else:
+                    asked = self._actions_in(reply, turn, choices)
+                halt = self.screener.screen(self, [action for choice in asked for action in choice])
+            except Exception as fault:
+                halt = self.screener.screen(self, f"its reply could not be checked ({fault!r})")
+        self.refusal = halt or self.refusal
+
+    def _actions_in(self, reply: Reply, turn: Turn, choices: Sequence[ReadReply]) -> list[list[Action]]:
+        asked = [choice.actions for choice in choices or self._read_choices(reply, turn)]
+        return _with_pending(turn, asked) if choices and not turn.closed else asked
+
+    def _guard_actions(self, reply: Reply, choices: Sequence[ReadReply]) -> None:
         """Have the guards check the actions in every choice of a reply. Pass `choices` if they are read.
 
         A reply that ends in an error or comes too late is checked too, since the program may act on it.
@@ -277,9 +318,7 @@ class ModelCall:
         if reply.is_unread and self.guards_actions:
             self.on_fault()
         with contained("reading a reply", self.on_fault):
-            asked = [choice.actions for choice in choices or self._read_choices(reply, turn)]
-            if choices and not turn.closed:
-                asked = _with_pending(turn, asked)
+            asked = self._actions_in(reply, turn, choices)
             self.refusal = self.refusal or self._guard.refusal_of(turn, asked)
 
     def _read_choices(self, reply: Reply, turn: Turn) -> list[ReadReply]:

@@ -151,7 +151,8 @@ class FunctionCall(CallHooks):
 
     def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
         if self._replay is not None and self._call is not None:
-            return (yield from self._replay(self._call, is_async))
+            replayed = self._replay(self._call, is_async)
+            return (yield body) if replayed is None else (yield from replayed)
         if self._claim is not None:
             yield from self._claim.waits(is_async=is_async)
         self._begin_call()

@@ -106,7 +106,7 @@ class ToolHooks(CallHooks):
 
     def steps(self, body: Callable[[], Any], *, is_async: bool) -> Steps:
         """Ask the guards, then run the tool or replay it. `finish` or `fail` then ends the call."""
-        call, replayer = self.tool_call, active.replayer
+        call, replayer, replayed = self.tool_call, active.replayer, None
         try:
             yield partial(enforce_async if is_async else enforce, admit_tool(call, self._arguments))
             if replayer is not None and (replayed := replayer.tool(call, is_async=is_async)) is not None:
@@ -116,6 +116,8 @@ class ToolHooks(CallHooks):
                 return (yield body)
             return (yield partial(self._within_async if is_async else self._within, seconds, body))
         except Blocked as refusal:
+            if replayer is not None and replayed is None:
+                replayer.tool_refused(call)
             return self._refused(refusal)
 
     def _replayed(self, steps: Steps) -> Steps:

@@ -143,7 +143,8 @@ class _Loop:
             counted.update(_counts(replace(reply.usage, cost=usd)))
         is_cut = error is not None and not (self.reply["content"] or self.reply.get("stop_reason"))
         call.finish(reply, partial=is_cut, at=self.replied_at)
-        self.session.refusal = self.session.refusal or call.refusal
+        if isinstance(call.refusal, Blocked):
+            self.session.refusal = self.session.refusal or call.refusal
 
     def waiting(self) -> list[_Asked]:
         return [asked for asked in self.session.tools.values() if asked.loop is self]

@@ -17,7 +17,7 @@ from turnspan._offline.diff.text import Ignoring
 from turnspan._offline.replay import session
 from turnspan._offline.replay.player import Player
 from turnspan._offline.replay.selection import Recordings
-from turnspan._offline.replay.verdict import Halt, Refusal, describe, summarise
+from turnspan._offline.replay.verdict import Halt, Refusal, describe, summarise, summarise_live
 from turnspan._process import lifecycle
 
 # How long a program gets to unwind. It may catch everything, or wait for a thread that was halted.
@@ -36,6 +36,9 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add_ignore(parser)
     parser.add_argument(
         "--allow-unwrapped", action="store_true", help="let tools that are not wrapped really run"
+    )
+    parser.add_argument(
+        "--live", action="store_true", help="ask the real model from the first request that differs"
     )
     add_program_arguments(parser)
 
@@ -57,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
     program = Program(command.words, is_module=command.is_module)
     with options.open_journal(arguments) as journal:
         recordings = Recordings(journal, arguments.run, program_name())
-    player = Player(recordings, ignoring, allow_unwrapped=arguments.allow_unwrapped)
+    player = Player(recordings, ignoring, allow_unwrapped=arguments.allow_unwrapped, live=arguments.live)
     lifecycle._given.update(settings_from(arguments))
     # Never undone: the program's exit handlers must not reach a model or a tool either.
     session.begin(player)
@@ -113,7 +116,8 @@ class _Ending:
         self._told.acquire()
         player, wanted = self._player, self._player.recordings.wanted
         if player.trouble is None or player.came_after:
-            code, lines = 0, [summarise(wanted)]
+            tries = (run for run in player.new_runs if player.original_of(run.id) == wanted.run.id)
+            code, lines = 0, [summarise_live(wanted, next(tries, None)) if player.live else summarise(wanted)]
             if player.trouble is not None:
                 lines += ["The program was stopped later on:", describe(player.trouble, wanted)]
             elif status not in (None, 0):

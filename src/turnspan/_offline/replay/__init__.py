@@ -25,6 +25,9 @@ class replay:
     Raises `AssertionError`, with a diff, at the first request or tool call that is not the recorded one,
     and `ValueError` if the run cannot be replayed, or if a tool that is not wrapped would really run
     and `allow_unwrapped` is not set.
+
+    With `live`, the real model answers from the first request that differs. The recorded tool calls
+    may then come in any order, and `AssertionError` means that the agent acts differently.
     """
 
     def __init__(
@@ -34,8 +37,9 @@ class replay:
         journal: str | os.PathLike[str] | None = None,
         ignore: str | Pattern[str] | Iterable[str | Pattern[str]] = (),
         allow_unwrapped: bool = False,
+        live: bool = False,
     ) -> None:
-        self._run, self._journal = run, journal
+        self._run, self._journal, self._live = run, journal, live
         self._ignoring, self._allow_unwrapped = Ignoring(ignore), allow_unwrapped
         self._in_force: list[tuple[Player, ExitStack]] = []
 
@@ -44,7 +48,7 @@ class replay:
         directory = self._journal or _settings.load({}).journal or _settings.DEFAULT_JOURNAL
         with Journal(Path(str(directory)).expanduser()) as journal:
             recordings = Recordings(journal, self._run, None)
-        player = Player(recordings, self._ignoring, allow_unwrapped=self._allow_unwrapped)
+        player = Player(recordings, self._ignoring, allow_unwrapped=self._allow_unwrapped, live=self._live)
         self._in_force.append((player, session.begin(player)))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

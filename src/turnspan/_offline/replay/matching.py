@@ -30,6 +30,16 @@ class Mismatch(NamedTuple):
     summary: str
     differences: list[Difference]
 
+    @property
+    def recorded(self) -> str | None:
+        """What the recorded run did there."""
+        return self.differences[0].before if self.differences else None
+
+    @property
+    def now(self) -> str | None:
+        """What the program does in its place."""
+        return self.differences[0].after if self.differences else None
+
 
 def recorded_call(step: ReplayStep) -> str:
     """Return a recorded tool call as one line: its name and its arguments."""
@@ -61,14 +71,14 @@ class ModelCallMatcher:
     """A model call that the program is making now, to be matched with a recorded step."""
 
     def __init__(self, call: ModelCall, request: Request, ignoring: Ignoring) -> None:
-        self.run, self._request, self._ignoring = call.run, request, ignoring
+        self.call, self.run, self.request, self._ignoring = call, call.run, request, ignoring
         self._span = call.span.data
         self._settings = requests.settings_of(self._span)
 
     @cached_property
     def _whole(self) -> SentRequest:
         """The whole request, sanitized. Messages that the last request had too are not redone."""
-        request, sanitizer = self._request, self.run.sanitizer
+        request, sanitizer = self.request, self.run.sanitizer
         known = _gated_before.setdefault(self.run, {})
         for position, item in enumerate(request.items):
             if position not in known or known[position][0] != item:
@@ -79,7 +89,7 @@ class ModelCallMatcher:
 
     def match(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the open step with the same request, or else how the closest one differs."""
-        if self._request.is_billed_only:
+        if self.request.is_billed_only:
             return self._match_billed(recording)
         closest: Mismatch | None = None
         for step in recording.open_steps():
@@ -101,7 +111,7 @@ class ModelCallMatcher:
 
     def _match_billed(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the recorded call of this kind. It has no reply, so the player refuses to go on."""
-        operation, steps = self._request.operation, recording.open_steps()
+        operation, steps = self.request.operation, recording.open_steps()
         same = (step for step in steps if step.span.attributes.get(names.OPERATION) == operation)
         return next(same, None) or _instead(recording, f"makes a call for {operation}", None)
 
@@ -119,7 +129,7 @@ class ModelCallMatcher:
     def _differences(self, recording: Recording, step: ReplayStep) -> list[Difference]:
         ignoring, recorded, live = self._ignoring, step.span, self._span
         settings = requests.settings_of(recorded)
-        if self._request.api == "function" and "model" not in self._settings:
+        if self.request.api == "function" and "model" not in self._settings:
             settings.pop("model", None)  # the function named it from inside, and now does not run
         found = requests.named_differences(settings, self._settings, ignoring)
         # Where both spans add the same to requests that matched, the history need not be read again.
@@ -143,7 +153,7 @@ class ToolCallMatcher:
     """A call of a wrapped tool that the program is making now, to be matched with a recorded step."""
 
     def __init__(self, call: ToolCall, ignoring: Ignoring) -> None:
-        self.run, self._ignoring = call.run, ignoring
+        self.call, self.run, self._ignoring = call, call.run, ignoring
         self._name = self.run.sanitizer.name(call.name)
         self._names = (self._name, call.span.data.attributes[names.TOOL_NAME])  # the model's may differ
         self._arguments = canonical_arguments(self.run.sanitizer.rendered(call.arguments))

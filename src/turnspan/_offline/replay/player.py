@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import NoReturn
 
 from turnspan._base.locks import RLock
@@ -9,21 +10,26 @@ from turnspan._base.steps import Steps, run_steps_async
 from turnspan._deliver.journal.layout import MALFORMED
 from turnspan._model import evidence, names
 from turnspan._model.entries import Entry
+from turnspan._model.recorded import RecordedRun, assemble
 from turnspan._model.records import Request
 from turnspan._offline.diff.requests import message_difference
 from turnspan._offline.diff.text import Difference, Ignoring
 from turnspan._offline.replay import responses
+from turnspan._offline.replay.actions import ActionPool, turn_of, written
 from turnspan._offline.replay.bare_functions import Tripwires
+from turnspan._offline.replay.live import ReplyCheck, guard_change, provider_effect
 from turnspan._offline.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
 from turnspan._offline.replay.recording import Recording, ReplayStep, was_refused
 from turnspan._offline.replay.results import RecordedResult, Unrestorable, restore_exception
 from turnspan._offline.replay.selection import Recordings
 from turnspan._offline.replay.unwrapped import Danger, ToolCheck, Watch
-from turnspan._offline.replay.verdict import Halt, Refusal, describe
+from turnspan._offline.replay.verdict import Halt, Refusal, answer_of, describe
 from turnspan._record.chat_span import whole_request
 from turnspan._runs import active, scope
 from turnspan._runs.model_call import ModelCall
+from turnspan._runs.run import Run
 from turnspan._runs.tool_call import ToolCall
+from turnspan._turns.actions import Action
 from turnspan._turns.states import RunKind
 from turnspan._wrap.requests.exchanges import Exchange
 
@@ -31,12 +37,20 @@ from turnspan._wrap.requests.exchanges import Exchange
 _LONGEST_WAIT_SECONDS = 1.0
 _GAP_SECONDS = 0.02
 
+_Taken = tuple[Recording, ReplayStep, RecordedResult]
+
 
 class Player:
-    """Answers model and tool calls from recordings. It is also a `Sink`, to hear when a run ends."""
+    """Answers model and tool calls from recordings. It is also a `Sink`, to hear when a run ends.
 
-    def __init__(self, recordings: Recordings, ignoring: Ignoring, *, allow_unwrapped: bool) -> None:
-        self.recordings = recordings
+    If it is `live`, the real model answers from the first request that differs, and the recorded tool
+    calls may come in any order.
+    """
+
+    def __init__(
+        self, recordings: Recordings, ignoring: Ignoring, *, allow_unwrapped: bool, live: bool = False
+    ) -> None:
+        self.recordings, self.live = recordings, live
         self.trouble: Mismatch | Refusal | None = None
         self.came_after = False  # the trouble is no part of the wanted run, which was over and the same
         self.on_halt: Callable[[], None] = lambda: None
@@ -44,25 +58,48 @@ class Player:
         self._lock = RLock()
         self._open: dict[str, Recording] = {}  # by the id of the program's run
         self._watches: dict[Recording, list[Watch]] = {}
+        self._originals: dict[str, Recording] = {}  # likewise, and kept once the run has ended
+        self._entries: list[Entry] = []
+        self._pool = ActionPool(ignoring)
+        self._departed: set[Recording] = set()  # the outermost runs in which the model is live
+        self._asked_model: set[Recording] = set()
+        self._stopped: dict[FunctionType, str] = {}  # the bare functions that a live reply could reach
+        self._sent: set[ModelCall] = set()  # to the real model, and not yet answered
         self.tripwires = Tripwires(lambda name: self.refuse(Danger.STOPPED.told_of([name])))
 
     def is_playing(self, run_id: str) -> bool:
         return run_id in self._open
 
+    def awaits_model(self) -> bool:
+        """Whether a request is on its way to the real model, so that connections must be let through."""
+        return bool(self._sent)
+
+    @property
+    def new_runs(self) -> list[RecordedRun]:
+        """The runs that the program has made in a live replay, in the order they started."""
+        return assemble(list(self._entries))
+
+    def original_of(self, run_id: str) -> str | None:
+        """Return the id of the recorded run that one of the program's runs tries again."""
+        return self._originals[run_id].run.id if run_id in self._originals else None
+
     def _note(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> None:
         with self._lock:
             if self.trouble is None:
                 ours = list(self.recordings.wanted.family())
-                is_over = not any(each.due_step() or each in self._open.values() for each in ours)
+                is_over = not (self._left_undone() or any(each in self._open.values() for each in ours))
                 self.trouble, self.came_after = (
                     trouble,
                     is_over and not is_extra and trouble.recording not in ours,
                 )
 
-    def _halt(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> NoReturn:
+    def _halting(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> Halt:
         self._note(trouble, is_extra=is_extra)
         self.on_halt()
-        raise Halt(describe(self.trouble or trouble, self.recordings.wanted))
+        return Halt(describe(self.trouble or trouble, self.recordings.wanted))
+
+    def _halt(self, trouble: Mismatch | Refusal, *, is_extra: bool = False) -> NoReturn:
+        raise self._halting(trouble, is_extra=is_extra)
 
     def refuse(self, reason: str) -> NoReturn:
         self._halt(Refusal(reason))
@@ -70,26 +107,45 @@ class Player:
     def conclude(self) -> None:
         """Once the program has ended, note the first recorded step that it never took."""
         with self._lock:
-            undone = filter(None, map(left_undone, self.recordings.wanted.family()))
-            if (mismatch := next(undone, None)) is not None:
-                self._note(mismatch)
+            if (trouble := self._left_undone()) is not None:
+                self._note(trouble)
 
-    def _take(
-        self, asked: ModelCallMatcher | ToolCallMatcher
-    ) -> tuple[Recording, ReplayStep, RecordedResult]:
+    def _left_undone(self) -> Mismatch | Refusal | None:
+        wanted = self.recordings.wanted
+        if not self.live:
+            return next(filter(None, map(left_undone, wanted.family())), None)
+        if not any(each in self._asked_model for each in wanted.family()):
+            return Refusal("the program never calls its model. A live replay needs the model's real API key")
+        return self._missed_action(wanted)
+
+    def _missed_action(self, recording: Recording) -> Mismatch | None:
+        """Return the first recorded action that a live replay has not taken, against the new answer."""
+        for turn, action in self._pool.undone(recording):
+            tries = (run for run in self.new_runs if self._originals.get(run.id) is recording)
+            change = Difference("action", action, next(map(answer_of, tries), None))
+            return Mismatch(recording, turn, "the run ends without a recorded action", [change])
+        return None
+
+    def _take(self, asked: ModelCallMatcher | ToolCallMatcher) -> _Taken | None:
+        """Return the recorded step that answers a call, or None if the real model must."""
         try:
             return self._match(asked)
         except MALFORMED as error:  # as an Exception, the program would take it for its model's or tool's
             self.refuse(f"a record is not as turnspan writes it ({type(error).__name__}: {error})")
 
-    def _match(
-        self, asked: ModelCallMatcher | ToolCallMatcher
-    ) -> tuple[Recording, ReplayStep, RecordedResult]:
+    def _match(self, asked: ModelCallMatcher | ToolCallMatcher) -> _Taken | None:
         with self._lock:
             if self.trouble is not None:
                 self._halt(self.trouble)
             recording = self._open.get(asked.run.id) or self._begin(asked)
-            step = asked.match(recording)
+            if not self.live:
+                step = asked.match(recording)
+            elif isinstance(asked, ToolCallMatcher):
+                recording, step = self._find_tool(recording, asked.call, is_refused=False)
+            elif (found := self._find_reply(recording, asked)) is not None:
+                step = found
+            else:
+                return None
             if isinstance(step, Mismatch):
                 self._halt(step)
             if step.is_chat and step.turn is not None:
@@ -101,13 +157,79 @@ class Player:
                     restore_exception(outcome.failure)
             except Unrestorable as problem:
                 self._halt(Refusal(f"{step.title} {problem}", recording))
-            recording.take(step)
+            recording.take(step, in_order=step.is_chat or not self.live)
             self._watch_awaited_tools(recording, step)
             return recording, step, outcome
+
+    def _find_reply(self, recording: Recording, asked: ModelCallMatcher) -> ReplayStep | None:
+        """Return the step that has a live replay's reply, or else make ready to send the request."""
+        self._asked_model.add(recording)
+        is_billed_only, outermost = asked.request.is_billed_only, recording.outermost
+        if is_billed_only or outermost not in self._departed:
+            if not isinstance(step := asked.match(recording), Mismatch):
+                asked.call.screener = None
+                if step.is_chat and step.turn is not None and not evidence.ASIDE.read(step.span):
+                    turns = recording.turns_led_to(step.turn)
+                    self._pool.asked.update(action for turn in turns for action in turn.actions)
+                return step
+            if not (self.recordings.is_wanted(recording) or self._left_undone()):
+                self._halt(step)  # the wanted run is over, so a later one is not worth paying for
+        if not self._allow_unwrapped and (effect := provider_effect(asked.request)) is not None:
+            self._halt(Refusal(effect, recording))
+        if not is_billed_only:
+            self._departed.add(outermost)
+        self._sent.add(asked.call)
+        return None
+
+    def _find_tool(
+        self, recording: Recording, call: ToolCall, *, is_refused: bool
+    ) -> tuple[Recording, ReplayStep]:
+        """Return the recorded call that a live replay's is. Halt if there is none, or a guard differs."""
+        turn, shown = turn_of(call), written(call.run, call.name, call.arguments)
+        if (found := self._pool.step_for(recording, call)) is None:
+            self._halt(self._pool.lacks(recording, turn, shown))
+        span = found[1].span
+        is_left_to_guard = evidence.DISPATCHED.read(span) and call.run.principal.guards and not is_refused
+        if is_refused != was_refused(span) and not is_left_to_guard:
+            self._halt(guard_change(recording, turn, shown, is_refused=is_refused))
+        return found
+
+    def tool_refused(self, call: ToolCall) -> None:
+        if self.live and call.run.kind is not RunKind.TOOL_ONLY:
+            with self._lock:
+                recording = self._open.get(call.run.id) or self._begin(ToolCallMatcher(call, self._ignoring))
+                recording, step = self._find_tool(recording, call, is_refused=True)
+                recording.take(step, in_order=False)
+
+    def screen(self, call: ModelCall, outcome: list[Action] | str) -> Halt | None:
+        with self._lock:
+            self._sent.discard(call)
+            trouble = self.trouble
+            if trouble is None and isinstance(outcome, str):
+                trouble = Refusal(f"the model's call failed: {call.run.sanitizer.text(outcome).rstrip('.')}")
+            elif trouble is None and isinstance(outcome, list):
+                recording = (
+                    self._open.get(call.run.id) or self._recording_round(call.run) or self.recordings.wanted
+                )
+                check = ReplyCheck(self._pool, recording, call, allow_unwrapped=self._allow_unwrapped)
+                trouble = check.trouble_in(outcome)
+                self._stopped |= check.to_stop
+                self.tripwires.set(self, self._stopped)
+            return None if trouble is None else self._halting(trouble)
+
+    def _recording_round(self, run: Run) -> Recording | None:
+        """Return the recording of the nearest open run that this one is nested in."""
+        parent = run.parent
+        return None if parent is None else self._open.get(parent.id) or self._recording_round(parent)
 
     def _begin(self, asked: ModelCallMatcher | ToolCallMatcher) -> Recording:
         parent = None if asked.run.parent is None else self._open.get(asked.run.parent.id)
         recording = self.recordings.find(asked, parent)
+        around = self._recording_round(asked.run) if self.live else None
+        if around is not None and (recording is None or recording.outermost is not around.outermost):
+            self._departed.add(around.outermost)  # a new nested run, which may take the recorded actions too
+            self._open[asked.run.id] = around
+            return around
         if recording is None:
             last = parent or self.recordings.wanted
             mismatch = Mismatch(
@@ -117,6 +239,7 @@ class Player:
         if not self.recordings.is_wanted(recording) and (obstacle := recording.obstacle()) is not None:
             self._halt(Refusal(obstacle, recording))
         recording.is_begun, self._open[asked.run.id] = True, recording
+        self._originals[asked.run.id] = recording
         return recording
 
     def _require_wrapped(self, recording: Recording, turn: int) -> None:
@@ -145,15 +268,15 @@ class Player:
             if (what := responses.unrecorded_request(exchange)) is not None:
                 self.refuse(f"the program sends {what}, and only chat requests are recorded")
             return None
-        outcome = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))[2]
-        return responses.respond(exchange, outcome)
+        taken = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))
+        return taken and responses.respond(exchange, taken[2])
 
-    def function(self, request: Request) -> Callable[[ModelCall, bool], Steps] | None:
-        def answer(call: ModelCall, is_async: bool) -> Steps:
-            outcome = self._take(ModelCallMatcher(call, request, self._ignoring))[2]
-            return _give(outcome, (), is_async=is_async)
+    def function(self, request: Request) -> Callable[[ModelCall, bool], Steps | None] | None:
+        def answer(call: ModelCall, is_async: bool) -> Steps | None:
+            taken = self._take(ModelCallMatcher(call, request, self._ignoring))
+            return taken and _give(taken[2], (), is_async=is_async)
 
-        return answer if self._answers_function(request) else None
+        return answer if self._departed or self._answers_function(request) else None
 
     def _answers_function(self, request: Request) -> bool:
         """True if an `llm` function is answered from the recording, and need not run.
@@ -182,18 +305,27 @@ class Player:
         if call.run.kind is RunKind.TOOL_ONLY:
             self.refuse(f"the program calls the tool {call.name} outside any run, where nothing is recorded")
         with self._lock:
-            recording, step, outcome = self._take(ToolCallMatcher(call, self._ignoring))
+            taken = self._take(ToolCallMatcher(call, self._ignoring))
+            assert taken is not None  # only a model is ever live
+            recording, step, outcome = taken
             if was_refused(step.span):
                 call.admitted = False  # the tool that the dispatcher chose was refused
-            return _give(outcome, _pauses(step, recording.overtaken(step)), is_async=is_async)
+            earlier = [] if recording.outermost in self._departed else recording.overtaken(step)
+            return _give(outcome, _pauses(step, earlier), is_async=is_async)
 
     def write(self, entry: Entry) -> None:
+        if self.live:
+            self._entries.append(entry)
         if entry.kind != "end":
             return
         with self._lock:
             if (recording := self._open.pop(entry.run_id, None)) is None:
                 return
-            mismatch, live = left_undone(recording), entry.spans[0]
+            mismatch, live = None if self.live else left_undone(recording), entry.spans[0]
+            if self.live and recording not in self._asked_model and live.error is not None:
+                return  # it may lack its key, which `conclude` says
+            if self.live and recording.parent is None and self._originals.get(entry.run_id) is recording:
+                mismatch = self._missed_action(recording)
             kind = live.attributes.get(names.ERROR_TYPE)
             if live.error is not None and recording.run.span.error is None:
                 failure = Difference("failure", None, f"{kind}: {live.error}")

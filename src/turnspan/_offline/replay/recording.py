@@ -92,6 +92,10 @@ class Recording:
     def name(self) -> str:
         return f"run {self.run.id[:SHORT_ID]}"
 
+    @property
+    def outermost(self) -> "Recording":
+        return self if self.parent is None else self.parent.outermost
+
     def load_nested(self, source: RunSource) -> "Recording":
         """Load the nested runs, less those inside a wrapped tool, since that tool will not run."""
         self.nested = [
@@ -128,15 +132,15 @@ class Recording:
         due = (step for step in self.open_steps() if step.is_due)
         return min(due, key=lambda step: step.span.start, default=None)
 
-    def take(self, step: ReplayStep) -> None:
-        """Mark a step as taken, and move on to its turn."""
+    def take(self, step: ReplayStep, *, in_order: bool = True) -> None:
+        """Mark a step as taken. If steps are taken `in_order`, move on to its turn."""
         step.is_taken, step.is_due = True, False
-        if step.turn is not None:
+        if step.turn is not None and in_order:
             self.turn = step.turn
             while step not in self._groups[0]:
                 self._groups.popleft()
         if step.span.attributes.get(names.INFERRED):
-            for inner in self.open_steps():
+            for inner in self.steps:
                 inner.is_due &= inner.span.parent_id != step.span.span_id
             for nested in self.nested:
                 nested.is_skipped |= nested.run.span.parent_id == step.span.span_id

@@ -25,7 +25,7 @@ _KEY_VARIABLES = {
 
 
 def begin(player: Player) -> ExitStack:
-    """Start a replay. Until the stack is closed no model is called, no wrapped tool runs, no run is kept."""
+    """Start a replay. Until the stack is closed no wrapped tool runs, and only a live one calls a model."""
     if active.replayer is not None:
         raise UsageError("a replay is already under way in this process, and there can be only one.")
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
@@ -36,10 +36,10 @@ def begin(player: Player) -> ExitStack:
         stack.callback(patches.undo)
         patches.replace(active, "replayer", player)
         for variable in {name for chat in chats for name in _key_variables(chat)}:
-            if not (before := os.environ.get(variable)):
+            if not (player.live or (before := os.environ.get(variable))):
                 stack.callback(_restore, variable, before)
                 os.environ[variable] = _PLACEHOLDER_KEY
-        network_block.install(patches, set(map(_server, chats)), player.refuse)
+        network_block.install(patches, set(map(_server, chats)), player)
         return stack.pop_all()
 
 

@@ -20,7 +20,7 @@ from turnspan._read.failures.results import looks_failed, says_no_such_tool
 from turnspan._runs import active
 from turnspan._runs.replies import read_message
 
-_ALLOW = "--allow-unwrapped (in Python, allow_unwrapped=True)"
+ALLOW = "--allow-unwrapped (in Python, allow_unwrapped=True)"
 _REWIRE = "Make the loop call the wrapped function, as turnspan.tools(registry) or --tools does"
 
 
@@ -29,19 +29,19 @@ class Danger(Enum):
 
     NOT_WRAPPED = (
         "{tools} {is_or_are} not wrapped, and would really run. "
-        f"Wrap tools with @turnspan.tool, --tool or --tools, or let them run with {_ALLOW}"
+        f"Wrap tools with @turnspan.tool, --tool or --tools, or let them run with {ALLOW}"
     )
     BYPASSED = (
         "the recorded program answered a call of {tools} without going through a wrapper, so it would "
-        f"really run. {_REWIRE}, and record again, or let it run with {_ALLOW}"
+        f"really run. {_REWIRE}, and record again, or let it run with {ALLOW}"
     )
     UNKNOWN = (
         "the recording does not show that the program reaches {tools} through a wrapper, so it could really "
-        f"run. Record a run in which the wrapped tool is called, or let it run with {_ALLOW}"
+        f"run. Record a run in which the wrapped tool is called, or let it run with {ALLOW}"
     )
     STOPPED = (
         "the program calls {tools} without going through a wrapper, and was stopped before it ran. "
-        f"{_REWIRE}, or let it run with {_ALLOW}"
+        f"{_REWIRE}, or let it run with {ALLOW}"
     )
 
     def told_of(self, tools: list[str]) -> str:
@@ -88,7 +88,7 @@ class ToolCheck:
         if name not in wrapped_tools and not (dispatchers or _is_patched(span)):
             self.dangers.setdefault(name, Danger.NOT_WRAPPED)
         behind = [function for spec in dispatchers for function in functions_behind(spec.function)]
-        self.watches.append(Watch(name, behind + _wrapped_functions(name), span))
+        self.watches.append(Watch(name, behind + wrapped_functions(name), span))
 
     def _check_unwrapped(self, call: RecordedAction) -> None:
         """Check an action that no wrapper took. One with no span counts too, as a loop may stop early."""
@@ -103,7 +103,7 @@ class ToolCheck:
         # The recording cannot prove the wrapper is reached, so the bare function must be one we can stop.
         can_stop = all(any(functions_behind(spec.function)) for spec in wrapped_tools.named(name))
         if can_stop and (self._is_newly_wrapped(name) or self._was_not_reached(call)):
-            self.watches.append(Watch(name, _wrapped_functions(name) + functions_named(name), call.span))
+            self.watches.append(Watch(name, wrapped_functions(name) + functions_named(name), call.span))
         else:
             is_sure = can_stop and call.span is not None and self._wrapped_then(name) is not None
             self.dangers.setdefault(name, Danger.BYPASSED if is_sure else Danger.UNKNOWN)
@@ -162,7 +162,7 @@ class ToolCheck:
             elif self._is_on_mcp_server(name, (call.span for call in self._calls)):
                 continue
             elif name.casefold() not in listed and (self._calls or self._is_in_prompt(name)):
-                self.watches.append(Watch(name, _wrapped_functions(name) + functions_named(name)))
+                self.watches.append(Watch(name, wrapped_functions(name) + functions_named(name)))
 
     def _asked(self) -> Iterator[tuple[str, object]]:
         for chat in self._turn.own_chats:
@@ -175,7 +175,7 @@ class ToolCheck:
         is_run = bool(self._calls) or grammar.always_answers(code)
         for name in sorted(grammar.called_names(code)):
             if name in wrapped_tools:
-                self.watches.append(Watch(name, _wrapped_functions(name)))
+                self.watches.append(Watch(name, wrapped_functions(name)))
             elif (
                 grammar.is_finish(name)
                 or f"def {name}(" in code
@@ -198,7 +198,7 @@ def _is_patched(span: SpanData) -> bool:
     return active.runtime is not None and evidence.FRAMEWORK.read(span) in active.runtime.tool_frameworks
 
 
-def _wrapped_functions(name: str) -> list[FunctionType]:
+def wrapped_functions(name: str) -> list[FunctionType]:
     return [function for spec in wrapped_tools.named(name) for function in functions_behind(spec.function)]
 
 

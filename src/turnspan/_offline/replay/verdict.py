@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from turnspan._model import names
-from turnspan._offline.diff.text import show
+from turnspan._model.recorded import RecordedRun
+from turnspan._offline.diff.text import Difference, show
 from turnspan._offline.replay.matching import Mismatch
 from turnspan._offline.replay.recording import Recording
 from turnspan._text.redact import MASK
@@ -46,6 +47,19 @@ def _name(recording: Recording, wanted: Recording) -> str:
         return f"{recording.name} ({agent}), nested in {wanted.name},"
     order = "before" if recording.run.span.start < wanted.run.span.start else "after"
     return f"{recording.name} ({agent}), which the program makes {order} {wanted.name},"
+
+
+def answer_of(run: RecordedRun) -> str | None:
+    """Return a run's answer, if it has one."""
+    spans = [run.span, *(turn.span for turn in run.turns[-1:])]
+    return next((str(span.content[names.ANSWER]) for span in spans if names.ANSWER in span.content), None)
+
+
+def summarise_live(wanted: Recording, new: RecordedRun | None) -> str:
+    """Return the message for a live replay that acted the same, with the answer if that is another."""
+    answers = answer_of(wanted.run), None if new is None else answer_of(new)
+    change = [] if answers[0] == answers[1] else ["", *show(Difference("answer", *answers))]
+    return "\n".join([f"R{wanted.name[1:]} acts the same.", *change])
 
 
 def summarise(wanted: Recording) -> str:

@@ -20,6 +20,7 @@ class CodeTools(NamedTuple):
 
     names: set[str]  # all that could be a tool's
     tools: set[str]  # those that only the loop can have supplied
+    will_run: bool  # by the loop, whatever it calls
     is_unreadable: bool = False  # the loop will run it, and it is not Python
 
 
@@ -40,7 +41,7 @@ def read(run: Run, turn: Turn, code: str) -> CodeTools:
         nodes = list(ast.walk(ast.parse(re.sub(r"\\.", "__", code))))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         called = grammar.called_names(code)
-        return CodeTools(called, _not_built_in(called & named), will_run)
+        return CodeTools(called, _not_built_in(called & named), will_run, will_run)
     callees = [node.func for node in nodes if isinstance(node, ast.Call)]
     called = {callee.id for callee in callees if isinstance(callee, ast.Name)}
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -49,7 +50,7 @@ def read(run: Run, turn: Turn, code: str) -> CodeTools:
     (defined := _defined.setdefault(run, set())).update(filter(None, map(_bound_by, nodes)))
     free = used - defined
     tools = (free & called if will_run else free & called & named) | (shown & (free | called))
-    return CodeTools(called | free | members | imported, _not_built_in(tools))
+    return CodeTools(called | free | members | imported, _not_built_in(tools), will_run)
 
 
 def _bound_by(node: ast.AST) -> str | None:

@@ -253,10 +253,12 @@ def own_requests() -> Iterator[None]:
 
 
 def is_guarded() -> bool:
-    """Whether any guard has a say in a model call that is made here."""
+    """Whether any guard, or a live replay, has a say in a model call that is made here."""
     here, runtime = scope.live(), active.runtime
     if runtime is None or _is_own_request.get():
         return False
+    if active.replayer is not None and active.replayer.live:
+        return True
     run = here.run or dispatch.hinted_run(here)
     around = runtime.settings.guards or (run is not None and run.principal.guards)
     return bool(here.principal.guards or (around and not here.principal.is_checking))

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from turnspan._base.async_generators import first_step
-from turnspan._base.errors import Blocked
 from turnspan._base.faults import contained
 from turnspan._runs.model_call import ModelCall
 from turnspan._wrap.requests.response_body import ResponseBody
@@ -38,7 +37,7 @@ class StreamReader:
         # From the first sign of an action, what is read waits here until the guards have seen the reply.
         self._held: list[bytes] = []
         self._is_acting = call.guards_actions and (call.may_act_in_text or not body.is_framed)
-        self._refusal: Blocked | None = None
+        self._refusal: BaseException | None = None
         # Whether the program's bytes may be held back or left out. If so, `saw` puts them in `ready`.
         self.filters = call.guards_actions or body.hides_usage
         self.ready = bytearray()

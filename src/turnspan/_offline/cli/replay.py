@@ -1,6 +1,7 @@
 """`turnspan replay`"""
 
 import argparse
+import atexit
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from turnspan._offline.cli.program import Program, without_our_frames
 from turnspan._offline.cli.run import add_program_arguments, settings_from
 from turnspan._offline.diff.text import Ignoring
 from turnspan._offline.replay import session
+from turnspan._offline.replay.new_runs import NewRuns
 from turnspan._offline.replay.player import Player
 from turnspan._offline.replay.selection import Recordings
 from turnspan._offline.replay.verdict import Halt, Refusal, describe, summarise, summarise_live
@@ -60,11 +62,12 @@ def main(arguments: argparse.Namespace) -> int:
     program = Program(command.words, is_module=command.is_module)
     with options.open_journal(arguments) as journal:
         recordings = Recordings(journal, arguments.run, program_name())
+        kept = NewRuns(journal, options.signing_key(), options.warn) if arguments.live else None
     player = Player(recordings, ignoring, allow_unwrapped=arguments.allow_unwrapped, live=arguments.live)
     lifecycle._given.update(settings_from(arguments))
     # Never undone: the program's exit handlers must not reach a model or a tool either.
-    session.begin(player)
-    ending = _Ending(player)
+    session.begin(player, kept)
+    ending = _Ending(player, kept)
     status: Any = None
     try:
         program.run()
@@ -88,8 +91,10 @@ def _is_halt(error: BaseException | None) -> bool:
 class _Ending:
     """Tells how the replay went, once, even if the program will not stop."""
 
-    def __init__(self, player: Player) -> None:
-        self._player = player
+    def __init__(self, player: Player, kept: NewRuns | None) -> None:
+        self._player, self._kept = player, kept
+        if kept is not None:
+            atexit.register(kept.close)  # after Ctrl-C, nothing is told
         self._halted, self._told = threading.Event(), threading.Lock()
         player.on_halt = self._halted.set
         threading.Thread(target=self._watch, name="turnspan-replay", daemon=True).start()
@@ -126,6 +131,10 @@ class _Ending:
             code, lines = 2, [f"turnspan replay: {describe(player.trouble, wanted)}"]
         else:
             code, lines = 1, [describe(player.trouble, wanted)]
+        if self._kept is not None:
+            self._kept.close()
+            for new in filter(lambda new: player.original_of(new) == wanted.run.id, self._kept.ids):
+                lines += ["", f"The new run is recorded: turnspan diff {wanted.run.id[:8]} {new[:8]}"]
         if not sys.stdout.closed:
             sys.stdout.flush()
         print(*lines, sep="\n", file=sys.__stderr__, flush=True)

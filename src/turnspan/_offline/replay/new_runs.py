@@ -43,11 +43,12 @@ class NewRuns:
         self._directory, self._key = journal.directory.absolute(), signing_key
         self._held: dict[str, tuple[Player, frozenset[str], list[Entry]]] = {}
         self._writers: dict[frozenset[str], JournalWriter] = {}  # by the content that they store
+        self.ids: list[str] = []  # of the outermost runs that have been stored
         self._is_writable = os.access(self._directory, os.W_OK)
         own_key = SigningKey(signing_key).public_hex if signing_key else None
         if not self._is_writable:
             warn(f"the journal in {journal.directory} is read-only, so the new runs will not be recorded.")
-        elif journal.is_signed() and own_key not in journal.signers():
+        elif journal.is_signed() and own_key not in set(journal.signers()):
             raise UsageError(
                 "this journal is signed, so set TURNSPAN_SIGNING_KEY to its key to sign the new runs, "
                 "or work on a copy from `turnspan export RUN... --to DIR`"
@@ -66,6 +67,8 @@ class NewRuns:
     def _store(self, run_id: str) -> None:
         player, kinds, entries = self._held.pop(run_id)
         mark = {names.REPLAY_OF: player.original_of(run_id) or player.recordings.wanted.run.id}
+        if names.RUN_PARENT_ID not in entries[0].spans[0].attributes:
+            self.ids.append(run_id)
         if kinds not in self._writers:
             resource = cast("Attributes", dict(make_resource(program_name()).attributes))
             self._writers[kinds] = JournalWriter(

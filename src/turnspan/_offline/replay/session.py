@@ -9,6 +9,7 @@ from turnspan._base.patching import Patches
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._offline.replay import network_block
+from turnspan._offline.replay.new_runs import NewRuns, silence_providers
 from turnspan._offline.replay.player import Player
 from turnspan._offline.testing.sink_override import SinkOverride, end_open_runs
 from turnspan._read.formats import format_named
@@ -24,17 +25,19 @@ _KEY_VARIABLES = {
 }
 
 
-def begin(player: Player) -> ExitStack:
+def begin(player: Player, kept: NewRuns | None = None) -> ExitStack:
     """Start a replay. Until the stack is closed no wrapped tool runs, and only a live one calls a model."""
     if active.replayer is not None:
         raise UsageError("a replay is already under way in this process, and there can be only one.")
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
     with ExitStack() as stack:
-        stack.callback(SinkOverride(lambda _: [player]).end)
+        stack.callback(SinkOverride(lambda _: [player, kept] if kept else [player]).end)
         stack.callback(player.tripwires.remove_all)
         patches = Patches()
         stack.callback(patches.undo)
         patches.replace(active, "replayer", player)
+        if player.live:
+            silence_providers(patches)
         for variable in {name for chat in chats for name in _key_variables(chat)}:
             if not (player.live or (before := os.environ.get(variable))):
                 stack.callback(_restore, variable, before)

@@ -6,14 +6,17 @@ import gc
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
 import pytest
+from support import programs
 from support.loops import ask, native_loop, opening
 from support.model import Model, Raw
 from support.wire import Say, call
 from testing.test_replay import recording
+from testing.test_replay_command import SCRIPT
 
 import turnspan
 from turnspan._offline.replay import replay
@@ -241,3 +244,58 @@ def test_the_recorded_server_can_be_reached(shop):
         with replay("last", live=True):
             assert solve(NEW) == "Sent."
     assert shop.effects == ["lookup"]
+
+
+def test_a_tool_that_is_asked_for_in_an_unknown_grammar_is_stopped(shop):
+    def secretive(client, tools, messages):
+        text = ask(client, f"{messages[0]['content']} To wipe, whisper it.").choices[0].message.content
+        return tools[text[1:]]("7") if text.startswith("~") else text
+
+    record(shop, "Hello.", loop=secretive)
+    for tool in ("wipe", "refund"):
+        shop.tools["refund"], _wrapper = shop.bare_refund, shop.tools["refund"]
+        assert "stopped before it ran" in stopped(shop, f"~{tool}", kind=ValueError, loop=secretive)
+        shop.tools["refund"] = _wrapper
+
+
+def test_a_recorded_reply_that_a_guard_withheld_must_be_withheld_again(shop):
+    guarded = turnspan.agent("support", guard=turnspan.Guard(allow=["lookup"]))(native_loop)
+    with pytest.raises(turnspan.Blocked), recording():
+        guarded(Model(WIPE).client(), shop.tools, opening())
+    same = opening()[0]["content"]
+    assert "nothing refuses" in stopped(shop, system=same, allow_unwrapped=True)
+
+
+def test_new_code_is_refused_unless_allowed(shop):
+    def coder(client, tools, messages):
+        messages[0]["content"] += " Act by writing Python in a ``` block. You may call lookup(order)."
+        while True:
+            reply = client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message
+            if "```" not in reply.content:
+                return reply.content
+            exec(reply.content.split("```")[1].removeprefix("python"), dict(tools))
+            messages += [reply, {"role": "user", "content": "Observation: done"}]
+
+    old, new = (f"```python\n{code}\n```" for code in ("lookup('7')", "found = lookup('7')"))
+    record(shop, old, "Shipped.", loop=coder)
+    assert retry(shop, Model(old, "Sent."), loop=coder) == "Sent."
+    assert "new code" in stopped(shop, new, kind=ValueError, loop=coder)
+    assert "wipe('7')" in stopped(shop, old.replace("lookup", "wipe"), loop=coder)
+    assert retry(shop, Model(new, "Sent."), loop=coder, allow_unwrapped=True) == "Sent."
+    assert shop.effects == []
+
+
+def test_the_command_shows_another_answer_and_fails_on_another_action():
+    def run(*words, script=SCRIPT):
+        programs.write("agent.py", script)
+        environment = {**model.environment, "MODEL_URL": model.url, "TURNSPAN_JOURNAL": "journal"}
+        return programs.turnspan(*words, "--tool", "lookup", "agent.py", "Where is 7?", env=environment)
+
+    edited = SCRIPT.replace("Look it up", "Find it")
+    with Model(LOOKUP, "Shipped.", LOOKUP, "Sent.", call("lookup", order="8")) as model:
+        run("run")
+        same, other = (run("replay", "last", "--live", script=edited) for _ in range(2))
+    assert (same.returncode, other.returncode) == (0, 1)
+    assert "- Shipped.\n+ Sent." in same.stderr
+    assert '- lookup {"order": "7"}\n+ lookup {"order": "8"}' in other.stderr
+    assert Path("effects").read_text() == "7"

@@ -33,11 +33,11 @@ class PastAction(NamedTuple):
         """Whether the call only carried the run's answer, as one for structured output does."""
         return self.action.span is None and self.turn.span.attributes.get(names.TURN_OUTCOME) == "final"
 
-    @property
-    def was_withheld(self) -> bool:
-        """Whether a guard kept the reply from the program."""
-        is_blocked = self.turn.span.attributes.get(names.TURN_OUTCOME) == "blocked"
-        return is_blocked and not any(action.span for action in self.turn.actions)
+
+def was_withheld(turn: RecordedTurn) -> bool:
+    """Whether a guard kept a reply with actions from the program."""
+    is_blocked = turn.span.attributes.get(names.TURN_OUTCOME) == "blocked"
+    return is_blocked and bool(turn.actions) and not any(action.span for action in turn.actions)
 
 
 def turn_of(call: ModelCall | ToolCall) -> int | None:

@@ -4,9 +4,9 @@ import functools
 import gc
 import inspect
 import sysconfig
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 _LIBRARIES = (
@@ -50,6 +50,19 @@ def program_has(name: str) -> bool:
         type(each) is dict and callable(each.get(name)) and not ("__name__" in each or "__module__" in each)
         for each in gc.get_objects()
     )
+
+
+def functions_in_registries(names: Set[str]) -> dict[FunctionType, str]:
+    """Return the program's own functions that a dict holds under one of these names, each with its name."""
+    return {
+        function: name
+        for each in gc.get_objects()
+        if type(each) is dict and not ("__name__" in each or "__module__" in each)
+        for name in each.keys() & names
+        if type(tool := each.get(name)) in (FunctionType, MethodType, functools.partial)
+        for function in functions_behind(tool)
+        if not function.__code__.co_filename.startswith(_LIBRARIES)
+    }
 
 
 class Tripwires:

@@ -5,14 +5,16 @@ from types import FunctionType
 
 from turnspan._checks.specs import wrapped_tools
 from turnspan._model import names
+from turnspan._model.recorded import RecordedTurn
 from turnspan._model.records import UNREAD_CALL, UNREAD_JOB, Request, parts_of
 from turnspan._offline.diff.text import Difference
-from turnspan._offline.replay.actions import ActionPool, PastAction, turn_of, written
-from turnspan._offline.replay.bare_functions import functions_named, program_has
+from turnspan._offline.replay.actions import ActionPool, turn_of, was_withheld, written
+from turnspan._offline.replay.bare_functions import functions_in_registries, functions_named, program_has
 from turnspan._offline.replay.matching import Mismatch
 from turnspan._offline.replay.recording import Recording, is_wrapped
-from turnspan._offline.replay.unwrapped import ALLOW, ToolCheck, wrapped_functions
+from turnspan._offline.replay.unwrapped import ALLOW, ToolCheck, asked_in, wrapped_functions
 from turnspan._offline.replay.verdict import Refusal
+from turnspan._read import grammar
 from turnspan._runs.enforcing import code_tools
 from turnspan._runs.enforcing.reachable_tools import wrapper_for
 from turnspan._runs.model_call import ModelCall
@@ -54,13 +56,25 @@ class ReplyCheck:
 
     def trouble_in(self, actions: list[Action]) -> Mismatch | Refusal | None:
         """Return what is wrong with the actions. A difference outranks a refusal."""
-        for name in wrapped_tools.names():  # the loop may read an action where we see none
-            self._stop(name, wrapped_functions(name))
+        if not self._allow:
+            self._stop_every_tool()
         found = [trouble for trouble in map(self._check, actions) if trouble is not None]
         return min(found, key=lambda trouble: isinstance(trouble, Refusal), default=None)
 
     def _stop(self, name: str, functions: list[FunctionType]) -> None:
-        self.to_stop |= {} if self._allow else dict.fromkeys(functions, name)
+        self.to_stop |= dict.fromkeys(functions, name)
+
+    def _stop_every_tool(self) -> None:
+        """The loop may read an action where we see none, so stop each tool that can be found."""
+        for name in wrapped_tools.names():
+            self._stop(name, wrapped_functions(name))
+        prompts, turn = self._call.run.state.prompts, self._call.turn
+        offered = turn.tools.schemas if turn is not None and turn.tools is not None else ()
+        known = {*re.findall(r"[\w-]+", f"{prompts.system} {prompts.teaching}"), *offered}
+        for function, name in functions_in_registries(known).items():
+            # What stands under the name of a wrapped tool may only hand the call on to its wrapper.
+            if not (name in wrapped_tools or grammar.is_finish(name) or self._is_in_record(name)):
+                self.to_stop[function] = name
 
     def _check(self, action: Action) -> Mismatch | Refusal | None:
         run, pool = self._call.run, self._pool
@@ -68,23 +82,33 @@ class ReplyCheck:
         shown = written(run, action.name, action.input)
         if (past := pool.action_for(named, run, action)) is not None:
             pool.asked.add(past.action)
-            if (is_withheld := self._call.refusal is not None) != past.was_withheld:
+            if (is_withheld := self._call.refusal is not None) != was_withheld(past.turn):
                 return guard_change(self._recording, self._turn, shown, is_refused=is_withheld)
-            return None if is_withheld else self._require_wrapped(past)
-        if code_tools.is_code(action) and self._call.turn is not None:
-            code = code_tools.read(run, self._call.turn, action.input)
-            if not (code.will_run or code.tools):
-                return None  # an answer that quotes code
-            if named and all(map(self._is_in_record, code.tools)):
-                pool.asked.update(each.action for each in named)
-                reason = f"the model writes new code, which would really run. Let it run with {ALLOW}"
-                return None if self._allow else Refusal(reason, self._recording)
-        elif not named and self._is_in_record(action.name) and not program_has(action.name):
+            return None if is_withheld else self._require_wrapped(past.recording, past.turn, action.name)
+        if code_tools.is_code(action) and (turn := self._call.turn) is not None:
+            return self._check_code(action.input, code_tools.read(run, turn, action.input), shown)
+        if not named and self._is_in_record(action.name) and not program_has(action.name):
             return None  # the record has it in a reply and as no action, as with structured output
         # The wrapper knows the arguments better: the loop may convert them, or add to them.
         wrapped = [each for each in named if each.action.span and is_wrapped(each.action.span)]
         if wrapped and self._call.refusal is None and self._reaches_wrapper(action.name):
-            return self._require_wrapped(wrapped[0])
+            return self._require_wrapped(wrapped[0].recording, wrapped[0].turn, action.name)
+        return pool.lacks(self._recording, self._turn, shown)
+
+    def _check_code(self, text: str, code: code_tools.CodeTools, shown: str) -> Mismatch | Refusal | None:
+        """Check code for which the record lists no action, since a wrapped call may have taken its place."""
+        if not (code.will_run or code.tools):
+            return None  # an answer that quotes code
+        pool, action = self._pool, ("code", self._call.run.sanitizer.text(text))
+        if all(name in wrapped_tools or self._reaches_wrapper(name) for name in code.tools):
+            for each in self._recording.outermost.family():
+                for turn in each.run.turns:
+                    if action in asked_in(turn):
+                        return self._require_wrapped(each, turn, "code")
+            if all(map(self._is_in_record, code.tools)):
+                pool.asked.update(past.action for past in pool.named(self._recording, "code"))
+                reason = f"the model writes new code, which would really run. Let it run with {ALLOW}"
+                return None if self._allow else Refusal(reason, self._recording)
         return pool.lacks(self._recording, self._turn, shown)
 
     def _is_in_record(self, name: str) -> bool:
@@ -99,17 +123,17 @@ class ReplyCheck:
             return not agent.ended
         return wrapper_for(run, name) is not None
 
-    def _require_wrapped(self, past: PastAction) -> Refusal | None:
+    def _require_wrapped(self, recording: Recording, turn: RecordedTurn, name: str) -> Refusal | None:
         """Check a recorded action as a plain replay does."""
         if self._allow:
             return None
-        check, name = ToolCheck(past.recording, past.turn), past.action.name
+        check = ToolCheck(recording, turn)
         for watch in check.watches:
             self._stop(watch.name, watch.functions)
         if not self._reaches_wrapper(name):
             self._stop(name, functions_named(name))
         dangers = [(tool, danger) for tool, danger in check.dangers.items() if name in (tool, "code")]
-        return next((Refusal(danger.told_of([tool]), past.recording) for tool, danger in dangers), None)
+        return next((Refusal(danger.told_of([tool]), recording) for tool, danger in dangers), None)
 
 
 def guard_change(recording: Recording, turn: int | None, call: str, *, is_refused: bool) -> Mismatch:

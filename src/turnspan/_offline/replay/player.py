@@ -15,7 +15,7 @@ from turnspan._model.records import Request
 from turnspan._offline.diff.requests import message_difference
 from turnspan._offline.diff.text import Difference, Ignoring
 from turnspan._offline.replay import responses
-from turnspan._offline.replay.actions import ActionPool, turn_of, written
+from turnspan._offline.replay.actions import ActionPool, turn_of, was_withheld, written
 from turnspan._offline.replay.bare_functions import Tripwires
 from turnspan._offline.replay.live import ReplyCheck, guard_change, provider_effect
 from turnspan._offline.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
@@ -57,8 +57,8 @@ class Player:
         self._ignoring, self._allow_unwrapped = ignoring, allow_unwrapped
         self._lock = RLock()
         self._open: dict[str, Recording] = {}  # by the id of the program's run
-        self._watches: dict[Recording, list[Watch]] = {}
         self._originals: dict[str, Recording] = {}  # likewise, and kept once the run has ended
+        self._watches: dict[Recording, list[Watch]] = {}
         self._entries: list[Entry] = []
         self._pool = ActionPool(ignoring)
         self._departed: set[Recording] = set()  # the outermost runs in which the model is live
@@ -167,9 +167,10 @@ class Player:
         is_billed_only, outermost = asked.request.is_billed_only, recording.outermost
         if is_billed_only or outermost not in self._departed:
             if not isinstance(step := asked.match(recording), Mismatch):
-                asked.call.screener = None
-                if step.is_chat and step.turn is not None and not evidence.ASIDE.read(step.span):
-                    turns = recording.turns_led_to(step.turn)
+                is_own = step.is_chat and not evidence.ASIDE.read(step.span)
+                turns = recording.turns_led_to(step.turn) if is_own and step.turn is not None else []
+                if not any(map(was_withheld, turns)):  # or else the guards must withhold it again
+                    asked.call.screener = None
                     self._pool.asked.update(action for turn in turns for action in turn.actions)
                 return step
             if not (self.recordings.is_wanted(recording) or self._left_undone()):

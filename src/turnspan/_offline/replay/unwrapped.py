@@ -155,7 +155,7 @@ class ToolCheck:
     def _check_reply(self) -> None:
         """Check what the reply asks for and the turn does not list, since a wrapped call took its place."""
         listed = {call.name.casefold() for call in self._calls}
-        for name, given in self._asked():
+        for name, given in asked_in(self._turn):
             if name == "code" and type(given) is str:
                 if not any(_is_given(given, call) for call in self._calls):
                     self._check_code(given)
@@ -163,12 +163,6 @@ class ToolCheck:
                 continue
             elif name.casefold() not in listed and (self._calls or self._is_in_prompt(name)):
                 self.watches.append(Watch(name, wrapped_functions(name) + functions_named(name)))
-
-    def _asked(self) -> Iterator[tuple[str, object]]:
-        for chat in self._turn.own_chats:
-            if not evidence.ASIDE.read(chat):
-                for message in chat.content.get(names.OUTPUT_MESSAGES, ())[:1]:
-                    yield from ((action.name, action.input) for action in read_message(message).actions)
 
     def _check_code(self, code: str) -> None:
         """Check the calls in code that the program may run itself. Code in an answer is only watched."""
@@ -191,6 +185,14 @@ class ToolCheck:
                 self.dangers.setdefault(name, Danger.NOT_WRAPPED)
             elif self._is_in_prompt(name):
                 self.watches.append(Watch(name, functions_named(name)))
+
+
+def asked_in(turn: RecordedTurn) -> Iterator[tuple[str, object]]:
+    """Yield the name and input of each action as the turn's reply has it, whatever call took its place."""
+    for chat in turn.own_chats:
+        if not evidence.ASIDE.read(chat):
+            for message in chat.content.get(names.OUTPUT_MESSAGES, ())[:1]:
+                yield from ((action.name, action.input) for action in read_message(message).actions)
 
 
 def _is_patched(span: SpanData) -> bool:

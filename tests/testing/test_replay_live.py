@@ -297,5 +297,5 @@ def test_the_command_shows_another_answer_and_fails_on_another_action():
         same, other = (run("replay", "last", "--live", script=edited) for _ in range(2))
     assert (same.returncode, other.returncode) == (0, 1)
     assert "- Shipped.\n+ Sent." in same.stderr
-    assert '- lookup {"order": "7"}\n+ lookup {"order": "8"}' in other.stderr
+    assert {'- lookup {"order": "7"}', '+ lookup {"order": "8"}'} <= set(other.stderr.splitlines())
     assert Path("effects").read_text() == "7"

@@ -27,7 +27,7 @@ _KEY_VARIABLES = {
 
 def begin(player: Player, kept: NewRuns | None = None) -> ExitStack:
     """Start a replay. Until the stack is closed no wrapped tool runs, and only a live one calls a model."""
-    if active.replayer is not None:
+    if isinstance(active.replayer, Player):
         raise UsageError("a replay is already under way in this process, and there can be only one.")
     chats = [step.span for each in player.recordings.wanted.family() for step in each.steps if step.is_chat]
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ OTHER_PATCHERS = {
     "_base/patching.py": "nothing: it is the helper",
     "_deliver/sdk_compat.py": "OpenTelemetry's private names",
     "_offline/replay/network_block.py": "sockets, during a replay",
+    "_offline/replay/new_runs.py": "the OpenTelemetry SDK's providers, during a live replay",
     "_offline/replay/session.py": "the environment of a replay",
     "_process/child.py": "turnspan's own package",
     "_process/sigterm/__init__.py": "the signal module",

@@ -137,7 +137,8 @@ def test_new_runs_are_recorded_and_seen_only_when_named(original):
     assert f"a retest of {original[:8]}" in programs.turnspan("diff", original, outer.id).stdout
     programs.turnspan("report", "-o", "all.html")
     assert outer.id not in Path("all.html").read_text()
-    programs.turnspan("report", original, outer.id, "-o", "both.html")
+    both = programs.turnspan("report", original, outer.id, "-o", "both.html")
+    assert "1 of the journal's 2 runs and 1 retest" in both.stdout + both.stderr
     assert f'A retest of run <a href="#run-{original}">' in Path("both.html").read_text()
 
 

@@ -77,8 +77,9 @@ def _named(journal: Journal, given: list[str]) -> tuple[list[str], str]:
     named = set(map(journal.find, given))
     run_ids = journal.with_nested(named)
     added = f", with {counted(len(run_ids) - len(named), 'nested run')}" if len(run_ids) > len(named) else ""
-    total = counted(journal.count(), "run")
-    return run_ids, f"It holds {len(named):,} of the journal's {total}, chosen by name{added}."
+    retests = sum(map(journal.is_retest, named))
+    total = counted(journal.count(), "run") + (f" and {counted(retests, 'retest')}" if retests else "")
+    return run_ids, f"It holds {len(named) - retests:,} of the journal's {total}, chosen by name{added}."
 
 
 def _newest(

@@ -14,7 +14,7 @@ from turnspan._base.patching import Patches
 from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.journal.writer import JournalWriter
 from turnspan._deliver.resource import make_resource
-from turnspan._model import hashing, names
+from turnspan._model import evidence, hashing, names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.replay.player import Player
@@ -108,4 +108,5 @@ def _without_text(run_id: str, entries: list[Entry]) -> list[Entry]:
 def _bare(span: SpanData) -> SpanData:
     telling = ("hash", "sha256", names.GUARD_REASON)  # a short text can be guessed from its hash
     attributes = {name: value for name, value in span.attributes.items() if not name.endswith(telling)}
-    return replace(span, attributes=attributes, content={}, evidence={}, events=[], error=span.error and "")
+    api = {key: value for key, value in span.evidence.items() if key == evidence.API.name}
+    return replace(span, attributes=attributes, content={}, evidence=api, events=[], error=span.error and "")

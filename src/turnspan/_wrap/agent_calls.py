@@ -4,6 +4,8 @@ from typing import Any
 
 from turnspan._base.faults import contained
 from turnspan._checks.specs import AgentSpec
+from turnspan._model import evidence, names
+from turnspan._model.records import text_of
 from turnspan._runs import dispatch, pauses, scope
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.declared import agent_in
@@ -35,6 +37,7 @@ class AgentHooks(CallHooks):
             reachable_tools.agent_calls[self.run] = (function, *arguments)
         self.open_bodies: set[_BodyHooks] = set()
         self.answer_is_in_body = False
+        self._longest_text = max((each for each in arguments if type(each) is str), key=len, default="")
         with contained("resuming a conversation"):
             if waiting := calls_in(last_messages(arguments)):
                 pauses.resume(self.run, waiting)
@@ -69,11 +72,20 @@ class AgentHooks(CallHooks):
     def finish(self, result: Any) -> None:
         if not self.open_bodies:
             reachable_tools.agent_calls.pop(self.run, None)
+            self._note_question()
             self.run.leave(result)
 
     def fail(self, error: BaseException) -> None:
         reachable_tools.agent_calls.pop(self.run, None)
+        self._note_question()
         self.run.end("returned", error=error)
+
+    def _note_question(self) -> None:
+        """Mark which part of the recorded task was the caller's. Being a part, it is already redacted."""
+        writer, text = self.run.writer, self._longest_text
+        task = writer.span.data.content.get(names.INPUT_MESSAGES) if writer.capture.has_journal else None
+        if text and task and not self.run.ended and text.strip() in text_of(task[0]):
+            evidence.QUESTION.write(writer.span.data, text)
 
 
 class _BodyHooks(CallHooks):

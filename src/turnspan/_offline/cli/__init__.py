@@ -27,6 +27,7 @@ COMMANDS = {
     "audit": "rank runs for review and name the most suspect turn of each",
     "diff": "find where two runs part",
     "replay": "run a program again on a run's recorded replies",
+    "retest": "try a changed agent on recorded runs, with a live model and recorded tools",
     "report": "write runs as one self-contained HTML file",
 }
 _RUNS_A_PROGRAM = ("run", "replay")

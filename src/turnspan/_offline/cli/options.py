@@ -53,16 +53,17 @@ def add_limit(parser: argparse.ArgumentParser, things: str) -> None:
     )
 
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
+def add_filters(parser: argparse.ArgumentParser, action: str | type[argparse.Action] = "store") -> None:
+    """`action` takes `--agent` and `--tool`, which a command may also use for targets."""
     group = parser.add_argument_group("filters")
     group.add_argument("--conversation", type=text, metavar="ID", help="only this conversation")
-    group.add_argument("--agent", type=text, metavar="NAME", help="only this agent")
+    group.add_argument("--agent", action=action, type=text, metavar="NAME", help="only this agent")
     group.add_argument("--user", type=text, metavar="ID", help="only this user's runs")
     for flag, kind, metavar in (("tag", _tag, "KEY=VALUE"), ("score", _score, "NAME=VALUE")):
         purpose = f"only runs with this {flag}; can be repeated"
         group.add_argument(f"--{flag}", action="append", type=kind, metavar=metavar, help=purpose)
     group.add_argument("--prompt", type=_hash_start, metavar="HASH", help="only where this prompt was used")
-    group.add_argument("--tool", type=text, metavar="NAME", help="only where this tool was called")
+    group.add_argument("--tool", action=action, type=text, metavar="NAME", help="only where this tool was called")
     group.add_argument("--flag", type=text, metavar="NAME", help="only where this rule fired")
     group.add_argument("--since", type=moment, metavar="TIME", help=f"only from this time: {TIME_HELP}")
     group.add_argument("--until", type=moment, metavar="TIME", help="only before this time")

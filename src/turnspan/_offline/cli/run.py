@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from turnspan import _settings
@@ -38,16 +39,20 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
         "A TARGET is pkg.mod:Class.method, or a bare name in the script. Target options can be repeated, "
         "and each option is also a variable, such as TURNSPAN_AGENT."
     )
-    for role, summary in _TARGET_HELP.items():
-        parser.add_argument(f"--{role}", action="append", metavar="TARGET", help=summary)
-    parser.add_argument(
-        "--guard", metavar="LIMITS", help="limits to enforce, such as max_turns=20,max_cost_usd=0.5"
-    )
-    parser.add_argument("--policy", metavar="FILE", help="permissions, rules and limits, in a TOML file")
+    add_wrapping(parser, targets.ROLES)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
     )
+
+
+def add_wrapping(parser: argparse.ArgumentParser, roles: Iterable[str]) -> None:
+    for role in roles:
+        parser.add_argument(f"--{role}", action="append", metavar="TARGET", help=_TARGET_HELP[role])
+    parser.add_argument(
+        "--guard", metavar="LIMITS", help="limits to enforce, such as max_turns=20,max_cost_usd=0.5"
+    )
+    parser.add_argument("--policy", metavar="FILE", help="permissions, rules and limits, in a TOML file")
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:

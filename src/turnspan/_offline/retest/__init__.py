@@ -1,0 +1,1 @@
+"""Trying a changed agent on recorded runs, with a live model and recorded tools."""

@@ -1,0 +1,58 @@
+"""What stands in for tools all through a retest, so that no thread ever finds the real ones."""
+
+from typing import Any, NoReturn
+
+from turnspan._model.records import Request
+from turnspan._offline.replay.player import Player
+from turnspan._offline.replay.verdict import Halt
+from turnspan._offline.retest.opening import Opening
+from turnspan._record.chat_span import whole_request
+from turnspan._runs import active, scope
+from turnspan._runs.tool_call import ToolCall
+from turnspan._wrap.requests.exchanges import Exchange
+
+
+class BetweenTries:
+    """Stops every model call and wrapped tool during the import, and between one try and the next."""
+
+    def request(self, exchange: Exchange) -> None:
+        if exchange.is_traced:
+            self.refuse("it calls a model")
+
+    def function(self, request: Request) -> NoReturn:
+        self.refuse("it calls a model")
+
+    def tool(self, call: ToolCall, *, is_async: bool) -> NoReturn:
+        self.refuse(f"it calls the tool {call.name}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise Halt(f'{reason} before it is asked anything. Put that under `if __name__ == "__main__":`.')
+
+
+class TryPlayer(Player):
+    """A player that checks how the try opens, and is deaf to what earlier tries have left running."""
+
+    opening: Opening | None = None  # until the first request
+
+    def request(self, exchange: Exchange) -> Any:
+        self._admit(exchange.request if exchange.is_traced else None)
+        return super().request(exchange)
+
+    def function(self, request: Request) -> Any:
+        self._admit(None if (answer := super().function(request)) is None else request)
+        return answer
+
+    def tool(self, call: ToolCall, *, is_async: bool) -> Any:
+        self._admit(None)
+        return super().tool(call, is_async=is_async)
+
+    def _admit(self, request: Request | None) -> None:
+        outermost = scope.in_force().principal
+        while outermost.outer is not None:
+            outermost = outermost.outer
+        if outermost.block is not None and not outermost.block.is_open:
+            raise Halt("the try that began this work is over")
+        if request is not None and (opening := self.opening) and (runtime := active.runtime):
+            self.opening = None
+            if reason := opening.objection(whole_request(request, runtime.runs.sanitizer)["messages"]):
+                self.refuse(reason)

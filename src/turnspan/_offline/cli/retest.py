@@ -13,7 +13,6 @@ from turnspan._base.errors import UsageError
 from turnspan._offline.cli import options
 from turnspan._offline.cli.diff import add_ignore
 from turnspan._offline.cli.run import add_wrapping, settings_from
-from turnspan._offline.diff.text import Ignoring
 from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.selection import EVERYTHING
@@ -23,7 +22,7 @@ from turnspan._offline.replay.verdict import Halt
 from turnspan._offline.retest import summary
 from turnspan._offline.retest.function import AgentFunction, pose_as
 from turnspan._offline.retest.players import BetweenTries
-from turnspan._offline.retest.tries import GRACE_SECONDS, Retest, Try
+from turnspan._offline.retest.tries import GRACE_SECONDS, IgnoringSuffix, Retest, Try
 from turnspan._offline.testing.sink_override import SinkOverride
 from turnspan._process import lifecycle
 from turnspan._runs import active
@@ -64,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.function!r} is not pkg.mod:name, such as agent:solve for agent.py")
     if not arguments.repeat:
         raise UsageError("--repeat must be 1 or more")
-    Ignoring(arguments.ignore or ())
+    ignoring = IgnoringSuffix(arguments.ignore or ())
     pose_as(module)
     wrapping = {"agent": arguments.agent_targets, "tool": arguments.tool_targets}
     for role in ("tools", "llm"):
@@ -82,7 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
             for role in ("agent", "tool"):
                 if (word := vars(arguments)[role]) and hasattr(sys.modules[module], word):
                     options.warn(f"--{role} {word} only selects runs. To wrap it, say {module}:{word}.")
-            retest = Retest(journal, function, kept, arguments.ignore or (), arguments.allow_unwrapped)
+            retest = Retest(journal, function, kept, ignoring, arguments.allow_unwrapped)
             total = len(selected) * arguments.repeat
             try:
                 for tried in _try_all(retest, selected, arguments.repeat):

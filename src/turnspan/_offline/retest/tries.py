@@ -5,7 +5,7 @@ import re
 import secrets
 import signal
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -65,7 +65,7 @@ class Retest:
     journal: Journal
     function: AgentFunction
     kept: NewRuns
-    ignored: Sequence[str]
+    ignoring: Ignoring
     allow_unwrapped: bool
     habits: Habits = field(default_factory=Habits)
 
@@ -100,8 +100,7 @@ class Retest:
         user, conversation = map(run.span.attributes.get, (names.USER_ID, names.CONVERSATION_ID))
         # The function gets a new id, so that it neither reads nor adds to the real conversation's history.
         known_as = str(conversation or run_id)
-        ignoring = Ignoring([f"{re.escape(known_as)}(?:{suffix})?", *self.ignored])
-        player = TryPlayer(recordings, ignoring, allow_unwrapped=self.allow_unwrapped, live=True)
+        player = TryPlayer(recordings, self.ignoring, allow_unwrapped=self.allow_unwrapped, live=True)
         player.opening, patience, block = opening, _Patience(), Block()
         player.on_halt = patience.halted.set
 
@@ -137,6 +136,13 @@ def _judge(player: TryPlayer, crash: BaseException | None, *, is_halted: bool) -
         is_reworded = new_run is not None and answer_of(new_run) != answer_of(run)
         return Try("same", old, new, is_reworded=is_reworded, is_cut_short=is_halted)
     return Try("differs", old, new, trouble.turn, trouble.recorded, trouble.now or trouble.summary)
+
+
+class IgnoringSuffix(Ignoring):
+    """Takes a try's conversation id for the recorded one, in a prompt or a tool's arguments."""
+
+    def __call__(self, text: str) -> str:
+        return super().__call__(re.sub("-retest-[0-9a-f]{8}", "", text))
 
 
 def _new_suffix() -> str:

@@ -10,6 +10,7 @@ from contextlib import closing, redirect_stdout
 from typing import TextIO
 
 from turnspan._base.errors import UsageError
+from turnspan._base.patching import Patches
 from turnspan._offline.cli import options
 from turnspan._offline.cli.diff import add_ignore
 from turnspan._offline.cli.run import add_wrapping, settings_from
@@ -17,7 +18,7 @@ from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.selection import EVERYTHING
 from turnspan._offline.printing import tables
-from turnspan._offline.replay.new_runs import NewRuns
+from turnspan._offline.replay.new_runs import NewRuns, silence_providers
 from turnspan._offline.replay.verdict import Halt
 from turnspan._offline.retest import summary
 from turnspan._offline.retest.function import AgentFunction, pose_as
@@ -146,6 +147,7 @@ def _take_over_process() -> None:
     """Never undone: the program's threads and exit handlers must not reach a tool or a backend either."""
     active.replayer = BetweenTries()
     SinkOverride(lambda _: [])
+    silence_providers(Patches())
     process, usual = os.getpid(), threading.excepthook
     threading.excepthook = lambda raised: None if raised.exc_type is Halt else usual(raised)
     os._exit = lambda status: sys.exit(status) if os.getpid() == process else _exit(status)

@@ -3,7 +3,7 @@
 from turnspan._base.errors import UsageError
 from turnspan._model import evidence
 from turnspan._model.records import Message
-from turnspan._offline.replay.recording import Recording
+from turnspan._offline.replay.recording import Recording, is_billed_only
 from turnspan._read.questions import opening_messages, said_by_user
 
 
@@ -19,7 +19,10 @@ class Opening:
 
     def __init__(self, recording: Recording, habits: Habits, *, is_first: bool) -> None:
         self._habits, self._is_first = habits, is_first
-        chats = ((each, step.span) for each in recording.family() for step in each.steps if step.is_chat)
+        steps = ((each, step) for each in recording.family() for step in each.steps if step.is_chat)
+        chats = [(each, step.span) for each, step in steps if not is_billed_only(step.span)]
+        if not chats:
+            raise UsageError("it has no recorded chat")
         owner, chat = min(chats, key=lambda pair: pair[1].start)
         self._messages = owner.requests.whole(chat).messages
         self._said = "\n".join(opening_messages(self._messages))

@@ -52,7 +52,8 @@ class TryPlayer(Player):
             outermost = outermost.outer
         if outermost.block is not None and not outermost.block.is_open:
             raise Halt("the try that began this work is over")
-        if request is not None and (opening := self.opening) and (runtime := active.runtime):
+        opening, runtime = self.opening, active.runtime
+        if opening and runtime and request is not None and not request.is_billed_only:
             self.opening = None
             if reason := opening.objection(whole_request(request, runtime.runs.sanitizer)["messages"]):
                 self.refuse(reason)

@@ -57,6 +57,12 @@ class RaisedException(TypedDict):
     attributes: NotRequired[dict[str, Any]]
 
 
+# On a run span
+
+# The argument of an `@agent` that its first request holds: the question, without the loop's template.
+QUESTION = EvidenceKey[str]("question")
+
+
 # On a turn span
 
 # The text of the prompt, on the first turn that uses it.

@@ -63,7 +63,9 @@ def add_filters(parser: argparse.ArgumentParser, action: str | type[argparse.Act
         purpose = f"only runs with this {flag}; can be repeated"
         group.add_argument(f"--{flag}", action="append", type=kind, metavar=metavar, help=purpose)
     group.add_argument("--prompt", type=_hash_start, metavar="HASH", help="only where this prompt was used")
-    group.add_argument("--tool", action=action, type=text, metavar="NAME", help="only where this tool was called")
+    group.add_argument(
+        "--tool", action=action, type=text, metavar="NAME", help="only where this tool was called"
+    )
     group.add_argument("--flag", type=text, metavar="NAME", help="only where this rule fired")
     group.add_argument("--since", type=moment, metavar="TIME", help=f"only from this time: {TIME_HELP}")
     group.add_argument("--until", type=moment, metavar="TIME", help="only before this time")

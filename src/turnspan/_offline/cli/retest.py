@@ -29,7 +29,6 @@ from turnspan._process import lifecycle
 from turnspan._runs import active
 from turnspan._text.terminal import counted, dollars
 
-
 _exit = os._exit  # the real one, which the program is kept from
 
 

@@ -12,7 +12,8 @@ from turnspan._offline.replay.recording import Recording
 class Recordings:
     """The run that was asked for, and the others that its process made, which a program may make again."""
 
-    def __init__(self, journal: Journal, name: str, program_name: str | None) -> None:
+    def __init__(self, journal: Journal, name: str, program_name: str | None, *, alone: bool = False) -> None:
+        self._is_alone = alone  # the program is asked for this run and no other
         self._folders = [folder.absolute() for folder in journal.folders]  # the program may change its own
         run = journal.run(name)
         if run.imported_from is not None:
@@ -55,7 +56,7 @@ class Recordings:
         if self._in_order:
             yield from (other for other in self._others if other.run.span.start < self.wanted.run.span.start)
         yield from self.wanted.family()
-        yield from self._others
+        yield from () if self._is_alone else self._others
 
     def find(self, asked: ModelCallMatcher | ToolCallMatcher, parent: Recording | None) -> Recording | None:
         """Return the waiting run that begins with this call, or else the one most like it."""

@@ -15,6 +15,8 @@ from turnspan._wrap.requests.exchanges import Exchange
 class BetweenTries:
     """Stops every model call and wrapped tool during the import, and between one try and the next."""
 
+    live = False
+
     def request(self, exchange: Exchange) -> None:
         if exchange.is_traced:
             self.refuse("it calls a model")
@@ -24,6 +26,12 @@ class BetweenTries:
 
     def tool(self, call: ToolCall, *, is_async: bool) -> NoReturn:
         self.refuse(f"it calls the tool {call.name}")
+
+    def tool_refused(self, call: ToolCall) -> None:
+        """No tool ran, so there is nothing to stop."""
+
+    def screen(self, call: Any, outcome: object) -> None:
+        """No request is let through, so there is no reply to screen."""
 
     def refuse(self, reason: str) -> NoReturn:
         raise Halt(f'{reason} before it is asked anything. Put that under `if __name__ == "__main__":`.')
@@ -45,6 +53,10 @@ class TryPlayer(Player):
     def tool(self, call: ToolCall, *, is_async: bool) -> Any:
         self._admit(None)
         return super().tool(call, is_async=is_async)
+
+    def tool_refused(self, call: ToolCall) -> None:
+        self._admit(None)
+        super().tool_refused(call)
 
     def _admit(self, request: Request | None) -> None:
         outermost = scope.in_force().principal

@@ -92,7 +92,7 @@ class Retest:
 
     def _try(self, run_id: str, suffix: str, *, is_first: bool) -> Try:
         try:
-            recordings = Recordings(self.journal, run_id, None)
+            recordings = Recordings(self.journal, run_id, None, alone=True)
             opening = Opening(recordings.wanted, self.habits, is_first=is_first)
         except UsageError as error:
             return self._refused(run_id, re.sub(r"^cannot replay (run )?\w+: |\.$", "", str(error)))
@@ -127,7 +127,7 @@ class Retest:
 
 def _judge(player: TryPlayer, crash: BaseException | None, *, is_halted: bool) -> Try:
     run, trouble, new_run = player.recordings.wanted.run, player.trouble, next(iter(player.new_runs), None)
-    old, new = Figures.of(run), new_run and Figures.of(new_run)
+    old, new = Figures.of(run), None if new_run is None else Figures.of(new_run)
     if crash is not None and (trouble is not None or run.span.error is None):
         return Try("refused", old, new, now=f"it crashed with {one_line(in_words(crash), _KEPT_COLUMNS)}")
     if isinstance(trouble, Refusal):

@@ -22,7 +22,7 @@ def lookup(order):
     open("effects", "a").write("lookup")
     return "shipped"
 
-@turnspan.tool(permissions=["money"])
+@turnspan.tool(requires=["money"])
 def refund(order):
     open("effects", "a").write("refund")
 

@@ -170,7 +170,7 @@ def test_the_commands_and_options_are_the_codes():
         pytest.param("`--force`:", "`--force`, `--yes`:", id="extra option"),
         pytest.param("(default `20`)", "(default `50`)", id="wrong option default"),
         pytest.param("`--head HASH` …", "`--head HASH`", id="repeatable option not marked"),
-        pytest.param("For `diff` and `replay`", "For `diff`", id="command missing from a group"),
+        pytest.param("For `diff`, `replay` and", "For `diff` and", id="command missing from a group"),
     ],
 )
 def test_a_mistake_on_the_page_is_noticed(right, wrong, names_in_code):

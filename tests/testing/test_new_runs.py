@@ -161,6 +161,17 @@ def test_no_backend_gets_anything_of_them(original, receiver, providers):
     assert {span["react.run.id"] for span in receiver.spans()} == {outer.replay_of, inner.replay_of}
 
 
+def test_a_stopped_run_with_no_wrapped_agent_is_recorded(original):
+    script = SCRIPT.replace("@turnspan.agent\n", "").replace('    desk("', '    clerk("')
+    programs.write("agent.py", script)
+    programs.turnspan("run", "agent.py")
+    assert try_again(prompt="Look up the wrong one.").returncode == 1
+    with Journal(Path(".turnspan")) as journal:
+        (new,) = new_runs(journal.find("last"))
+    assert (new.outcome, len(new.turns)) == ("unfinished", 1)
+    assert programs.turnspan("verify").returncode == 0
+
+
 def test_replies_from_the_record_keep_their_price(original):
     assert try_again(prompt="Look it up.").returncode == 0
     found = json.loads(programs.turnspan("diff", original, new_runs(original)[0].id, "--json").stdout)

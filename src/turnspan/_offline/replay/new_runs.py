@@ -41,6 +41,8 @@ class NewRuns:
 
     def __init__(self, journal: Journal, signing_key: Path | None, warn: Callable[[str], None]) -> None:
         self._directory, self._key = journal.directory.absolute(), signing_key
+        # Made early, as the SDK cannot make one once Python has begun to exit.
+        self._resource = cast("Attributes", dict(make_resource(program_name()).attributes))
         self._held: dict[str, tuple[Player, frozenset[str], list[Entry]]] = {}
         self._writers: dict[frozenset[str], JournalWriter] = {}  # by the content that they store
         self.ids: list[str] = []  # of the outermost runs that have been stored
@@ -70,9 +72,8 @@ class NewRuns:
         if names.RUN_PARENT_ID not in entries[0].spans[0].attributes:
             self.ids.append(run_id)
         if kinds not in self._writers:
-            resource = cast("Attributes", dict(make_resource(program_name()).attributes))
             self._writers[kinds] = JournalWriter(
-                self._directory, resource=resource, content=kinds, signing_key=self._key
+                self._directory, resource=self._resource, content=kinds, signing_key=self._key
             )
         for entry in entries if kinds else _without_text(run_id, entries):
             first, *rest = entry.spans

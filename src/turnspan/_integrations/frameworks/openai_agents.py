@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import dataclasses
 import functools
 import json
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 import wrapt
 
 from turnspan._base.errors import Blocked
+from turnspan._model.values import Snapshot, printed
 from turnspan._runs import scope
 from turnspan._wrap.declared import (
     AgentFacts,
@@ -191,7 +191,7 @@ def _describe_tool(invoker: _Invoker, args: Any, _kwargs: Any) -> ToolFacts:
 
 
 def _as_sent(result: Any) -> Any:
-    """The model reads a program's own object as its `str`, which a replay can give back."""
-    kind = type(result)
-    is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")
-    return str(result) if is_record and not kind.__module__.startswith("agents.") else result
+    """The model reads a result that is not plain JSON as its `str`, which a replay can give back."""
+    parts = result if type(result) in (list, tuple) else [result]
+    is_the_sdks = any(type(part).__module__.startswith("agents.") for part in parts)
+    return result if is_the_sdks or isinstance(result, Exception) or Snapshot(result).exact else printed(result)

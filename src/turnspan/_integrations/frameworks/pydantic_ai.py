@@ -1,6 +1,7 @@
 """Pydantic AI. Every way to run an agent goes through `Agent.iter`."""
 
 import json
+import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,6 +13,7 @@ import wrapt
 from opentelemetry import trace
 
 from turnspan._model import evidence
+from turnspan._model.values import Snapshot
 from turnspan._runs import scope
 from turnspan._runs.forwarding import WaitingSpan
 from turnspan._runs.scope import Activation
@@ -27,6 +29,9 @@ from turnspan._wrap.declared import (
     patch_agent,
     patch_tool,
 )
+
+# How a `Snapshot` shows an object that it cannot copy. That may be an iterator, which writing would use up.
+_UNKNOWN_OBJECT = re.compile(r"'<\w+>'")
 
 
 def install(patches: FrameworkPatches) -> None:
@@ -146,9 +151,12 @@ def _describe_tool(_toolset: Any, args: Any, kwargs: Any) -> ToolFacts | None:
 
 def _as_sent(result: Any) -> Any:
     """The model reads a program's own objects as JSON, which a replay can give back."""
-    kinds = set(map(type, result if type(result) is list else [result]))
+    kinds, copy = set(map(type, result if type(result) in (list, tuple) else [result])), Snapshot(result)
+    if copy.exact or any(kind.__module__.startswith("pydantic_ai.") for kind in kinds):
+        return result
     is_record = all(is_dataclass(kind) or hasattr(kind, "model_fields") for kind in kinds)
-    if is_record and not any(kind.__module__.startswith("pydantic_ai.") for kind in kinds):
+    if is_record or not _UNKNOWN_OBJECT.search(repr(copy.value)):
         with suppress(ValueError):  # the library raises it again
-            return json.loads(sys.modules["pydantic_ai"].ToolReturnPart("", result).model_response_str())
+            text = sys.modules["pydantic_ai"].ToolReturnPart("", result).model_response_str()
+            return json.loads(text) if type(copy.value) in (dict, list) else text
     return result

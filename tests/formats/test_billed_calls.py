@@ -186,8 +186,8 @@ def test_a_replay_never_sends_one():
     with pytest.raises(AssertionError, match="makes a call for embeddings"), replay("last"):
         solve(dead, embeds=True)
     record(lambda: solve(Model("Hello.", VECTOR), embeds=True))
-    with pytest.raises(ValueError, match="embeddings call has only its usage recorded"), replay("last"):
-        solve(dead, embeds=True)
+    with replay("last"):
+        assert solve(dead, embeds=True).data[0].embedding == [0.123456]
     assert dead.requests == []
 
 

@@ -272,3 +272,27 @@ def test_an_mcp_server_is_not_called(trial):
     trial.finds_the_refund(LOOKUP)
     trial.retest(LOOKUP, "Late.")
     assert "order 7 is late" in trial.last_request
+
+
+@each_framework
+def test_the_command_tries_each_run_with_no_target(trial, solve):
+    def decide(request):
+        text = json.dumps(request)
+        order = "7" if "order 7?" in text else "8"
+        if f"order {order} is late" not in text:
+            return call("lookup", order=order)
+        return REFUND if "happy" in text and order == "7" else f"Late, {len(text)}."
+
+    with Model(decide=decide) as model, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_BASE_URL", model.url)
+        turnspan.instrument(journal="journal", console=False)
+        solve("Where is order 7?"), solve("Where is order 8?")
+        turnspan.uninstrument()
+        environment = {**OFFLINE, **model.environment, "PROMPT": "Keep them happy.", "PYTHONPATH": str(AGENTS)}
+        arguments = ("retest", f"refunds:{solve.__name__}", "--journal", "journal", "--json")
+        done = programs.turnspan(*arguments, env={**environment, "no_proxy": "127.0.0.1"})
+
+    assert done.returncode == 1, done.stderr
+    found = sorted((each["verdict"], each["turn"], each["now"]) for each in json.loads(done.stdout))
+    assert found == [("differs", 2, 'refund {"order": "7"}'), ("same", None, None)]
+    assert ran() == ["lookup 7", "lookup 8"]

@@ -19,9 +19,11 @@ APPROVED = "_approved"  # on a result that only says whether the server may run 
 
 # Billed calls that no wire format reads. The first may be a loop's step. The second, such as a batch, is not.
 UNREAD_CALL, UNREAD_JOB = "unread_call", "unread_job"
+# Billed calls that change nothing, and whose replies decide which documents a program retrieves.
+RETRIEVALS = ("embeddings", "rerank")
 # Billed calls that are not a step of the loop. Each is both a `Request.api` and an operation's name.
 BILLED_ONLY = frozenset(
-    {"embeddings", "rerank", "compaction", "image_generation", "speech_generation", UNREAD_CALL, UNREAD_JOB}
+    {*RETRIEVALS, "compaction", "image_generation", "speech_generation", UNREAD_CALL, UNREAD_JOB}
 )
 
 

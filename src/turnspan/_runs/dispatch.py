@@ -86,7 +86,7 @@ def begin_billed_call(
     """Begin a call that is no step of a loop, in the run that pays for it. Outside any run it stands alone.
 
     Raises `Blocked` if it is refused. `claim` is released when the call ends, or now if there is no call,
-    as there is none outside the runs of a replay.
+    as there is none outside the runs of a replay, but for an embedding or a reranking.
     """
     call = None
     try:
@@ -97,7 +97,7 @@ def begin_billed_call(
             call = begin_side_call(tracker, run, request, turn, parent, None, is_step=is_step)
             if is_step:
                 budgets.note_unenforced(run.principal.guards, ["max_repeats"], "a model call is not read")
-        elif active.replayer is None:
+        elif active.replayer is None or request.query is not None:
             outer = outer_context(scope)
             host = tracker.start_run(RunKind.TOOL_ONLY, tracker.unnamed_agent, scope.principal, None, outer)
             call = begin_side_call(tracker, host, request, None, outer, None)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from turnspan._model.records import Reply, Request, Server, Usage, text_message
+from turnspan._model.records import RETRIEVALS, Reply, Request, Server, Usage, text_message
 from turnspan._read.formats.server_sent_events import FRAMING
 from turnspan._read.formats.usage import add_units, details_of, openai_usage, with_google_details
 from turnspan._read.formats.wire import Body, count, dicts, error_of, mapping, string
@@ -105,7 +105,7 @@ def usage_only_format(
         found = _MODEL_IN_PATH.search(url.partition("?")[0])
         in_path = None if found is None else unquote(next(filter(None, found.groups())))
         model = (string(body.get("model")) or in_path) if needs_model else in_path
-        query = body if operation in ("embeddings", "rerank") else None
+        query = body if operation in RETRIEVALS else None
         return Request(operation, model, (), lambda _: text_message("user", ""), server, query=query)
 
     def read_reply(body: Body) -> Reply:

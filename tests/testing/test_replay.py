@@ -363,7 +363,8 @@ def test_no_other_way_leads_to_the_model():
         def refused(program):
             return failure(program, kind=ValueError)
 
-        assert "POST /embeddings" in refused(lambda: client.embeddings.create(model="m", input="x"))
+        assert "POST /images" in refused(lambda: client.images.generate(model="m", prompt="x"))
+        assert "outside any run" in refused(lambda: client.embeddings.create(model="m", input="x"))
         assert "the model's server" in refused(
             lambda: socket.create_connection(("127.0.0.1", client.base_url.port))
         )

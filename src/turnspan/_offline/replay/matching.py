@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from turnspan._model import evidence, names
+from turnspan._model.entries import SpanData
 from turnspan._model.records import Message, Request
 from turnspan._offline.diff import requests
 from turnspan._offline.diff.requests import SentRequest
@@ -18,6 +19,7 @@ from turnspan._runs.tool_call import ToolCall
 from turnspan._text.messages import sanitized
 
 _MOST_DIFFERENCES = 5
+_OTHER_REQUEST = "the request is not the recorded one"
 # For each of the program's runs, by position: a message as it was sent, and once sanitized.
 _gated_before: "WeakKeyDictionary[Run, dict[int, tuple[Any, Message]]]" = WeakKeyDictionary()
 
@@ -99,9 +101,7 @@ class ModelCallMatcher:
                 break
             if not (differences := self._differences(recording, step)):
                 return step
-            closest = closest or Mismatch(
-                recording, step.turn, "the request is not the recorded one", differences
-            )
+            closest = closest or Mismatch(recording, step.turn, _OTHER_REQUEST, differences)
         if closest is not None:
             return closest
         mismatch = _instead(recording, "calls the model", None)
@@ -110,10 +110,18 @@ class ModelCallMatcher:
         return mismatch._replace(turn=(recording.turn or 0) + 1, differences=[self.shown()])
 
     def _match_billed(self, recording: Recording) -> ReplayStep | Mismatch:
-        """Return the recorded call of this kind. It has no reply, so the player refuses to go on."""
-        operation, steps = self.request.operation, recording.open_steps()
-        same = (step for step in steps if step.span.attributes.get(names.OPERATION) == operation)
-        return next(same, None) or _instead(recording, f"makes a call for {operation}", None)
+        """Return the call of this kind with the same input, in any turn, or else one of unknown input."""
+        operation, unknown, closest = self.request.operation, None, None
+        for step in recording.steps:
+            if step.is_taken or step.span.attributes.get(names.OPERATION) != operation:
+                continue
+            if evidence.QUERY.read(step.span) is None:
+                unknown = unknown or step
+            elif differences := requests.named_differences(*map(_query, (step.span, self._span)), self._ignoring):
+                closest = closest or Mismatch(recording, step.turn, _OTHER_REQUEST, differences)
+            else:
+                return step
+        return unknown or closest or _instead(recording, f"makes a call for {operation}", None)
 
     def shown(self) -> Difference:
         """Return the last message sent, to show where the recording has nothing to compare."""
@@ -189,6 +197,11 @@ class ToolCallMatcher:
         if due is None or due.is_chat:
             return 0.0
         return _overlap(recorded_call(due), f"{self._name} {self._arguments}")
+
+
+def _query(span: SpanData) -> dict[str, str]:
+    what = f"input for {span.attributes[names.OPERATION]}"
+    return {**requests.settings_of(span), what: evidence.QUERY.read(span) or ""}
 
 
 def _awaits_a_reply(tool: ReplayStep, steps: list[ReplayStep]) -> bool:

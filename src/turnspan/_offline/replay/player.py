@@ -19,7 +19,7 @@ from turnspan._offline.replay.actions import ActionPool, turn_of, was_withheld, 
 from turnspan._offline.replay.bare_functions import Tripwires
 from turnspan._offline.replay.live import ReplyCheck, guard_change, provider_effect
 from turnspan._offline.replay.matching import Mismatch, ModelCallMatcher, ToolCallMatcher, left_undone
-from turnspan._offline.replay.recording import Recording, ReplayStep, was_refused
+from turnspan._offline.replay.recording import Recording, ReplayStep, is_billed_only, was_refused
 from turnspan._offline.replay.results import RecordedResult, Unrestorable, restore_exception
 from turnspan._offline.replay.selection import Recordings
 from turnspan._offline.replay.unwrapped import Danger, ToolCheck, Watch
@@ -157,27 +157,29 @@ class Player:
                     restore_exception(outcome.failure)
             except Unrestorable as problem:
                 self._halt(Refusal(f"{step.title} {problem}", recording))
-            recording.take(step, in_order=step.is_chat or not self.live)
+            recording.take(step, in_order=step.is_chat or not (self.live or is_billed_only(step.span)))
             self._watch_awaited_tools(recording, step)
             return recording, step, outcome
 
     def _find_reply(self, recording: Recording, asked: ModelCallMatcher) -> ReplayStep | None:
         """Return the step that has a live replay's reply, or else make ready to send the request."""
         self._asked_model.add(recording)
-        is_billed_only, outermost = asked.request.is_billed_only, recording.outermost
-        if is_billed_only or outermost not in self._departed:
-            if not isinstance(step := asked.match(recording), Mismatch):
+        outermost = recording.outermost
+        if asked.request.is_billed_only or outermost not in self._departed:
+            step = asked.match(recording)
+            if isinstance(step, Mismatch):
+                if not (self.recordings.is_wanted(recording) or self._left_undone()):
+                    self._halt(step)  # the wanted run is over, so a later one is not worth paying for
+            elif asked.request.query is None or evidence.REPLY.read(step.span) is not None:
                 is_own = step.is_chat and not evidence.ASIDE.read(step.span)
                 turns = recording.turns_led_to(step.turn) if is_own and step.turn is not None else []
                 if not any(map(was_withheld, turns)):  # or else the guards must withhold it again
                     asked.call.screener = None
                     self._pool.asked.update(action for turn in turns for action in turn.actions)
                 return step
-            if not (self.recordings.is_wanted(recording) or self._left_undone()):
-                self._halt(step)  # the wanted run is over, so a later one is not worth paying for
         if not self._allow_unwrapped and (effect := provider_effect(asked.request)) is not None:
             self._halt(Refusal(effect, recording))
-        if not is_billed_only:
+        if not asked.request.is_billed_only:
             self._departed.add(outermost)
         self._sent.add(asked.call)
         return None
@@ -268,6 +270,14 @@ class Player:
         if not exchange.is_traced:
             if (what := responses.unrecorded_request(exchange)) is not None:
                 self.refuse(f"the program sends {what}, and only chat requests are recorded")
+            return None
+        if exchange.call.run.kind is RunKind.TOOL_ONLY:
+            if not self.live:
+                self.refuse(
+                    f"the program makes a call for {exchange.request.operation} outside any run, where "
+                    "nothing is recorded. Wrap the function that makes it with @turnspan.agent or --agent"
+                )
+            self._sent.add(exchange.call)
             return None
         taken = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))
         return taken and responses.respond(exchange, taken[2])

@@ -9,7 +9,7 @@ from turnspan._deliver.journal.layout import MALFORMED
 from turnspan._model import evidence, names
 from turnspan._model.entries import SpanData
 from turnspan._model.recorded import RecordedRun, RecordedTurn, RunSource
-from turnspan._model.records import BILLED_ONLY
+from turnspan._model.records import BILLED_ONLY, RETRIEVALS
 from turnspan._offline.diff.requests import RequestRebuilder
 from turnspan._offline.printing.tables import SHORT_ID
 from turnspan._offline.replay.results import RecordedResult, Unrestorable
@@ -49,7 +49,7 @@ def is_wrapped(span: SpanData) -> bool:
 
 
 def is_billed_only(span: SpanData) -> bool:
-    """True for a call such as an embedding, of which only the usage is recorded."""
+    """True for a call such as an embedding, which is no step of the loop."""
     return span.attributes.get(names.OPERATION) in BILLED_ONLY
 
 
@@ -173,13 +173,9 @@ class Recording:
         tools = {span.span_id for span in run.spans() if span.role == "tool"}
         for step in self.steps:
             # A tool that made such a call may be wrapped by now, and then it will not run.
-            if is_billed_only(step.span) and step.span.parent_id not in tools:
-                return (
-                    f"{step.title} has only its usage recorded, and a replay never sends it. "
-                    "Wrap the function that makes it with @turnspan.tool, and record the run again"
-                )
+            is_needed = is_billed_only(step.span) and step.span.parent_id not in tools
             try:
-                if step.is_due:
+                if step.is_due or (is_needed and step.span.attributes[names.OPERATION] not in RETRIEVALS):
                     RecordedResult(step.span)
             except Unrestorable as problem:
                 return f"{step.title} {problem}"

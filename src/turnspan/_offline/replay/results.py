@@ -12,6 +12,7 @@ from typing import Any
 from turnspan._base import workers
 from turnspan._model import evidence, mcp, names, vectors
 from turnspan._model.entries import SpanData
+from turnspan._model.records import BILLED_ONLY
 
 # What the sanitizer leaves in place of base64 data.
 _SUMMARISED = re.compile(
@@ -43,8 +44,14 @@ class RecordedResult:
         elif evidence.API.read(span) == evidence.FUNCTION_API:
             self._read_function(evidence.REPLY.read(span))
         else:
-            reply = evidence.REPLY.read(span)
-            self.value = reply if evidence.QUERY.read(span) is None else vectors.unpacked(reply)
+            reply, query = evidence.REPLY.read(span), evidence.QUERY.read(span)
+            self.value = reply if query is None else vectors.unpacked(reply)
+            is_kept = query is not None and (reply or self.failure)
+            if span.attributes.get(names.OPERATION) in BILLED_ONLY and not is_kept:
+                raise Unrestorable(
+                    "has only its usage recorded, and this replay does not send it. "
+                    "Wrap the function that makes it with @turnspan.tool, and record the run again"
+                )
             if self.value is None and self.failure is None:
                 raise Unrestorable("has no recorded reply")
         if self.failure is not None and self.failure["type"] == "GeneratorExit":

@@ -230,7 +230,9 @@ def test_an_agent_inside_a_tool_does_not_run(trial, solve):
 def test_the_agent_that_takes_a_handoff_is_tried_too(trial):
     def solve(question, prompt="Help the customer."):
         client = openai.AsyncOpenAI(max_retries=0)
-        return on_agents_sdk(question, prompt, handoffs=[sdk_agent(client, "clerk", prompt, [lookup, refund])])
+        return on_agents_sdk(
+            question, prompt, handoffs=[sdk_agent(client, "clerk", prompt, [lookup, refund])]
+        )
 
     handoff = call("transfer_to_clerk")
     trial.record(solve, handoff, LOOKUP, "It is late.")
@@ -288,7 +290,12 @@ def test_the_command_tries_each_run_with_no_target(trial, solve):
         turnspan.instrument(journal="journal", console=False)
         solve("Where is order 7?"), solve("Where is order 8?")
         turnspan.uninstrument()
-        environment = {**OFFLINE, **model.environment, "PROMPT": "Keep them happy.", "PYTHONPATH": str(AGENTS)}
+        environment = {
+            **OFFLINE,
+            **model.environment,
+            "PROMPT": "Keep them happy.",
+            "PYTHONPATH": str(AGENTS),
+        }
         arguments = ("retest", f"refunds:{solve.__name__}", "--journal", "journal", "--json")
         done = programs.turnspan(*arguments, env={**environment, "no_proxy": "127.0.0.1"})
 

@@ -194,4 +194,6 @@ def _as_sent(result: Any) -> Any:
     """The model reads a result that is not plain JSON as its `str`, which a replay can give back."""
     parts = result if type(result) in (list, tuple) else [result]
     is_the_sdks = any(type(part).__module__.startswith("agents.") for part in parts)
-    return result if is_the_sdks or isinstance(result, Exception) or Snapshot(result).exact else printed(result)
+    return (
+        result if is_the_sdks or isinstance(result, Exception) or Snapshot(result).exact else printed(result)
+    )

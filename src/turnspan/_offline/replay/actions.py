@@ -31,7 +31,11 @@ class PastAction(NamedTuple):
     @property
     def is_answer(self) -> bool:
         """Whether the call only carried the run's answer, as one for structured output does."""
-        return self.action.span is None and self.turn.span.attributes.get(names.TURN_OUTCOME) == "final"
+        if self.action.span is not None:
+            return False
+        answer = canonical_arguments(answer_of(self.recording.run))  # a graph's turn stays an action
+        is_final = self.turn.span.attributes.get(names.TURN_OUTCOME) == "final"
+        return is_final or (answer is not None and answer == canonical_arguments(self.action.input))
 
 
 def was_withheld(turn: RecordedTurn) -> bool:

@@ -111,13 +111,13 @@ class ModelCallMatcher:
 
     def _match_billed(self, recording: Recording) -> ReplayStep | Mismatch:
         """Return the call of this kind with the same input, in any turn, or else one of unknown input."""
-        operation, unknown, closest = self.request.operation, None, None
+        operation, query, unknown, closest = self.request.operation, _query(self._span), None, None
         for step in recording.steps:
             if step.is_taken or step.span.attributes.get(names.OPERATION) != operation:
                 continue
             if evidence.QUERY.read(step.span) is None:
                 unknown = unknown or step
-            elif differences := requests.named_differences(*map(_query, (step.span, self._span)), self._ignoring):
+            elif differences := requests.named_differences(_query(step.span), query, self._ignoring):
                 closest = closest or Mismatch(recording, step.turn, _OTHER_REQUEST, differences)
             else:
                 return step

@@ -26,10 +26,13 @@ import agents
 import agents.mcp
 import openai
 import pydantic_ai
-from langchain.agents import middleware
+from langchain.agents import create_agent, middleware
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
+from langchain_core.tools import StructuredTool
+from langchain_openai import ChatOpenAI
 from langgraph.types import Command
+from langgraph_supervisor import create_supervisor
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(AGENTS)
@@ -250,6 +253,45 @@ def test_a_handoff_that_is_not_recorded_calls_no_hook(trial):
     trial.record(solve, LOOKUP, "It is late.")
     with pytest.raises(AssertionError, match="transfer_to_clerk"):
         trial.retest(call("transfer_to_clerk"))
+
+
+def test_a_handoff_tool_with_the_programs_own_code_is_refused(trial):
+    handoff = StructuredTool.from_function(lookup, metadata={"__handoff_destination": "clerk"})
+    trial.record(partial(on_langchain, tools=[handoff]), LOOKUP, "It is late.")
+    with pytest.raises(ValueError, match="own handoff tool lookup would really run"):
+        trial.retest(LOOKUP)
+
+
+def test_a_supervisors_handoff_is_followed(trial):
+    def solve(question, prompt="Help the customer."):
+        model = ChatOpenAI(model="gpt-4o", use_responses_api=False)
+        clerk = create_agent(model, [lookup, refund], name="clerk", system_prompt=prompt)
+        create_supervisor([clerk], model=model).compile().invoke({"messages": [("user", question)]})
+
+    trial.record(solve, call("transfer_to_clerk"), LOOKUP, "Late.", "It is late.")
+
+    trial.finds_the_refund(LOOKUP)
+    trial.retest(LOOKUP, "Sorry.", "Sorry, it is late.")
+
+
+@pytest.mark.parametrize(
+    "declare", [lambda pay: pay, lambda pay: [Status, pydantic_ai.ToolOutput(pay, name="pay")]]
+)
+def test_an_output_function_is_refused(trial, declare):
+    output = declare(refund)
+    answer = call("final_result" if output is refund else "pay", order="7")
+    trial.record(partial(on_pydantic_ai, tools=[], output=output), answer)
+    with pytest.raises(ValueError, match="output function refund"):
+        trial.retest()
+
+
+def test_a_wrapped_output_function_is_a_tool(trial):
+    answer = partial(call, "final_result")
+    trial.record(partial(on_pydantic_ai, tools=[], output=turnspan.tool(refund)), answer(order="7"))
+
+    assert trial.retest(answer(order="7")) == "refunded"
+    with pytest.raises(AssertionError, match='"order": "9"'):
+        trial.retest(answer(order="9"))
 
 
 def test_an_mcp_server_is_not_called(trial):

@@ -34,6 +34,9 @@ class Replayer(Protocol):
     def screen(self, call: Any, outcome: "list[Action] | str") -> BaseException | None:
         """What to raise in place of a `ModelCall`'s reply with these actions. A text says how it failed."""
 
+    def before_running(self, what: str) -> None:
+        """Hear of a tool's code that no recorded result can stand in for. A live replay refuses it."""
+
     def refuse(self, reason: str) -> NoReturn:
         """Stop a program that does what no recording can answer."""
 

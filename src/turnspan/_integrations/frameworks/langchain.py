@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from turnspan._base.patching import when_imported
-from turnspan._runs import pauses, scope
+from turnspan._runs import active, pauses, scope
 from turnspan._wrap.declared import (
     AgentFacts,
     DeclaredAgent,
@@ -24,6 +24,7 @@ _UNNAMED_GRAPH = "LangGraph"
 # The nodes in which a prebuilt agent runs its middleware and hooks.
 _HOOK_NODE = re.compile(r".+\.(?:before|after)_(?:agent|model)|(?:pre|post)_model_hook")
 _HANDOFF_KEY = "__handoff_destination"  # in a tool's metadata, from langgraph-supervisor and langgraph-swarm
+_HANDOFF_MODULES = ("langgraph_supervisor.handoff", "langgraph_swarm.handoff")
 
 
 def _configs(args: Any, kwargs: Any, own: Any = None) -> list[Any]:
@@ -124,6 +125,9 @@ def _describe_tool(tool: Any, args: Any, kwargs: Any) -> ToolFacts:
     def make_result(value: Any, is_error: bool) -> Any:
         if not is_error and _HANDOFF_KEY in (tool.metadata or ()):
             # It only moves the graph on, which its recorded text cannot do, so it runs in a replay too.
+            module = getattr(getattr(tool, "func", None), "__module__", "")
+            if active.replayer is not None and module not in _HANDOFF_MODULES:
+                active.replayer.before_running(f"the program's own handoff tool {tool.name}")
             return inspect.unwrap(type(tool).run)(tool, *args, **kwargs)
         if call_id is None:
             return value

@@ -1,20 +1,23 @@
 """Pydantic AI. Every way to run an agent goes through `Agent.iter`."""
 
+import inspect
 import json
 import re
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import is_dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import wrapt
 from opentelemetry import trace
 
+from turnspan._checks.specs import wrapped_tools
 from turnspan._model import evidence
 from turnspan._model.values import Snapshot
-from turnspan._runs import scope
+from turnspan._runs import active, scope
 from turnspan._runs.forwarding import WaitingSpan
 from turnspan._runs.scope import Activation
 from turnspan._wrap.declared import (
@@ -56,6 +59,10 @@ def _patch_runs(patches: FrameworkPatches, library: Any) -> None:
         if kwargs.get("infer_name", True) and self.name is None:
             # The library would look for the agent's variable in our frame, and not in its caller's.
             self.name, kwargs["infer_name"] = _variable_holding(self, sys._getframe(1)), False
+        if (replayer := active.replayer) is not None:
+            for name in _output_functions(kwargs.get("output_type") or self.output_type):
+                if name not in wrapped_tools:
+                    replayer.before_running(f"the output function {name}, which is not wrapped,")
         return declared_run(self, iterate(self, *args, **kwargs), kwargs.get("user_id"))
 
     @asynccontextmanager
@@ -79,6 +86,22 @@ def _patch_runs(patches: FrameworkPatches, library: Any) -> None:
             with patches.fitting():
                 answer = None if run.result is None else run.result.output
                 declared.end(Outcome.PAUSED if isinstance(answer, library.DeferredToolRequests) else answer)
+
+
+def _output_functions(output: Any) -> list[str]:
+    """The names of the functions in an `output_type`. The model calls them, and no toolset sees that."""
+    if isinstance(choices := getattr(output, "values", None), Mapping):
+        output = list(choices.values())
+    if isinstance(output, list | tuple):
+        return [name for each in output for name in _output_functions(each)]
+    if isinstance(output, partial):
+        return _output_functions(output.func)
+    if inspect.isroutine(output):
+        return [output.__name__]
+    inner = not isinstance(output, type) and (
+        getattr(output, "output", None) or getattr(output, "outputs", None)
+    )
+    return _output_functions(inner) if inner else []
 
 
 def _variable_holding(agent: Any, frame: FrameType | None) -> str | None:

@@ -22,7 +22,7 @@ from turnspan._offline.replay.matching import Mismatch, ModelCallMatcher, ToolCa
 from turnspan._offline.replay.recording import Recording, ReplayStep, is_billed_only, was_refused
 from turnspan._offline.replay.results import RecordedResult, Unrestorable, restore_exception
 from turnspan._offline.replay.selection import Recordings
-from turnspan._offline.replay.unwrapped import Danger, ToolCheck, Watch
+from turnspan._offline.replay.unwrapped import ALLOW, Danger, ToolCheck, Watch
 from turnspan._offline.replay.verdict import Halt, Refusal, answer_of, describe
 from turnspan._record.chat_span import whole_request
 from turnspan._runs import active, scope
@@ -103,6 +103,10 @@ class Player:
 
     def refuse(self, reason: str) -> NoReturn:
         self._halt(Refusal(reason))
+
+    def before_running(self, what: str) -> None:
+        if self.live and not self._allow_unwrapped:
+            self.refuse(f"{what} would really run. Let it run with {ALLOW}")
 
     def conclude(self) -> None:
         """Once the program has ended, note the first recorded step that it never took."""

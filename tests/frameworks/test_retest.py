@@ -262,6 +262,7 @@ def test_a_handoff_tool_with_the_programs_own_code_is_refused(trial):
         trial.retest(LOOKUP)
 
 
+@pytest.mark.filterwarnings("ignore:.*create_react_agent")
 def test_a_supervisors_handoff_is_followed(trial):
     def solve(question, prompt="Help the customer."):
         model = ChatOpenAI(model="gpt-4o", use_responses_api=False)

@@ -281,6 +281,8 @@ class Player:
                     f"the program makes a call for {exchange.request.operation} outside any run, where "
                     "nothing is recorded. Wrap the function that makes it with @turnspan.agent or --agent"
                 )
+            if self.trouble is not None:
+                self._halt(self.trouble)
             self._sent.add(exchange.call)
             return None
         taken = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))

@@ -161,6 +161,21 @@ def test_no_backend_gets_anything_of_them(original, receiver, providers):
     assert {span["react.run.id"] for span in receiver.spans()} == {outer.replay_of, inner.replay_of}
 
 
+@pytest.mark.parametrize("providers", ["", OWN_PROVIDERS], ids=["ours", "the application's"])
+def test_a_retest_records_each_try_for_no_backend_and_no_later_retest(original, receiver, providers):
+    programs.write("agent.py", providers + SCRIPT.replace("if __name__", OWN_TELEMETRY))
+    for _ in range(2):
+        variables = {"PROMPT": "Be brief.", **receiver.environment}
+        done = programs.turnspan("retest", "agent:desk", "--repeat", "2", env=variables)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "Trying 1 run," in done.stderr
+    with Journal(Path(".turnspan")) as journal:
+        assert [len(journal.retests_of(each)) for each in journal.with_nested([original])] == [4, 4]
+    assert receiver.bodies + receiver.metric_bodies == []
+    assert not Path("own").exists()
+    assert programs.turnspan("verify").returncode == 0
+
+
 def test_a_stopped_run_with_no_wrapped_agent_is_recorded(original):
     script = SCRIPT.replace("@turnspan.agent\n", "").replace('    desk("', '    clerk("')
     programs.write("agent.py", script)

@@ -157,7 +157,7 @@ def open_journal(arguments: argparse.Namespace) -> Journal:
     for warning in journal.warnings:
         warn(warning)
     if start := getattr(arguments, "prompt", None):
-        found = journal.index.query("SELECT DISTINCT prompt FROM turns WHERE prompt GLOB ? || '*'", (start,))
+        found = journal.prompts_like(start)
         # A prompt that is followed may be yet to come.
         if len(found) > 1 or not (found or getattr(arguments, "follow", False)):
             journal.close()

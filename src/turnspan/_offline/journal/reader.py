@@ -388,6 +388,11 @@ class Journal:
                 return text
         return None
 
+    def prompts_like(self, start: str) -> list[str]:
+        """Return the hashes of the prompts in use that begin with these hex digits."""
+        select = "SELECT DISTINCT prompt FROM turns WHERE prompt GLOB ? || '*'"
+        return [digest for (digest,) in self.index.query(select, (start,))]
+
     def full_hash(self, prefix: str) -> str:
         """Return the SHA-256 of the one stored text whose hash starts with `prefix`."""
         prefix = prefix.strip().lower()

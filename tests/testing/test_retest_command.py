@@ -97,7 +97,7 @@ def test_an_unchanged_program_is_the_same_each_time_and_asks_no_model(retest, re
     first = json.loads(done.stdout)[0]
     assert first.pop("cost_usd") == first.pop("recorded_cost_usd") > 0
     assert first == {"run_id": recorded[1][0], "verdict": "same", "turn": None, "recorded": None, "now": None}
-    assert done.stderr.startswith("Trying 4 runs, 2 times each. When recorded, they cost $0.")
+    assert done.stderr.startswith("Trying 4 runs, 2 times each. When recorded, that cost $0.")
     assert done.stderr.count("imported") == 1
     assert done.stderr.count("asked order 3 by ann") == done.stderr.count("acts the same in 2 of 2") / 2 == 2
 
@@ -205,6 +205,9 @@ def test_a_guards_budget_holds_for_each_run(retest):
 
     assert verdicts(done) == ["differs", "differs", "refused", "differs"]
     assert len(done.requests) == 3
+    first = json.loads(done.stdout)[0]
+    assert (first["turn"], first["recorded"]) == (2, "It has shipped.")
+    assert first["now"].startswith("Blocked: the run has cost $")
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def _announce(selected: dict[str, float | None], repeat: int) -> None:
     costs = [cost for cost in selected.values() if cost is not None]
     times = f", {repeat} times each" if repeat > 1 else ""
     least = "at least " if len(costs) < len(selected) else ""
-    cost = f"they cost {least}{dollars(sum(costs))}" if costs else "their cost was unknown"
+    cost = f"that cost {least}{dollars(sum(costs))}" if costs else "the cost was unknown"
     print(f"Trying {counted(len(selected), 'run')}{times}. When recorded, {cost}.", file=sys.stderr)
 
 

@@ -18,7 +18,7 @@ from turnspan._offline.printing.tables import SHORT_ID
 from turnspan._offline.replay import session
 from turnspan._offline.replay.new_runs import NewRuns
 from turnspan._offline.replay.selection import Recordings
-from turnspan._offline.replay.verdict import Halt, Refusal, answer_of
+from turnspan._offline.replay.verdict import Refusal, answer_of
 from turnspan._offline.retest.function import AgentFunction, in_words
 from turnspan._offline.retest.opening import Habits, Opening
 from turnspan._offline.retest.players import TryPlayer
@@ -118,7 +118,7 @@ class Retest:
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) and not patience.has_run_out:
                     raise
-                crash = None if patience.halted.is_set() or isinstance(error, Halt | Blocked) else error
+                crash = None if patience.halted.is_set() or isinstance(error, Blocked) else error
             finally:
                 block.is_open = False
                 session.conclude(player)
@@ -135,7 +135,8 @@ def _judge(player: TryPlayer, crash: BaseException | None, *, is_halted: bool) -
     if trouble is None:
         is_reworded = new_run is not None and answer_of(new_run) != answer_of(run)
         return Try("same", old, new, is_reworded=is_reworded, is_cut_short=is_halted)
-    return Try("differs", old, new, trouble.turn, trouble.recorded, trouble.now or trouble.summary)
+    turn = trouble.turn or (new.turns if new else 0) or None  # a run that fails does so at its last turn
+    return Try("differs", old, new, turn, trouble.recorded or old.answer, trouble.now or trouble.summary)
 
 
 class IgnoringSuffix(Ignoring):

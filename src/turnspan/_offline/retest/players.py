@@ -13,12 +13,12 @@ from turnspan._wrap.requests.exchanges import Exchange
 
 
 class BetweenTries:
-    """Stops every model call and wrapped tool during the import, and between one try and the next."""
+    """Stops every chat and wrapped tool during the import, and between one try and the next."""
 
     live = False
 
     def request(self, exchange: Exchange) -> None:
-        if exchange.is_traced:
+        if exchange.is_traced and exchange.request.query is None:  # an import may build a search index
             self.refuse("it calls a model")
 
     def function(self, request: Request) -> NoReturn:
@@ -32,6 +32,9 @@ class BetweenTries:
 
     def screen(self, call: Any, outcome: object) -> None:
         """No request is let through, so there is no reply to screen."""
+
+    def before_running(self, what: str) -> NoReturn:
+        self.refuse(f"it would run {what}")
 
     def refuse(self, reason: str) -> NoReturn:
         raise Halt(f'{reason} before it is asked anything. Put that under `if __name__ == "__main__":`.')

@@ -90,10 +90,10 @@ def verdicts(done):
     return [each["verdict"] for each in json.loads(done.stdout)]
 
 
-def test_an_unchanged_program_is_the_same_each_time_and_asks_no_model(retest, recorded):
+def test_an_unchanged_program_asks_the_model_afresh_at_each_repeat(retest, recorded):
     done = retest("agent:solve", "--json", "--repeat", "2")
 
-    assert (done.returncode, verdicts(done), done.requests) == (0, ["same"] * 8, [])
+    assert (done.returncode, verdicts(done), len(done.requests)) == (0, ["same"] * 8, 16)
     first = json.loads(done.stdout)[0]
     assert first.pop("cost_usd") == first.pop("recorded_cost_usd") > 0
     assert first == {"run_id": recorded[1][0], "verdict": "same", "turn": None, "recorded": None, "now": None}
@@ -112,7 +112,8 @@ def test_a_new_action_differs_and_the_rest_of_its_conversation_is_not_judged(ret
         '    recorded: lookup {"order": "2"}\n    now:      refund {"order": "2"}\n    turns 2 -> 1, cost $'
     )
     assert f"Refused {third}: it follows run {second} in its conversation, which did not" in done.stdout
-    assert retest("agent:solve").stdout == "0 of 4 act differently.\n"
+    unchanged = retest("agent:solve")
+    assert (unchanged.stdout, unchanged.requests) == ("0 of 4 act differently.\n", [])
 
 
 def test_an_answer_in_other_words_is_shown_as_text_and_the_try_is_the_users(retest, recorded):

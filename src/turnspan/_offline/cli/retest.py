@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("function", metavar="FUNCTION", help="pkg.mod:name, which is given each question")
     purpose = f"{options.RUN_HELP} (default: every run that passes the filters)"
     parser.add_argument("runs", nargs="*", metavar="RUN", help=purpose)
-    purpose = "try each run N times (default: 1)"
+    purpose = "try each run N times; above 1, the model answers every request (default: 1)"
     parser.add_argument("--repeat", type=options.whole_number, default=1, metavar="N", help=purpose)
     purpose = "let tools that are not wrapped really run"
     parser.add_argument("--allow-unwrapped", action="store_true", help=purpose)
@@ -81,7 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
             for role in ("agent", "tool"):
                 if (word := vars(arguments)[role]) and hasattr(sys.modules[module], word):
                     options.warn(f"--{role} {word} only selects runs. To wrap it, say {module}:{word}.")
-            retest = Retest(journal, function, kept, ignoring, arguments.allow_unwrapped)
+            retest = Retest(journal, function, kept, ignoring, arguments.allow_unwrapped, arguments.repeat > 1)
             total = len(selected) * arguments.repeat
             try:
                 for tried in _try_all(retest, selected, arguments.repeat):

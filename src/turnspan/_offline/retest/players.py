@@ -45,6 +45,10 @@ class TryPlayer(Player):
 
     opening: Opening | None = None  # until the first request
 
+    def ask_model_throughout(self) -> None:
+        """Send even the requests that the record could answer."""
+        self._departed.add(self.recordings.wanted)
+
     def request(self, exchange: Exchange) -> Any:
         self._admit(exchange.request if exchange.is_traced else None)
         return super().request(exchange)

@@ -67,6 +67,7 @@ class Retest:
     kept: NewRuns
     ignoring: Ignoring
     allow_unwrapped: bool
+    measures_rate: bool  # recorded replies would hide how much the model varies
     habits: Habits = field(default_factory=Habits)
 
     def conversation(self, run_ids: list[str], selected: Collection[str]) -> Iterator[Try]:
@@ -103,6 +104,8 @@ class Retest:
         player = TryPlayer(recordings, self.ignoring, allow_unwrapped=self.allow_unwrapped, live=True)
         player.opening, patience, block = opening, _Patience(), Block()
         player.on_halt = patience.halted.set
+        if self.measures_rate:
+            player.ask_model_throughout()
 
         def ask() -> None:
             scope.current.set(scope.Scope(Principal(block=block)))  # marks all the work that this try starts

@@ -81,7 +81,9 @@ def main(arguments: argparse.Namespace) -> int:
             for role in ("agent", "tool"):
                 if (word := vars(arguments)[role]) and hasattr(sys.modules[module], word):
                     options.warn(f"--{role} {word} only selects runs. To wrap it, say {module}:{word}.")
-            retest = Retest(journal, function, kept, ignoring, arguments.allow_unwrapped, arguments.repeat > 1)
+            retest = Retest(
+                journal, function, kept, ignoring, arguments.allow_unwrapped, arguments.repeat > 1
+            )
             total = len(selected) * arguments.repeat
             try:
                 for tried in _try_all(retest, selected, arguments.repeat):

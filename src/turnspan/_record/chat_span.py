@@ -19,6 +19,7 @@ from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._record.status import exception_evidence, mark_failed, mark_raised
 from turnspan._record.writer import RunWriter
+from turnspan._text.fit import CONTENT_BYTES, cut
 from turnspan._text.messages import TURN_KINDS, sanitized, without_kinds
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._turns.history import Delta
@@ -159,7 +160,10 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         )
     data.content[names.INPUT_MESSAGES] = shown = sanitized(messages, writer.sanitizer)
     if placement.delta is not None and delta.shape == "first" and (task := opening_messages(shown)):
-        writer.span.data.content[names.INPUT_MESSAGES] = [text_message("user", "\n".join(task))]
+        # It is held until the run ends, so it is cut at once. The journal has it whole in this request.
+        writer.span.data.content[names.INPUT_MESSAGES] = [
+            text_message("user", cut("\n".join(task), CONTENT_BYTES))
+        ]
     if placement.instructions and not (is_partial and (is_side or not placement.is_first_turn)):
         data.content[names.SYSTEM_INSTRUCTIONS] = [text_part(writer.sanitizer.text(placement.instructions))]
     if placement.tools is not None:

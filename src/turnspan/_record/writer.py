@@ -17,7 +17,6 @@ from turnspan._model import names
 from turnspan._model.charges import Miss
 from turnspan._model.entries import Attributes, SpanData
 from turnspan._model.hashing import outline, sha256
-from turnspan._model.records import text_message, text_of
 from turnspan._model.tags import MOST_TAGS, Tags
 from turnspan._model.values import Snapshot, readable_json, size_of
 from turnspan._profile.busy_time import BusyTime
@@ -334,10 +333,8 @@ class RunWriter:
         return sum(size_of(data.content) for data in (spans and spans.finished) or ())
 
     def forget_texts(self) -> None:
-        """Drop the texts that are kept only to save work, and cut the task, which its request has whole."""
-        self._last_prompt, content = None, self.span.data.content
-        for task in content.get(names.INPUT_MESSAGES, ()):
-            content[names.INPUT_MESSAGES] = [text_message("user", cut(text_of(task)))]
+        """Drop the texts that are kept only to save work."""
+        self._last_prompt = None
         self.sanitizer.forget_texts()
 
     def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:

@@ -18,7 +18,7 @@ from turnspan._offline.cli import COMMANDS
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their examples need a recorded run or a test session, and are run beside their features' tests.
-RUN_ELSEWHERE = ("replay-a-run.md", "test-an-agent.md")
+RUN_ELSEWHERE = ("replay-a-run.md", "retest-a-prompt.md", "test-an-agent.md")
 
 
 def blocks(page, language):

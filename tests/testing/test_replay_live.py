@@ -93,6 +93,12 @@ def test_a_call_that_the_record_lacks_differs(shop, reply, shown, allow_unwrappe
     assert f'+ {shown} {{"order"' in said
 
 
+def test_a_new_call_is_not_shown_against_one_that_the_reply_still_has(shop):
+    record(shop, LOOKUP, "Shipped.")
+    both = Say(calls=[(None, "refund", {"order": "7"}), (None, "lookup", {"order": "7"})])
+    assert '- Shipped.\n+ refund {"order": "7"}' in stopped(shop, both)
+
+
 def test_a_run_that_ends_without_a_recorded_action_differs(shop):
     record(shop, LOOKUP, REFUND, "Done.")
     said = stopped(shop, LOOKUP, "No refund.")

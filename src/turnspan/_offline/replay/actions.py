@@ -89,12 +89,14 @@ class ActionPool:
         now = None if given is None else run.sanitizer.rendered(given)
         return self._ignoring.difference(name, _filled(recorded, defaults), _filled(now, defaults)) is None
 
-    def undone(self, recording: Recording) -> list[tuple[int | None, str]]:
-        """Return the turn and the text of each recorded action that the program has yet to take."""
+    def undone(self, recording: Recording, *, unasked: bool = False) -> list[tuple[int | None, str]]:
+        """Return the turn and text of each recorded action yet to be taken, or only of the `unasked`."""
+        coming = {action.span.span_id for action in self.asked if unasked and action.span}
         found = [
             (step.span.start, step.turn, recorded_call(step))
             for _, step in _tool_steps(recording)
             if step.is_due or (was_refused(step.span) and not step.is_taken)
+            if step.span.span_id not in coming
         ]
         for past in _actions(recording):
             span, text = past.action.span, canonical_arguments(past.action.input) or ""
@@ -104,7 +106,7 @@ class ActionPool:
 
     def lacks(self, recording: Recording, turn: int | None, call: str) -> Mismatch:
         """Describe a call that the record lacks, beside what the recorded run did in its place."""
-        name, undone = call.partition(" ")[0], [text for _, text in self.undone(recording)]
+        name, undone = call.partition(" ")[0], [text for _, text in self.undone(recording, unasked=True)]
         alike = [text for text in undone if text.startswith(f"{name} ")]
         recorded = next(iter(alike or undone), None) or answer_of(recording.run)
         summary = f"the agent would make a call of {name} that is not recorded"

@@ -8,7 +8,7 @@ from turnspan._model import names
 from turnspan._model.recorded import RecordedTurn
 from turnspan._model.records import UNREAD_CALL, UNREAD_JOB, Request, parts_of
 from turnspan._offline.diff.text import Difference
-from turnspan._offline.replay.actions import ActionPool, turn_of, was_withheld, written
+from turnspan._offline.replay.actions import ActionPool, PastAction, turn_of, was_withheld, written
 from turnspan._offline.replay.bare_functions import functions_in_registries, functions_named, program_has
 from turnspan._offline.replay.matching import Mismatch
 from turnspan._offline.replay.recording import Recording, is_wrapped
@@ -58,7 +58,8 @@ class ReplyCheck:
         """Return what is wrong with the actions. A difference outranks a refusal."""
         if not self._allow:
             self._stop_every_tool()
-        found = [trouble for trouble in map(self._check, actions) if trouble is not None]
+        pairs = [(action, self._pair(action)) for action in actions]  # all of them, before any is described
+        found = [trouble for pair in pairs if (trouble := self._check(*pair)) is not None]
         return min(found, key=lambda trouble: isinstance(trouble, Refusal), default=None)
 
     def _stop(self, name: str, functions: list[FunctionType]) -> None:
@@ -76,12 +77,19 @@ class ReplyCheck:
             if not (name in wrapped_tools or grammar.is_finish(name) or self._is_in_record(name)):
                 self.to_stop[function] = name
 
-    def _check(self, action: Action) -> Mismatch | Refusal | None:
-        run, pool = self._call.run, self._pool
-        named = pool.named(self._recording, run.sanitizer.name(action.name))
+    def _named(self, action: Action) -> list[PastAction]:
+        return self._pool.named(self._recording, self._call.run.sanitizer.name(action.name))
+
+    def _pair(self, action: Action) -> PastAction | None:
+        """Return the recorded action that this one is, which no other can then be."""
+        if (past := self._pool.action_for(self._named(action), self._call.run, action)) is not None:
+            self._pool.asked.add(past.action)
+        return past
+
+    def _check(self, action: Action, past: PastAction | None) -> Mismatch | Refusal | None:
+        run, pool, named = self._call.run, self._pool, self._named(action)
         shown = written(run, action.name, action.input)
-        if (past := pool.action_for(named, run, action)) is not None:
-            pool.asked.add(past.action)
+        if past is not None:
             if (is_withheld := self._call.refusal is not None) != was_withheld(past.turn):
                 return guard_change(self._recording, self._turn, shown, is_refused=is_withheld)
             return None if is_withheld else self._require_wrapped(past.recording, past.turn, action.name)

@@ -283,6 +283,8 @@ class Player:
                 )
             if self.trouble is not None:
                 self._halt(self.trouble)
+            if not self._allow_unwrapped and (effect := provider_effect(exchange.request)) is not None:
+                self.refuse(effect)
             self._sent.add(exchange.call)
             return None
         taken = self._take(ModelCallMatcher(exchange.call, exchange.request, self._ignoring))

@@ -215,6 +215,13 @@ def test_a_nested_run_is_live_and_one_inside_a_tool_stays_recorded(shop):
     assert "+ refund" in stopped(shop, REFUND, loop=outer)
 
 
+def test_a_reply_that_is_cut_off_in_an_action_is_a_refusal(shop):
+    message = {"role": "assistant", "content": '<tool_call>\n{"name": "refund", "'}
+    cut = Raw({"choices": [{"index": 0, "message": message, "finish_reason": "length"}]})
+    record(shop, cut)
+    assert "cut off" in stopped(shop, cut, kind=ValueError)
+
+
 def test_a_model_error_is_a_refusal(shop):
     record(shop, LOOKUP, "Shipped.")
     assert "Bad key" in stopped(shop, Raw({"error": {"message": "Bad key"}}, 401), kind=ValueError)

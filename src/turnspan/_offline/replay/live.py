@@ -60,6 +60,9 @@ class ReplyCheck:
             self._stop_every_tool()
         pairs = [(action, self._pair(action)) for action in actions]  # all of them, before any is described
         found = [trouble for pair in pairs if (trouble := self._check(*pair)) is not None]
+        if found and self._call.turn is not None and self._call.turn.is_cut_off:
+            reason = "the model's reply was cut off in an action, so what it would do is not known"
+            return Refusal(reason, self._recording)
         return min(found, key=lambda trouble: isinstance(trouble, Refusal), default=None)
 
     def _stop(self, name: str, functions: list[FunctionType]) -> None:

@@ -215,11 +215,15 @@ def test_a_nested_run_is_live_and_one_inside_a_tool_stays_recorded(shop):
     assert "+ refund" in stopped(shop, REFUND, loop=outer)
 
 
-def test_a_reply_that_is_cut_off_in_an_action_is_a_refusal(shop):
-    message = {"role": "assistant", "content": '<tool_call>\n{"name": "refund", "'}
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_reply_that_is_cut_off_in_an_action_is_a_refusal(shop, is_native):
+    begun = {"id": "1", "type": "function", "function": {"name": "wipe", "arguments": '{"or'}}
+    said = {"tool_calls": [begun]} if is_native else {"content": '<tool_call>\n{"name": "refund", "'}
+    message = {"role": "assistant", **said}
     cut = Raw({"choices": [{"index": 0, "message": message, "finish_reason": "length"}]})
-    record(shop, cut)
-    assert "cut off" in stopped(shop, cut, kind=ValueError)
+    loop = turnspan.agent("support")(lambda client, _, messages: ask(client, messages[0]["content"]))
+    record(shop, "Hello.", loop=loop)
+    assert "cut off" in stopped(shop, cut, kind=ValueError, loop=loop)
 
 
 def test_a_model_error_is_a_refusal(shop):

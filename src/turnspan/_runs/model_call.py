@@ -297,8 +297,8 @@ class ModelCall:
             try:
                 if (turn := self._replying_turn) is None:  # only a native call could be acted on
                     asked = [[a for a in read_message(each).actions if a.native] for each in reply.outputs]
-                else:
-                    asked = self._actions_in(reply, turn, choices)
+                else:  # a turn drops the actions of a reply that was cut off, and a loop may not
+                    asked = self._actions_in(reply, turn, () if turn.is_cut_off else choices)
                 halt = self.screener.screen(self, [action for choice in asked for action in choice])
             except Exception as fault:
                 halt = self.screener.screen(self, f"its reply could not be checked ({fault!r})")

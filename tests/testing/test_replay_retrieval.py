@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from support import programs
 from support.loops import ask
 from support.model import Model, Raw, http
 
@@ -144,3 +145,33 @@ def test_nothing_is_kept_of_a_tools_embedding_or_without_content():
 def test_packing_loses_nothing(numbers):
     reply = {"data": [{"embedding": numbers}], "texts": ["a"]}
     assert vectors.unpacked(json.loads(json.dumps(vectors.packed(reply)))) == reply
+
+
+def test_retest_lets_the_program_build_its_index_and_gives_it_the_recorded_query():
+    source = """
+        import os, openai, turnspan
+        client = openai.OpenAI()
+        embed = lambda text: client.embeddings.create(model="m", input=text).data[0].embedding
+        index = embed("the handbook")
+
+        @turnspan.agent
+        def solve(question):
+            system = {"role": "system", "content": f"{os.environ['PROMPT']} {embed(question) == index}"}
+            messages = [system, {"role": "user", "content": question}]
+            reply = client.chat.completions.create(model="gpt-4o", messages=messages)
+            return reply.choices[0].message.content
+
+        if __name__ == "__main__":
+            solve("returns?")
+    """
+    with Model(decide=decide) as model:
+        environment = {**model.environment, "PROMPT": "Help."}
+        assert programs.turnspan("run", programs.write("agent.py", source), env=environment).returncode == 0
+        model.requests.clear()
+        done = programs.turnspan(
+            "retest", "agent:solve", "--json", env={**environment, "PROMPT": "Be brief."}
+        )
+
+    assert [each["verdict"] for each in json.loads(done.stdout)] == ["same"], done.stderr
+    assert embedded(model) == ["the handbook"]
+    assert model.requests[-1]["messages"][0]["content"] == "Be brief. True"

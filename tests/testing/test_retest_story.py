@@ -86,7 +86,7 @@ def retest(model, journal):
         model.requests.clear()
         environment = {**model.environment, "PROMPT": prompt}
         done = programs.turnspan(
-            "retest", "shop:solve", "--journal", journal, *targets, *words, env=environment
+            "retest", "shop:solve", *words, "--journal", journal, *targets, env=environment
         )
         assert not Path("effects").exists()
         return done
@@ -117,3 +117,9 @@ def test_a_refund_that_is_not_wrapped_is_never_paid(retest):
     done = retest("Refund lost or late orders.", "--json", targets=TARGETS[:2])
     verdicts = [run["verdict"] for run in json.loads(done.stdout)]
     assert (done.returncode != 0, len(verdicts), verdicts.count("same")) == (True, 20, 15)
+
+
+def test_the_unchanged_prompt_gives_a_baseline_from_the_model(retest, model):
+    done = retest(RELEASED, "last", "--repeat", "2")
+    assert (done.returncode, "acts the same in 2 of 2 tries" in done.stdout) == (0, True), done.stderr
+    assert len(model.requests) == 4

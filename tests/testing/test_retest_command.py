@@ -107,21 +107,24 @@ def test_a_new_action_differs_and_the_rest_of_its_conversation_is_not_judged(ret
 
     _, second, third, _ = (run_id[:8] for run_id in recorded[1])
     assert done.returncode == 1
-    assert done.stdout.startswith(
+    refusal, _, rest = done.stdout.partition("\n\n")
+    assert rest.startswith(
         f"1 of 3 act differently. 1 other run could not be judged.\n\nRun {second} differs\n  at turn 1\n"
         '    recorded: lookup {"order": "2"}\n    now:      refund {"order": "2"}\n    turns 2 -> 1, cost $'
     )
-    assert f"Refused {third}: it follows run {second} in its conversation, which did not" in done.stdout
+    assert f"Refused {third}: it follows run {second} in its conversation, which did not" in refusal
     unchanged = retest("agent:solve")
     assert (unchanged.stdout, unchanged.requests) == ("0 of 4 act differently.\n", [])
 
 
 def test_an_answer_in_other_words_is_shown_as_text_and_the_try_is_the_users(retest, recorded):
-    done = retest("agent:solve", recorded[1][0], prompt="Be terse.")
+    done = retest("agent:solve", "--journal", "journal", recorded[1][0], prompt="Be terse.")
 
     assert done.returncode == 0
     assert "recorded: It has shipped.\n    now:      It has \\x1b[2Jleft." in done.stdout
-    shown = programs.turnspan("show", done.stdout.split()[-1][:8], "--json", "--journal", "journal").stdout
+    assert done.stdout.endswith("`\n\n0 of 1 act differently.\n")
+    new_id = done.stdout.split("`")[-2].split()[-1]
+    shown = programs.turnspan("show", new_id, "--json", "--journal", "journal").stdout
     assert all(f'"{fact}"' in shown for fact in ("ann", "a", "pro", "money"))
 
 

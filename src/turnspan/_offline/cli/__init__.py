@@ -51,7 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             command = importlib.import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
-    arguments = parser.parse_args(words)
+    if words and words[0] in COMMANDS and words[0] not in _RUNS_A_PROGRAM and "--" not in words:
+        # Runs may stand on either side of an option. A program's own arguments must keep their order.
+        named = argparse.Namespace(command=words[0])
+        arguments = subparsers.choices[words[0]].parse_intermixed_args(words[1:], named)
+    else:
+        arguments = parser.parse_args(words)
     if arguments.command not in _RUNS_A_PROGRAM and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

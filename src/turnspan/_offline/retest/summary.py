@@ -21,7 +21,7 @@ def as_json(tried: Try) -> dict[str, Any]:
 
 
 def lines(tries: Sequence[Try]) -> Iterator[str]:
-    """Yield the count, then the runs that differ, those in other words, and the refusals by reason."""
+    """Yield the runs in other words and the refusals, and last the count and the runs that differ."""
     by_run: dict[str, list[Try]] = {}
     refused: dict[str | None, dict[str, None]] = {}
     for tried in tries:
@@ -29,6 +29,17 @@ def lines(tries: Sequence[Try]) -> Iterator[str]:
             refused.setdefault(tried.now, {})[tried.old.id[:SHORT_ID]] = None
         else:
             by_run.setdefault(tried.old.id, []).append(tried)
+    for own in by_run.values():
+        reworded = next((each for each in own if each.is_reworded), None)
+        if all(each.verdict == "same" for each in own) and (reworded or len(own) > 1):
+            rate = f" in {len(own)} of {len(own)} tries" if len(own) > 1 else ""
+            words = ", and answers in other words" if reworded else ""
+            yield f"Run {own[0].old.id[:SHORT_ID]} acts the same{rate}{words}"
+            if reworded and reworded.new:
+                yield from _change(reworded, reworded.old.answer, reworded.new.answer)
+            yield ""
+    for reason, run_ids in refused.items():
+        yield f"Refused {', '.join(run_ids)}: {harmless(' '.join(str(reason).split()))}.\n"
     differing = [own for own in by_run.values() if any(each.verdict == "differs" for each in own)]
     unjudged = len({tried.old.id for tried in tries}) - len(by_run)
     more = f" {counted(unjudged, 'other run')} could not be judged." if unjudged else ""
@@ -40,16 +51,6 @@ def lines(tries: Sequence[Try]) -> Iterator[str]:
         for tried in {(each.turn, each.now): each for each in found}.values():
             yield "  outside its turns" if tried.turn is None else f"  at turn {tried.turn}"
             yield from _change(tried, tried.recorded, tried.now)
-    for own in by_run.values():
-        reworded = next((each for each in own if each.is_reworded), None)
-        if all(each.verdict == "same" for each in own) and (reworded or len(own) > 1):
-            rate = f" in {len(own)} of {len(own)} tries" if len(own) > 1 else ""
-            words = ", and answers in other words" if reworded else ""
-            yield f"\nRun {own[0].old.id[:SHORT_ID]} acts the same{rate}{words}"
-            if reworded and reworded.new:
-                yield from _change(reworded, reworded.old.answer, reworded.new.answer)
-    for reason, run_ids in refused.items():
-        yield f"\nRefused {', '.join(run_ids)}: {harmless(' '.join(str(reason).split()))}."
 
 
 def _change(tried: Try, before: str | None, after: str | None) -> Iterator[str]:

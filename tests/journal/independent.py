@@ -12,6 +12,11 @@ from pathlib import Path
 
 FILE_NAME = re.compile(r"(\d{8}T\d{6}Z-[0-9a-f]{16}-\d{6,})(\.open)?\.jsonl")
 ZEROS = "0" * 64
+FRAME = rb'(\{"hash":"[0-9a-f]{64}","prev":"[0-9a-f]{64}","seq":\d+,)'
+SALTED = re.compile(FRAME + rb'("salt":.*)', re.DOTALL)
+BLANK = re.compile(FRAME + rb'"blank":"[0-9a-f]{64}"\}')
+OLD_BLANK = re.compile(rb'\{("hash":"[0-9a-f]{64}",)?"seq":\d+,"blank":null\}')
+LOOSE_TEXT = re.compile(rb'\{"seq":\d+,"type":"text",')
 
 
 class Invalid(Exception):
@@ -67,19 +72,35 @@ def is_sealed(records):
     return bool(records) and records[-1]["type"] == "seal"
 
 
+def read_line(line, where):
+    """The record, with the type `blank` for a blank, and the formats that allow such a line."""
+    if OLD_BLANK.fullmatch(line):
+        return json.loads(line) | {"type": "blank"}, {1}
+    if LOOSE_TEXT.match(line):
+        return json.loads(line) | {"hash": None, "prev": None}, {1}
+    salted = SALTED.fullmatch(line)
+    hashed = salted[1] + b'"blank":"%s"}' % sha256(salted[2]).encode() if salted else line
+    require(hashed[:75] == b'{"hash":"%s",' % sha256(hashed[75:]).encode(), 2, where)
+    record = json.loads(line, parse_float=Spelling)
+    if BLANK.fullmatch(line):
+        return record | {"type": "blank"}, {2}
+    require("type" in record and "prev" in record, 2, where)
+    return record, {2} if salted else {1, 2}
+
+
 def read_segment(path, name, closed):
     *lines, torn = path.read_bytes().split(b"\n")
     records, texts = [], {}
     for number, line in enumerate(lines, 1):
         where = f"{path.name}:{number}"
-        require(line[:75] == b'{"hash":"%s",' % sha256(line[75:]).encode(), 2, where)
-        record = json.loads(line, parse_float=Spelling)
+        record, formats = read_line(line, where)
         require(record["seq"] == number, 2, where)
         if number == 1:
             require(record["type"] == "header" and record["segment"] == name, 3, where)
-            require(record["format"] == 1, 3, where)
-        else:
+            require(record["format"] in (1, 2), 3, where)
+        elif record.get("prev") and records[-1].get("hash"):
             require(record["prev"] == records[-1]["hash"], 2, where)
+        require((records[0] if records else record)["format"] in formats, 3, where)
         if record["type"] == "text":
             require(sha256(record["text"]) == record["sha256"], 4, where)
             texts[record["sha256"]] = record["text"]
@@ -133,6 +154,16 @@ def check_writer(chain, pruned, writer):
         check_runs([record for number in numbers for record in chain[number]], writer)
 
 
+def check_blanks(path, records, listings):
+    """Steps 12 and 13. Gives the records as step 9 takes them."""
+    spans = [span for listing in listings for span in listing["lines"]]
+    listed = {seq for first, last in spans for seq in range(first, min(last, len(records)) + 1)}
+    require(all(record["seq"] in listed for record in records if record["type"] == "blank"), 12, path.name)
+    if not all(record.get("prev") for record in records):
+        require(sha256(path.read_bytes()) in [listing.get("sha256") for listing in listings], 13, path.name)
+    return [record for record in records if record["type"] != "start" or record["seq"] not in listed]
+
+
 def check_signature(records, pem, where):
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.serialization import load_pem_public_key
@@ -148,16 +179,21 @@ def check_signature(records, pem, where):
 
 def verify(folder, public_key=None):
     """The number of records. Raises Invalid at the first step that fails."""
-    segments = {}
+    segments, paths, listings = {}, {}, defaultdict(list)
     for path in Path(folder).iterdir():
         match = FILE_NAME.fullmatch(path.name)
         if match and not (match[2] and path.with_name(f"{match[1]}.jsonl").exists()):
             segments[match[1]] = read_segment(path, match[1], closed=not match[2])
+            paths[match[1]] = path
+    for records in filter(is_sealed, segments.values()):
+        for record in records:
+            if record["type"] == "blanks":
+                listings[record["segment"]].append(record)
     writers, pruned, vouched = defaultdict(dict), defaultdict(dict), []
     for name, records in segments.items():
         writer, number = place(name)
         require(number not in writers[writer], 7, name)
-        writers[writer][number] = records
+        writers[writer][number] = check_blanks(paths[name], records, listings[name])
         for record in records:
             if record["type"] == "checkpoint":
                 vouched += record["heads"]
@@ -171,13 +207,13 @@ def verify(folder, public_key=None):
     for head in vouched:
         writer, number = place(head["segment"])
         gone = number <= max(pruned[writer], default=-1) and all(n > number for n in writers.get(writer, ()))
-        held = any(record["hash"] == head["hash"] for record in segments.get(head["segment"], ()))
+        held = any(record.get("hash") == head["hash"] for record in segments.get(head["segment"], ()))
         require(gone or held, 10, head["segment"])
     return sum(map(len, segments.values()))
 
 
 def has_losses(folder):
-    """Step 12, for a journal that passes the others."""
+    """Step 14, for a journal that passes the others."""
     for path in Path(folder).iterdir():
         if match := FILE_NAME.fullmatch(path.name):
             records = read_segment(path, match[1], closed=not match[2])
@@ -192,7 +228,7 @@ def has_losses(folder):
 if __name__ == "__main__":
     try:
         count = verify(*sys.argv[1:])
-        require(not has_losses(sys.argv[1]), 12, sys.argv[1])
+        require(not has_losses(sys.argv[1]), 14, sys.argv[1])
         print(f"{count} records are intact")
     except Invalid as error:
         sys.exit(str(error))

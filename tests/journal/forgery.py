@@ -22,8 +22,17 @@ def records_of(path):
 
 def line_for(record):
     fields = {key: value for key, value in record.items() if key != "hash"}
-    body = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))[1:].encode()
-    return b'{"hash":"%s",%s\n' % (hashlib.sha256(body).hexdigest().encode(), body)
+    hashed = _members(blank_of(fields) if "salt" in fields else fields)
+    return b'{"hash":"%s",%s\n' % (hashlib.sha256(hashed).hexdigest().encode(), _members(fields))
+
+
+def _members(fields):
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))[1:].encode()
+
+
+def blank_of(record):
+    body = {key: value for key, value in record.items() if key not in ("hash", "prev", "seq")}
+    return {"prev": record["prev"], "seq": record["seq"], "blank": hashlib.sha256(_members(body)).hexdigest()}
 
 
 def rechain(path, records):

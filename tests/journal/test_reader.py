@@ -144,7 +144,7 @@ def test_damaged_and_newer_files_are_named_and_the_others_open(folder, command):
     _, damaged, newer, junk = segments(record(folder, *stories))
     damaged.write_bytes(damaged.read_bytes().replace(b'"two"', b'"2"'))
     header, *rest = records_of(newer)
-    rechain(newer, [header | {"format": 2}, *rest])
+    rechain(newer, [header | {"format": 3}, *rest])
     junk.write_bytes(b"\x89PNG\n\0\0")
     listed = command("runs", "--json")
     assert [run["run_id"] for run in listed.json] == [stories[1].id, stories[0].id]

@@ -20,7 +20,10 @@ SEGMENT_BYTES = 32 * 1024 * 1024
 SEGMENT_SECONDS = 3600
 
 # Not `*`, since the user may name a folder that holds other things.
-_GITIGNORE = f"/.gitignore\n/*Z-*-*.jsonl\n/*Z-*-*.stalled\n/{layout.INDEX_FILE}*\n/{layout.EXPORT_FILE}*\n"
+_GITIGNORE = (
+    "/.gitignore\n/*Z-*-*.jsonl\n/*Z-*-*.stalled\n/*Z-*-*.part\n"
+    f"/{layout.INDEX_FILE}*\n/{layout.EXPORT_FILE}*\n"
+)
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
@@ -33,21 +36,32 @@ def prepare_directory(directory: Path) -> None:
         ignore.write_text(_GITIGNORE, encoding="ascii")
 
 
+def _salts() -> Iterator[str]:
+    """Yield random salts, with one system call for many."""
+    while True:
+        yield from os.urandom(16 * 512).hex(" ", 16).split()
+
+
 class Appender:
     """Writes one chain of records into segment files.
 
     `add` only encodes. A `store` or `seal` that raises OSError can be tried again, and loses nothing.
+    With `is_draft`, readers see a segment only once it is sealed.
     """
 
-    def __init__(self, directory: Path, process: Record, key: SigningKey | None) -> None:
+    def __init__(
+        self, directory: Path, process: Record, key: SigningKey | None, *, is_draft: bool = False
+    ) -> None:
         self._directory = directory
         self._process = process
         self._key = key
+        self._open_suffix = layout.DRAFT_SUFFIX if is_draft else layout.OPEN_SUFFIX
         self._file: int | None = None
         self._begin_chain()
 
     def _begin_chain(self) -> None:
         self._writer = os.urandom(8).hex()
+        self._salts = _salts()
         self._number = 0
         self.head = layout.NO_HASH
         self._name: str | None = None
@@ -88,8 +102,8 @@ class Appender:
         self._name = name
 
     def _chain(self, kind: str, fields: Record) -> None:
-        record = {"prev": self.head, "seq": self._seq + 1, "type": kind, **fields}
-        self.head, line = layout.frame(to_json(record))
+        salt = {"salt": next(self._salts)} if kind in layout.ERASABLE else {}
+        self.head, line = layout.frame(self.head, self._seq + 1, to_json({**salt, "type": kind, **fields}))
         self._seq += 1
         self._size += len(line)
         self._unwritten += line
@@ -100,7 +114,7 @@ class Appender:
             return
         if self._file is None:
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = os.open(self._path(layout.OPEN_SUFFIX), _CREATE, 0o600)
+            self._file = os.open(self._path(self._open_suffix), _CREATE, 0o600)
         try:
             if len(self._unwritten) == self._size:
                 prepare_directory(self._directory)
@@ -122,22 +136,26 @@ class Appender:
             return
         if not self._sealed:
             now = time.time_ns()
-            self._chain("seal", {"time": now, **(self._key.sign(self.head, now) if self._key else {})})
+            signature = self._key.sign(self.head, now) if self._key else {}
+            self._chain("seal", {"format": layout.FORMAT, "time": now, **signature})
             self._sealed = True
         self.store()
         if self._file is not None:
             # Sync before renaming, so that a closed segment is whole even after a power cut.
             os.fsync(self._file)
         self.release_file()
-        # Windows refuses while a reader has it open. A sealed segment is valid under either name.
-        with contextlib.suppress(OSError):
-            self._path(layout.OPEN_SUFFIX).rename(self._path(layout.CLOSED_SUFFIX))
+        try:
+            self._path(self._open_suffix).rename(self._path(layout.CLOSED_SUFFIX))
+        except OSError:
+            # Windows refuses while a reader has it open. A sealed segment is valid under its open name too.
+            if self._open_suffix != layout.OPEN_SUFFIX:
+                raise
         self._name, self._sealed = None, False
         self._number += 1
 
     def restart_if_deleted(self) -> None:
         """Begin a new chain if someone has cleared the folder under a running agent."""
-        if self._file is not None and not self._path(layout.OPEN_SUFFIX).exists():
+        if self._file is not None and not self._path(self._open_suffix).exists():
             self.release_file()
             self._begin_chain()
         elif self._name is None and self._number and not self._directory.exists():

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
@@ -12,22 +13,31 @@ from typing import Any, BinaryIO, TypeGuard
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal.folders import Folders, as_list, walk
 
-FORMAT = 1
+FORMAT = 2
 NO_HASH = "0" * 64
 CLOSED_SUFFIX = ".jsonl"
 OPEN_SUFFIX = ".open.jsonl"
 STALLED_SUFFIX = ".stalled"  # an empty file that exists while the disk is refusing writes
+DRAFT_SUFFIX = ".part"  # a segment that readers must not see until it is whole
 INDEX_FILE = "index.sqlite"
 EXPORT_FILE = "exported.json"
 SHA256 = re.compile(r"[0-9a-f]{64}")
 SEGMENT_NAME = re.compile(r"\d{8}T\d{6}Z-(?P<writer>[0-9a-f]{16})-(?P<number>\d{6,})")
-CHAIN_MEMBERS = ("hash", "prev", "seq")  # they give a record its place, and differ in a copy
+CHAIN_MEMBERS = ("hash", "prev", "seq", "salt")  # they frame a record, and differ in a copy
+ERASABLE = frozenset({"text", "start", "action", "turn", "end", "evaluation", "score"})
 
 # What a record of the wrong shape raises in the code that reads it.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 _OPENING = b'{"hash":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')
+_SEQ_START = _BODY_START + len(b'"prev":"') + 64 + len(b'",')
+_PLACE = rb'\{"hash":"[0-9a-f]{64}","prev":"[0-9a-f]{64}","seq":\d+,'
+_SALTED = re.compile(_PLACE + rb'(?="salt":")')
+_BLANK = re.compile(_PLACE + rb'"blank":"[0-9a-f]{64}"\}\n')
+_UNSALTED_BLANK = re.compile(rb'\{(?:"hash":"[0-9a-f]{64}",)?"seq":\d+,"blank":null\}\n')
+_NO_HASH_OPENING = b'{"seq":'
+_BARE_TEXT = re.compile(rb'\{"seq":\d+,"type":"text",')
 _SEAL_BYTES = 1024
 _GIL_KEPT_BYTES = 2047
 _GIL_WORTH_RELEASING_BYTES = 256 * 1024
@@ -56,17 +66,61 @@ def is_text_with_hash(text: object, digest: object) -> TypeGuard[str]:
     return isinstance(text, str) and hashlib.sha256(text.encode(errors="replace")).hexdigest() == digest
 
 
-def frame(record_json: str) -> tuple[str, bytes]:
-    """Return the hash of a record that has none yet, and its whole line."""
+def frame(prev: str, seq: int, record_json: str) -> tuple[str, bytes]:
+    """Return the hash and the whole line of a record, which is salted if its first member is `salt`."""
+    place = b'"prev":"%b","seq":%d,' % (prev.encode(), seq)
     # A lone surrogate can only stand in a string, where this spells it as a JSON escape.
     body = record_json[1:].encode(errors="backslashreplace")
-    digest = sha256_keeping_gil(body)
-    return digest, b'%b%b",%b\n' % (_OPENING, digest.encode(), body)
+    digest = sha256_keeping_gil(place + (_blank_body(body) if body.startswith(b'"salt":"') else body))
+    return digest, b'%b%b",%b%b\n' % (_OPENING, digest.encode(), place, body)
+
+
+def _blank_body(body: bytes) -> bytes:
+    return b'"blank":"%b"}' % sha256_keeping_gil(body).encode()
+
+
+def _as_hashed(line: bytes) -> bytes:
+    """Return the line that the hash covers: the blank of a salted line, and any other itself."""
+    salted = _SALTED.match(line)
+    return b"%b%b\n" % (salted[0], _blank_body(line[salted.end() : -1])) if salted else line
+
+
+def blank(line: bytes) -> bytes:
+    """Return what erasing leaves of a line. One that is blank, or cannot be erased, stays as it is."""
+    if _SALTED.match(line):
+        return _as_hashed(line)
+    record = parse(line) or {}
+    if record.get("type") not in ERASABLE:
+        return line
+    # With no salt, a short text could be guessed from its hash. A run's record holds random ids.
+    opening = b"{" if record["type"] == "text" else line[:_BODY_START]
+    return b'%b"seq":%d,"blank":null}\n' % (opening, record["seq"])
+
+
+def kept_after(before: bytes, line: bytes) -> bytes:
+    """Return a line that stays. A text loses hashes that derive from an unsalted text erased before it."""
+    if before.startswith(_NO_HASH_OPENING) and _BARE_TEXT.match(bare := b"{" + line[_SEQ_START:]):
+        return bare if line.startswith(_OPENING) else line
+    return line
+
+
+def is_salted(line: bytes) -> bool:
+    """True for a salted record and for its blank, which only format 2 has."""
+    return bool(_SALTED.match(line) or _BLANK.fullmatch(line))
+
+
+def is_blank(line: bytes) -> bool:
+    return bool(_BLANK.fullmatch(line) or _UNSALTED_BLANK.fullmatch(line))
+
+
+def is_unchained(line: bytes) -> bool:
+    """True for what erasing leaves in format 1: a blank, or a text without its hashes."""
+    return bool(_UNSALTED_BLANK.fullmatch(line) or _BARE_TEXT.match(line))
 
 
 def matches_its_hash(line: bytes) -> bool:
-    """True if the line is whole, and opens with the hash of the rest of it."""
-    digest = hashlib.sha256(line[_BODY_START:-1]).hexdigest()
+    """True if the line is whole, and opens with the hash of the rest of it, or of its blank."""
+    digest = hashlib.sha256(_as_hashed(line)[_BODY_START:-1]).hexdigest()
     return line.startswith(b'%b%b",' % (_OPENING, digest.encode())) and line.endswith(b"\n")
 
 
@@ -79,8 +133,15 @@ def parse(line: bytes) -> Record | None:
     return record if isinstance(record, dict) else None
 
 
+def is_intact(line: bytes) -> bool:
+    """True if the line alone shows no damage."""
+    return matches_its_hash(line) or is_unchained(line)
+
+
 def parse_intact(line: bytes) -> Record | None:
-    return parse(line) if matches_its_hash(line) else None
+    """Return the record on a line, or None if the line is damaged or blank."""
+    record = parse(line) if is_intact(line) else None
+    return record if record and "type" in record else None
 
 
 def newer_format(header: Record | None) -> str | None:
@@ -99,6 +160,7 @@ class Segment:
     name: str  # the file's name less its suffix, which stays the same when the segment is closed
     closed: bool
     rivals: tuple[Path, ...] = ()  # copies in other folders that disagree with this one
+    variants: tuple["Segment", ...] = ()  # copies that differ from this one only in what is blank
 
     @property
     def writer(self) -> str:
@@ -149,13 +211,22 @@ class Segment:
         except OSError:
             return False
 
-    def intact_lines(self) -> int:
-        """Count the lines that match their hashes."""
+    def agrees_with(self, other: "Segment") -> bool:
+        """True if the other file begins with all of this one, but for lines that either has blank."""
         try:
-            with self.open() as file:
-                return sum(map(matches_its_hash, file))
+            with self.open() as ours, other.open() as theirs:
+                return all(_lines_agree(line, theirs.readline()) for line in ours)
         except OSError:
-            return 0
+            return False
+
+    def fullness(self) -> tuple[int, int, bool, int]:
+        """Rank a copy: by its intact lines, then by how few of them are blank."""
+        intact = blanks = 0
+        with suppress(OSError), self.open() as file:
+            for line in file:
+                intact += is_intact(line)
+                blanks += is_blank(line)
+        return intact, -blanks, self.closed, self.size()
 
     def size(self) -> int:
         """Return the size in bytes, or 0 if the file cannot be read, which its reader will report."""
@@ -165,13 +236,21 @@ class Segment:
             return 0
 
 
+def _lines_agree(ours: bytes, theirs: bytes) -> bool:
+    if theirs.startswith(ours) or not ours.endswith(b"\n"):  # erasing drops a torn line
+        return True
+    if any(line.startswith(_NO_HASH_OPENING) for line in (ours, theirs)):
+        return bool(theirs)
+    return ours[:_BODY_START] == theirs[:_BODY_START] and (is_blank(ours) or is_blank(theirs))
+
+
 def segment_name(file_name: str) -> str | None:
     """Return the name of the segment in a file of this name, or None if it is no segment's."""
     name = file_name.removesuffix(OPEN_SUFFIX).removesuffix(CLOSED_SUFFIX)
     return name if name != file_name and SEGMENT_NAME.fullmatch(name) else None
 
 
-def _every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
+def every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
     for folder, file_names in walk(folders, unreadable):
         found: dict[str, Segment] = {}
         for file_name in file_names:
@@ -183,34 +262,37 @@ def _every_copy(folders: Folders, unreadable: list[str]) -> Iterator[Segment]:
 
 
 def _fullest(copies: list[Segment]) -> Segment:
-    """Choose which copy of a segment to read. Copies taken at different times differ only in length."""
+    """Choose which copy of a segment to read. Honest copies differ only in length and in what is blank."""
     if len(copies) == 1:
         return copies[0]
     chosen = max(copies, key=lambda copy: (copy.size(), copy.closed))
     if all(copy is chosen or copy.is_start_of(chosen) for copy in copies):
         return chosen
-    chosen = max(copies, key=lambda copy: (copy.intact_lines(), copy.closed))
-    rivals = (copy.path for copy in copies if copy is not chosen and not copy.is_start_of(chosen))
-    return replace(chosen, rivals=tuple(rivals))
+    chosen = max(copies, key=Segment.fullness)
+    others = [copy for copy in copies if copy is not chosen and not copy.is_start_of(chosen)]
+    variants = tuple(copy for copy in others if copy.agrees_with(chosen))
+    return replace(
+        chosen, variants=variants, rivals=tuple(copy.path for copy in others if copy not in variants)
+    )
 
 
 def list_segments(folders: Folders, unreadable: list[str] | None = None) -> list[Segment]:
     """Return each segment in these folders and below once, oldest first. `unreadable` is as in `walk`."""
     copies: dict[str, list[Segment]] = {}
-    for segment in _every_copy(folders, [] if unreadable is None else unreadable):
+    for segment in every_copy(folders, [] if unreadable is None else unreadable):
         copies.setdefault(segment.name, []).append(segment)
     return [_fullest(copies[name]) for name in sorted(copies)]
 
 
 def has_segments(folder: Path) -> bool:
-    return any(_every_copy(folder, []))
+    return any(every_copy(folder, []))
 
 
 def check_folders(folders: Folders) -> None:
     """Raise `UsageError` unless each folder has a segment in it or below it."""
     for folder in as_list(folders):
         unreadable: list[str] = []
-        if any(_every_copy(folder, unreadable)):
+        if any(every_copy(folder, unreadable)):
             continue
         if os.path.isfile(folder):
             raise UsageError(f"{folder} is a file; a journal is the folder that holds the segments")

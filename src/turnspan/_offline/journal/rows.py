@@ -89,10 +89,9 @@ def add_line(db: sqlite3.Connection, segment: int, offset: int, line: bytes) -> 
 
     A damaged line adds no figures, but is still listed under its run.
     """
-    record = layout.parse(line)
-    if record is None:
-        return False
-    intact = layout.matches_its_hash(line)
+    record, intact = layout.parse(line), layout.is_intact(line)
+    if record is None or layout.is_blank(line):
+        return intact and record is not None
     try:
         kind = record["type"]
         if kind == "text":

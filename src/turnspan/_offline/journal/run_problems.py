@@ -17,7 +17,8 @@ def problems_of(journal: Journal, run: RecordedRun) -> list[JournalFinding]:
     if run.whole and run.finished and not any(_seems_damaged(journal, segment) for segment in own):
         return []
     near = {(segment.writer, segment.number + step) for segment in own for step in (-1, 0, 1)}
-    found = problems_in([segment for segment in known.values() if (segment.writer, segment.number) in near])
+    nearby = [segment for segment in known.values() if (segment.writer, segment.number) in near]
+    found = problems_in(nearby, known.values())
     problems = [problem for problem in found if problem.run_id == run.id]
     explain_pending(run, problems)
     return problems

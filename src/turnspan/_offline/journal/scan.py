@@ -1,12 +1,15 @@
 """One pass over one segment: its chain, its texts and its seal."""
 
+import hashlib
 from collections.abc import Callable
+from typing import BinaryIO
 
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.codec import ENTRY_TYPES
 from turnspan._deliver.journal.layout import Record, Segment
 from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._model import names
+from turnspan._offline.journal.blanks import Lines, Listing, listed
 from turnspan._offline.journal.diagnosis import explain_break, subject
 from turnspan._offline.journal.findings import JournalFinding, NoteKind, ProblemKind
 from turnspan._offline.journal.links import RunLinks, link_of
@@ -17,21 +20,36 @@ _MOST_PROBLEMS = 20
 
 
 class SegmentScan:
-    """The check of one segment, and what it found. `visit` gets each record that matches its hash."""
+    """The check of one segment, and what it found. `visit` gets each record that matches its hash.
+
+    `listings` are the erasures and proofs that name the segment and are to be believed.
+    """
 
     def __init__(
-        self, segment: Segment, links: RunLinks, visit: Callable[["SegmentScan", Record], None]
+        self,
+        segment: Segment,
+        links: RunLinks,
+        visit: Callable[["SegmentScan", Record], None],
+        listings: list[Listing],
     ) -> None:
         self.segment = segment
         self.file = segment.path.name
         self.problems: list[JournalFinding] = []
         self.notes: list[JournalFinding] = []
         self.header: Record | None = None
+        self.format: int | None = None
         self.seal: Record | None = None
         self.head: str | None = None
         self.line = 0
         self.turns = 0
         self.unbroken = True
+        self.blanks = 0
+        self._listings = listings
+        self._listed = listed(listings).get(segment.name, Lines())
+        self._erased = listed(each for each in listings if each.record["type"] == "erase").get(segment.name)
+        self._unlisted: list[int] = []
+        self._unerased: list[int] = []
+        self._last_unchained = 0
         self._links = links
         self._visit = visit
         self._texts: set[bytes] = set()
@@ -72,6 +90,7 @@ class SegmentScan:
                     return
                 self.line += 1
                 self._check_line(line, record)
+            self._check_blanks(file)
         if torn:
             self._note(
                 "torn", "the last line is unfinished, as a crash leaves it, and is left out", self.line + 1
@@ -95,21 +114,61 @@ class SegmentScan:
         return reason is not None
 
     def _check_line(self, line: bytes, record: Record | None) -> None:
-        if record is None or not layout.matches_its_hash(line):
+        unchained = self.format != 2 and layout.is_unchained(line)
+        if record is None or not (unchained or layout.matches_its_hash(line)):
             self._damaged(line, record)
             return
-        follows = record.get("seq") == self.line and (self.line == 1 or record.get("prev") == self.head)
+        if unchained:
+            self._last_unchained = self.line
+        elif self.format == 1 and (layout.is_salted(line) or (self.line > 1 and "format" in record)):
+            # Format 1's blanks break the chain, so a forger would like a segment to pass for one.
+            self.problem("edited", "this line is in format 2, and the header claims format 1", record)
+        is_linked = unchained or self.head is None or record.get("prev") == self.head
+        follows = record.get("seq") == self.line and is_linked
         if self.unbroken and self.seal is not None:
             self.unbroken = False
             self.problem("inserted", "this line was added after the seal", record)
         elif self.unbroken and not follows:
             self._break()
-        self.head = record["hash"]
+        self.head = record.get("hash")
         try:
-            self._check_record(line, record)
+            if self.line > 1 and layout.is_blank(line):
+                self._count_blank()
+            else:
+                self._check_record(line, record)
             self._visit(self, record)
         except layout.MALFORMED:
             self.problem("edited", "this record lacks what its type must hold", record)
+
+    def _count_blank(self) -> None:
+        self.blanks += 1
+        if self.line not in self._listed:
+            self._unlisted.append(self.line)
+            self._links.excuse_open_runs()
+
+    def _check_blanks(self, file: BinaryIO) -> None:
+        for first, last in Lines.of(self._unlisted).ranges:
+            which = "this line was" if first == last else f"lines {first} to {last} were"
+            self.problem("blanked", f"{which} blanked, and no valid record of an erasure says so", line=first)
+        if self._unerased:
+            message = f"{counted(len(self._unerased), 'erased record')} can still be read"
+            self._note(
+                "unerased",
+                f"{message} in {self.segment.directory}; run `turnspan erase` again",
+                self._unerased[0],
+            )
+        if not self._last_unchained or self._unlisted:
+            return
+        file.seek(0)
+        digest = hashlib.sha256()
+        for line in file:
+            digest.update(line)
+        if any((self.segment.name, digest.hexdigest()) in listing.file_hashes for listing in self._listings):
+            message = "format 1: up to this line the erasure vouches for it, and no earlier head or signature"
+            self._note("unchained", message, self._last_unchained)
+        else:
+            message = "the file is not as any erasure left it: up to this line, its chain proves nothing"
+            self.problem("blanked", message, line=self._last_unchained)
 
     def _break(self) -> None:
         self.unbroken = False
@@ -135,6 +194,8 @@ class SegmentScan:
 
     def _check_record(self, line: bytes, record: Record) -> None:
         kind = record["type"]
+        if self._erased and self.line in self._erased:
+            self._unerased.append(self.line)
         if kind == "text":
             if not self._check_text(record):
                 self.problem("content_changed", "this text does not match its SHA-256")
@@ -148,9 +209,9 @@ class SegmentScan:
                 "loss", f"the writer had to drop {counted(int(record['entries']), 'record')}", self.line
             )
         if self.line == 1 and self.unbroken:
-            if kind != "header" or record["format"] != layout.FORMAT:
+            if kind != "header" or record["format"] not in (1, layout.FORMAT):
                 raise ValueError(kind)
-            self.header = record
+            self.header, self.format = record, record["format"]
             if record["segment"] != self.segment.name:
                 self.problem("edited", f"the file was renamed from {record['segment']}")
 
@@ -167,7 +228,7 @@ class SegmentScan:
         self._check_references(line, record)
         kind, run_id, span = record["type"], record["run"], record["spans"][0]
         attributes = span["attributes"]
-        if kind == "start":
+        if kind == "start" and self.line not in self._listed:  # else its turns may be blank already
             self._links.start(run_id)
         elif kind == "end":
             self._links.end(run_id, attributes, self.file, self.line)

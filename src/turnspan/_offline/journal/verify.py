@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from turnspan._deliver.journal import layout
@@ -11,7 +12,8 @@ from turnspan._deliver.journal.layout import Record, Segment
 from turnspan._deliver.journal.signing import PublicKey
 from turnspan._model import names
 from turnspan._offline.journal.blame import with_subjects
-from turnspan._offline.journal.findings import JournalFinding, Verification
+from turnspan._offline.journal.blanks import Listing, read_listings
+from turnspan._offline.journal.findings import Blanking, JournalFinding, Verification
 from turnspan._offline.journal.importing.sources import TraceSource
 from turnspan._offline.journal.links import RootedLinks, RunLinks
 from turnspan._offline.journal.progress import Advance, TrackProgress, no_progress
@@ -36,7 +38,9 @@ def verify(
     """
     segments = layout.require_journal(folders)
     keys = [PublicKey(path) for path in public_keys]
-    result = _Verifier(keys, allow_open, heads, SavedTraces(traces, headers or {}), track).run(segments)
+    result = _Verifier(keys, allow_open, heads, SavedTraces(traces, headers or {}), track).run(
+        segments, segments
+    )
     for path in sorted(
         path for folder in {each.directory for each in segments} for path in folder.glob("*.jsonl")
     ):
@@ -47,9 +51,9 @@ def verify(
     return result
 
 
-def problems_in(segments: list[Segment]) -> list[JournalFinding]:
-    """Return what `verify` finds in these segments alone."""
-    return _Verifier([], False, (), SavedTraces((), {}), no_progress).run(segments).problems
+def problems_in(segments: list[Segment], journal: Iterable[Segment]) -> list[JournalFinding]:
+    """Return what `verify` finds in these segments alone, given the erasures in the whole `journal`."""
+    return _Verifier([], False, (), SavedTraces((), {}), no_progress).run(segments, journal).problems
 
 
 def _writer_and_number(name: str) -> tuple[str, int]:
@@ -75,6 +79,9 @@ class _Verifier:
         self._allow_open = allow_open
         self._traces = traces
         self._unseen_heads = set(heads)
+        self._blanked_heads: set[str] = set()
+        self._formats: dict[str, int | None] = {}  # by segment
+        self._vouched_formats: dict[str, int] = {}  # the same, as checkpoints have it
         self._rooted = RootedLinks()
         self._result = Verification(key_checked=bool(keys))
         # Segments whose writer's previous one is absent: (segment, its header's `prev`).
@@ -85,15 +92,22 @@ class _Verifier:
         self._first_numbers: dict[str, int] = {}
         self._vouched: dict[tuple[str, str], str] = {}  # (segment, hash) -> the checkpoint's file
         self._imported: dict[str, str] = {}  # run id -> where it came from
+        self._listings: dict[str, list[Listing]] = {}  # by the segment that they name
 
-    def run(self, segments: list[Segment]) -> Verification:
+    def run(self, segments: list[Segment], journal: Iterable[Segment]) -> Verification:
         result = self._result
+        for listing in read_listings(journal):
+            if not self._keys or any(key.signed(listing.seal) for key in self._keys):
+                for name in listing.lines:
+                    self._listings.setdefault(name, []).append(listing)
         ordered = sorted(segments, key=lambda segment: (segment.writer, segment.number, segment.name))
         with self._track("Verifying the journal", sum(segment.size() for segment in segments)) as advance:
             for _, chain in itertools.groupby(ordered, lambda segment: segment.writer):
                 own, known = list(chain), len(result.problems)
                 self._check_writer(own, advance)
                 result.problems[known:] = with_subjects(result.problems[known:], own)
+        for blankings in (result.erasures, result.proofs):
+            blankings.sort(key=lambda blanking: blanking.time)
         self._check_gaps()
         self._check_checkpoints({segment.name: segment for segment in segments})
         for findings in (result.problems, result.notes):
@@ -116,8 +130,9 @@ class _Verifier:
             adjoins = previous is not None and previous.segment.number == segment.number - 1
             if not adjoins or not (previous and previous.seal):
                 links.excuse_open_runs()
-            scan = SegmentScan(segment, links, self._visit)
+            scan = SegmentScan(segment, links, self._visit, self._listings.get(segment.name, []))
             scan.run(advance)
+            self._check_variants(segment)
             self._check_start(scan, previous, adjoins)
             self._check_seal(scan)
             self._accept_prunes(scan)
@@ -125,10 +140,13 @@ class _Verifier:
             result.segments += 1
             result.records += scan.line
             result.turns += scan.turns
+            result.blanks += scan.blanks
             result.problems += scan.problems
             result.notes += scan.notes
             result.last_hashes[segment.name] = scan.head
-            head = {"segment": segment.name, "hash": scan.head} if scan.head else head
+            self._formats[segment.name] = scan.format
+            if scan.head:
+                head = {"segment": segment.name, "hash": scan.head, "format": scan.format}
             previous = scan
         if head:
             result.heads.append(head)
@@ -136,6 +154,16 @@ class _Verifier:
         for run_id, file, line in links.broken() if previous and previous.seal else ():
             message = "the run's own chain lacks a turn, or has one too many"
             result.problems.append(JournalFinding("run_chain", message, file, line, run_id))
+
+    def _check_variants(self, segment: Segment) -> None:
+        for copy in segment.variants:
+            scan = SegmentScan(copy, RunLinks(), lambda *_: None, self._listings.get(copy.name, []))
+            scan.run(lambda _: None)
+            self._result.notes += [note for note in scan.notes if note.kind == "unerased"]
+            self._result.problems += [
+                replace(problem, message=f"in the copy in {copy.directory}, {problem.message}")
+                for problem in scan.problems
+            ]
 
     def _check_start(self, scan: SegmentScan, previous: SegmentScan | None, adjoins: bool) -> None:
         if scan.header is None:
@@ -183,8 +211,12 @@ class _Verifier:
         return is_before_the_rest and number <= self._pruned_up_to.get(writer, -1)
 
     def _visit(self, scan: SegmentScan, record: Record) -> None:
-        kind = record["type"]
-        self._unseen_heads.discard(record["hash"])
+        if record.get("blank", "") is not None:
+            self._unseen_heads.discard(record.get("hash"))
+        elif record.get("hash") in self._unseen_heads:
+            self._blanked_heads.add(record["hash"])  # anyone could write this line for any head
+        if (kind := record.get("type")) is None:
+            return  # a blank
         if kind in ENTRY_TYPES and names.IMPORT_SOURCE in (attributes := record["spans"][0]["attributes"]):
             # Its hashes show only that it is as it was imported, not that it is what the agent did.
             self._imported.setdefault(record["run"], str(attributes[names.IMPORT_SOURCE]))
@@ -199,10 +231,15 @@ class _Verifier:
             if record["problems"]:
                 message += f", by force, with {counted(int(record['problems']), 'problem')}"
             self._result.notes.append(JournalFinding("pruned", message, scan.file, scan.line))
+        elif kind in ("erase", "proof"):
+            blanking = Blanking(int(record["time"]), int(record["runs"]), int(record["records"]), scan.file)
+            (self._result.erasures if kind == "erase" else self._result.proofs).append(blanking)
         elif kind == "checkpoint":
             for head in record["heads"]:
                 _writer_and_number(head["segment"])
                 self._vouched.setdefault((head["segment"], str(head["hash"])), scan.file)
+                if head.get("format") == 2:
+                    self._vouched_formats[head["segment"]] = 2
         else:
             self._traces.see(record, scan.file, scan.line)
 
@@ -221,13 +258,14 @@ class _Verifier:
         accused = {problem.segment for problem in self._result.problems}
         for (name, digest), checkpoint in self._vouched.items():
             writer, number = _writer_and_number(name)
-            if name in accused or self._result.last_hashes.get(name) == digest:
+            same_format = self._vouched_formats.get(name) in (None, self._formats.get(name))
+            if name in accused or (same_format and self._result.last_hashes.get(name) == digest):
                 continue
             if name not in segments:
                 if self._was_pruned(writer, number):
                     continue
                 file, message = name + layout.CLOSED_SUFFIX, "it was removed"
-            elif _holds(segments[name], digest):
+            elif same_format and _holds(segments[name], digest):
                 continue
             else:
                 file, message = segments[name].path.name, "it was cut short or rewritten"
@@ -240,6 +278,8 @@ class _Verifier:
         causes = "was cut short, rewritten or pruned" if self._pruned else "was cut short or rewritten"
         for head in sorted(self._unseen_heads):
             message = f"no record has the hash {head}: the journal {causes}, or the hash is another's"
+            if head in self._blanked_heads:
+                message = f"the record with the hash {head} was erased, and in format 1 that leaves no proof"
             self._result.problems.append(JournalFinding("head", message))
 
 

@@ -149,7 +149,7 @@ def test_damaged_and_newer_files_are_named_and_the_others_open(folder, command):
     listed = command("runs", "--json")
     assert [run["run_id"] for run in listed.json] == [stories[1].id, stories[0].id]
     assert f"{damaged.name} is damaged, first at line 6" in listed.err
-    assert f"{newer.name} was skipped: it is in journal format 2" in listed.err
+    assert f"{newer.name} was skipped: it is in journal format 3" in listed.err
     assert junk.name in listed.err
     assert command("show", stories[0].id, "--json").json["whole"]
     assert "incomplete" in command("show", stories[1].id).out

@@ -8,12 +8,12 @@ from typing import Any
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal import layout
 from turnspan._offline.cli import options
-from turnspan._offline.journal.findings import JournalFinding, Verification
+from turnspan._offline.journal.findings import Blanking, JournalFinding, Verification
 from turnspan._offline.journal.importing.sources import TraceSource, parse_headers, source_of
 from turnspan._offline.journal.prune import checkpoint
 from turnspan._offline.journal.verify import verify
 from turnspan._offline.printing.progress import show_progress
-from turnspan._offline.printing.tables import print_json
+from turnspan._offline.printing.tables import iso_time, local_time, print_json
 from turnspan._text.terminal import counted, one_line
 
 _MOST_PROBLEMS = 20
@@ -103,13 +103,14 @@ def _print(result: Verification, head: str | None, arguments: argparse.Namespace
     # An open segment is the commonest note and the least telling.
     _print_findings(
         "note: ",
-        sorted(result.notes, key=lambda note: (note.kind == "open", note.kind != "loss")),
+        sorted(result.notes, key=lambda note: (note.kind == "open", note.kind not in ("loss", "unerased"))),
         _MOST_NOTES,
     )
     size = f"{counted(result.turns, 'turn')}, {counted(result.records, 'record')}"
     size += f" in {counted(result.segments, 'segment')}"
     if result.problems:
         print(f"FAILED: {counted(len(result.problems), 'problem')}; {size}.")
+        _print_blankings(result)
         return
     if result.losses:
         places = counted(len(result.losses), "place")
@@ -118,6 +119,7 @@ def _print(result: Verification, head: str | None, arguments: argparse.Namespace
         print(f"Unbroken, up to a record that was never finished: {size}.")
     else:
         print(f"Intact: {size}.")
+    _print_blankings(result)
     if imported := sum(note.kind == "ignored" and note.run_id is not None for note in result.notes):
         print(f"That leaves out {counted(imported, 'imported run')}: a copy from a trace is not evidence.")
     if result.key_checked:
@@ -137,11 +139,38 @@ def _print(result: Verification, head: str | None, arguments: argparse.Namespace
         print(f"It has {len(result.heads):,} writers; --checkpoint gives one head to keep for all.")
 
 
+def _print_blankings(result: Verification) -> None:
+    for proof in result.proofs:
+        what = f"a proof of {counted(proof.runs, 'run')}, made {local_time(proof.time)}"
+        print(f"PROOF: this is {what}. The rest of the journal is withheld.")
+    if erasures := result.erasures:
+        runs, records = sum(each.runs for each in erasures), sum(each.records for each in erasures)
+        when = local_time(erasures[-1].time)
+        if len(erasures) > 1:
+            when = f"in {len(erasures):,} erasures from {local_time(erasures[0].time)} to {when}"
+        print(f"ERASED: {counted(runs, 'run')}, {counted(records, 'record')}, {when}.")
+    kinds = [note.kind for note in result.notes]
+    if "unerased" in kinds:
+        print("An erasure is unfinished, or an old copy is here: `turnspan erase` finishes it.")
+    if weaker := kinds.count("unchained"):
+        print(
+            f"Format 1 has blanks in {counted(weaker, 'segment')}. Up to the last in each, only the record "
+            "of the blanking vouches, not an earlier head or signature."
+        )
+
+
+def _blankings(blankings: list[Blanking]) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(each) | {"time": iso_time(each.time)} for each in blankings]
+
+
 def _as_json(result: Verification, head: str | None) -> dict[str, Any]:
     return {
         "intact": result.intact,
         "problems": [dataclasses.asdict(problem) for problem in result.problems],
         "notes": [dataclasses.asdict(note) for note in result.notes],
+        "erasures": _blankings(result.erasures),
+        "proofs": _blankings(result.proofs),
+        "blank_records": result.blanks,
         "segments": result.segments,
         "records": result.records,
         "turns": result.turns,

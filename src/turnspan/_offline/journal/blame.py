@@ -58,7 +58,7 @@ class _Outline:
             self.places[file, number] = place = len(self.types)
             self.types.append(record.get("type"))
             self.subjects.append(subject(record))
-            if layout.matches_its_hash(line) and (file, number) not in edited:
+            if layout.is_intact(line) and (file, number) not in edited:
                 with suppress(*layout.MALFORMED):
                     numbers[number] = int(record["seq"])
                     self._add(record, place)
@@ -148,6 +148,8 @@ def _causes(
         return []
     if problem.kind == "run_chain" and problem.turn is None:
         return [gap for gap in gaps if gap.run_id == problem.run_id and not gap.doubt]
+    if problem.kind == "blanked":
+        return [gap for gap in gaps if gap.after < place <= gap.before and not gap.doubt and gap.turn][:1]
     is_removal = problem.kind == "removed"
     if not is_removal and (
         problem.kind not in ("edited", "content_changed") or outline.types[place] == "seal"

@@ -6,6 +6,7 @@ from typing import Any
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.layout import Record, Segment
 from turnspan._model import names
+from turnspan._offline.journal.blanks import is_format_1
 from turnspan._offline.journal.findings import JournalFinding, ProblemKind
 
 
@@ -21,6 +22,7 @@ class _Line:
     turn: int | None
     type: Any
     only_line_end_changed: bool
+    unchained: bool
 
 
 def subject(record: Record | None) -> tuple[str | None, int | None]:
@@ -45,13 +47,28 @@ def _read(line: bytes) -> _Line:
     links = [record.get(key) if record else None for key in ("hash", "prev", "seq", "type")]
     crlf = line.endswith(b"\r\n") and layout.matches_its_hash(line[:-2] + b"\n")
     intact = record is not None and layout.matches_its_hash(line)
-    return _Line(intact, links[0], links[1], links[2], *subject(record), links[3], crlf)
+    return _Line(
+        intact, links[0], links[1], links[2], *subject(record), links[3], crlf, layout.is_unchained(line)
+    )
+
+
+def _bridge_blanks(lines: list[_Line]) -> None:
+    """Make up the links that erasing takes from format 1, going by each line's number."""
+    numbered = {line.seq: line for line in lines if isinstance(line.seq, int)}
+    for line in lines:
+        if line.unchained:
+            line.intact, line.hash = True, line.hash or line.seq
+    for seq, line in numbered.items():
+        if (before := numbered.get(seq - 1)) and (line.unchained or before.hash == before.seq):
+            line.prev = before.hash
 
 
 def explain_break(segment: Segment, number: int) -> JournalFinding:
     """Say what was done to a segment whose chain first breaks at line `number`."""
     with segment.open() as file:
         lines = [_read(line) for line in file]
+    if is_format_1(segment):
+        _bridge_blanks(lines)
     kind, at, message = _classify(lines, number)
     about = (None, None) if kind == "removed" else (lines[at - 1].run_id, lines[at - 1].turn)
     return JournalFinding(kind, message, segment.path.name, at, *about)

@@ -26,7 +26,8 @@ class _OpenRun:
 
     # In a whole chain each hash appears twice, in any order: on its own turn, and on the next record.
     named_once: set[str]
-    ended_at: tuple[str, int] | None = None
+    last_at: tuple[str, int]  # the file and line of its end, or else of its start
+    has_ended: bool = False
 
 
 class RunLinks:
@@ -35,8 +36,8 @@ class RunLinks:
     def __init__(self) -> None:
         self._runs: dict[str, _OpenRun] = {}
 
-    def start(self, run_id: str) -> None:
-        self._runs[run_id] = _OpenRun({hashing.chain_start(run_id)})
+    def start(self, run_id: str, file: str, line: int) -> None:
+        self._runs[run_id] = _OpenRun({hashing.chain_start(run_id)}, (file, line))
 
     def turn(self, run_id: str, attributes: Record) -> None:
         if run := self._runs.get(run_id):
@@ -46,23 +47,23 @@ class RunLinks:
     def end(self, run_id: str, attributes: Record, file: str, line: int) -> None:
         if run := self._runs.get(run_id):
             run.named_once ^= {attributes.get(names.CHAIN_HASH) or hashing.chain_start(run_id)}
-            run.ended_at = (file, line)
+            run.last_at, run.has_ended = (file, line), True
             self._forget_if_whole(run_id)
 
     def _forget_if_whole(self, run_id: str) -> None:
         run = self._runs[run_id]
-        if run.ended_at and not run.named_once:
+        if run.has_ended and not run.named_once:
             del self._runs[run_id]
 
     def excuse_open_runs(self) -> None:
         """Stop following the open runs: after a reported gap, a missing link says nothing new."""
         self._runs.clear()
 
-    def broken(self) -> Iterator[tuple[str, str, int]]:
-        """Yield the id, file and line of each run that ended with a link missing."""
+    def broken(self, *, even_unended: bool) -> Iterator[tuple[str, str, int]]:
+        """Yield the id, file and line of each run with a link missing."""
         for run_id, run in self._runs.items():
-            if run.ended_at:
-                yield run_id, *run.ended_at
+            if run.has_ended or (even_unended and len(run.named_once) > 1):
+                yield run_id, *run.last_at
 
 
 class RootedLinks:

@@ -11,6 +11,7 @@ from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.appender import append_segment
 from turnspan._deliver.journal.layout import Segment
 from turnspan._deliver.journal.signing import SigningKey
+from turnspan._offline.journal.blanks import read_listings
 from turnspan._offline.journal.findings import JournalFinding, Verification
 from turnspan._offline.journal.index import delete_indexes_over
 from turnspan._offline.journal.progress import TrackProgress, no_progress
@@ -29,7 +30,8 @@ class PrunePlan:
     problems: list[JournalFinding] = field(default_factory=list)  # in those segments
 
 
-def _key_for(verification: Verification, signing_key: Path | None) -> SigningKey | None:
+def key_for(verification: Verification, signing_key: Path | None) -> SigningKey | None:
+    """Return the key for a segment that a command adds. Raises `UsageError` if a signed journal gets none."""
     if signing_key is None and verification.signed:
         raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign what is added to it")
     return SigningKey(signing_key) if signing_key else None
@@ -38,7 +40,7 @@ def _key_for(verification: Verification, signing_key: Path | None) -> SigningKey
 def checkpoint(directory: Path, verification: Verification, signing_key: Path | None) -> str:
     """Record every writer's head, and return the one hash that now stands for them all."""
     record = {"time": time.time_ns(), "heads": verification.heads}
-    return append_segment(directory, "checkpoint", [record], _key_for(verification, signing_key))
+    return append_segment(directory, "checkpoint", [record], key_for(verification, signing_key))
 
 
 def _is_older(segment: Segment, before: int) -> bool:
@@ -67,6 +69,9 @@ def plan_prune(directory: Path, before: int, track: TrackProgress = no_progress)
     kept = [note for note in plan.verification.notes if note.kind == "pruned"]
     kept += [problem for problem in plan.verification.problems if problem.kind == "unreadable"]
     old -= {finding.segment for finding in kept}
+    # Without their erasure's record, blanks would look like tampering.
+    present = {segment.name for segment in segments}
+    old -= {each.segment.name for each in read_listings(segments) if present & each.lines.keys()}
     for _, chain in itertools.groupby(segments, lambda segment: segment.writer):
         plan.segments += itertools.takewhile(lambda segment: segment.name in old, chain)
     dropped = {segment.name for segment in plan.segments}
@@ -89,13 +94,17 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "problems": len(plan.problems),
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
-    append_segment(directory, "prune", [record], _key_for(plan.verification, signing_key))
+    append_segment(directory, "prune", [record], key_for(plan.verification, signing_key))
     delete_indexes_over(directory)
     try:
         for segment in plan.segments:
-            for closed in (False, True):
-                Segment(directory, segment.name, closed).path.unlink(missing_ok=True)
-            (directory / (segment.name + layout.STALLED_SUFFIX)).unlink(missing_ok=True)
+            for suffix in (
+                layout.DRAFT_SUFFIX,
+                layout.OPEN_SUFFIX,
+                layout.CLOSED_SUFFIX,
+                layout.STALLED_SUFFIX,
+            ):
+                (directory / (segment.name + suffix)).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot delete {error.filename}: {error.strerror}") from None
     return delete_indexes_over(directory)  # again, since a reader may have built one meanwhile

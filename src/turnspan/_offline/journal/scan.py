@@ -133,16 +133,16 @@ class SegmentScan:
         self.head = record.get("hash")
         try:
             if self.line > 1 and layout.is_blank(line):
-                self._count_blank()
+                self._count_blank(record["seq"])
             else:
                 self._check_record(line, record)
             self._visit(self, record)
         except layout.MALFORMED:
             self.problem("edited", "this record lacks what its type must hold", record)
 
-    def _count_blank(self) -> None:
+    def _count_blank(self, number: int) -> None:
         self.blanks += 1
-        if self.line not in self._listed:
+        if number not in self._listed:
             self._unlisted.append(self.line)
             self._links.excuse_open_runs()
 
@@ -157,7 +157,7 @@ class SegmentScan:
                 f"{message} in {self.segment.directory}; run `turnspan erase` again",
                 self._unerased[0],
             )
-        if not self._last_unchained or self._unlisted:
+        if not self._last_unchained or self._unlisted or not self.unbroken:
             return
         file.seek(0)
         digest = hashlib.sha256()
@@ -194,7 +194,7 @@ class SegmentScan:
 
     def _check_record(self, line: bytes, record: Record) -> None:
         kind = record["type"]
-        if self._erased and self.line in self._erased:
+        if self._erased and record["seq"] in self._erased:
             self._unerased.append(self.line)
         if kind == "text":
             if not self._check_text(record):
@@ -229,7 +229,7 @@ class SegmentScan:
         kind, run_id, span = record["type"], record["run"], record["spans"][0]
         attributes = span["attributes"]
         if kind == "start" and self.line not in self._listed:  # else its turns may be blank already
-            self._links.start(run_id)
+            self._links.start(run_id, self.file, self.line)
         elif kind == "end":
             self._links.end(run_id, attributes, self.file, self.line)
         elif kind == "turn":

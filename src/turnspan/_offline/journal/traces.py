@@ -50,10 +50,11 @@ class _Expected:
     seen: bool = False
 
 
-def _absence(expected: _Expected, index: int, is_imported: bool) -> str:
+def _absence(expected: _Expected, index: int, is_imported: bool, fate: str | None) -> str:
     if is_imported:
         return f"the journal has only an imported copy of this run, so {expected.source} confirms nothing"
-    return f"{expected.source} has {'a turn' if index else 'the end of a run'} that the journal lacks"
+    lack = f"{expected.source} has {'a turn' if index else 'the end of a run'} that the journal lacks"
+    return f"{lack}; the run may have been {fate}" if fate else lack
 
 
 class SavedTraces:
@@ -127,11 +128,18 @@ class SavedTraces:
             if count
         ]
 
-    def problems(self, imported: Container[str]) -> list[JournalFinding]:
-        """Return, for each run, the first turn that differs and the first that the journal lacks."""
+    def problems(self, imported: Container[str], fate: str | None) -> list[JournalFinding]:
+        """Return, for each run, the first turn that differs and the first that the journal lacks.
+
+        `fate` is what may have become of a run of which nothing is left, such as "erased".
+        """
+        present = {run_id for (run_id, _), expected in self._expected.items() if expected.seen}
         absent = [
             JournalFinding(
-                "trace", _absence(expected, index, run_id in imported), run_id=run_id, turn=index or None
+                "trace",
+                _absence(expected, index, run_id in imported, None if run_id in present else fate),
+                run_id=run_id,
+                turn=index or None,
             )
             for (run_id, index), expected in self._expected.items()
             if not expected.seen

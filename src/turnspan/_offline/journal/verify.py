@@ -38,9 +38,17 @@ def verify(
     """
     segments = layout.require_journal(folders)
     keys = [PublicKey(path) for path in public_keys]
-    result = _Verifier(keys, allow_open, heads, SavedTraces(traces, headers or {}), track).run(
-        segments, segments
-    )
+    sources = list(traces)
+    while True:
+        listings = read_listings(segments)
+        saved = SavedTraces(sources, headers or {})
+        result = _Verifier(keys, allow_open, heads, saved, track).run(segments, listings)
+        if not any(problem.kind == "blanked" for problem in result.problems):
+            break
+        # An erasure that began meanwhile is no tampering.
+        segments = layout.require_journal(folders)
+        if len(read_listings(segments)) <= len(listings):
+            break
     for path in sorted(
         path for folder in {each.directory for each in segments} for path in folder.glob("*.jsonl")
     ):
@@ -53,7 +61,11 @@ def verify(
 
 def problems_in(segments: list[Segment], journal: Iterable[Segment]) -> list[JournalFinding]:
     """Return what `verify` finds in these segments alone, given the erasures in the whole `journal`."""
-    return _Verifier([], False, (), SavedTraces((), {}), no_progress).run(segments, journal).problems
+    return (
+        _Verifier([], False, (), SavedTraces((), {}), no_progress)
+        .run(segments, read_listings(journal))
+        .problems
+    )
 
 
 def _writer_and_number(name: str) -> tuple[str, int]:
@@ -92,12 +104,14 @@ class _Verifier:
         self._first_numbers: dict[str, int] = {}
         self._vouched: dict[tuple[str, str], str] = {}  # (segment, hash) -> the checkpoint's file
         self._imported: dict[str, str] = {}  # run id -> where it came from
+        self._believed: dict[str, str] = {}  # "erase" or "proof", by the segment that says so
         self._listings: dict[str, list[Listing]] = {}  # by the segment that they name
 
-    def run(self, segments: list[Segment], journal: Iterable[Segment]) -> Verification:
+    def run(self, segments: list[Segment], listings: list[Listing]) -> Verification:
         result = self._result
-        for listing in read_listings(journal):
+        for listing in listings:
             if not self._keys or any(key.signed(listing.seal) for key in self._keys):
+                self._believed[listing.segment.name] = listing.record["type"]
                 for name in listing.lines:
                     self._listings.setdefault(name, []).append(listing)
         ordered = sorted(segments, key=lambda segment: (segment.writer, segment.number, segment.name))
@@ -113,7 +127,7 @@ class _Verifier:
         for findings in (result.problems, result.notes):
             findings.sort(key=lambda finding: (finding.file is None, finding.file, finding.line or 0))
         self._check_heads()
-        result.problems += self._traces.problems(self._imported)
+        result.problems += self._traces.problems(self._imported, self._blanked_as())
         result.notes += [
             JournalFinding("ignored", f"imported from {source}, so it is not verified", run_id=run_id)
             for run_id, source in self._imported.items()
@@ -151,7 +165,10 @@ class _Verifier:
         if head:
             result.heads.append(head)
         # In an open segment, a turn that another thread ended may be still to come.
-        for run_id, file, line in links.broken() if previous and previous.seal else ():
+        # A proof gets no such benefit of the doubt, or it could withhold one turn of a run that it shows.
+        is_proof = "proof" in self._believed.values()
+        is_settled = is_proof or (previous and previous.seal)
+        for run_id, file, line in links.broken(even_unended=is_proof) if is_settled else ():
             message = "the run's own chain lacks a turn, or has one too many"
             result.problems.append(JournalFinding("run_chain", message, file, line, run_id))
 
@@ -231,8 +248,10 @@ class _Verifier:
             if record["problems"]:
                 message += f", by force, with {counted(int(record['problems']), 'problem')}"
             self._result.notes.append(JournalFinding("pruned", message, scan.file, scan.line))
-        elif kind in ("erase", "proof"):
+        elif kind == self._believed.get(scan.segment.name):
             blanking = Blanking(int(record["time"]), int(record["runs"]), int(record["records"]), scan.file)
+            if not 0 <= blanking.time < 2**63:
+                raise ValueError(blanking.time)
             (self._result.erasures if kind == "erase" else self._result.proofs).append(blanking)
         elif kind == "checkpoint":
             for head in record["heads"]:
@@ -274,10 +293,18 @@ class _Verifier:
                 JournalFinding("head", f"{message} after the checkpoint {checkpoint}", file)
             )
 
+    def _blanked_as(self) -> str | None:
+        """Return the word for what may have become of a run that is absent: a blank names no run."""
+        return (
+            "withheld from this proof" if self._result.proofs else "erased" if self._result.erasures else None
+        )
+
     def _check_heads(self) -> None:
         causes = "was cut short, rewritten or pruned" if self._pruned else "was cut short or rewritten"
         for head in sorted(self._unseen_heads):
             message = f"no record has the hash {head}: the journal {causes}, or the hash is another's"
+            if fate := self._blanked_as():
+                message += f", or it is a turn's and its run was {fate}"
             if head in self._blanked_heads:
                 message = f"the record with the hash {head} was erased, and in format 1 that leaves no proof"
             self._result.problems.append(JournalFinding("head", message))

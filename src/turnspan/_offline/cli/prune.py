@@ -11,6 +11,7 @@ from turnspan._deliver.otlp import undelivered
 from turnspan._offline.cli import options
 from turnspan._offline.journal.findings import Verification
 from turnspan._offline.journal.prune import PrunePlan, plan_prune, prune
+from turnspan._offline.journal.tree_lock import locked
 from turnspan._offline.printing.progress import show_progress
 from turnspan._offline.printing.tables import print_json
 from turnspan._text.terminal import counted, one_line
@@ -46,6 +47,11 @@ def _delete(paths: list[Path]) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     directory = options.journal_directory(arguments)
+    with locked(directory):  # an erasure could put back a segment that was just dropped
+        return _prune(directory, arguments)
+
+
+def _prune(directory: Path, arguments: argparse.Namespace) -> int:
     if undelivered.has_folder(directory) and not layout.has_segments(directory):
         plan = PrunePlan(Verification())
     else:

@@ -1,6 +1,6 @@
 """A verifier that follows docs/journal-format.md step by step and uses no turnspan code.
 
-Usage: python independent.py JOURNAL [PUBLIC_KEY_PEM]
+Usage: python independent.py JOURNAL [PUBLIC_KEY_PEM ...]
 """
 
 import hashlib
@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 FILE_NAME = re.compile(r"(\d{8}T\d{6}Z-[0-9a-f]{16}-\d{6,})(\.open)?\.jsonl")
@@ -72,20 +73,27 @@ def is_sealed(records):
     return bool(records) and records[-1]["type"] == "seal"
 
 
+def parse(line, where):
+    try:
+        return json.loads(line.decode(), parse_float=Spelling)
+    except ValueError:
+        require(False, 2, where)
+
+
 def read_line(line, where):
     """The record, with the type `blank` for a blank, and the formats that allow such a line."""
     if OLD_BLANK.fullmatch(line):
-        return json.loads(line) | {"type": "blank"}, {1}
+        return parse(line, where) | {"type": "blank"}, {1}
     if LOOSE_TEXT.match(line):
-        return json.loads(line) | {"hash": None, "prev": None}, {1}
+        return parse(line, where) | {"hash": None, "prev": None}, {1}
     salted = SALTED.fullmatch(line)
     hashed = salted[1] + b'"blank":"%s"}' % sha256(salted[2]).encode() if salted else line
     require(hashed[:75] == b'{"hash":"%s",' % sha256(hashed[75:]).encode(), 2, where)
-    record = json.loads(line, parse_float=Spelling)
+    record = parse(line, where)
     if BLANK.fullmatch(line):
         return record | {"type": "blank"}, {2}
     require("type" in record and "prev" in record, 2, where)
-    return record, {2} if salted else {1, 2}
+    return record, {2} if salted or (record["seq"] > 1 and "format" in record) else {1, 2}
 
 
 def read_segment(path, name, closed):
@@ -102,7 +110,7 @@ def read_segment(path, name, closed):
             require(record["prev"] == records[-1]["hash"], 2, where)
         require((records[0] if records else record)["format"] in formats, 3, where)
         if record["type"] == "text":
-            require(sha256(record["text"]) == record["sha256"], 4, where)
+            require("text" in record and sha256(record["text"]) == record.get("sha256"), 4, where)
             texts[record["sha256"]] = record["text"]
         for span in record.get("spans", ()):  # of a start, an action, a turn or an end
             needed = references([span.get("content"), span.get("evidence")])
@@ -116,7 +124,7 @@ def read_segment(path, name, closed):
     return records
 
 
-def check_runs(records, where):
+def check_runs(records, is_proof, where):
     links, heads = {}, {}
     for record in records:
         if record["type"] == "loss":
@@ -129,14 +137,14 @@ def check_runs(records, where):
                 links[record["run"]][attributes["react.chain.prev"]] = attributes["react.chain.hash"]
             else:
                 heads[record["run"]] = attributes.get("react.chain.hash", sha256(record["run"]))
-    for run, head in heads.items():
+    for run in links if is_proof else heads:
         link = sha256(run)
         while link in links[run]:
             link = links[run].pop(link)
-        require(link == head and not links[run], 9, where)
+        require(link == heads.get(run, link) and not links[run], 9, where)
 
 
-def check_writer(chain, pruned, writer):
+def check_writer(chain, pruned, is_proof, writer):
     numbers = sorted(chain)
     first = numbers[0]
     require(numbers == list(range(first, first + len(numbers))), 7, writer)
@@ -150,8 +158,8 @@ def check_writer(chain, pruned, writer):
         else:
             require(max(pruned, default=-1) >= first - 1, 8, writer)
             require(pruned.get(first - 1, prev) in (prev, ZEROS), 8, writer)
-    if is_sealed(chain[numbers[-1]]):
-        check_runs([record for number in numbers for record in chain[number]], writer)
+    if is_proof or is_sealed(chain[numbers[-1]]):
+        check_runs([record for number in numbers for record in chain[number]], is_proof, writer)
 
 
 def check_blanks(path, records, listings):
@@ -164,29 +172,30 @@ def check_blanks(path, records, listings):
     return [record for record in records if record["type"] != "start" or record["seq"] not in listed]
 
 
-def check_signature(records, pem, where):
+def check_signature(records, pems, where):
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
     require(is_sealed(records) and "signature" in records[-1], 11, where)
     seal = records[-1]
     message = f"turnspan seal {seal['prev']} {seal['time']}".encode("ascii")
-    try:
-        load_pem_public_key(pem).verify(bytes.fromhex(seal["signature"]), message)
-    except InvalidSignature:
-        require(False, 11, where)
+    for pem in pems:
+        with suppress(InvalidSignature):
+            return load_pem_public_key(pem).verify(bytes.fromhex(seal["signature"]), message)
+    require(False, 11, where)
 
 
-def verify(folder, public_key=None):
+def verify(folder, *public_keys, heads=(), allow_open=False):
     """The number of records. Raises Invalid at the first step that fails."""
-    segments, paths, listings = {}, {}, defaultdict(list)
+    segments, paths, listings, kinds = {}, {}, defaultdict(list), set()
     for path in Path(folder).iterdir():
         match = FILE_NAME.fullmatch(path.name)
         if match and not (match[2] and path.with_name(f"{match[1]}.jsonl").exists()):
             segments[match[1]] = read_segment(path, match[1], closed=not match[2])
             paths[match[1]] = path
     for records in filter(is_sealed, segments.values()):
-        for record in records:
+        kinds.add(records[1]["type"])
+        for record in records if records[1]["type"] in ("erase", "proof") else ():
             if record["type"] == "blanks":
                 listings[record["segment"]].append(record)
     writers, pruned, vouched = defaultdict(dict), defaultdict(dict), []
@@ -200,20 +209,23 @@ def verify(folder, public_key=None):
             for head in record["heads"] if record["type"] == "prune" and is_sealed(records) else ():
                 its_writer, its_number = place(head["segment"])
                 pruned[its_writer][its_number] = head["hash"]
-        if public_key:
-            check_signature(records, Path(public_key).read_bytes(), name)
+        if public_keys and (is_sealed(records) or not allow_open):
+            check_signature(records, [Path(key).read_bytes() for key in public_keys], name)
     for writer, chain in writers.items():
-        check_writer(chain, pruned[writer], writer)
+        check_writer(chain, pruned[writer], "proof" in kinds, writer)
     for head in vouched:
         writer, number = place(head["segment"])
         gone = number <= max(pruned[writer], default=-1) and all(n > number for n in writers.get(writer, ()))
         held = any(record.get("hash") == head["hash"] for record in segments.get(head["segment"], ()))
+        held = held and (head.get("format") != 2 or segments[head["segment"]][0]["format"] == 2)
         require(gone or held, 10, head["segment"])
+    chained = {record["hash"] for records in segments.values() for record in records if record.get("prev")}
+    require(chained.issuperset(heads), 14, folder)
     return sum(map(len, segments.values()))
 
 
 def has_losses(folder):
-    """Step 14, for a journal that passes the others."""
+    """Step 15, for a journal that passes the others."""
     for path in Path(folder).iterdir():
         if match := FILE_NAME.fullmatch(path.name):
             records = read_segment(path, match[1], closed=not match[2])
@@ -228,7 +240,7 @@ def has_losses(folder):
 if __name__ == "__main__":
     try:
         count = verify(*sys.argv[1:])
-        require(not has_losses(sys.argv[1]), 14, sys.argv[1])
+        require(not has_losses(sys.argv[1]), 15, sys.argv[1])
         print(f"{count} records are intact")
     except Invalid as error:
         sys.exit(str(error))

@@ -49,6 +49,11 @@ def _files(journals: Folders, folder_name: str) -> list[Path]:
     return sorted(found, key=lambda path: path.name)
 
 
+def files_with_spans(journals: Folders) -> list[Path]:
+    """The files of undelivered spans in these folders and below, and their drafts."""
+    return _files(journals, _SPANS)
+
+
 def waiting_files(journals: Folders) -> list[Path]:
     """The files of undelivered spans in these folders and below, oldest first."""
     return [path for path in _files(journals, _SPANS) if path.suffix == ".otlp"]
@@ -88,7 +93,11 @@ def write_whole(path: Path, content: bytes) -> None:
     draft = path.with_name(f"{path.stem}-{os.urandom(4).hex()}{path.suffix}.part")
     try:
         _append(draft, content)
-        draft.replace(path)
+        try:
+            draft.replace(path)
+        except FileNotFoundError:  # an erasure took the draft for a dead process's
+            _append(draft, content)
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,8 +1,9 @@
 """Sending a journal's spans to a backend, with their original ids and times."""
 
-import json
+import bisect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from opentelemetry.sdk.resources import Resource
@@ -15,13 +16,14 @@ from turnspan._deliver.journal import layout
 from turnspan._deliver.otlp import batches
 from turnspan._deliver.otlp.client import OtlpClient, cause
 from turnspan._deliver.otlp.transport import Response
-from turnspan._deliver.otlp.undelivered import Receipts, endpoint_key, span_id_of, write_whole
+from turnspan._deliver.otlp.undelivered import Receipts, endpoint_key, span_id_of
 from turnspan._deliver.score_spans import RunSpan, score_span
 from turnspan._model import names
 from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
 from turnspan._model.recorded import Evaluation, Process, place_of_pending
 from turnspan._model.scores import LateScore
+from turnspan._offline.export.bookmarks import Bookmarks, line_starts
 from turnspan._offline.journal.reader import Journal, TextCache
 from turnspan._text.fit import Budget, cut, to_json
 
@@ -136,43 +138,8 @@ def _start_marker(call: SpanData) -> SpanData:
     return replace(call, name=name, span_id=span_id, end=call.start, attributes=attributes)
 
 
-def _call_key(run_id: str, span: SpanData) -> str:
-    return f"{run_id} {span.span_id:016x}"
-
-
-class _Bookmarks:
-    """What an endpoint was sent: how many bytes of each segment, and which tool calls of unfinished turns."""
-
-    def __init__(self, journal: Journal, endpoint: str, warn: Callable[[str], None], *, again: bool) -> None:
-        self._warn = warn
-        self._path = journal.directory / layout.EXPORT_FILE
-        self._writable = True
-        try:
-            stored = json.loads(self._path.read_bytes())
-            self._all = {key: {name: int(at) for name, at in sent.items()} for key, sent in stored.items()}
-        except FileNotFoundError:
-            self._all = {}
-        except (OSError, *layout.MALFORMED):
-            if not again:
-                raise UsageError(
-                    f"{self._path}, which says what was sent before, cannot be read; --again sends everything"
-                ) from None
-            self._all = {}
-        key = endpoint_key(endpoint)
-        earlier = {} if again else self._all.get(key, {})
-        self.sent = self._all[key] = {
-            name: at for name, at in earlier.items() if name in journal.index.segments
-        }
-        self.ahead = self._all[f"{key} ahead"] = {} if again else self._all.get(f"{key} ahead", {})
-
-    def save(self) -> None:
-        if not self._writable:
-            return
-        try:
-            write_whole(self._path, json.dumps(self._all).encode())
-        except OSError as error:
-            self._writable = False
-            self._warn(f"cannot write {self._path} ({error.strerror}), so the next export will start over")
+class _Rewritten(Exception):
+    """An erasure has moved the records that were being read."""
 
 
 class JournalSender:
@@ -194,44 +161,91 @@ class JournalSender:
         self._receipts: Receipts | None = None
         self._budgets: dict[str, Budget] = {}
         self._pending = journal.pending_places()
+        self._can_save = True
         self._ahead: dict[str, int] = {}  # the end of each call that was sent before its turn ended
 
     def send_new(self, endpoint: str, *, again: bool = False) -> None:
         """Send everything that `endpoint` has not been sent, stopping at the first refusal."""
-        bookmarks = _Bookmarks(self._journal, endpoint, self._warn, again=again)
-        self._ahead = bookmarks.ahead
-        indexed = self._journal.segment_sizes().items()
-        due = {name: size for name, size in indexed if size > bookmarks.sent.get(name, 0)}
-        total = sum(size - bookmarks.sent.get(name, 0) for name, size in due.items())
+        bookmarks, key = Bookmarks(self._journal.directory), endpoint_key(endpoint)
+        try:
+            bookmarks.read(self._journal.index.segments)
+        except (OSError, *layout.MALFORMED):
+            if not again:
+                raise UsageError(
+                    f"{bookmarks.path}, which says what was sent before, cannot be read; "
+                    "--again sends everything"
+                ) from None
+        sent, self._ahead = bookmarks.lines(key), bookmarks.ahead(key)
+        if again:
+            self._ahead.clear()
+        for name in [name for name in sent if again or name not in self._journal.index.segments]:
+            del sent[name]
+        self._through_rewrites(lambda: self._send_due(bookmarks, sent))
+
+    def _send_due(self, bookmarks: Bookmarks, sent: dict[str, int]) -> None:
+        indexed = self._journal.index.query("SELECT name, lines, bytes FROM segments ORDER BY name")
+        segments = self._journal.index.segments
+        due = [row for row in indexed if row["name"] in segments and row["lines"] > sent.get(row["name"], 0)]
+        total = sum(lines - sent.get(name, 0) for name, lines, _ in due)
         with self._journal.track("Sending the journal", total) as advance:
-            for segment, size in due.items():
-                start = bookmarks.sent.get(segment, 0)
+            for segment, lines, size in due:
+                try:
+                    starts = line_starts(segments[segment])
+                except OSError:  # pruned meanwhile, or unreadable
+                    self._result.has_unreadable_files = True
+                    continue
+                start = starts[sent.get(segment, 0)]
                 for offsets, following in _chunks(self._journal.offsets(segment, start, size)):
                     if not self._send_records(segment, offsets):
                         return
-                    bookmarks.sent[segment] = end = following or size
-                    bookmarks.save()
-                    advance(end - start)
-                    start = end
+                    end = bisect.bisect_left(starts, following) if following else lines
+                    advance(end - sent.get(segment, 0))
+                    sent[segment] = end
+                    self._save(bookmarks)
+
+    def _save(self, bookmarks: Bookmarks) -> None:
+        try:
+            if self._can_save:
+                bookmarks.save()
+        except OSError as error:
+            self._can_save = False
+            self._warn(f"cannot write {bookmarks.path} ({error.strerror}), so the next export will start over")
+
+    def _through_rewrites(self, send: Callable[[], None]) -> None:
+        while True:
+            try:
+                return send()
+            except _Rewritten:
+                self._journal.update()
+                self._pending = self._journal.pending_places()
 
     def send_runs(self, run_ids: Iterable[str], receipts: Receipts) -> None:
         """Send these runs, whether or not they were sent before, and note that they have arrived."""
         self._receipts = receipts
         for run_id in run_ids:
-            by_segment: dict[str, list[int]] = {}
-            for segment, offset in self._journal.places(run_id):
-                by_segment.setdefault(segment, []).append(offset)
-            for segment, all_offsets in by_segment.items():
-                if not all(self._send_records(segment, offsets) for offsets, _ in _chunks(all_offsets)):
-                    return
+            if self._result.delivered:
+                self._through_rewrites(partial(self._send_run, run_id))
+
+    def _send_run(self, run_id: str) -> None:
+        by_segment: dict[str, list[int]] = {}
+        for segment, offset in self._journal.places(run_id):
+            by_segment.setdefault(segment, []).append(offset)
+        for segment, all_offsets in by_segment.items():
+            if not all(self._send_records(segment, offsets) for offsets, _ in _chunks(all_offsets)):
+                return
 
     def _send_records(self, segment: str, offsets: list[int]) -> bool:
         origin, texts = _Origin(self._journal.process(segment)), TextCache(self._journal)
         spans: list[ReadableSpan] = []
+        items = []
         for offset in offsets:
             texts.missing = False
             item = self._journal.read(segment, offset, texts)
-            if item is None or texts.missing:
+            items.append(None if texts.missing else item)
+        if self._journal.index.is_replaced(segment):
+            raise _Rewritten
+        for offset, item in zip(offsets, items, strict=True):
+            if item is None:
                 self._result.damaged += 1
             elif self._journal.is_retest(item.run_id):
                 self._result.has_retests = True
@@ -253,6 +267,7 @@ class JournalSender:
         answers = (answer for batch in batches.split(spans) for answer in self._backend.send_spans(batch))
         if (is_sent := all(self._result.count(*answer) for answer in answers)) and self._receipts:
             self._receipts.add(map(span_id_of, spans))
+            self._arrived.update(map(span_id_of, spans))
         return is_sent
 
     def _pending_call(self, entry: Entry) -> SpanData:
@@ -261,11 +276,11 @@ class JournalSender:
         call.attributes[names.PENDING] = place_of_pending(turn, turn_ended=turn_ended, call=call)
         if not call.end:
             return _start_marker(call)
-        self._ahead[_call_key(entry.run_id, call)] = call.end
+        self._ahead[f"{call.span_id:016x}"] = call.end
         return call
 
     def _without_calls_sent_ahead(self, entry: Entry) -> Entry:
-        due = [span for span in entry.spans if not self._ahead.pop(_call_key(entry.run_id, span), 0)]
+        due = [span for span in entry.spans if not self._ahead.pop(f"{span.span_id:016x}", 0)]
         return replace(entry, spans=due)
 
     def _verdict(self, evaluation: Evaluation) -> ReadableSpan:

@@ -1,14 +1,13 @@
 """Sending the spans that were kept on disk, and removing each that the backend takes."""
 
-import contextlib
-import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.otlp.client import OtlpClient, cause
 from turnspan._deliver.otlp.undelivered import write_whole
 from turnspan._offline.export.journal_sender import SendResult
@@ -16,12 +15,15 @@ from turnspan._offline.export.journal_sender import SendResult
 _BAD_REQUEST = (400, "INVALID_ARGUMENT")
 
 
-def _span_ids(request: Any) -> list[int]:
-    scopes = (scope for group in request.resource_spans for scope in group.scope_spans)
-    return [int.from_bytes(span.span_id) for scope in scopes for span in scope.spans]
+def spans_in(request: Any) -> list[Any]:
+    return [span for group in request.resource_spans for scope in group.scope_spans for span in scope.spans]
 
 
-def _only(request: Any, span_ids: Collection[int]) -> Any:
+def span_ids_in(request: Any) -> list[int]:
+    return [int.from_bytes(span.span_id) for span in spans_in(request)]
+
+
+def only_spans(request: Any, span_ids: Collection[int]) -> Any:
     """A copy of the request with just these spans."""
     copy, wanted = ExportTraceServiceRequest(), set(span_ids)
     copy.CopyFrom(request)
@@ -30,18 +32,6 @@ def _only(request: Any, span_ids: Collection[int]) -> Any:
             if int.from_bytes(scope.spans[at].span_id) not in wanted:
                 del scope.spans[at]
     return copy
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock the folder, if the system allows, so that two exports do not send the same file."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 class UndeliveredSender:
@@ -54,7 +44,7 @@ class UndeliveredSender:
 
     def send(self, path: Path) -> list[int]:
         """Send one file, remove the spans that are done with from it, and return their ids."""
-        with _locked(path.parent):
+        with locked_folder(path.parent):
             try:
                 request = ExportTraceServiceRequest.FromString(path.read_bytes())
             except FileNotFoundError:
@@ -63,14 +53,14 @@ class UndeliveredSender:
                 self._result.has_unreadable_files = True
                 self._warn(f"cannot read {path} ({getattr(error, 'strerror', None) or 'it is damaged'})")
                 return []
-            held = _span_ids(request)
+            held = span_ids_in(request)
             self._send_part(request, [span_id for span_id in held if span_id not in self._arrived])
             left = [span_id for span_id in held if span_id not in self._arrived]
             try:
                 if not left:
                     path.unlink(missing_ok=True)
                 elif left != held:
-                    write_whole(path, _only(request, left).SerializeToString())
+                    write_whole(path, only_spans(request, left).SerializeToString())
             except OSError as error:
                 self._warn(f"cannot change {path} ({error.strerror}), so its spans may be sent again")
             return [span_id for span_id in held if span_id in self._arrived]
@@ -79,7 +69,7 @@ class UndeliveredSender:
         result, count = self._result, len(span_ids)
         if not (count and result.delivered):
             return
-        response = self._backend.send(_only(request, span_ids))
+        response = self._backend.send(only_spans(request, span_ids))
         if response.kind == "too_large" and count > 1:
             self._send_part(request, span_ids[: count // 2])
             self._send_part(request, span_ids[count // 2 :])

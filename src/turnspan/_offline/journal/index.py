@@ -4,7 +4,7 @@ import contextlib
 import os
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,22 +23,28 @@ _SCHEMA_MARK = b"CREATE TABLE segments (id INTEGER PRIMARY KEY, name TEXT UNIQUE
 
 def delete_index(directory: Path) -> None:
     """Delete the index's files. The next reader builds them again."""
-    for suffix in ("", "-journal", "-wal", "-shm"):
+    for suffix in ("-journal", "-wal", "-shm", ""):  # the index last, since it is how the others are found
         (directory / f"{layout.INDEX_FILE}{suffix}").unlink(missing_ok=True)
 
 
-def delete_indexes_over(directory: Path) -> list[str]:
-    """Delete every index that can quote this folder: its own, and those of the folders above it.
+def folders_over(directory: Path) -> list[Path]:
+    """Return the folder and those above it, by both paths if a link leads to it."""
+    return [directory, *directory.resolve().parents, *Path(os.path.abspath(directory)).parents]
 
-    Returns a sentence for each that could not be deleted.
-    """
+
+def delete_indexes_over(directory: Path) -> list[str]:
+    """Delete every index that can quote this folder: its own, and those of the folders above it."""
+    return delete_indexes(as_list(folders_over(directory)))
+
+
+def delete_indexes(folders: Iterable[Path]) -> list[str]:
+    """Delete these folders' indexes. Returns a sentence for each that could not be deleted."""
     failures = []
-    # By both paths, if a link leads to the folder.
-    above = {*directory.resolve().parents, *Path(os.path.abspath(directory)).parents}
-    for folder in (directory, *above):
+    for folder in folders:
         path = folder / layout.INDEX_FILE
         try:
-            if folder is directory or _is_an_index(path):
+            # Beside segments it is ours, however damaged.
+            if any(layout.segment_name(each.name) for each in folder.glob("*.jsonl")) or _is_an_index(path):
                 delete_index(folder)
         except OSError as error:
             failures.append(f"cannot delete {path}, which may quote the dropped text: {error.strerror}")
@@ -61,6 +67,7 @@ class Index:
         self.directory = self._folders[0]
         self._track = track
         self.segments: dict[str, Segment] = {}
+        self._inodes: dict[str, int | None] = {}
         self.unreadable: list[str] = []
         self._attempts = self._ways_to_connect()
         self._db: sqlite3.Connection | None = None
@@ -78,6 +85,10 @@ class Index:
         """Take in what has been written since the index was opened."""
         self._attempts = self._ways_to_connect()
         self.attempt(self._refresh)
+
+    def is_replaced(self, name: str) -> bool:
+        """True if the segment was rewritten or removed since the last update, so its offsets are wrong."""
+        return name in self.segments and _inode(self.segments[name]) != self._inodes[name]
 
     def close(self) -> None:
         if self._db is not None:
@@ -156,6 +167,7 @@ class Index:
         self.unreadable = []
         listed = layout.list_segments(self._folders, self.unreadable)
         self.segments = {segment.name: segment for segment in listed}
+        self._inodes = {segment.name: _inode(segment) for segment in listed}
         if self._is_stored and not _are_inside(listed, self.directory):
             raise sqlite3.DatabaseError("a link leads out of the folder")
         if not known.keys() <= self.segments.keys():
@@ -184,6 +196,13 @@ def _are_inside(segments: list[Segment], directory: Path) -> bool:
     places.update(segment.path for segment in segments if os.path.islink(segment.path))
     top = os.path.realpath(directory)
     return all(Path(os.path.realpath(place)).is_relative_to(top) for place in places)
+
+
+def _inode(segment: Segment) -> int | None:
+    try:
+        return segment.stat().st_ino
+    except OSError:
+        return None
 
 
 def _fingerprint(stat: os.stat_result) -> str:

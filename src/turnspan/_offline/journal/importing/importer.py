@@ -1,16 +1,15 @@
 """Adding the runs of a trace to a journal: all of them, or none."""
 
-import contextlib
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from turnspan._base.errors import UsageError
+from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.journal import codec, late_scores, layout
 from turnspan._deliver.journal.appender import Appender, prepare_directory
 from turnspan._deliver.journal.layout import Record
@@ -56,7 +55,7 @@ def import_traces(
     key = SigningKey(signing_key) if signing_key else None
     try:
         prepare_directory(directory)
-        with _one_import_at_a_time(directory):
+        with locked_folder(directory):  # so that two imports do not add the same trace
             known, scored = _known(directory, runs, can_sign=key is not None)
             name = fix_surrogates(source.name)
             planned = [
@@ -67,20 +66,6 @@ def import_traces(
     except OSError as error:
         raise UsageError(f"cannot write to the journal in {directory}: {error.strerror}") from None
     return [_result(run.id, added, run.id in known, now.get(run.id)) for run, added in planned]
-
-
-@contextlib.contextmanager
-def _one_import_at_a_time(directory: Path) -> Iterator[None]:
-    """Lock the folder, so that two imports do not add the same trace. Windows cannot lock one."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            folder = os.open(directory, os.O_RDONLY)
-            stack.callback(os.close, folder)
-            with contextlib.suppress(OSError):  # nor can some network file systems
-                fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
 
 
 def _known(

@@ -54,10 +54,13 @@ def find_run(directory: Path, name: str, track: TrackProgress = no_progress) -> 
         return ScoredRun(whole, str(error))
 
 
-def store(scores: Sequence[LateScore], directory: Path, signing_key: Path | None) -> None:
+def store(scores: Sequence[LateScore], run: ScoredRun, directory: Path, signing_key: Path | None) -> None:
     """Append scores to a journal, in a segment of their own. Raises `UsageError` if it cannot."""
     key = SigningKey(signing_key) if signing_key else None
     append_segment(directory, late_scores.RECORD_TYPE, map(late_scores.encode, scores), key)
+    if not run.not_found:
+        with Journal(directory) as journal:
+            journal.check_not_erased(run.id)
 
 
 def send(scores: Sequence[LateScore], run: ScoredRun, service: str, journal: Path | None) -> str | None:
@@ -111,7 +114,7 @@ def _deliver(settings: _settings.Settings, run_id: str, name: str, value: bool |
         if not has_backend:
             warn(run.id, "was not recorded: no backend is set, and the journal is off")
     elif settings.journal or not run.not_found or not has_backend:
-        store([score], directory, settings.signing_key)
+        store([score], run, directory, settings.signing_key)
         if run.not_found and not has_backend:
             warn(run.id, f"is stored in {directory.absolute()}, which lacks that run; see TURNSPAN_JOURNAL")
         elif run.is_signed and not settings.signing_key:

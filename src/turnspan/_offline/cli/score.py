@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
             options.warn(
                 "without TURNSPAN_SIGNING_KEY, the segment of scores will fail `verify --public-key`"
             )
-        score_delivery.store(scores, directory, key)
+        score_delivery.store(scores, run, directory, key)
         places.append(f"stored in {directory}")
     elif directory.is_dir():
         options.warn(f"the journal in {directory} lacks this run, so only the backend gets the score")

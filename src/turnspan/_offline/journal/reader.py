@@ -410,13 +410,35 @@ class Journal:
             raise UsageError(f"the journal holds {how_many} whose hash starts with {prefix}")
         return found[0]
 
-    def add_evaluations(self, evaluations: Iterable[Evaluation], signing_key: Path | None = None) -> None:
-        """Append verdicts in a segment of their own. Only a `Journal` opened later sees them.
+    def still_holds(self, run_id: str) -> bool:
+        """False if the run is gone, as when it was erased since the journal was opened."""
+        segments = {segment for segment, _ in self.places(run_id, only_entries=True)}
+        if not segments or any(map(self.index.is_replaced, segments)):
+            self.update()
+        return bool(self.places(run_id, only_entries=True))
 
-        Each is stored as it comes, so those before a failure stay.
+    def add_evaluations(self, evaluations: Iterable[Evaluation], signing_key: Path | None = None) -> None:
+        """Append verdicts in a segment of their own, but none for a run that was erased meanwhile.
+
+        Each is stored as it comes, so those before a failure stay. Open a `Journal` afresh to see them.
         """
+
+        def records() -> Iterator[Record]:
+            for evaluation in evaluations:
+                if self.still_holds(evaluation.run_id):
+                    yield codec.encode_evaluation(evaluation)
+                    self.check_not_erased(evaluation.run_id)
+
         key = SigningKey(signing_key) if signing_key else None
-        append_segment(self.directory, "evaluation", map(codec.encode_evaluation, evaluations), key)
+        append_segment(self.directory, "evaluation", records(), key)
+
+    def check_not_erased(self, run_id: str) -> None:
+        """Call this after storing something for a run. An erasure that ends later finds it for itself."""
+        if not self.still_holds(run_id):
+            raise UsageError(
+                f"run {run_id} was erased or pruned while a score or verdict was stored for it; "
+                f"`turnspan erase {run_id}` removes that too"
+            )
 
     def is_signed(self) -> bool:
         """True if any segment's seal has a signature."""

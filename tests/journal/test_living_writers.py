@@ -61,7 +61,9 @@ def test_a_living_writer_holds_its_own_file_however_old_and_no_copy(writer, fold
 
 def test_it_is_held_until_it_has_its_closed_name(writer, folder, monkeypatch):
     segment, held, rename = write_a_run(writer, folder), [], Path.rename
-    monkeypatch.setattr(Path, "rename", lambda *paths: (held.append(is_being_written(segment)), rename(*paths)))
+    monkeypatch.setattr(
+        Path, "rename", lambda *paths: (held.append(is_being_written(segment)), rename(*paths))
+    )
     writer.close(30)
     assert held == [True]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from turnspan._base.errors import UsageError
+from turnspan._base.file_locks import try_lock
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.codec import encode_entry
 from turnspan._deliver.journal.layout import Record
@@ -21,7 +22,7 @@ SEGMENT_SECONDS = 3600
 
 # Not `*`, since the user may name a folder that holds other things.
 _GITIGNORE = (
-    "/.gitignore\n/*Z-*-*.jsonl\n/*Z-*-*.stalled\n/*Z-*-*.part\n"
+    "/.gitignore\n/*Z-*-*.jsonl\n/*Z-*-*.stalled\n/*Z-*-*.unlocked\n/*Z-*-*.part\n"
     f"/{layout.INDEX_FILE}*\n/{layout.EXPORT_FILE}*\n"
 )
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -118,6 +119,8 @@ class Appender:
         try:
             if len(self._unwritten) == self._size:
                 prepare_directory(self._directory)
+                if not try_lock(self._file):  # the lock tells `erase` that this writer is alive
+                    self._path(layout.UNLOCKED_SUFFIX).touch(0o600)
             while self._unwritten:
                 del self._unwritten[: os.write(self._file, self._unwritten)]
         except OSError:
@@ -143,19 +146,23 @@ class Appender:
         if self._file is not None:
             # Sync before renaming, so that a closed segment is whole even after a power cut.
             os.fsync(self._file)
-        self.release_file()
+        if os.name == "nt":  # it renames no open file. Elsewhere the lock must outlast the rename.
+            self.release_file()
         try:
             self._path(self._open_suffix).rename(self._path(layout.CLOSED_SUFFIX))
         except OSError:
             # Windows refuses while a reader has it open. A sealed segment is valid under its open name too.
             if self._open_suffix != layout.OPEN_SUFFIX:
                 raise
+        self.release_file()
+        with contextlib.suppress(OSError):
+            self._path(layout.UNLOCKED_SUFFIX).unlink()
         self._name, self._sealed = None, False
         self._number += 1
 
     def restart_if_deleted(self) -> None:
-        """Begin a new chain if someone has cleared the folder under a running agent."""
-        if self._file is not None and not self._path(self._open_suffix).exists():
+        """Begin a new chain if someone has removed or replaced its files under a running agent."""
+        if self._file is not None and not _is_at(self._file, self._path(self._open_suffix)):
             self.release_file()
             self._begin_chain()
         elif self._name is None and self._number and not self._directory.exists():
@@ -168,6 +175,13 @@ class Appender:
 
     def _path(self, suffix: str) -> Path:
         return self._directory / f"{self._name}{suffix}"
+
+
+def _is_at(file: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def append_segment(directory: Path, kind: str, records: Iterable[Record], key: SigningKey | None) -> str:

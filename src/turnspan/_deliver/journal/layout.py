@@ -18,6 +18,7 @@ NO_HASH = "0" * 64
 CLOSED_SUFFIX = ".jsonl"
 OPEN_SUFFIX = ".open.jsonl"
 STALLED_SUFFIX = ".stalled"  # an empty file that exists while the disk is refusing writes
+UNLOCKED_SUFFIX = ".unlocked"  # an empty file beside an open segment that its writer could not lock
 DRAFT_SUFFIX = ".part"  # a segment that readers must not see until it is whole
 INDEX_FILE = "index.sqlite"
 EXPORT_FILE = "exported.json"

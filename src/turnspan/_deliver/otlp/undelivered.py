@@ -9,8 +9,9 @@ import os
 import re
 import struct
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan
 
@@ -178,6 +179,25 @@ class UndeliveredSpans:
 
 def span_id_of(span: ReadableSpan) -> int:
     return span.context.span_id if span.context else 0
+
+
+def spans_in(request: Any) -> list[Any]:
+    return [span for group in request.resource_spans for scope in group.scope_spans for span in scope.spans]
+
+
+def span_ids_in(request: Any) -> list[int]:
+    return [int.from_bytes(span.span_id) for span in spans_in(request)]
+
+
+def only_spans(request: Any, span_ids: Collection[int]) -> Any:
+    """A copy of the request with just these spans."""
+    copy, wanted = type(request)(), set(span_ids)
+    copy.CopyFrom(request)
+    for scope in (scope for group in copy.resource_spans for scope in group.scope_spans):
+        for at in reversed(range(len(scope.spans))):
+            if int.from_bytes(scope.spans[at].span_id) not in wanted:
+                del scope.spans[at]
+    return copy
 
 
 class Receipts:

@@ -23,7 +23,7 @@ from turnspan._model.entries import Attributes, Entry, SpanData
 from turnspan._model.entries import Event as EventData
 from turnspan._model.recorded import Evaluation, Process, place_of_pending
 from turnspan._model.scores import LateScore
-from turnspan._offline.export.bookmarks import Bookmarks, line_starts
+from turnspan._offline.journal.bookmarks import Bookmarks, line_starts
 from turnspan._offline.journal.reader import Journal, TextCache
 from turnspan._text.fit import Budget, cut, to_json
 
@@ -209,7 +209,9 @@ class JournalSender:
                 bookmarks.save()
         except OSError as error:
             self._can_save = False
-            self._warn(f"cannot write {bookmarks.path} ({error.strerror}), so the next export will start over")
+            self._warn(
+                f"cannot write {bookmarks.path} ({error.strerror}), so the next export will start over"
+            )
 
     def _through_rewrites(self, send: Callable[[], None]) -> None:
         while True:

@@ -1,37 +1,18 @@
 """Sending the spans that were kept on disk, and removing each that the backend takes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.otlp.client import OtlpClient, cause
-from turnspan._deliver.otlp.undelivered import write_whole
+from turnspan._deliver.otlp.undelivered import only_spans, span_ids_in, write_whole
 from turnspan._offline.export.journal_sender import SendResult
+from turnspan._offline.journal.tree_lock import locked
 
 _BAD_REQUEST = (400, "INVALID_ARGUMENT")
-
-
-def spans_in(request: Any) -> list[Any]:
-    return [span for group in request.resource_spans for scope in group.scope_spans for span in scope.spans]
-
-
-def span_ids_in(request: Any) -> list[int]:
-    return [int.from_bytes(span.span_id) for span in spans_in(request)]
-
-
-def only_spans(request: Any, span_ids: Collection[int]) -> Any:
-    """A copy of the request with just these spans."""
-    copy, wanted = ExportTraceServiceRequest(), set(span_ids)
-    copy.CopyFrom(request)
-    for scope in (scope for group in copy.resource_spans for scope in group.scope_spans):
-        for at in reversed(range(len(scope.spans))):
-            if int.from_bytes(scope.spans[at].span_id) not in wanted:
-                del scope.spans[at]
-    return copy
 
 
 class UndeliveredSender:
@@ -44,7 +25,7 @@ class UndeliveredSender:
 
     def send(self, path: Path) -> list[int]:
         """Send one file, remove the spans that are done with from it, and return their ids."""
-        with locked_folder(path.parent):
+        with locked(path.parent):  # against another export, and an erasure
             try:
                 request = ExportTraceServiceRequest.FromString(path.read_bytes())
             except FileNotFoundError:

@@ -16,9 +16,7 @@ from turnspan._offline.journal.findings import JournalFinding, Verification
 from turnspan._offline.journal.index import delete_indexes_over
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.verify import verify
-
-# A living writer seals within the hour, so one that has not touched its file for a day is dead.
-_ABANDONED_NANOSECONDS = 24 * 3600 * 10**9
+from turnspan._offline.journal.writers import ABANDONED_NANOSECONDS
 
 
 @dataclass(slots=True)
@@ -48,7 +46,7 @@ def _is_older(segment: Segment, before: int) -> bool:
         sealed_at = (segment.seal() or {}).get("time")
         if isinstance(sealed_at, int):
             return sealed_at < before
-        abandoned = before if segment.closed else min(before, time.time_ns() - _ABANDONED_NANOSECONDS)
+        abandoned = before if segment.closed else min(before, time.time_ns() - ABANDONED_NANOSECONDS)
         return segment.stat().st_mtime_ns < abandoned
     except OSError as error:
         raise UsageError(f"cannot read {segment.path}: {error.strerror}") from None
@@ -103,6 +101,7 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
                 layout.OPEN_SUFFIX,
                 layout.CLOSED_SUFFIX,
                 layout.STALLED_SUFFIX,
+                layout.UNLOCKED_SUFFIX,
             ):
                 (directory / (segment.name + suffix)).unlink(missing_ok=True)
     except OSError as error:

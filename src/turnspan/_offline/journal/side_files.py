@@ -3,10 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.folders import Folders, as_list, walk
-from turnspan._offline.export.bookmarks import Bookmarks
+from turnspan._offline.journal.bookmarks import Bookmarks
 from turnspan._offline.journal.index import delete_indexes, folders_over
 
 
@@ -21,15 +20,14 @@ def delete_caches(folders: Folders) -> list[str]:
 
 
 def clear_side_files(folders: Folders) -> list[str]:
-    """Make ready for rewriting the segments in these folders. Returns a sentence for each failure."""
+    """Make these `locked` folders ready for a rewrite of segments. Returns a sentence for each failure."""
     failures = []
     for folder in _around(folders):
         try:
             with contextlib.suppress(*layout.MALFORMED):  # it is another program's, or of no use to `export`
                 _count_lines_sent(folder, folders)
-            for draft in folder.glob(".*Z-*-*.jsonl.part"):
-                with locked_folder(folder):  # a running import holds the lock until its drafts are gone
-                    draft.unlink(missing_ok=True)
+            for draft in folder.glob(".*Z-*-*.jsonl.part"):  # a killed import's
+                draft.unlink(missing_ok=True)
         except OSError as error:
             failures.append(f"cannot clear {error.filename}, which may name the runs: {error.strerror}")
     return failures
@@ -37,5 +35,7 @@ def clear_side_files(folders: Folders) -> list[str]:
 
 def _count_lines_sent(folder: Path, erased: Folders) -> None:
     bookmarks = Bookmarks(folder)
-    if bookmarks.path.is_file() and bookmarks.read({each.name: each for each in layout.list_segments(erased)}):
+    if bookmarks.path.is_file() and bookmarks.read(
+        {each.name: each for each in layout.list_segments(erased)}
+    ):
         bookmarks.save()

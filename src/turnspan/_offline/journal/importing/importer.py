@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from turnspan._base.errors import UsageError
-from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.journal import codec, late_scores, layout
 from turnspan._deliver.journal.appender import Appender, prepare_directory
 from turnspan._deliver.journal.layout import Record
@@ -23,6 +22,7 @@ from turnspan._offline.journal.importing.runs import TracedRun, runs_in
 from turnspan._offline.journal.importing.sources import TraceSource
 from turnspan._offline.journal.importing.values import BadValue, typed_attributes
 from turnspan._offline.journal.reader import Journal, TextCache
+from turnspan._offline.journal.tree_lock import locked
 from turnspan._text.fit import to_json
 from turnspan._text.sanitizer import fix_surrogates
 
@@ -55,7 +55,7 @@ def import_traces(
     key = SigningKey(signing_key) if signing_key else None
     try:
         prepare_directory(directory)
-        with locked_folder(directory):  # so that two imports do not add the same trace
+        with locked(directory):  # so that two imports do not add the same trace
             known, scored = _known(directory, runs, can_sign=key is not None)
             name = fix_surrogates(source.name)
             planned = [

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from turnspan._base.file_locks import locked_folder
 from turnspan._deliver.journal.folders import Folders
-from turnspan._deliver.otlp.undelivered import files_with_spans, write_whole
+from turnspan._deliver.otlp.undelivered import (
+    files_with_spans,
+    only_spans,
+    span_ids_in,
+    spans_in,
+    write_whole,
+)
 from turnspan._model import names
-from turnspan._offline.export.undelivered_sender import only_spans, span_ids_in, spans_in
 
 
 class _Span(NamedTuple):
@@ -28,13 +32,14 @@ class _Span(NamedTuple):
 def _describe(path: Path, span: Any) -> _Span:
     values = {each.key: each.value.string_value for each in span.attributes}
     owners = map(values.get, (names.RUN_ID, names.RUN_PARENT_ID, names.USER_ID, names.CONVERSATION_ID))
-    return _Span(path, span.trace_id.hex(), *map(int.from_bytes, (span.span_id, span.parent_span_id)), *owners)
+    span_id, parent = int.from_bytes(span.span_id), int.from_bytes(span.parent_span_id)
+    return _Span(path, span.trace_id.hex(), span_id, parent, *owners)
 
 
 class UndeliveredErasure:
     """The waiting spans of some runs and their nested runs, with other libraries' spans in their traces.
 
-    Nothing is changed until `carry_out`.
+    Nothing is changed until `carry_out`. Hold the folders `locked`, or an export could write spans back.
     """
 
     def __init__(
@@ -104,9 +109,9 @@ def _load(path: Path) -> Any:
 
 
 def _remove(path: Path, span_ids: set[int]) -> None:
-    with locked_folder(path.parent):  # or an export could write back what it had read
-        request = _load(path) if path.suffix == ".otlp" else ExportTraceServiceRequest()
-        if left := set(span_ids_in(request)) - span_ids:
-            write_whole(path, only_spans(request, left).SerializeToString())
-        else:
-            path.unlink(missing_ok=True)
+    # A draft is never sent, and a living writer makes its own again.
+    request = _load(path) if path.suffix == ".otlp" else ExportTraceServiceRequest()
+    if left := set(span_ids_in(request)) - span_ids:
+        write_whole(path, only_spans(request, left).SerializeToString())
+    else:
+        path.unlink(missing_ok=True)

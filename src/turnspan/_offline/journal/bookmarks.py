@@ -39,7 +39,7 @@ class Bookmarks:
                 with contextlib.suppress(ValueError):  # no line starts there, so all of it is sent again
                     self.lines(key)[name] = line_starts(segments[name]).index(self._all[key].pop(name))
             self._all[f"{key} ahead"] = {call.split()[-1]: end for call, end in self.ahead(key).items()}
-        return self._all != stored
+        return bool(self._all != stored)
 
     def lines(self, endpoint_key: str) -> dict[str, int]:
         """How many lines of each segment the endpoint was sent."""

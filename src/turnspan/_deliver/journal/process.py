@@ -11,6 +11,8 @@ from turnspan._deliver.journal.layout import Record
 from turnspan._model.entries import AttributeValue
 
 _METADATA_FOLDER = re.compile(r"([^-]+)-([^-]+)(?:-.*)?\.(?:dist|egg)-info")
+# A command line may hold a customer's question, and a header can be neither erased nor hidden in a proof.
+_COMMAND_LINE = ("process.command_args", "process.command_line")
 
 
 @functools.cache
@@ -34,5 +36,5 @@ def describe_process(resource: Mapping[str, AttributeValue], content: Collection
         "python": sys.version.split()[0],
         "dependencies": _dependencies(),
         "content": sorted(content),
-        "resource": dict(resource),
+        "resource": {name: value for name, value in resource.items() if name not in _COMMAND_LINE},
     }

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from turnspan._offline.cli import options
 from turnspan._offline.export.journal_sender import JournalSender, SendResult
 from turnspan._offline.export.undelivered_sender import UndeliveredSender
 from turnspan._offline.journal.extract import extract
+from turnspan._offline.journal.proof import write_proof
+from turnspan._offline.journal.reader import Journal
 from turnspan._offline.printing.tables import print_json
 from turnspan._text.fit import DEFAULT_BYTES
 from turnspan._text.terminal import counted, harmless
@@ -29,12 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="send nothing, and copy the named runs into a small journal in this folder",
     )
+    parser.add_argument(
+        "--proof",
+        action="store_true",
+        help="with --to, show an auditor only these runs, in a copy that the journal's heads and key verify",
+    )
     options.add_journal(parser)
     options.add_json(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    return _send(arguments) if arguments.to is None else _copy(arguments)
+    return _send(arguments) if arguments.to is None and not arguments.proof else _copy(arguments)
 
 
 def _copy(arguments: argparse.Namespace) -> int:
@@ -45,6 +53,8 @@ def _copy(arguments: argparse.Namespace) -> int:
     target = Path(os.path.expanduser(arguments.to))
     with options.open_journal(arguments) as journal:
         run_ids = journal.with_nested(map(journal.find, arguments.runs))
+        if arguments.proof:
+            return _prove(arguments, journal, run_ids, target)
         copied = extract(journal, run_ids, target)
     there = [run_id for run_id in run_ids if run_id not in copied]
     if arguments.json:
@@ -52,6 +62,24 @@ def _copy(arguments: argparse.Namespace) -> int:
     else:
         already = f" It already had {counted(len(there), 'run')} of those asked for." if there else ""
         print(harmless(f"Copied {counted(len(copied), 'run')} to {target}.{already}"))
+    return 0
+
+
+def _prove(arguments: argparse.Namespace, journal: Journal, run_ids: list[str], target: Path) -> int:
+    result = write_proof(journal, run_ids, target, options.signing_key())
+    processes = filter(None, map(journal.process, journal.index.segments))
+    resource = sorted({name for process in processes for name in process.resource})
+    if arguments.json:
+        print_json({"to": str(target), "runs": run_ids, "blank_records": result.blanks, "resource": resource})
+        return 0
+    check = f"turnspan verify --journal {shlex.quote(str(target))} --head HASH"
+    if journal.is_signed():
+        is_open = any(note.kind == "open" for note in result.notes)
+        check += " --public-key FILE" + (" --allow-open" if is_open else "")
+    blank = counted(result.blanks, "other record")
+    print(harmless(f"Wrote a proof of {counted(len(run_ids), 'run')} to {target}, with {blank} blank."))
+    print(harmless(f"Its headers show each process's {', '.join([*resource, 'package versions'])}."))
+    print(harmless(f"The auditor checks it against what they hold already: {check}"))
     return 0
 
 

@@ -26,9 +26,7 @@ def extract(journal: Journal, run_ids: list[str], target: Path) -> list[str]:
 
     Raises `UsageError`, before anything is written, if a run is damaged: a new chain would hide that.
     """
-    for run in map(journal.run, run_ids):
-        if not run.whole and run.imported_from is None:
-            raise UsageError(f"part of run {run.id} was lost, pruned or damaged; see `turnspan verify`")
+    require_whole(journal, run_ids)
     due = _lacking(journal, run_ids, target)
     by_writer: dict[str, list[Place]] = {}
     for place in sorted((name, at) for run_id in due for name, at in journal.places(run_id)):
@@ -52,6 +50,12 @@ def extract(journal: Journal, run_ids: list[str], target: Path) -> list[str]:
     except OSError as error:
         raise UsageError(f"cannot write to {target}: {error.strerror}") from None
     return due
+
+
+def require_whole(journal: Journal, run_ids: list[str]) -> None:
+    for run in map(journal.run, run_ids):
+        if not run.whole and run.imported_from is None:
+            raise UsageError(f"part of run {run.id} was lost, pruned or damaged; see `turnspan verify`")
 
 
 def _lacking(journal: Journal, run_ids: list[str], target: Path) -> list[str]:

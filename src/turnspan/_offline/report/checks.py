@@ -45,6 +45,11 @@ class JournalChecks:
         return "good" if len(self.passed) > 1 else "plain"
 
     @property
+    def unchained(self) -> int:
+        """The number of format 1 segments whose blanks interrupt the hash chain."""
+        return sum(note.kind == "unchained" for note in self.verification.notes)
+
+    @property
     def passed(self) -> list[str]:
         return [check.name.lower() for check in self.checks() if check.result == "passed"]
 
@@ -97,4 +102,6 @@ class JournalChecks:
         if kinds:
             # A broken segment's seal is never looked at, and a head vouches only through a sound chain.
             return Check(name, "inconclusive", "It vouches for nothing while another check fails.", given)
+        if kind == "head" and self.unchained:
+            return Check(name, "partly", f"{passed} It does not reach past a blank in format 1.", given)
         return Check(name, "passed", passed, given)

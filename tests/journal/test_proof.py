@@ -8,6 +8,8 @@ import pytest
 from journal import forgery
 from journal.handmade import KINDS, Story, open_writer, record
 from review.reporting import words
+from support import programs
+from support.model import Model
 
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.writer import JournalWriter
@@ -17,7 +19,27 @@ from turnspan._offline.journal import blanks, proof
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.verify import verify
 
-FORMAT_1 = Path(__file__).parent / "fixture"
+AGENT = """\
+import sys
+from openai import OpenAI
+
+def solve(question):
+    messages = [{"role": "user", "content": question}]
+    return OpenAI().chat.completions.create(model="m", messages=messages).choices[0].message.content
+
+for question in sys.argv[1:]:
+    print(solve(question))
+"""
+
+
+def copy_format_1(folder):
+    """Copy a stored, unsigned segment of one run, and seal it. Returns its records."""
+    (source,) = (Path(__file__).parent / "fixture").glob("*.open.jsonl")
+    records = [json.loads(line) for line in forgery.lines_of(source)[:-1]]
+    folder.mkdir()
+    path = folder / source.name.replace(".open", "")
+    forgery.rechain(path, [*records, {"prev": None, "seq": None, "type": "seal", "time": 1}])
+    return forgery.records_of(path)
 
 
 def story(user, *observations, parent=None):
@@ -97,18 +119,15 @@ def test_it_verifies_after_a_prune_and_an_erasure(folder, out, prove, command, a
     assert (result.problems, result.turns, len(result.erasures)) == ([], 3, 1)
 
 
-def test_format_1_leaves_no_hash_of_a_hidden_text(folder, out, prove, bob):
-    shutil.copytree(FORMAT_1, folder)
-    texts = [each for path in forgery.segments(folder) for each in forgery.records_of(path) if "text" in each]
-    heads = [head["hash"] for head in verify(folder).heads]
+@pytest.mark.parametrize("shows_it", [False, True])
+def test_a_run_in_format_1_is_shown_whole_or_leaves_no_hash_of_a_text(folder, out, prove, bob, shows_it):
+    records = copy_format_1(folder)
+    run_id = next(each["run"] for each in records if "run" in each)
     record(folder, bob)
-    assert prove(bob.id).status == 0
-    hidden = [each for each in texts if each["sha256"] not in stored(out)]
-    assert hidden == texts != []
-    assert not any(each["hash"] in stored(out) for each in hidden)
-    result = verify(out, heads=heads)
-    assert "unchained" in {note.kind for note in result.notes}
-    assert result.intact
+    assert prove(run_id if shows_it else bob.id).status == 0
+    hashes = [each[name] for each in records if "text" in each for name in ("hash", "sha256")]
+    assert {each in stored(out) for each in (run_id, *hashes)} == {shows_it}
+    assert verify(out, heads=[records[-1]["hash"]]).intact
 
 
 def test_an_open_segment_is_copied_without_its_torn_line_or_what_is_added_meanwhile(
@@ -209,6 +228,18 @@ def test_a_full_disk_leaves_the_folder_empty(folder, out, prove, ann, bob, monke
     assert list(out.iterdir()) == []
 
 
+def test_the_auditor_can_replay(folder, out, prove, tmp_path):
+    programs.write(tmp_path / "agent.py", AGENT)
+    with Model("Soon.", "Never.") as model:
+        variables = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "unused", "TURNSPAN_JOURNAL": str(folder)}
+        programs.turnspan("run", "--agent", "solve", "agent.py", "Bob's?", "Ann's?", cwd=tmp_path, env=variables)
+    assert prove("last").status == 0
+    assert "Bob's?" not in stored(out)
+    given = ("last", "--journal", out, "--agent", "solve", "agent.py", "Ann's?")
+    done = programs.turnspan("replay", *given, cwd=tmp_path, env=variables)
+    assert (done.returncode, done.stdout) == (0, "Never.\n"), done.stderr
+
+
 def report_of(command, journal, *more):
     page = journal.parent / "report.html"
     status = command("report", "-o", page, *more).status
@@ -245,8 +276,7 @@ def test_the_report_reads_an_unlisted_blank_as_tampering(folder, command, ann, b
 
 
 def test_the_report_states_the_weaker_guarantee_of_format_1(folder, out, prove, command, bob):
-    shutil.copytree(FORMAT_1, folder)
-    head = verify(folder).heads[0]["hash"]
+    head = copy_format_1(folder)[-1]["hash"]
     record(folder, bob)
     prove(bob.id)
     shutil.rmtree(folder)

@@ -231,14 +231,12 @@ def test_a_full_disk_leaves_the_folder_empty(folder, out, prove, ann, bob, monke
 def test_the_auditor_can_replay(folder, out, prove, tmp_path):
     programs.write(tmp_path / "agent.py", AGENT)
     with Model("Soon.", "Never.") as model:
-        variables = {
+        env = {
             "OPENAI_BASE_URL": model.url,
             "OPENAI_API_KEY": "unused",
             "TURNSPAN_JOURNAL": str(folder),
         }
-        programs.turnspan(
-            "run", "--agent", "solve", "agent.py", "Bob's?", "Ann's?", cwd=tmp_path, env=env
-        )
+        programs.turnspan("run", "--agent", "solve", "agent.py", "Bob's?", "Ann's?", cwd=tmp_path, env=env)
     assert prove("last").status == 0
     assert "Bob's?" not in stored(out)
     given = ("last", "--journal", out, "--agent", "solve", "agent.py", "Ann's?")

@@ -50,9 +50,7 @@ def write_proof(journal: Journal, run_ids: list[str], target: Path, signing_key:
 def _check_target(journal: Journal, target: Path) -> None:
     place = Path(os.path.realpath(target))
     if any(place.is_relative_to(folder.resolve()) for folder, _ in walk(journal.folders, [])):
-        raise UsageError(
-            f"{target} is inside the journal; name a folder outside it"
-        )
+        raise UsageError(f"{target} is inside the journal; name a folder outside it")
     try:
         if target.exists() and os.listdir(target):
             raise UsageError(f"{target} is not empty; a proof needs a folder of its own")

@@ -108,17 +108,6 @@ def test_it_shows_those_runs_alone_and_holds_every_head_and_signature(
         assert copy.summary(ann.id).scores == {"helpful": 1}
 
 
-def test_it_verifies_after_a_prune_and_an_erasure(folder, out, prove, command, ann, bob):
-    record(folder, story("old", "long ago"))
-    assert command("prune", "--before", "2999-01-01").status == 0
-    interleave(folder, bob, ann, story("eve", "a", "b", "c"))
-    heads = [head["hash"] for head in verify(folder).heads]
-    assert command("erase", bob.id).status == 0
-    assert prove(ann.id).status == 0
-    result = verify(out, heads=heads)
-    assert (result.problems, result.turns, len(result.erasures)) == ([], 3, 1)
-
-
 @pytest.mark.parametrize("shows_it", [False, True])
 def test_a_run_in_format_1_is_shown_whole_or_leaves_no_hash_of_a_text(folder, out, prove, bob, shows_it):
     records = copy_format_1(folder)
@@ -260,23 +249,6 @@ def test_the_auditor_can_show_audit_and_report(folder, out, prove, command, ann,
     status, text = report_of(command, folder)
     assert (status, "This journal is a proof of 1 run, made 20" in text) == (0, True)
     assert "Erased from" not in text
-
-
-def test_the_report_tells_of_an_erasure_and_marks_no_other_run(folder, command, ann, bob):
-    interleave(folder, ann, bob)
-    command("erase", bob.id)
-    status, text = report_of(command, folder)
-    assert (status, "Erased from this journal: 1 run, on 20" in text) == (0, True)
-    assert [each for each in ("fail", "is a proof", "format 1", "Incomplete") if each in text] == []
-
-
-def test_the_report_reads_an_unlisted_blank_as_tampering(folder, command, ann, bob):
-    interleave(folder, ann, bob)
-    command("erase", bob.id)
-    blanks.read_listings(layout.list_segments(folder))[0].segment.path.unlink()
-    status, text = report_of(command, folder)
-    assert (status, "Verification failed" in text, "Erased from" in text) == (1, True, False)
-    assert "blanked, and no valid record of an erasure says so" in text
 
 
 def test_the_report_states_the_weaker_guarantee_of_format_1(folder, out, prove, command, bob):

@@ -24,6 +24,7 @@ COMMANDS = {
     "import": "bring runs from Tempo, Jaeger or a trace file into the journal",
     "export": "send the journal to the OTLP endpoint",
     "prune": "drop old journal segments, leaving the rest verifiable",
+    "erase": "erase the runs of a user or a conversation, leaving the rest verifiable",
     "audit": "rank runs for review and name the most suspect turn of each",
     "diff": "find where two runs part",
     "replay": "run a program again on a run's recorded replies",

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -46,11 +47,11 @@ def ids(*stories):
 
 
 def test_a_user_goes_with_all_that_derives_from_their_runs(folder, command):
-    ada, bob = story("ada@x.org", "ada's secret"), story("bob", "bob's words")
-    nested = story(None, "nested secret", links={names.RUN_PARENT_ID: ada.id})
-    deeper = story(None, "deeper secret", links={names.RUN_PARENT_ID: nested.id})
-    retest = story(None, "retest secret", links={names.REPLAY_OF: ada.id})
-    late = Story().turn("late secret").end({names.USER_ID: "ada@x.org"})
+    ada, bob = story("ada@x.org", "ada's diagnosis"), story("bob", "bob's words")
+    nested = story(None, "nested diagnosis", links={names.RUN_PARENT_ID: ada.id})
+    deeper = story(None, "deeper diagnosis", links={names.RUN_PARENT_ID: nested.id})
+    retest = story(None, "retest diagnosis", links={names.REPLAY_OF: ada.id})
+    late = Story().turn("late diagnosis").end({names.USER_ID: "ada@x.org"})
     together(folder, deeper, retest, bob, nested, ada, late)
     shutil.copytree(folder, folder.parent / "copy")
     (folder.parent / "copy").rename(folder / "copy")
@@ -64,7 +65,7 @@ def test_a_user_goes_with_all_that_derives_from_their_runs(folder, command):
 
     erased = command("erase", "--user", "ada@x.org")
     assert (erased.status, erased.out) == (0, "Erased 5 runs.\n")
-    assert holds(folder, "secret", "ada@x.org", "liked", sha256("ada's secret"), *theirs) == []
+    assert holds(folder, "diagnosis", "ada@x.org", "liked", sha256("ada's diagnosis"), *theirs) == []
     assert command("verify", "--head", head).status == 0
     assert independent.verify(folder)
     assert "shared" in command("show", bob.id).out
@@ -76,7 +77,7 @@ def test_a_user_goes_with_all_that_derives_from_their_runs(folder, command):
 def test_calls_outside_any_run_go_by_their_user_or_by_the_run_that_they_resumed(folder, command):
     def call(run_id, attributes):
         span = SpanData("tool", "execute_tool pay", 1, int(run_id[:8], 16), None, 1, 2, attributes=attributes)
-        span.content = {names.TOOL_ARGUMENTS: "secret"}
+        span.content = {names.TOOL_ARGUMENTS: "diagnosis"}
         return Entry("action", run_id, [span], None)
 
     ada, resuming = story("ada"), call("b" * 32, {})
@@ -84,7 +85,7 @@ def test_calls_outside_any_run_go_by_their_user_or_by_the_run_that_they_resumed(
     ada.entries[:0] = [call("a" * 32, {names.USER_ID: "ada"}), resuming]
     record(folder, ada)
     assert command("erase", "--user", "ada").status == 0
-    assert holds(folder, "secret") == []
+    assert holds(folder, "diagnosis") == []
 
 
 def test_selectors_narrow_each_other_and_a_tools_argument_selects_nothing(folder, command):
@@ -142,9 +143,9 @@ def test_it_names_the_runs_that_may_quote_the_erased_one(folder, command):
     assert command("erase", erased.id, "--json").json["quoted_in"] == ids(caller, later)
 
 
-@pytest.mark.parametrize("torn", [b'"text":"secret', b'"user.id"'])
+@pytest.mark.parametrize("torn", [b'"text":"diagnosis', b'"user.id"'])
 def test_a_dead_writers_torn_line_goes(folder, command, torn):
-    ada, sink = story("ada", "secret"), open_writer(folder)
+    ada, sink = story("ada", "diagnosis"), open_writer(folder)
     for part in (ada.entries[:1], ada.entries[1:]):
         for entry in part:
             sink.write(entry)
@@ -154,12 +155,12 @@ def test_a_dead_writers_torn_line_goes(folder, command, torn):
     last.unlink()
     last.with_suffix(".open.jsonl").write_bytes(data[: data.index(torn) + len(torn)])
     assert command("erase", "--user", "ada").status == 0
-    assert holds(folder, "secret", sha256("secret"), ada.id) == []
+    assert holds(folder, "diagnosis", sha256("diagnosis"), ada.id) == []
     assert verify(folder).intact
 
 
 def test_a_family_waits_while_one_of_its_runs_is_being_written(folder, command):
-    ada = story("ada", "secret")
+    ada = story("ada", "diagnosis")
     nested = story("ada", links={names.RUN_PARENT_ID: ada.id})
     record(folder, ada)
     sink = open_writer(folder)
@@ -185,17 +186,21 @@ def test_damaged_and_newer_segments_are_named_and_left(folder, command):
     assert holds(folder, "first") == []
 
 
-def test_a_copy_that_cannot_be_changed_is_named_and_the_other_is_erased(folder, command):
-    if os.geteuid() == 0:
-        pytest.skip("root can write to any folder")
-    record(folder / "a", story("ada", "secret"))
-    shutil.copytree(folder / "a", folder / "b").chmod(0o500)
-    result = command("erase", "--user", "ada")
-    (folder / "b").chmod(0o700)
-    assert (result.status, holds(folder / "a", "secret")) == (1, [])
+def test_a_copy_that_cannot_be_changed_is_named_and_the_other_is_erased(folder, command, monkeypatch):
+    def open_unless_in_b(path, flags, *rest, real=os.open, **options):  # a mode would not stop root
+        if flags & os.O_CREAT and os.path.dirname(path) == str(folder / "b"):
+            raise PermissionError(errno.EROFS, "Read-only file system")
+        return real(path, flags, *rest, **options)
+
+    record(folder / "a", story("ada", "diagnosis"))
+    shutil.copytree(folder / "a", folder / "b")
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "open", open_unless_in_b)
+        result = command("erase", "--user", "ada")
+    assert (result.status, holds(folder / "a", "diagnosis")) == (1, [])
     assert str(folder / "b") in result.err
     assert command("erase", "--user", "ada").status == 0
-    assert holds(folder, "secret") == []
+    assert holds(folder, "diagnosis") == []
 
 
 def interrupt_an_erasure(command, monkeypatch):
@@ -208,24 +213,24 @@ def interrupt_an_erasure(command, monkeypatch):
 
 
 def test_any_erasure_finishes_an_interrupted_one(folder, command, monkeypatch):
-    record(folder, story("ada", "secret"))
+    record(folder, story("ada", "diagnosis"))
     (only,) = segments(folder)
     interrupt_an_erasure(command, monkeypatch)
     shutil.copy(only, only.with_suffix(".part"))
     assert "Finished an earlier erasure" in command("erase", "--user", "nobody").out
-    assert holds(folder, "secret") == []
+    assert holds(folder, "diagnosis") == []
     assert (verify(folder).intact, len(verify(folder).erasures)) == (True, 1)
 
 
 def test_a_signed_journal_needs_its_key_and_ignores_an_unsigned_erasure(folder, command, monkeypatch):
     private, public = make_keys(folder.parent)
-    record(folder, story("ada", "secret"))
+    record(folder, story("ada", "diagnosis"))
     interrupt_an_erasure(command, monkeypatch)
     record(folder, story("bob", "bob's words"), signing_key=private)
     assert "TURNSPAN_SIGNING_KEY" in command("erase", "--user", "bob").err
     monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
     assert command("erase", "--user", "bob").status == 0
-    assert holds(folder, "secret", "bob's words") == ["secret"]
+    assert holds(folder, "diagnosis", "bob's words") == ["diagnosis"]
     assert {problem.kind for problem in verify(folder, public_keys=[public]).problems} == {"signature"}
 
 

@@ -40,7 +40,9 @@ def _id(word: str) -> str:
 def _run_id(word: str) -> str:
     # Not `last`: after an interruption, the same command would erase another run.
     if len(start := _id(word).strip().lower()) < _SHORTEST_RUN_ID:
-        raise argparse.ArgumentTypeError(f"give {_SHORTEST_RUN_ID} or more characters of the id, not {word!r}")
+        raise argparse.ArgumentTypeError(
+            f"give {_SHORTEST_RUN_ID} or more characters of the id, not {word!r}"
+        )
     return start
 
 
@@ -89,7 +91,9 @@ def main(arguments: argparse.Namespace) -> int:
             erasure.carry_out()
     left = list(dict.fromkeys(erasure.problems))
     if erasure.waiting:
-        left.append(f"a program may still be writing these runs, so erase again later: {_some(erasure.waiting)}")
+        left.append(
+            f"a program may still be writing these runs, so erase again later: {_some(erasure.waiting)}"
+        )
     if erasure.masked:
         left.append(
             "redaction made this id the same as other people's, so these runs were left. "

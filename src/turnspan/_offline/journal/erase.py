@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from turnspan._base.errors import UsageError
 from turnspan._deliver.journal import layout
 from turnspan._deliver.journal.folders import walk
 from turnspan._deliver.journal.layout import Segment
 from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.journal.texts import REFERENCE
-from turnspan._offline.export.undelivered_erasure import UndeliveredErasure
 from turnspan._offline.journal import blanks
 from turnspan._offline.journal.blanks import Lines, Listing
 from turnspan._offline.journal.erased_runs import RunFinder, Wanted, run_of
+from turnspan._offline.journal.findings import Verification
 from turnspan._offline.journal.progress import TrackProgress
+from turnspan._offline.journal.prune import key_for
 from turnspan._offline.journal.side_files import clear_side_files, delete_caches
+from turnspan._offline.journal.undelivered_erasure import UndeliveredErasure
 from turnspan._offline.journal.verify import problems_in
 from turnspan._offline.journal.writers import is_being_written, may_write_again
 
@@ -103,7 +104,9 @@ class Erasure:
                     due[copy] = Lines.of(numbers)
         return due
 
-    def _read(self, copy: Segment, listed: Lines, kept: set[bytes]) -> tuple[list[int], dict[int, bytes], bool]:
+    def _read(
+        self, copy: Segment, listed: Lines, kept: set[bytes]
+    ) -> tuple[list[int], dict[int, bytes], bool]:
         """Return the lines that go, the hashes of the other texts by line, and whether the last is torn."""
         numbers, texts, is_torn = [], {}, False
         with self._reaching(copy.path), copy.open() as file:
@@ -125,7 +128,9 @@ class Erasure:
         sound = {}
         with self._track("Verifying their segments", sum(copy.size() for copy in due)) as advance:
             for copy, lines in due.items():
-                found = problems_in([copy], [each.segment for each in self._listings if copy.name in each.lines])
+                found = problems_in(
+                    [copy], [each.segment for each in self._listings if copy.name in each.lines]
+                )
                 # Read alone, a segment seems to have lost the one before it.
                 reasons = [each.message for each in found if "the segment before it" not in each.message]
                 if copy.path in rivals:
@@ -140,12 +145,11 @@ class Erasure:
     def carry_out(self) -> None:
         """Change the other files, list the lines in every folder, and only then blank any."""
         unlisted = self._unlisted()
-        if unlisted and self._is_signed and self._key is None:
-            raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign what is added to it")
+        if unlisted and self._key is None:
+            key_for(Verification(signed=self._is_signed), None)  # refuses if the journal is signed
         self._delete_drafts()
         self.problems += self.undelivered.carry_out()
-        if self.due:
-            self.problems += clear_side_files(self._folders)
+        self.problems += clear_side_files(self._folders)
         for folder, lines in unlisted.items():
             self._list(folder, lines)
         with self._track("Erasing", sum(copy.size() for copy in self.due)) as advance:
@@ -206,15 +210,12 @@ class Erasure:
 
 
 def _undelivered(folders: list[Path], wanted: Wanted, runs: set[str], traces: set[str]) -> UndeliveredErasure:
-    """Undelivered spans go by each kind of id alone, so where several must fit, only the runs are given."""
-    kinds = sum(map(bool, (wanted.runs, wanted.users, wanted.conversations)))
-    alone = wanted if kinds == 1 else Wanted()
+    """Select the spans of these runs, and of any wanted run that the journal lacks."""
+    if wanted.runs:
+        unchecked = () if wanted.users or wanted.conversations else wanted.runs
+        return UndeliveredErasure(folders, runs=runs.union(unchecked), traces=traces)
     return UndeliveredErasure(
-        folders,
-        runs=runs | set(alone.runs),
-        traces=traces,
-        users=list(alone.users),
-        conversations=list(alone.conversations),
+        folders, runs=runs, traces=traces, users=wanted.users, conversations=wanted.conversations
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from turnspan._base.errors import UsageError
 from turnspan._deliver.journal.folders import Folders
 from turnspan._deliver.otlp.undelivered import (
     files_with_spans,
@@ -39,6 +40,7 @@ def _describe(path: Path, span: Any) -> _Span:
 class UndeliveredErasure:
     """The waiting spans of some runs and their nested runs, with other libraries' spans in their traces.
 
+    It takes `runs`, and the runs that fit both `users` and `conversations`, where those are given.
     Nothing is changed until `carry_out`. Hold the folders `locked`, or an export could write spans back.
     """
 
@@ -53,17 +55,25 @@ class UndeliveredErasure:
     ) -> None:
         self.problems: list[str] = []
         self._torn: list[Path] = []
-        others = {span for path in files_with_spans(folders) for span in self._read(path)}
+        self._folders, self._files = folders, set(files_with_spans(folders))
+        others = {span for path in self._files for span in self._read(path)}
         # Each step's spans are found through those of the step before.
         self._steps: list[set[_Span]] = []
         chosen, traces = set(runs), set(traces)
         step = {span for span in others if span.user in users or span.conversation in conversations}
+        if users and conversations:
+            step = {span for span in step if span.user in users and span.conversation in conversations}
+        for conversation in () if users else conversations:
+            if len({span.user for span in step if span.conversation == conversation} - {None}) > 1:
+                raise UsageError(f"several users have a conversation {conversation!r}, so give --user too")
         while step := step or {span for span in others if not chosen.isdisjoint((span.run, span.outer_run))}:
             self._steps.append(step)
             chosen.update(span.run for span in step if span.run)
             traces.update(span.trace for span in step)
             others, step = others - step, set()
-        self._steps.append(_unowned({span for span in others if span.trace in traces}))
+        theirs = {None, *(span.user for step in self._steps for span in step)}
+        self._steps.append(_unowned({span for span in others if span.trace in traces}, theirs))
+        self._traces = traces
         self.runs = {span.run for step in self._steps for span in step if span.run}
         self.spans = len({span.id for step in self._steps for span in step})
 
@@ -89,12 +99,15 @@ class UndeliveredErasure:
                     _remove(path, span_ids)
                 except OSError as error:
                     self.problems.append(f"cannot remove their spans from {path}: {error.strerror}")
+        for path in set(files_with_spans(self._folders)) - self._files:
+            if any(span.trace in self._traces for span in self._read(path)):
+                self.problems.append(f"a running program has just kept spans in {path}, so erase again")
         return list(dict.fromkeys(self.problems))
 
 
-def _unowned(spans: set[_Span]) -> set[_Span]:
-    """Return those that are neither a run's or a user's own, nor beneath such a span."""
-    owned = {span for span in spans if span.run or span.user}
+def _unowned(spans: set[_Span], their_users: set[str | None]) -> set[_Span]:
+    """Return those that are not another run's or user's, nor beneath such a span."""
+    owned = {span for span in spans if span.run or span.user not in their_users}
     while owned:
         spans, above = spans - owned, {span.id for span in owned}
         owned = {span for span in spans if span.parent in above}

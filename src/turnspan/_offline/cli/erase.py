@@ -105,7 +105,7 @@ def main(arguments: argparse.Namespace) -> int:
         print_json(
             {
                 "erased": not arguments.dry_run and bool(erasure.records or erasure.undelivered.spans),
-                "runs": sorted(erasure.runs.keys() | erasure.undelivered.runs),
+                "runs": sorted(erasure.run_ids),
                 "records": erasure.records,
                 "undelivered_spans": erasure.undelivered.spans,
                 "waiting": sorted(erasure.waiting),
@@ -120,7 +120,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _summary(erasure: Erasure, *, is_dry: bool, is_whole: bool) -> Iterable[str]:
-    runs, spans = erasure.runs.keys() | erasure.undelivered.runs, erasure.undelivered.spans
+    runs, spans = erasure.run_ids, erasure.undelivered.spans
     amount = counted(len(runs), "run") + (f" and {counted(spans, 'undelivered span')}" if spans else "")
     if is_dry and (runs or spans):
         yield from sorted(runs)

@@ -47,6 +47,7 @@ class Erasure:
         self.quoting = callers | finder.later if self.runs else set()
         traces = {trace_id for run in self.runs.values() for trace_id in run.trace_ids}
         self.undelivered = _undelivered(folders, wanted, set(self.runs), traces)
+        self.run_ids = self.runs.keys() | (self.undelivered.runs - self.waiting)
         self._is_signed = any("signature" in _seal_of(copy) for copy in self._copies)
         self._listings = blanks.read_listings(self._copies)
         self._erasures = [listing for listing in self._listings if self._is_genuine(listing)]

@@ -164,12 +164,16 @@ def check_writer(chain, pruned, is_proof, writer):
 
 def check_blanks(path, records, listings):
     """Steps 12 and 13. Gives the records as step 9 takes them."""
-    spans = [span for listing in listings for span in listing["lines"]]
-    listed = {seq for first, last in spans for seq in range(first, min(last, len(records)) + 1)}
+    listed, erased = set(), set()
+    for listing in listings:
+        for first, last in listing["lines"]:
+            numbers = range(first, min(last, len(records)) + 1)
+            listed.update(numbers)
+            erased.update(numbers if listing["by"] == "erase" else ())
     require(all(record["seq"] in listed for record in records if record["type"] == "blank"), 12, path.name)
     if not all(record.get("prev") for record in records):
         require(sha256(path.read_bytes()) in [listing.get("sha256") for listing in listings], 13, path.name)
-    return [record for record in records if record["type"] != "start" or record["seq"] not in listed]
+    return [record for record in records if record["type"] != "start" or record["seq"] not in erased]
 
 
 def check_signature(records, pems, where):
@@ -197,7 +201,7 @@ def verify(folder, *public_keys, heads=(), allow_open=False):
         kinds.add(records[1]["type"])
         for record in records if records[1]["type"] in ("erase", "proof") else ():
             if record["type"] == "blanks":
-                listings[record["segment"]].append(record)
+                listings[record["segment"]].append(record | {"by": records[1]["type"]})
     writers, pruned, vouched = defaultdict(dict), defaultdict(dict), []
     for name, records in segments.items():
         writer, number = place(name)

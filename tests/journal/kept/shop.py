@@ -8,13 +8,13 @@ from support.wire import Say, call
 
 import turnspan
 
-PINS = {"ada-1815": "pin 4821", "bo-1902": "pin 7730", "cy-1956": "pin 1594"}
+SEATS = {"ada-1815": "seat 14C", "bo-1902": "seat 22A", "cy-1956": "seat 31F"}
 POLICY = "Returns are free for thirty days. " * 7
 
 
 @turnspan.tool
 def account(user):
-    return PINS[user]
+    return SEATS[user]
 
 
 @turnspan.tool

@@ -152,7 +152,9 @@ class History:
         while queues := [queue for queue in queues if queue]:
             entries.append(rng.choice(queues).pop(0))
         if self.whole:
-            entries.append(LateScore(rng.choice(self.whole).story.id, "helpful", rng.random(), time.time_ns()))
+            entries.append(
+                LateScore(rng.choice(self.whole).story.id, "helpful", rng.random(), time.time_ns())
+            )
         cuts = sorted(rng.sample(range(1, len(entries)), rng.randrange(3)))
         self.runs += runs
         for first, last in zip([0, *cuts], [*cuts, len(entries)], strict=True):

@@ -29,7 +29,10 @@ def erasures(folder):
 def listed_by(paths):
     lists = [record for path in paths for record in parsed(path) if record["type"] == "blanks"]
     return {
-        (each["segment"], seq) for each in lists for low, high in each["lines"] for seq in range(low, high + 1)
+        (each["segment"], seq)
+        for each in lists
+        for low, high in each["lines"]
+        for seq in range(low, high + 1)
     }
 
 
@@ -61,7 +64,13 @@ def list_without_the_key(folder, paths):
         digest = {"sha256": sha256(path.read_bytes())} if records[0]["format"] == 1 else {}
         lists.append({"type": "blanks", "segment": name_of(path), "lines": lines} | digest)
     records = [
-        {"type": "header", "format": 2, "segment": name, "time": 1, "process": parsed(paths[0])[0]["process"]},
+        {
+            "type": "header",
+            "format": 2,
+            "segment": name,
+            "time": 1,
+            "process": parsed(paths[0])[0]["process"],
+        },
         {"type": "erase", "time": 1, "runs": 1, "records": 1},
         *lists,
         {"type": "seal", "format": 2, "time": 1},
@@ -95,7 +104,9 @@ def swap_two_lines(folder, rng):
 def blank_an_unlisted_line(folder, rng):
     listed = listed_by(erasures(folder))
     found = places(folder, lambda record: record.get("type") in ERASABLE)
-    if found := [(path, record["seq"]) for path, record in found if (name_of(path), record["seq"]) not in listed]:
+    if found := [
+        (path, record["seq"]) for path, record in found if (name_of(path), record["seq"]) not in listed
+    ]:
         path, seq = rng.choice(found)
         put(path, seq, blank_of(lines_of(path)[seq - 1]))
         return CHAIN
@@ -155,7 +166,9 @@ def pass_format_2_off_as_format_1(folder, rng):
         header, *_, last, _ = parsed(path)
         texts = [{"type": "text", "sha256": sha256("forged"), "text": "forged"}] * (last["seq"] - 2)
         blank = b'{"hash":"%s","seq":%d,"blank":null}\n' % (last["hash"].encode(), last["seq"])
-        path.write_bytes(b"".join([*in_format_1([header, *texts], header["prev"]), blank, lines_of(path)[-1]]))
+        path.write_bytes(
+            b"".join([*in_format_1([header, *texts], header["prev"]), blank, lines_of(path)[-1]])
+        )
         list_without_the_key(folder, [path])
         return CHAIN
 

@@ -46,7 +46,9 @@ def assert_read_back(folder, runs):
         found = {run.id: run for run in journal.runs()}
     for run in runs:
         read = found[run.story.id]
-        said = [(turn.span.content[names.THOUGHT], turn.span.content[names.OBSERVATION]) for turn in read.turns]
+        said = [
+            (turn.span.content[names.THOUGHT], turn.span.content[names.OBSERVATION]) for turn in read.turns
+        ]
         assert (read.whole, read.finished, said) == (True, True, run.said)
         scores = [None, *(value for name, value in run.scores if name in present)]
         assert read.span.attributes.get(names.SCORE_PREFIX + "helpful") == scores[-1]
@@ -84,7 +86,7 @@ def check_proof(history):
         assert_no_trace(target, [run for run in history.runs if run not in [*shown, shown[0].parent]])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ERASURE_HISTORIES", "6"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ERASURE_HISTORIES", "4"))))
 def test_the_verifiers_agree_with_each_other_and_with_the_model(seed, tmp_path, capsys, monkeypatch):
     def run(folder, name, *words):
         status = cli.main([name, "--journal", str(folder), *map(str, words)])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from journal import independent
 from journal.forgery import make_keys, segments
-from journal.kept.shop import SEATS, POLICY
+from journal.kept.shop import POLICY, SEATS
 
 from turnspan._model import names
 from turnspan._offline.journal.reader import Journal

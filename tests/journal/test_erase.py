@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 from journal import independent
@@ -192,15 +193,44 @@ def test_a_copy_that_cannot_be_changed_is_named_and_the_other_is_erased(folder, 
             raise PermissionError(errno.EROFS, "Read-only file system")
         return real(path, flags, *rest, **options)
 
-    record(folder / "a", story("ada", "diagnosis"))
+    ada = story("ada", "diagnosis")
+    record(folder / "a", ada)
     shutil.copytree(folder / "a", folder / "b")
     with monkeypatch.context() as patched:
         patched.setattr(os, "open", open_unless_in_b)
         result = command("erase", "--user", "ada")
     assert (result.status, holds(folder / "a", "diagnosis")) == (1, [])
     assert str(folder / "b") in result.err
+    assert ada.id in result.err
     assert command("erase", "--user", "ada").status == 0
     assert holds(folder, "diagnosis") == []
+
+
+def test_a_text_that_was_listed_from_a_short_copy_stays_for_the_run_that_shares_it(folder, command):
+    bob, whole = story("bob", "the same words"), folder.parent / "whole"
+    together(whole, story("ada", "the same words"), bob)
+    (original,) = segments(whole)
+    start = original.read_bytes().partition(bob.id.encode())[0].rpartition(b"\n")[0]
+    folder.mkdir()
+    (folder / original.name).with_suffix(".open.jsonl").write_bytes(start + b"\n")
+    assert command("erase", "--user", "ada").status == 0
+    whole.rename(folder / "whole")
+    assert command("erase", "--user", "ada").status == 0
+    assert holds(folder, '"ada"', "the same words") == ["the same words"]
+    assert verify(folder).intact
+
+
+def test_an_old_short_copy_of_a_format_1_segment_is_erased_and_verifies(folder, command):
+    shutil.copytree(Path(__file__).parent / "fixture_killed", folder, ignore=shutil.ignore_patterns("index*"))
+    (only,) = segments(folder)
+    lines = only.read_bytes().splitlines(keepends=True)
+    run_id = command("runs", "--json").json[0]["id"]
+    for kept in (lines, lines[:-1]):
+        only.write_bytes(b"".join(kept))
+        os.utime(only, (0, 0))
+        assert command("erase", run_id).status == 0
+        assert holds(folder, run_id) == []
+        assert verify(folder).intact
 
 
 def interrupt_an_erasure(command, monkeypatch):

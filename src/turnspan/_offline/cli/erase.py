@@ -90,6 +90,8 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             erasure.carry_out()
     left = list(dict.fromkeys(erasure.problems))
+    if erasure.unfinished:  # what showed whose they are may be gone
+        left.append(f"records of these runs remain, so erase them by their ids: {_some(erasure.unfinished)}")
     if erasure.waiting:
         left.append(
             f"a program may still be writing these runs, so erase again later: {_some(erasure.waiting)}"
@@ -108,6 +110,7 @@ def main(arguments: argparse.Namespace) -> int:
                 "runs": sorted(erasure.run_ids),
                 "records": erasure.records,
                 "undelivered_spans": erasure.undelivered.spans,
+                "unfinished": sorted(erasure.unfinished),
                 "waiting": sorted(erasure.waiting),
                 "masked": sorted(erasure.masked),
                 "quoted_in": sorted(erasure.quoting),

@@ -1,5 +1,6 @@
 """Erasing runs from a tree of journal folders, in an order that a second try can finish."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,7 @@ class Erasure:
     def __init__(self, folders: list[Path], wanted: Wanted, key: Path | None, track: TrackProgress) -> None:
         self.problems: list[str] = []  # what cannot be reached
         self.records = 0  # that it has blanked
+        self.unfinished: set[str] = set()  # runs with a record in a file that it could not change
         self._folders, self._track = folders, track
         self._key = SigningKey(key) if key else None
         self._copies = _every_file(folders, self.problems)
@@ -97,10 +99,12 @@ class Erasure:
         due = {}
         for name, copies in by_name.items():
             kept: set[bytes] = set()  # the texts that a record which stays refers to, in any copy
-            read = {copy: self._read(copy, listed.get(name, Lines()), kept) for copy in copies}
+            its_lines = listed.get(name, Lines())
+            read = {copy: self._read(copy, its_lines, kept) for copy in copies}
             for copy, (numbers, texts, is_torn) in read.items():
-                if name in touched:
-                    numbers += [number for number, digest in texts.items() if digest not in kept]
+                # Even a listed text stays if needed: it may have been listed from a shorter copy.
+                unused = (number for number, digest in texts.items() if digest not in kept)
+                numbers += [number for number in unused if name in touched or number in its_lines]
                 if numbers or (is_torn and name in touched):
                     due[copy] = Lines.of(numbers)
         return due
@@ -108,17 +112,17 @@ class Erasure:
     def _read(
         self, copy: Segment, listed: Lines, kept: set[bytes]
     ) -> tuple[list[int], dict[int, bytes], bool]:
-        """Return the lines that go, the hashes of the other texts by line, and whether the last is torn."""
+        """Return the records that go, the texts' hashes by line, and whether the last line is torn."""
         numbers, texts, is_torn = [], {}, False
         with self._reaching(copy.path), copy.open() as file:
             for number, line in enumerate(file, 1):
                 is_torn = not line.endswith(b"\n")
                 if is_torn or layout.is_blank(line):
                     continue
-                if number in listed or run_of(line) in self.runs:
-                    numbers.append(number)
-                elif digest := line[:400].partition(b'"type":"text","sha256":"')[2][:64]:
+                if digest := line[:400].partition(b'"type":"text","sha256":"')[2][:64]:
                     texts[number] = digest
+                elif number in listed or run_of(line) in self.runs:
+                    numbers.append(number)
                 else:
                     kept.update(REFERENCE.findall(line))
         return numbers, texts, is_torn
@@ -153,13 +157,16 @@ class Erasure:
         self.problems += clear_side_files(self._folders)
         for folder, lines in unlisted.items():
             self._list(folder, lines)
+        done = set()
         with self._track("Erasing", sum(copy.size() for copy in self.due)) as advance:
             # A copy that only loses a torn line is listed nowhere, so a second try could not find it last.
             for copy in sorted(self.due, key=lambda copy: (bool(self.due[copy]), copy.name)):
                 with self._reaching(copy.path):
                     blanks.rewrite(copy, self.due[copy])
                     self.records += _count(self.due[copy])
+                    done.add(copy)
                     advance(copy.size())
+        self.unfinished = {run_id for run_id, run in self.runs.items() if run.lines.keys() - done}
         self._name_latecomers()
         self.problems += delete_caches(self._folders)
 
@@ -169,12 +176,17 @@ class Erasure:
         for copy, lines in self.due.items():
             if lines:
                 by_folder.setdefault(copy.directory, {})[copy] = lines
-        for folder, due in list(by_folder.items()):
-            own = blanks.listed(each for each in self._erasures if each.segment.directory == folder)
-            known = {copy: own.get(copy.name, Lines()).ranges for copy in due}
-            if all(Lines(known[copy] + due[copy].ranges).ranges == known[copy] for copy in due):
-                del by_folder[folder]
-        return by_folder
+        return {folder: due for folder, due in by_folder.items() if not all(map(self._is_listed, due))}
+
+    def _is_listed(self, copy: Segment) -> bool:
+        own = [each for each in self._erasures if each.segment.directory == copy.directory]
+        known = blanks.listed(own).get(copy.name, Lines()).ranges
+        if Lines(known + self.due[copy].ranges).ranges != known:
+            return False
+        if not blanks.is_format_1(copy):
+            return True
+        digest = hashlib.sha256(b"".join(blanks.blanked(copy, self.due[copy]))).hexdigest()
+        return any((copy.name, digest) in each.file_hashes for each in own)
 
     def _list(self, folder: Path, lines: dict[Segment, Lines]) -> None:
         runs = sum(not lines.keys().isdisjoint(run.lines) for run in self.runs.values())

@@ -224,7 +224,7 @@ def test_an_old_short_copy_of_a_format_1_segment_is_erased_and_verifies(folder, 
     shutil.copytree(Path(__file__).parent / "fixture_killed", folder, ignore=shutil.ignore_patterns("index*"))
     (only,) = segments(folder)
     lines = only.read_bytes().splitlines(keepends=True)
-    run_id = command("runs", "--json").json[0]["id"]
+    run_id = command("runs", "--json").json[0]["run_id"]
     for kept in (lines, lines[:-1]):
         only.write_bytes(b"".join(kept))
         os.utime(only, (0, 0))

@@ -183,14 +183,13 @@ class JournalSender:
         self._through_rewrites(lambda: self._send_due(bookmarks, sent))
 
     def _send_due(self, bookmarks: Bookmarks, sent: dict[str, int]) -> None:
-        indexed = self._journal.index.query("SELECT name, lines, bytes FROM segments ORDER BY name")
-        segments = self._journal.index.segments
-        due = [row for row in indexed if row["name"] in segments and row["lines"] > sent.get(row["name"], 0)]
+        indexed = self._journal.segment_sizes()
+        due = [(name, lines, size) for name, lines, size in indexed if lines > sent.get(name, 0)]
         total = sum(lines - sent.get(name, 0) for name, lines, _ in due)
         with self._journal.track("Sending the journal", total) as advance:
             for segment, lines, size in due:
                 try:
-                    starts = line_starts(segments[segment])
+                    starts = line_starts(self._journal.index.segments[segment])
                 except OSError:  # pruned meanwhile, or unreadable
                     self._result.has_unreadable_files = True
                     continue

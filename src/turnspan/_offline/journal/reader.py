@@ -282,9 +282,10 @@ class Journal:
         select = "SELECT key FROM runs JOIN records ON records.run = runs.id WHERE run_id = ?"
         return {key for (key,) in self.index.query(select, (run_id,))}
 
-    def segment_sizes(self) -> dict[str, int]:
-        """Return how many bytes of each segment are indexed, oldest segment first."""
-        return dict(self.index.query("SELECT name, bytes FROM segments ORDER BY name"))
+    def segment_sizes(self) -> list[tuple[str, int, int]]:
+        """Return each segment's name, and how many of its lines and bytes are indexed, oldest first."""
+        found = self.index.query("SELECT name, lines, bytes FROM segments ORDER BY name")
+        return [tuple(row) for row in found if row["name"] in self.index.segments]
 
     def offsets(self, segment: str, start: int, end: int) -> list[int]:
         """Return where each record of a run begins, between two offsets of a segment."""

@@ -46,7 +46,8 @@ class SegmentScan:
         self.blanks = 0
         self._listings = listings
         self._listed = listed(listings).get(segment.name, Lines())
-        self._erased = listed(each for each in listings if each.record["type"] == "erase").get(segment.name)
+        erasures = (each for each in listings if each.record["type"] == "erase")
+        self._erased = listed(erasures).get(segment.name, Lines())
         self._unlisted: list[int] = []
         self._unerased: list[int] = []
         self._last_unchained = 0
@@ -228,7 +229,7 @@ class SegmentScan:
         self._check_references(line, record)
         kind, run_id, span = record["type"], record["run"], record["spans"][0]
         attributes = span["attributes"]
-        if kind == "start" and self.line not in self._listed:  # else its turns may be blank already
+        if kind == "start" and self.line not in self._erased:  # else its turns may be blank already
             self._links.start(run_id, self.file, self.line)
         elif kind == "end":
             self._links.end(run_id, attributes, self.file, self.line)

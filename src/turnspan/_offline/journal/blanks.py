@@ -104,13 +104,14 @@ def write_listing(
     records: int,
     lines: Mapping[Segment, Lines],
     key: SigningKey | None,
+    at: int | None = None,
 ) -> None:
     """Write the segment that lists these lines. It appears whole or not at all. Raises OSError.
 
     `lines` must be exactly what `rewrite` will be given, since format 1's result is hashed here.
     """
     appender = Appender(directory, describe_process({}, ()), key, is_draft=True)
-    appender.add(kind, {"time": time.time_ns(), "runs": runs, "records": records})
+    appender.add(kind, {"time": at or time.time_ns(), "runs": runs, "records": records})
     for segment, its_lines in lines.items():
         record: Record = {"segment": segment.name, "lines": its_lines.ranges}
         if is_format_1(segment):

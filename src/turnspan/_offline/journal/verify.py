@@ -122,6 +122,10 @@ class _Verifier:
                 result.problems[known:] = with_subjects(result.problems[known:], own)
         for blankings in (result.erasures, result.proofs):
             blankings.sort(key=lambda blanking: blanking.time)
+        # One erasure leaves the same record in each folder that it changes.
+        result.erasures = list(
+            {(each.time, each.runs, each.records): each for each in result.erasures}.values()
+        )
         self._check_gaps()
         self._check_checkpoints({segment.name: segment for segment in segments})
         for findings in (result.problems, result.notes):

@@ -108,6 +108,17 @@ def test_it_shows_those_runs_alone_and_holds_every_head_and_signature(
         assert copy.summary(ann.id).scores == {"helpful": 1}
 
 
+def test_it_verifies_after_a_prune_and_an_erasure(folder, out, prove, command, ann, bob):
+    record(folder, story("old", "long ago"))
+    assert command("prune", "--before", "2999-01-01").status == 0
+    interleave(folder, bob, ann, story("eve", "a", "b", "c"))
+    heads = [head["hash"] for head in verify(folder).heads]
+    assert command("erase", bob.id).status == 0
+    assert prove(ann.id).status == 0
+    result = verify(out, heads=heads)
+    assert (result.problems, result.turns, len(result.erasures)) == ([], 3, 1)
+
+
 @pytest.mark.parametrize("shows_it", [False, True])
 def test_a_run_in_format_1_is_shown_whole_or_leaves_no_hash_of_a_text(folder, out, prove, bob, shows_it):
     records = copy_format_1(folder)
@@ -144,7 +155,7 @@ def test_a_header_holds_no_command_line(folder, out, prove, ann):
     for entry in ann.entries:
         writer.write(entry)
     writer.close(10)
-    assert "each process's service.name, package versions." in prove(ann.id).out
+    assert "packages and resource: service.name." in prove(ann.id).out
     assert "bob-jones" not in stored(out)
 
 
@@ -168,6 +179,8 @@ def test_a_blanked_turn_fails_even_if_the_list_is_rewritten(folder, out, prove, 
     blanks.rewrite(segment, lines)
     assert [each.kind for each in verify(out).problems] == ["blanked"]
     listing.segment.path.unlink()
+    start = next(each["seq"] for each in forgery.records_of(path) if each.get("type") == "start")
+    lines = blanks.Lines([*lines.ranges, (start, start)])  # listing it must not excuse the run
     blanks.write_listing(out, "proof", 1, 1, {segment: lines}, None)
     assert [(each.kind, each.run_id) for each in verify(out).problems] == [("run_chain", ann.id)]
 
@@ -248,7 +261,25 @@ def test_the_auditor_can_show_audit_and_report(folder, out, prove, command, ann,
     assert [command(name, ann.id) for name in ("show", "audit")] == before
     status, text = report_of(command, folder)
     assert (status, "This journal is a proof of 1 run, made 20" in text) == (0, True)
+    assert "every run in the journal. The journal is a proof, which withholds" in text
     assert "Erased from" not in text
+
+
+def test_the_report_tells_of_an_erasure_and_marks_no_other_run(folder, command, ann, bob):
+    interleave(folder, ann, bob)
+    command("erase", bob.id)
+    status, text = report_of(command, folder)
+    assert (status, "Erased from this journal: 1 run, on 20" in text) == (0, True)
+    assert [each for each in ("fail", "is a proof", "format 1", "Incomplete") if each in text] == []
+
+
+def test_the_report_reads_an_unlisted_blank_as_tampering(folder, command, ann, bob):
+    interleave(folder, ann, bob)
+    command("erase", bob.id)
+    blanks.read_listings(layout.list_segments(folder))[0].segment.path.unlink()
+    status, text = report_of(command, folder)
+    assert (status, "Verification failed" in text, "Erased from" in text) == (1, True, False)
+    assert "blanked, and no valid record of an erasure says so" in text
 
 
 def test_the_report_states_the_weaker_guarantee_of_format_1(folder, out, prove, command, bob):

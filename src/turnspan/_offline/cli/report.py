@@ -63,6 +63,8 @@ def main(arguments: argparse.Namespace) -> int:
             heads=arguments.head,
             traces=[path.name for path in arguments.trace],
         )
+        if checked.verification.proofs:
+            scope += " The journal is a proof, which withholds the original's other runs."
         runs = with_families(journal, _load(journal, conversations.in_order(run_ids)))
         _write(output, render(runs, set(run_ids), Transcripts(conversations), checked, scope, policy))
     print(harmless(f"Wrote {output}. {scope}"))

@@ -270,7 +270,14 @@ def test_the_report_tells_of_an_erasure_and_marks_no_other_run(folder, command, 
     command("erase", bob.id)
     status, text = report_of(command, folder)
     assert (status, "Erased from this journal: 1 run, on 20" in text) == (0, True)
-    marks = ("Verification failed", "failed verification", "fails verification", "is a proof", "format 1", "Incomplete")
+    marks = (
+        "Verification failed",
+        "failed verification",
+        "fails verification",
+        "is a proof",
+        "format 1",
+        "Incomplete",
+    )
     assert [each for each in marks if each in text] == []
 
 

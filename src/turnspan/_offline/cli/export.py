@@ -78,7 +78,9 @@ def _prove(arguments: argparse.Namespace, journal: Journal, run_ids: list[str], 
         check += " --public-key FILE" + (" --allow-open" if is_open else "")
     blank = counted(result.blanks, "other record")
     print(harmless(f"Wrote a proof of {counted(len(run_ids), 'run')} to {target}, with {blank} blank."))
-    print(harmless(f"Its headers show each process's packages and resource: {', '.join(resource) or 'none'}."))
+    print(
+        harmless(f"Its headers show each process's packages and resource: {', '.join(resource) or 'none'}.")
+    )
     print(harmless(f"The auditor checks it against what they hold already: {check}"))
     return 0
 

@@ -61,7 +61,8 @@ def test_a_user_goes_with_all_that_derives_from_their_runs(folder, command):
     theirs = ids(ada, nested, deeper, retest, late)
 
     before = files(folder)
-    assert command("erase", "--user", "ada@x.org", "--dry-run").out.split("\n")[:5] == theirs
+    *listed, total = command("erase", "--user", "ada@x.org", "--dry-run").out.splitlines()
+    assert ([line.split()[0] for line in listed], total) == (theirs, "Would erase 5 runs.")
     assert files(folder) == before
 
     erased = command("erase", "--user", "ada@x.org")
@@ -69,6 +70,7 @@ def test_a_user_goes_with_all_that_derives_from_their_runs(folder, command):
     assert holds(folder, "diagnosis", "ada@x.org", "liked", sha256("ada's diagnosis"), *theirs) == []
     assert command("verify", "--head", head).status == 0
     assert independent.verify(folder)
+    assert [erasure.runs for erasure in verify(folder).erasures] == [5]
     assert "shared" in command("show", bob.id).out
     assert all(path.stat().st_mode & 0o077 == 0 for path in folder.rglob("*.jsonl"))
     again = command("erase", "--user", "ada@x.org")

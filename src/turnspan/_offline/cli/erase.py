@@ -13,7 +13,7 @@ from turnspan._offline.journal.erase import Erasure
 from turnspan._offline.journal.erased_runs import Wanted
 from turnspan._offline.journal.tree_lock import locked
 from turnspan._offline.printing.progress import show_progress
-from turnspan._offline.printing.tables import print_json
+from turnspan._offline.printing.tables import local_time, print_json
 from turnspan._text.redact import KINDS, MASK, Redactor
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._text.terminal import counted, harmless
@@ -126,7 +126,9 @@ def _summary(erasure: Erasure, *, is_dry: bool, is_whole: bool) -> Iterable[str]
     runs, spans = erasure.run_ids, erasure.undelivered.spans
     amount = counted(len(runs), "run") + (f" and {counted(spans, 'undelivered span')}" if spans else "")
     if is_dry and (runs or spans):
-        yield from sorted(runs)
+        for run_id in sorted(runs):
+            run = erasure.runs.get(run_id)
+            yield f"{run_id}  {local_time(run.start)}  {run.user or ''}".rstrip() if run and run.start else run_id
         yield f"Would erase {amount}."
     elif spans or (runs and (erasure.records or is_whole)):
         yield f"Erased what could be reached of {amount}." if erasure.problems else f"Erased {amount}."

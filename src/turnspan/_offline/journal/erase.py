@@ -1,6 +1,7 @@
 """Erasing runs from a tree of journal folders, in an order that a second try can finish."""
 
 import hashlib
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -155,8 +156,7 @@ class Erasure:
         self._delete_drafts()
         self.problems += self.undelivered.carry_out()
         self.problems += clear_side_files(self._folders)
-        for folder, lines in unlisted.items():
-            self._list(folder, lines)
+        self._list(unlisted)
         done = set()
         with self._track("Erasing", sum(copy.size() for copy in self.due)) as advance:
             # A copy that only loses a torn line is listed nowhere, so a second try could not find it last.
@@ -188,12 +188,22 @@ class Erasure:
         digest = hashlib.sha256(b"".join(blanks.blanked(copy, self.due[copy]))).hexdigest()
         return any((copy.name, digest) in each.file_hashes for each in own)
 
-    def _list(self, folder: Path, lines: dict[Segment, Lines]) -> None:
-        runs = sum(not lines.keys().isdisjoint(run.lines) for run in self.runs.values())
-        self.due = {copy: each for copy, each in self.due.items() if copy not in lines}
-        with self._reaching(folder):
-            blanks.write_listing(folder, "erase", runs, sum(map(_count, lines.values())), lines, self._key)
-            self.due |= lines  # a blank that is not listed would be tampering
+    def _list(self, unlisted: dict[Path, dict[Segment, Lines]]) -> None:
+        """Give each folder the same time and totals, by which `verify` knows them for one erasure."""
+        runs = sum(not self.due.keys().isdisjoint(run.lines) for run in self.runs.values())
+        records = sum({copy.name: _count(self.due[copy]) for copy in sorted(self.due, key=Segment.size)}.values())
+        begun = {copy.directory for copy in self.due} - unlisted.keys()  # by a try that was cut short
+        times = [
+            each.record["time"]
+            for each in self._erasures
+            if each.segment.directory in begun and (each.record["runs"], each.record["records"]) == (runs, records)
+        ]
+        at = max(times, default=time.time_ns())
+        for folder, lines in unlisted.items():
+            self.due = {copy: each for copy, each in self.due.items() if copy not in lines}
+            with self._reaching(folder):
+                blanks.write_listing(folder, "erase", runs, records, lines, self._key, at)
+                self.due |= lines  # a blank that is not listed would be tampering
 
     def _delete_drafts(self) -> None:
         for folder, file_names in walk(self._folders, []):

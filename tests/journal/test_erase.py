@@ -254,6 +254,21 @@ def test_any_erasure_finishes_an_interrupted_one(folder, command, monkeypatch):
     assert (verify(folder).intact, len(verify(folder).erasures)) == (True, 1)
 
 
+def test_an_erasure_that_stopped_between_two_folders_counts_once(folder, command, monkeypatch):
+    def list_only_in_a(directory, *rest, real=blanks.write_listing):
+        if directory.name != "a":
+            raise KeyboardInterrupt
+        real(directory, *rest)
+
+    record(folder / "a", story("ada"))
+    record(folder / "b", story("ada"))
+    with monkeypatch.context() as patched:
+        patched.setattr(blanks, "write_listing", list_only_in_a)
+        assert command("erase", "--user", "ada").status == 130
+    assert command("erase", "--user", "ada").status == 0
+    assert [erasure.runs for erasure in verify(folder).erasures] == [2]
+
+
 def test_a_signed_journal_needs_its_key_and_ignores_an_unsigned_erasure(folder, command, monkeypatch):
     private, public = make_keys(folder.parent)
     record(folder, story("ada", "diagnosis"))

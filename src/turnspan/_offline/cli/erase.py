@@ -128,7 +128,11 @@ def _summary(erasure: Erasure, *, is_dry: bool, is_whole: bool) -> Iterable[str]
     if is_dry and (runs or spans):
         for run_id in sorted(runs):
             run = erasure.runs.get(run_id)
-            yield f"{run_id}  {local_time(run.start)}  {run.user or ''}".rstrip() if run and run.start else run_id
+            yield (
+                f"{run_id}  {local_time(run.start)}  {run.user or ''}".rstrip()
+                if run and run.start
+                else run_id
+            )
         yield f"Would erase {amount}."
     elif spans or (runs and (erasure.records or is_whole)):
         yield f"Erased what could be reached of {amount}." if erasure.problems else f"Erased {amount}."

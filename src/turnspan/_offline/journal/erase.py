@@ -191,12 +191,15 @@ class Erasure:
     def _list(self, unlisted: dict[Path, dict[Segment, Lines]]) -> None:
         """Give each folder the same time and totals, by which `verify` knows them for one erasure."""
         runs = sum(not self.due.keys().isdisjoint(run.lines) for run in self.runs.values())
-        records = sum({copy.name: _count(self.due[copy]) for copy in sorted(self.due, key=Segment.size)}.values())
+        records = sum(
+            {copy.name: _count(self.due[copy]) for copy in sorted(self.due, key=Segment.size)}.values()
+        )
         begun = {copy.directory for copy in self.due} - unlisted.keys()  # by a try that was cut short
         times = [
             each.record["time"]
             for each in self._erasures
-            if each.segment.directory in begun and (each.record["runs"], each.record["records"]) == (runs, records)
+            if each.segment.directory in begun
+            and (each.record["runs"], each.record["records"]) == (runs, records)
         ]
         at = max(times, default=time.time_ns())
         for folder, lines in unlisted.items():

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import statistics
 import string
 import subprocess
@@ -30,6 +31,8 @@ import turnspan
 ROUNDS = 7
 TURNS_IN_A_ROUND = 1000
 TURNS_IN_A_RUN = 20
+RUNS_OF_A_USER = 5
+HEAVY_USER = "user-heavy"  # has every other run of a large journal
 TOOLS = [{"type": "function", "function": {"name": "lookup", "parameters": {"type": "object"}}}]
 
 rng = random.Random(0)
@@ -81,7 +84,8 @@ class Script:
 
     playing = None
 
-    def __init__(self, first, turns):
+    def __init__(self, first, turns, user=None):
+        self.user = user
         numbers = range(first, first + turns + 1)
         self.replies = {number: reply(number, final=number == numbers[-1]) for number in numbers[1:]}
         self.observations = {number: observation(number) for number in numbers}
@@ -124,7 +128,8 @@ def record(scripts, journal, sampler=ALWAYS_ON):
     turnspan.instrument(journal=journal, tracer_provider=spans, flags="too_many_turns=off")
     started = time.process_time()
     for count, script in enumerate(scripts, 1):
-        solve(script)
+        with turnspan.context(user_id=script.user):
+            solve(script)
         if count % 100 == 0:  # a stub answers far faster than any model
             turnspan.flush(60)
     assert turnspan.flush(60)
@@ -201,9 +206,12 @@ def parse_and_hash(journal):
 
 
 def large_journal(journal, turns):
+    light_users = turns // TURNS_IN_A_RUN // 2 // RUNS_OF_A_USER
+
     def scripts():
-        for first in range(0, turns, TURNS_IN_A_RUN):
-            script = Script(first, TURNS_IN_A_RUN)
+        for run, first in enumerate(range(0, turns, TURNS_IN_A_RUN)):
+            user = HEAVY_USER if run % 2 else f"user-{run // 2 % light_users}"
+            script = Script(first, TURNS_IN_A_RUN, user)
             if first == 0:
                 script.observations[1] += " 订单已退款"
             yield script
@@ -212,8 +220,32 @@ def large_journal(journal, turns):
     return journal
 
 
-def measure_reading(folder, turns):
-    journal, small = large_journal(folder / "large", turns), large_journal(folder / "small", turns // 10)
+def erase_from_a_copy(journal, user):
+    """The turns that are left, and the process seconds and peak memory of erasing."""
+    copy = shutil.copytree(journal, journal.with_name("erased"))
+    _, _, cpu, peak = command(copy, "erase", "--user", user)
+    left = command(copy, "verify")[0]["turns"]
+    shutil.rmtree(copy)
+    return left, cpu, peak
+
+
+def measure_erasing(journal, small, turns):
+    _, _, base, base_peak = command(journal, "verify")
+    print(f"verify before erasing: {base:.1f} s and {base_peak:.0f} MB")
+    for what, user, erased in [
+        (f"one user's {RUNS_OF_A_USER} runs", "user-0", RUNS_OF_A_USER * TURNS_IN_A_RUN),
+        ("every other run", HEAVY_USER, turns // 2),
+    ]:
+        left, cpu, peak = erase_from_a_copy(journal, user)
+        assert left == turns - erased
+        yield judge(f"erasing {what}: {cpu:.1f} s, {cpu / base:.2f}x verify", "at most 1.5x", cpu <= 1.5 * base)
+        if peak:
+            small_peak = erase_from_a_copy(small, user)[2]
+            figure = f"its peak memory: {peak:.0f} MB, and {small_peak:.0f} MB on a tenth of the turns"
+            yield judge(figure, "flat", peak < small_peak * 1.25)
+
+
+def measure_reading(journal, small, turns):
     print(f"{turns:,} turns take {size(journal) / 1e6:,.0f} MB")
     rounds = [(parse_and_hash(journal), *command(journal, "verify")) for _ in range(3)]
     assert all(printed["turns"] == turns for _, printed, *_ in rounds)
@@ -242,11 +274,14 @@ def measure_reading(folder, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100_000, help="the size of the large journal")
-    turns = max(parser.parse_args().turns // 200, 1) * 200
+    turns = max(parser.parse_args().turns // 2000, 1) * 2000
     for name in [name for name in os.environ if name.startswith(("TURNSPAN_", "OTEL_"))]:
         del os.environ[name]
     with tempfile.TemporaryDirectory() as folder:
-        return not all([*measure_writing(Path(folder)), *measure_reading(Path(folder), turns)])
+        met = [*measure_writing(Path(folder))]
+        large = large_journal(Path(folder, "large"), turns)
+        small = large_journal(Path(folder, "small"), turns // 10)
+        return not all([*met, *measure_erasing(large, small, turns), *measure_reading(large, small, turns)])
 
 
 if __name__ == "__main__":

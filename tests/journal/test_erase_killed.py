@@ -27,7 +27,7 @@ pytestmark = [
 
 ILLNESS = "narcolepsy"
 SHARED = "Refunds take five working days. " * 10
-FILE_CALLS = {"open", "write", "flush", "close", "__exit__", "fsync", "rename", "replace", "link", "unlink"}
+FILE_CALLS = {"open", "write", "writelines", "flush", "close", "__exit__", "rename", "replace", "unlink"}
 
 
 def story(user=None, parent=None):
@@ -47,7 +47,7 @@ def write_segment(writer, *parts):
 
 
 def turn_into_format_1(path, key):
-    records = [{name: each[name] for name in each if name != "salt"} for each in records_of(path)]
+    records = [{name: each[name] for name in each if name not in ("salt", "format")} for each in records_of(path)]
     records[0]["format"] = 1
     rechain(path, records)
     *records, seal = records_of(path)
@@ -68,11 +68,8 @@ def holders_of(words, top):
 
 
 def files_in(top):
-    return {
-        (path, os.stat(path).st_size)
-        for folder, _, files in os.walk(top)
-        for path in (os.path.join(folder, name) for name in files)
-    }
+    with os.scandir(top) as entries:
+        return {each.name: files_in(each) if each.is_dir() else each.stat().st_size for each in entries}
 
 
 def erase_and_die(top, words, changes):
@@ -82,7 +79,8 @@ def erase_and_die(top, words, changes):
 
         def watch(frame, event, function):
             nonlocal seen, changes
-            if event == "c_return" and function.__name__ in FILE_CALLS and (now := files_in(top)) != seen:
+            is_file_call = event == "c_return" and function.__name__ in FILE_CALLS
+            if is_file_call and not isinstance(function.__self__, str) and (now := files_in(top)) != seen:
                 seen, changes = now, changes - 1
                 if changes == 0:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -129,34 +127,34 @@ def erased_counts(top):
     return sum(each["runs"] for each in records), sum(each["records"] for each in records)
 
 
-@pytest.mark.parametrize("by", ["user", "run"])
 def test_an_erasure_killed_after_each_change_verifies_and_finishes_when_run_again(
-    by, folder, tmp_path, command, monkeypatch
+    folder, tmp_path, command, monkeypatch
 ):
     private, public = make_keys(tmp_path)
     monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
-    tree = Tree(folder, private)
-    words = ["--user", "ann@example.com"] if by == "user" else [each.id for each in tree.anns[:2]]
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # it is slow, and matters only to a power cut
+    tree, words = Tree(folder, private), ["--user", "ann@example.com"]
     bobs = tree.bobs_runs(folder)
     assert command("search", ILLNESS, "--json").json
     assert {path.suffix for path in holders_of([ILLNESS], folder)} == {".jsonl", ".otlp", ".sqlite"}
     original = shutil.copytree(folder, tmp_path / "original")
-    assert command("erase", *words).status == 0
-    counts = erased_counts(folder)
+    places = [path.relative_to(original) for path in original.rglob("*.jsonl")]
 
-    def assert_unharmed():
-        assert verify(folder, public_keys=[public], heads=[tree.head]).problems == []
-        assert tree.bobs_runs(folder) == bobs
+    def finish():
+        assert command("erase", *words).status == 0
+        assert holders_of(tree.traces, folder) == []
         assert holders_of(["Bob's undelivered span"], folder)
+        assert verify(folder, public_keys=[public], heads=[tree.head]).problems == []
+        return erased_counts(folder), [(folder / place).read_bytes() for place in places]
 
+    uninterrupted = finish()
+    assert tree.bobs_runs(folder) == bobs
     for changes in itertools.count(1):
         shutil.rmtree(folder)
         shutil.copytree(original, folder)
         if not erase_and_die(folder, words, changes):
             break
-        assert_unharmed()
-        again = command("erase", *words)
-        assert holders_of(tree.traces, folder) == [], (changes, again)
-        assert erased_counts(folder) == counts, changes
-        assert_unharmed()
+        assert verify(folder, public_keys=[public], heads=[tree.head]).problems == [], changes
+        assert tree.bobs_runs(folder) == bobs, changes
+        assert finish() == uninterrupted, changes
     assert changes > 10

@@ -238,7 +238,9 @@ def measure_erasing(journal, small, turns):
     ]:
         left, cpu, peak = erase_from_a_copy(journal, user)
         assert left == turns - erased
-        yield judge(f"erasing {what}: {cpu:.1f} s, {cpu / base:.2f}x verify", "at most 1.5x", cpu <= 1.5 * base)
+        yield judge(
+            f"erasing {what}: {cpu:.1f} s, {cpu / base:.2f}x verify", "at most 1.5x", cpu <= 1.5 * base
+        )
         if peak:
             small_peak = erase_from_a_copy(small, user)[2]
             figure = f"its peak memory: {peak:.0f} MB, and {small_peak:.0f} MB on a tenth of the turns"

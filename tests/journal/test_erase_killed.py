@@ -47,7 +47,9 @@ def write_segment(writer, *parts):
 
 
 def turn_into_format_1(path, key):
-    records = [{name: each[name] for name in each if name not in ("salt", "format")} for each in records_of(path)]
+    records = [
+        {name: each[name] for name in each if name not in ("salt", "format")} for each in records_of(path)
+    ]
     records[0]["format"] = 1
     rechain(path, records)
     *records, seal = records_of(path)

@@ -122,13 +122,6 @@ class Tree:
             return [journal.run(each.id) for each in self.bobs]
 
 
-def erased_counts(top):
-    """What each erasure's record counts. A segment that is in two folders is read once."""
-    by_name = {path.name: path for path in top.rglob("*.jsonl")}
-    records = [each for path in by_name.values() for each in records_of(path) if each.get("type") == "erase"]
-    return sum(each["runs"] for each in records), sum(each["records"] for each in records)
-
-
 def test_an_erasure_killed_after_each_change_verifies_and_finishes_when_run_again(
     folder, tmp_path, command, monkeypatch
 ):
@@ -146,8 +139,12 @@ def test_an_erasure_killed_after_each_change_verifies_and_finishes_when_run_agai
         assert command("erase", *words).status == 0
         assert holders_of(tree.traces, folder) == []
         assert holders_of(["Bob's undelivered span"], folder)
-        assert verify(folder, public_keys=[public], heads=[tree.head]).problems == []
-        return erased_counts(folder), [(folder / place).read_bytes() for place in places]
+        checked = verify(folder, public_keys=[public], heads=[tree.head])
+        assert checked.problems == []
+        assert sum(each.runs for each in checked.erasures) == len(tree.anns)
+        return sum(each.records for each in checked.erasures), [
+            (folder / place).read_bytes() for place in places
+        ]
 
     uninterrupted = finish()
     assert tree.bobs_runs(folder) == bobs

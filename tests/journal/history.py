@@ -167,10 +167,14 @@ class History:
             path.write_bytes(path.read_bytes() + torn)
             self.writers[self.writers.index(writer)] = self._writer(writer.version)
 
+    def _note_seal(self, path):
+        seal = records_of(path)[-1]
+        self.heads[seal["hash"]] = name_of(path)
+        self.times.append(seal["time"])
+
     def _learn(self, path, runs, version):
         records = records_of(path)
-        self.heads[records[-1]["hash"]] = name_of(path)
-        self.times.append(records[-1]["time"])
+        self._note_seal(path)
         if (last := records[-2])["type"] == "score":
             scored = next(run for run in self.runs if run.story.id == last["run"])
             scored.scores.append((name_of(path), last["value"]))
@@ -190,12 +194,12 @@ class History:
         (self.heads[head],) = self.present - before
 
     def prune(self):
-        moment = datetime.fromtimestamp(self.rng.choice(self.times[: len(self.times) // 2 + 1]) / 1e9, UTC)
+        moment = datetime.fromtimestamp(self.rng.choice(self.times) / 1e9, UTC)
         self.cli(self.folder, "prune", "--before", moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ"))
         self.restored = {path for path in self.restored if path.exists()}
 
     def erase(self):
-        """Gives the files that changed, oldest first."""
+        """Gives the files that got new blanks, oldest first."""
         outermost = [run for run in self.whole if run.labels]
         if not outermost:
             return []
@@ -211,11 +215,11 @@ class History:
         for run in self.with_nested(matched):
             run.erased = True
         self.restored = set()
-        changed = [path for path in before if path.read_bytes() != before[path]]
+        changed = [path for path in before if not before[path].startswith(path.read_bytes())]
         for path in changed:
             self.old_copies.setdefault(path, []).append(before[path])
         for path in set(segments(self.folder)) - set(before):
-            self.heads[records_of(path)[-1]["hash"]] = name_of(path)
+            self._note_seal(path)
         return changed
 
     def erase_in_part(self):

@@ -75,8 +75,9 @@ def check_tampering(history, tamper):
 
 
 def check_proof(history):
-    if history.whole:
-        shown, target = history.with_nested([history.rng.choice(history.whole)]), history.root / "proof"
+    families = [history.with_nested([run]) for run in history.whole]
+    if families := [family for family in families if set(family) <= set(history.whole)]:
+        shown, target = history.rng.choice(families), history.root / "proof"
         history.cli(history.folder, "export", shown[0].story.id, "--to", target, "--proof")
         assert not verdict(target, history, KEY).problems
         assert assert_read_back(target, [run for run in history.whole if run in shown]) == {

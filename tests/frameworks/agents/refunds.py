@@ -1,4 +1,4 @@
-"""One support agent on each of three frameworks, for retesting. It has no import of turnspan."""
+"""One support agent on each of three frameworks, for retesting."""
 
 import asyncio
 import os

@@ -17,8 +17,11 @@ SECRETS = [
     '"\\u5bc6\\u7801\\u662fZq7x9w"',
     "mysql -u ann -pZq7x9w",
     "4111 1111 1111 1111",
+    "ghp_" + "Zq7" * 12,
+    "hooks.slack.com/services/T0/B0/" + "Zq7" * 8,
 ]
 PIECES = [*SECRETS, *'"\\{}[]:,=-@/ \n', "order 7", "key", "pass", "word", "\\u0070", "Zq7x9w", "é"]
+PIECES += ["call_1ec68f2a8940cd86743c2e44", "\\n", "%3D"]
 
 
 def test_each_kind_of_secret_gets_past_it():

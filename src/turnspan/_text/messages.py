@@ -35,7 +35,7 @@ def sanitized(messages: list[Message], sanitizer: Sanitizer) -> list[Message]:
 
 def _parts(parts: list[Part], sanitizer: Sanitizer) -> list[Part]:
     texts = [part["content"] for part in parts if part["type"] == "text"]
-    clean_texts = iter(sanitizer.lines(texts) if texts else ())
+    clean_texts = iter(sanitizer.lines(texts)) if len(texts) > 1 else map(sanitizer.text, texts)
     copies: list[Part] = []
     for part in parts:
         if part["type"] == "text":

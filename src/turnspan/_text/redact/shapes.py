@@ -84,9 +84,12 @@ def shaped_spans(text: str, raw: bytes, *, is_again: bool) -> list[Span]:
 
 
 def may_hold_shape(text: str, raw: bytes) -> bool:
-    """False if none of the quick tests in `shaped_spans` would pass. Keep the two in step."""
+    """False if `shaped_spans` would find nothing. Keep the two in step."""
     has_mark = "@" in text or "Basic " in text or ":5432:" in text or "密" in text or "u5bc6" in text
-    return has_mark or _LONG_RUN in raw.translate(_RUNS)
+    if has_mark or _LONG_RUN not in raw.translate(_RUNS):
+        return has_mark
+    # Most long runs are ids. A webhook's address has a slash.
+    return "/" in text or compiled(_TOKENS).search(" " + text) is not None
 
 
 def key_block_spans(text: str) -> list[Span]:

@@ -129,7 +129,7 @@ def start_turnspan(**settings):
 def decorate(agent):
     import turnspan
 
-    agent.solve, agent.listen = turnspan.agent(agent.solve), turnspan.agent(agent.listen)
+    agent.solve = turnspan.agent(agent.solve)
     agent.tools = {name: turnspan.tool(function) for name, function in agent.tools.items()}
 
 

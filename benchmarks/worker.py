@@ -106,9 +106,9 @@ class Contender:
             if sum(pair.key == PRICED for span in spans for pair in span.attributes) != runs * turns:
                 raise Invalid("it did not price every call")
 
-    def sample(self, turns, runs, seed):
-        rng = random.Random(seed)
-        scripts = [workload.make_script(rng, turns) for _ in range(runs)]
+    def sample(self, turns, runs, seed, streamed=False, model_wait=0.0):
+        rng, workload.Stage.model_wait = random.Random(seed), model_wait
+        scripts = [workload.make_script(rng, turns, streamed=streamed) for _ in range(runs)]
         return self.measure(lambda: [self.agent.play(script) for script in scripts], scripts)
 
     def measure(self, job, scripts):
@@ -117,22 +117,10 @@ class Contender:
         self.check(runs=runs, turns=turns, marks=marks_in(scripts))
         return {**seconds, "bytes": sum(map(len, contenders.received["spans"])) / runs}
 
-    def stream(self, chunks, runs, seed):
-        rng = random.Random(seed)
-        replies = [workload.StreamedReply(rng, chunks) for _ in range(runs)]
-
-        def listen():
-            for workload.Stage.stream in replies:
-                if (read := self.agent.listen(workload.words(rng, 12))) != chunks:
-                    raise Invalid(f"the program read {read} chunks of {chunks}")
-
-        seconds = self.timed(listen, runs)
-        self.check(runs=runs, turns=1, marks=[mark for reply in replies for mark in reply.marks])
-        return seconds
-
     def warm_up(self):
         """Lazy imports and caches are paid once, and the collector need not walk them again."""
-        self.sample(turns=10, runs=5, seed="warm")
+        self.sample(turns=10, runs=3, seed="warm")
+        self.sample(turns=3, runs=1, seed="warm stream", streamed=True)
         self.freeze()
 
     def freeze(self):
@@ -150,12 +138,12 @@ class Contender:
 
         return {name: seconds(getattr(turnspan, name)(plain)) - seconds(plain) for name in ("agent", "tool")}
 
-    def profile(self, turns, runs, lines):
+    def profile(self, turns, runs, lines, streamed=False):
         from turnspan._deliver.otlp.client import OtlpClient
         from turnspan._deliver.otlp.transport import Response
 
         rng = random.Random("profile")
-        scripts = [workload.make_script(rng, turns) for _ in range(runs)]
+        scripts = [workload.make_script(rng, turns, streamed=streamed) for _ in range(runs)]
         # Encoding, on its own thread, would be charged to whichever call it interrupts.
         workload.replace(contenders.MemoryExporter, "export", lambda *_: SpanExportResult.SUCCESS)
         workload.replace(OtlpClient, "send_spans", lambda _, spans: [(len(spans), Response("accepted"))])

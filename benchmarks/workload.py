@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -10,16 +11,11 @@ import openai
 from openai._base_client import AsyncAPIClient, SyncAPIClient
 from openai.resources.chat.completions import completions
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from shop import SYSTEM_PROMPT, TOOLS
 
 MODEL = "gpt-4o"
 OBSERVATION_BYTES = range(1948, 2149)
-SYSTEM_PROMPT = (
-    "You are the support agent of an online shop. Help the customer with orders, deliveries and "
-    "returns. Think before you act, and say in one sentence why you call a tool. Call one tool at a "
-    "time. Never guess an order's state: look it up. Quote the policy when you refuse a request. A "
-    "refund above 200 dollars needs a supervisor. Do not show one customer's details to another. "
-    "When you know enough, answer in two or three plain sentences."
-)
+REPLY_WORDS = 100
 WORDS = re.findall(
     r"\w+",
     """the a of to and in is that for it as with was on be by at this from or an are not will may when
@@ -36,35 +32,13 @@ STATES = ("packed", "shipped", "delivered", "returned", "on_hold")
 MARK = re.compile(rb"ref-[toa]\d{9}")
 
 
-def _definition(name, description, **properties):
-    parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-TOOLS = [
-    _definition(
-        "get_order",
-        "Return an order with its items and their delivery state.",
-        order_id={"type": "string", "description": "Such as ORD-1234567."},
-    ),
-    _definition(
-        "search_help",
-        "Search the help centre and return the best passage.",
-        query={"type": "string", "description": "A few keywords."},
-        limit={"type": "integer", "minimum": 1, "maximum": 10},
-    ),
-    _definition(
-        "refund",
-        "Pay back all or part of an order.",
-        order_id={"type": "string"},
-        amount={"type": "number", "description": "In dollars."},
-    ),
-]
-
-
 def words(rng, count):
     return " ".join(rng.choices(WORDS, k=count))
+
+
+def prose(rng, count):
+    """This many words, in sentences of 16."""
+    return " ".join(f"{words(rng, min(left, 16)).capitalize()}." for left in range(count, 0, -16))
 
 
 def order_json(rng, order_id, mark):
@@ -107,11 +81,12 @@ class Turn:
     reply: ChatCompletion
     observation: str | None
     marks: list[str]
+    stream: "StreamedReply | None" = None
 
 
 def completion(rng, message, prompt_tokens):
     finish_reason = "tool_calls" if "tool_calls" in message else "stop"
-    output_tokens = rng.randint(30, 60)
+    output_tokens = rng.randint(130, 160)
     return {
         "id": f"chatcmpl-{rng.getrandbits(112):028x}",
         "object": "chat.completion",
@@ -124,7 +99,7 @@ def completion(rng, message, prompt_tokens):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": output_tokens,
             "total_tokens": prompt_tokens + output_tokens,
-            "prompt_tokens_details": {"cached_tokens": max(prompt_tokens - 600, 0) // 128 * 128},
+            "prompt_tokens_details": {"cached_tokens": max(prompt_tokens - 700, 0) // 128 * 128},
             "completion_tokens_details": {"reasoning_tokens": 0},
         },
     }
@@ -139,12 +114,12 @@ def labelled(message):
     return {"role": "assistant", "content": text}
 
 
-def make_turn(rng, index, *, final, as_text=False):
+def make_turn(rng, index, *, final, as_text=False, streamed=False):
     number = rng.randrange(10**9)
     said, seen = f"ref-{'a' if final else 't'}{number:09}", f"ref-o{number:09}"
     message = {"role": "assistant", "refusal": None, "annotations": []}
     if final:
-        message["content"], observation = f"Your case is {said}. {words(rng, 35).capitalize()}.", None
+        message["content"], observation = f"Your case is {said}. {prose(rng, REPLY_WORDS - 4)}", None
     else:
         if index % 2:
             name, arguments = "search_help", {"query": words(rng, 5), "limit": 1}
@@ -153,14 +128,15 @@ def make_turn(rng, index, *, final, as_text=False):
             name, arguments = "get_order", {"order_id": f"ORD-{number % 10**7:07}"}
             observation = order_json(rng, arguments["order_id"], seen)
         function = {"name": name, "arguments": json.dumps(arguments)}
-        message["content"] = f"For {said} I need to check the {words(rng, 12)}."
+        message["content"] = f"I must check {said}. {prose(rng, REPLY_WORDS - 4)}"
         message["tool_calls"] = [
             {"id": f"call_{rng.getrandbits(96):024x}", "type": "function", "function": function}
         ]
     if as_text:
         message = labelled(message)
-    body = completion(rng, message, 320 + 600 * index)
-    return Turn(body, ChatCompletion.model_validate(body), observation, [said] if final else [said, seen])
+    body = completion(rng, message, 3000 + 700 * index)
+    marks, stream = [said] if final else [said, seen], StreamedReply(body) if streamed else None
+    return Turn(body, ChatCompletion.model_validate(body), observation, marks, stream)
 
 
 @dataclass
@@ -171,36 +147,45 @@ class Script:
     turns: list[Turn]
 
 
-def make_script(rng, turns, *, as_text=False):
+def make_script(rng, turns, **style):
     question = f"Order ORD-{rng.randrange(10**7):07} has not come. {words(rng, 20).capitalize()}?"
     return Script(
-        question, [make_turn(rng, index, final=index == turns - 1, as_text=as_text) for index in range(turns)]
+        question, [make_turn(rng, index, final=index == turns - 1, **style) for index in range(turns)]
     )
 
 
-class StreamedReply:
-    """An answer of one word a chunk, as bytes on the wire and as the client parses them."""
+def _word_by_word(text):
+    return re.findall(r"\s*\S+", text)
 
-    def __init__(self, rng, chunks):
-        turn = make_turn(rng, 0, final=True)
-        head = {key: turn.body[key] for key in ("id", "created", "model", "system_fingerprint")}
+
+class StreamedReply:
+    """A completion in chunks of one word, as bytes on the wire and as the client parses them."""
+
+    def __init__(self, body):
+        head = {key: body[key] for key in ("id", "created", "model", "service_tier", "system_fingerprint")}
         head["object"] = "chat.completion.chunk"
-        deltas = [{"role": "assistant", "content": turn.marks[0]}]
-        deltas += [{"content": f" {word}"} for word in rng.choices(WORDS, k=chunks - 3)]
+        message, finish_reason = (body["choices"][0][key] for key in ("message", "finish_reason"))
+        deltas = [{"role": "assistant", "content": "", "refusal": None}]
+        deltas += [{"content": word} for word in _word_by_word(message["content"])]
+        for index, call in enumerate(message.get("tool_calls", ())):
+            pieces = [{**call, "function": {**call["function"], "arguments": ""}}]
+            pieces += [
+                {"function": {"arguments": word}} for word in _word_by_word(call["function"]["arguments"])
+            ]
+            deltas += [{"tool_calls": [{"index": index, **piece}]} for piece in pieces]
         choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
-        choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+        choices.append({"index": 0, "delta": {}, "finish_reason": finish_reason})
         events = [{**head, "choices": [choice]} for choice in choices]
-        events.append({**head, "choices": [], "usage": turn.body["usage"]})
-        self.marks = turn.marks
+        events.append({**head, "choices": [], "usage": body["usage"]})
         self.lines = [f"data: {json.dumps(event)}\n\n".encode() for event in events] + [b"data: [DONE]\n\n"]
         self.chunks = iter([ChatCompletionChunk.model_validate(event) for event in events])
 
 
 class Stage:
-    """What the stubs and the tools hand out next."""
+    """What the stubs and the tools hand out next, and the seconds that the model takes to start its reply."""
 
     turn: Turn
-    stream: StreamedReply
+    model_wait = 0.0
 
 
 _REQUEST = httpx2.Request("POST", "https://api.openai.com/v1/chat/completions")
@@ -212,15 +197,17 @@ def _given_values(body, _):
 
 
 def _answer(self, cast_to, options, *, stream, stream_cls, observation):
+    if Stage.model_wait:
+        time.sleep(Stage.model_wait)
     if not stream:
         return Stage.turn.reply, _RESPONSE
     headers = {"content-type": "text/event-stream"}
-    response = httpx2.Response(200, headers=headers, content=iter(Stage.stream.lines), request=_REQUEST)
+    response = httpx2.Response(200, headers=headers, content=iter(Stage.turn.stream.lines), request=_REQUEST)
     return stream_cls(cast_to=cast_to, response=response, client=self, options=options), response
 
 
 def _parsed_chunk(self, *, data, cast_to, response):
-    return next(Stage.stream.chunks)
+    return next(Stage.turn.stream.chunks)
 
 
 def replace(owner, name, stub):
@@ -260,8 +247,21 @@ def search_help(query: str, limit: int = 1) -> str:
     return Stage.turn.observation
 
 
+def unused_tool(name):
+    def tool(**arguments):
+        raise AssertionError(f"no script calls {name}")
+
+    tool.__name__ = tool.__qualname__ = name
+    return tool
+
+
 def opening(question):
     return [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
+
+
+def _tool_call(call):
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 class Agent:
@@ -269,7 +269,8 @@ class Agent:
 
     def __init__(self, client=None):
         self.client = client or openai.OpenAI(api_key="unused")
-        self.tools = {"get_order": get_order, "search_help": search_help}
+        self.tools = {tool["function"]["name"]: unused_tool(tool["function"]["name"]) for tool in TOOLS}
+        self.tools |= {"get_order": get_order, "search_help": search_help}
         self.turns = iter(())
 
     def play(self, script):
@@ -284,32 +285,45 @@ class Agent:
 
     def step(self, messages):
         Stage.turn = next(self.turns)
+        if Stage.turn.stream:
+            return self.carry_out(*self.listen(messages), messages)
         return self.follow(self.ask(messages), messages)
 
     def follow(self, reply, messages):
-        """The answer, or None once the reply's tool has been called."""
         message = reply.choices[0].message
-        if not message.tool_calls:
-            return message.content
-        call = message.tool_calls[0]
-        function = {"name": call.function.name, "arguments": call.function.arguments}
-        calls = [{"id": call.id, "type": "function", "function": function}]
-        messages.append({"role": "assistant", "content": message.content, "tool_calls": calls})
-        result = self.act(call.function.name, json.loads(call.function.arguments))
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        calls = [_tool_call(call) for call in message.tool_calls or ()]
+        return self.carry_out(message.content, calls, messages)
+
+    def carry_out(self, text, calls, messages):
+        """The answer, or None once the reply's tools have been called."""
+        if not calls:
+            return text
+        messages.append({"role": "assistant", "content": text, "tool_calls": calls})
+        for call in calls:
+            result = self.act(call["function"]["name"], json.loads(call["function"]["arguments"]))
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         return None
 
-    def ask(self, messages):
-        return self.client.chat.completions.create(model=MODEL, messages=messages, tools=TOOLS, temperature=0)
+    def ask(self, messages, **options):
+        return self.client.chat.completions.create(
+            model=MODEL, messages=messages, tools=TOOLS, temperature=0, **options
+        )
 
     def act(self, name, arguments):
         return self.tools[name](**arguments)
 
-    def listen(self, question):
-        stream = self.client.chat.completions.create(
-            model=MODEL, messages=opening(question), stream=True, stream_options={"include_usage": True}
-        )
-        return sum(1 for _ in stream)
+    def listen(self, messages):
+        """The text and the tool calls of a streamed reply."""
+        text, calls = [], []
+        for chunk in self.ask(messages, stream=True, stream_options={"include_usage": True}):
+            for choice in chunk.choices:
+                text.append(choice.delta.content or "")
+                for piece in choice.delta.tool_calls or ():
+                    if piece.id:
+                        calls.append(_tool_call(piece))
+                    else:
+                        calls[piece.index]["function"]["arguments"] += piece.function.arguments
+        return "".join(text), calls
 
 
 class AsyncAgent(Agent):

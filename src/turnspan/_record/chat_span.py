@@ -1,5 +1,7 @@
 """Writing a model call: its `chat` span and its metrics."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from opentelemetry.context import Context
@@ -9,7 +11,7 @@ from turnspan._deliver.metrics import OTHER, Labels
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.records import BILLED_ONLY, Reply, Request, frozen, text_message, text_part
+from turnspan._model.records import BILLED_ONLY, Message, Reply, Request, frozen, text_message, text_part
 from turnspan._model.values import Snapshot
 from turnspan._profile.sources import unplaced
 from turnspan._read.questions import opening_messages
@@ -30,15 +32,24 @@ from turnspan._turns.states import CallRole
 
 
 def start_call(
-    writer: RunWriter, placement: Placement, parent: OpenSpan | Context, request: Request, start: int
+    writer: RunWriter,
+    placement: Placement,
+    parent: OpenSpan | Context,
+    request: Request,
+    start: int,
+    schedule: Callable[[Callable[[], None]], None],
 ) -> OpenSpan:
-    """Start a model call's span, and copy its request into it before the program can change that."""
+    """Start a model call's span, and copy its request before the program can change that.
+
+    `schedule` is given the sanitizing of the copy, to do now or at any time before the span ends.
+    """
     attributes: Attributes = {}
     span = writer.tracer.start("chat", _identify(writer, attributes, request), parent, attributes, start)
     if writer.capture.is_watched:
         with contained("reading a request"):
             _write_parameters(writer, span.data, request)
-            _write_input(writer, span.data, request, placement)
+            if (messages := _new_messages(writer, span.data, request, placement)) is not None:
+                schedule(partial(_write_input, writer, span.data, messages, placement))
             # A replay gives a tool's result, so it has no use for what the tool retrieved.
             is_in_loop = isinstance(parent, OpenSpan) and parent.data.role != "tool"
             if request.query is not None and is_in_loop and writer.capture.keeps_evidence:
@@ -122,13 +133,15 @@ def _write_parameters(writer: RunWriter, data: SpanData, request: Request) -> No
         evidence.PARAMETERS.write(data, sanitizer.parameters(Snapshot(frozen(kept)).value))
 
 
-def _write_input(writer: RunWriter, data: SpanData, request: Request, placement: Placement) -> None:
-    """Record the messages, instructions and tools that are new to the run."""
+def _new_messages(
+    writer: RunWriter, data: SpanData, request: Request, placement: Placement
+) -> list[Message] | None:
+    """The messages to record, or None if none may be. It records where in the request they stand."""
     capture, is_side = writer.capture, placement.role is CallRole.SIDE
     if placement.delta is None and capture.keeps_evidence:
         evidence.ASIDE.write(data, True)
     if request.is_billed_only:
-        return
+        return None
     delta = placement.delta or Delta("first", request.messages(), 0)
     messages, offset = delta.new, delta.offset
     if writer.settings.full_history and delta.shape != "first" and not request.chained:
@@ -137,7 +150,7 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         data.attributes[names.INPUT_TEXT_OFFSET] = delta.text_offset
     data.attributes[names.INPUT_OFFSET] = offset
     if "messages" not in capture.kinds:
-        return
+        return None
     is_rebuilt = delta.shape in ("grown", "rewritten")
     if capture.has_journal and is_rebuilt:
         evidence.SHAPE.write(data, delta.shape)
@@ -148,8 +161,7 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
             "tools": placement.tools is None and bool(request.tools),
         }
         evidence.CARRIED.write(data, cast(evidence.Carried, {k: v for k, v in carried.items() if v}))
-    is_partial = not capture.kinds >= TURN_KINDS
-    if is_partial:
+    if not capture.kinds >= TURN_KINDS:
         # The prompt that a tool sends may mix its arguments with its results.
         mixed = is_rebuilt or is_side or writer.is_nested
         # Messages from an earlier run cannot be told apart as thoughts, answers and observations.
@@ -158,8 +170,14 @@ def _write_input(writer: RunWriter, data: SpanData, request: Request, placement:
         messages = without_kinds(
             messages, capture.kinds, mixed=mixed, after_action=acted, acted=lambda _: acted
         )
+    return list(messages)
+
+
+def _write_input(writer: RunWriter, data: SpanData, messages: list[Message], placement: Placement) -> None:
+    """Record the messages, instructions and tools that are new to the run."""
+    is_partial, is_side = not writer.capture.kinds >= TURN_KINDS, placement.role is CallRole.SIDE
     data.content[names.INPUT_MESSAGES] = shown = sanitized(messages, writer.sanitizer)
-    if placement.delta is not None and delta.shape == "first" and (task := opening_messages(shown)):
+    if placement.delta is not None and placement.delta.shape == "first" and (task := opening_messages(shown)):
         # It is held until the run ends, so it is cut at once. The journal has it whole in this request.
         writer.span.data.content[names.INPUT_MESSAGES] = [
             text_message("user", cut("\n".join(task), CONTENT_BYTES))

@@ -1,5 +1,6 @@
 """`ModelCall`: one call of a model, from its request to its reply."""
 
+import operator
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -161,7 +162,10 @@ class ModelCall:
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
         self._model, self._server = request.model or None, request.server
         self._items = request.items  # until it is priced
-        self.span = chat_span.start_call(run.writer, placement, parent, request, start)
+        # The journal, a replay and a run above this one each read the request from its span.
+        is_read = run.writer.capture.has_journal or replayer is not None or run.parent is not None
+        schedule = run.recorder.add if run.recorder.may_wait and not is_read else operator.call
+        self.span = chat_span.start_call(run.writer, placement, parent, request, start, schedule)
         self._asked: Asked | None = None
         self._is_unread = False
         self._note_request(request)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
@@ -303,7 +304,14 @@ class ToolCall:
         end.at = max(end.at or time.time_ns(), data.start)
         end.seconds, end.permissions = (end.at - data.start) / 1e9, self.permissions
         end.bad_arguments = end.bad_arguments or self.argument_error
-        run.recorder.journal_now(ended)
+        if (
+            run.recorder.may_wait
+            and ended.error is None
+            and not run.writer.journals(tool_writes=self._writes)
+        ):
+            run.recorder.add(partial(run.recorder.journal_now, ended))  # it only fills in the span
+        else:
+            run.recorder.journal_now(ended)
         with run.changing() as state:
             state.on_tool_end(self.turn, self.action, end)
             # The exception is on the span by now, and the queue must not keep its frames alive.

@@ -9,6 +9,7 @@ from functools import partial
 from opentelemetry.metrics import CallbackOptions, Histogram, Meter, MeterProvider, Observation
 
 from turnspan._base.faults import report
+from turnspan._base.gevent import native_rlock
 from turnspan._base.locks import RLock
 from turnspan._base.version import VERSION
 from turnspan._deliver.spans import OpenSpan
@@ -76,7 +77,7 @@ class Metrics:
     def __init__(self, provider: MeterProvider) -> None:
         meter = provider.get_meter(names.SCOPE, VERSION)
         self._provider = weakref.ref(provider)
-        self._lock = RLock()
+        self._lock = native_rlock()  # far quicker than ours, and nothing waits while it holds this
         self._values: dict[str, set[str]] = defaultdict(set)
         self._bounded: dict[Labels, tuple[Labels, dict[str, str]]] = {}
         self._series: set[Labels] = set()
@@ -97,7 +98,7 @@ class Metrics:
         """Forget the parent's totals, which are the parent's to report."""
         for totals in self._totals.values():
             totals.clear()
-        self._totals = {}
+        self._totals, self._lock = {}, native_rlock()
 
     def _totals_in_child(self, name: str) -> dict[Labels, float]:
         """Make counters on a new meter, since the old one would subtract the parent's totals from ours."""

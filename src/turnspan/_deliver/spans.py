@@ -135,7 +135,7 @@ class RunTracer:
                 exported |= self.budget.spend(data)
                 span.set_attributes(exported)
                 opened.written = given | exported
-                if data.role != "run":
+                if data.role != "run" and getattr(span, "name", None) != data.name:
                     span.update_name(data.name)
                 for event in data.events:
                     span.add_event(event.name, self.budget.spend_on_event(event.attributes), event.time)

@@ -1,16 +1,20 @@
 """Finished spans as OTLP requests: small enough for a backend, and with nothing that cannot be encoded."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.trace import Link, Status
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import SpanFlags
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import SpanContext
 
 from turnspan._text.sanitizer import fix_surrogates
 
 BATCH_BYTES = 3 * 1024 * 1024  # gRPC servers refuse a message over 4 MiB
 BATCH_SPANS = 512
+_LOCAL = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
+_REMOTE = _LOCAL | SpanFlags.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
 
 
 def span_bytes(span: ReadableSpan) -> int:
@@ -21,7 +25,7 @@ def span_bytes(span: ReadableSpan) -> int:
 
 def _attribute_bytes(attributes: Mapping[str, Any] | None) -> int:
     size = 0
-    for value in _plain(attributes).values():
+    for value in as_dict(attributes).values():
         size += 64
         if type(value) is str:
             size += len(value) if value.isascii() else len(value.encode(errors="replace"))
@@ -30,7 +34,7 @@ def _attribute_bytes(attributes: Mapping[str, Any] | None) -> int:
     return size
 
 
-def _plain(attributes: Any) -> Mapping[str, Any]:
+def as_dict(attributes: Any) -> Mapping[str, Any]:
     """The attributes as a dict, which is much quicker to iterate than the SDK's mapping."""
     return attributes.copy() if attributes else {}
 
@@ -53,59 +57,83 @@ def split(
 
 
 def encode(batch: Sequence[ReadableSpan]) -> Any:
-    """Make the `ExportTraceServiceRequest` for a batch.
+    """Make the `ExportTraceServiceRequest` that the SDK's encoder would, in place and so without its copies.
 
     Other code's text has not passed our sanitizer, and one lone surrogate in it would lose the batch.
     """
-    return encode_spans([span if _is_encodable(span) else _mended(span) for span in batch])
+    origins: dict[Any, dict[Any, list[ReadableSpan]]] = {}
+    for (resource, scope), spans in groupby(batch, lambda span: (span.resource, span.instrumentation_scope)):
+        origins.setdefault(resource, {}).setdefault(scope, []).extend(spans)
+    request = ExportTraceServiceRequest()
+    for resource, scopes in origins.items():
+        group = request.resource_spans.add(resource={}, schema_url=resource.schema_url)
+        _add_pairs(group.resource.attributes, as_dict(resource.attributes))
+        for scope, members in scopes.items():
+            scoped = group.scope_spans.add(scope={}, schema_url=scope and scope.schema_url)
+            if scope is not None:
+                scoped.scope.name, scoped.scope.version = scope.name or "", scope.version or ""
+                _add_pairs(scoped.scope.attributes, as_dict(scope.attributes))
+            for span in members:
+                _add_span(scoped.spans, span)
+    return request
 
 
-def _is_encodable(span: ReadableSpan) -> bool:
-    attributes = _plain(span.attributes)
-    # Nearly all are ASCII or small, and are passed without a call.
-    parts: list[Any] = [
-        value
-        for value in (span.name, span.status.description, *attributes, *attributes.values())
-        if not (value.isascii() if type(value) is str else type(value) is int and 0 <= value < 2**62)
-    ]
-    parts += [(event.name, event.attributes) for event in span.events]
-    parts += [link.attributes for link in span.links]
-    return _is_sound(parts)
+def _add_span(spans: Any, span: Any) -> None:
+    context, parent, status = span.context, span.parent, span.status
+    encoded = _add_with_ids(spans, context, span.attributes, span.dropped_attributes)
+    encoded.name, encoded.kind = fix_surrogates(span.name), span.kind.value + 1  # OTLP's 0 is "unspecified"
+    encoded.start_time_unix_nano, encoded.end_time_unix_nano = span.start_time or 0, span.end_time or 0
+    encoded.dropped_events_count, encoded.dropped_links_count = span.dropped_events, span.dropped_links
+    encoded.status.code = status.status_code.value
+    encoded.status.message = fix_surrogates(status.description or "")
+    encoded.flags = _REMOTE if parent and parent.is_remote else _LOCAL
+    if parent:
+        encoded.parent_span_id = parent.span_id.to_bytes(8)
+    if context.trace_state:
+        encoded.trace_state = context.trace_state.to_header()
+    for event in span.events:
+        added = encoded.events.add(name=fix_surrogates(event.name), time_unix_nano=event.timestamp)
+        added.dropped_attributes_count = event.dropped_attributes
+        _add_pairs(added.attributes, as_dict(event.attributes))
+    for link in span.links:
+        added = _add_with_ids(encoded.links, link.context, link.attributes, link.dropped_attributes)
+        added.flags = _REMOTE if link.context.is_remote else _LOCAL
 
 
-def _is_sound(value: Any) -> bool:
-    if value is None or type(value) in (float, bool):
-        return True
+def _add_with_ids(messages: Any, context: SpanContext, attributes: Any, dropped: int) -> Any:
+    """Add a span or a link, with the fields that both have."""
+    added = messages.add(trace_id=context.trace_id.to_bytes(16), span_id=context.span_id.to_bytes(8))
+    added.dropped_attributes_count = dropped
+    _add_pairs(added.attributes, as_dict(attributes))
+    return added
+
+
+def _add_pairs(pairs: Any, attributes: Mapping[Any, Any]) -> None:
+    for key, value in attributes.items():
+        pair = pairs.add()
+        pair.key = fix_surrogates(str(key))
+        _set_value(pair.value, value)
+
+
+def _set_value(target: Any, value: Any) -> None:
     if isinstance(value, str):
-        return value.isascii() or fix_surrogates(value) is value
-    if isinstance(value, int):
-        return -(2**63) <= value < 2**63
-    if isinstance(value, list | tuple):
-        return all(map(_is_sound, value))
-    return not isinstance(value, Mapping) or (_is_sound(list(value)) and _is_sound(list(value.values())))
-
-
-def _mend(value: Any) -> Any:
-    """Replace lone surrogates, and spell out an integer that OTLP's 64 bits cannot hold."""
-    if isinstance(value, Mapping):
-        return {_mend(key): _mend(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return tuple(map(_mend, value))
-    return value if _is_sound(value) else fix_surrogates(str(value))
-
-
-def _mended(span: ReadableSpan) -> ReadableSpan:
-    return ReadableSpan(
-        _mend(span.name),
-        span.context,
-        span.parent,
-        span.resource,
-        _mend(span.attributes),
-        [Event(_mend(event.name), _mend(event.attributes), event.timestamp) for event in span.events],
-        [Link(link.context, _mend(link.attributes)) for link in span.links],
-        kind=span.kind,
-        status=Status(span.status.status_code, _mend(span.status.description)),
-        start_time=span.start_time,
-        end_time=span.end_time,
-        instrumentation_scope=span.instrumentation_scope,
-    )
+        target.string_value = fix_surrogates(value)
+    elif isinstance(value, bool):
+        target.bool_value = value
+    elif isinstance(value, int) and -(2**63) <= value < 2**63:
+        target.int_value = value
+    elif isinstance(value, float):
+        target.double_value = value
+    elif isinstance(value, bytes):
+        target.bytes_value = value
+    elif isinstance(value, Sequence):
+        target.array_value.SetInParent()
+        for item in value:
+            _set_value(target.array_value.values.add(), item)
+    elif isinstance(value, Mapping):
+        target.kvlist_value.SetInParent()
+        _add_pairs(target.kvlist_value.values, value)
+    elif value is None:
+        target.SetInParent()
+    else:  # such as an integer that 64 bits cannot hold
+        target.string_value = fix_surrogates(str(value))

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, SpanProcessor
 from opentelemetry.trace import Link, Status
 
 from turnspan._base.faults import contained
+from turnspan._deliver.otlp.batches import as_dict
 from turnspan._deliver.spans import ending_span
 from turnspan._model import names
 from turnspan._model.values import WITHHELD, from_json_container, readable_json
@@ -120,8 +121,7 @@ class TextGate(SpanProcessor):
         if own is not None and span.context and own.data.span_id != span.context.span_id:
             own = None
         ours = {} if own is None else own.written
-        attributes: Any = span.attributes
-        attributes = attributes.copy() if attributes else {}
+        attributes = as_dict(span.attributes)
         theirs = {
             key: value
             for key, value in attributes.items()

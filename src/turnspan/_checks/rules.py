@@ -220,14 +220,11 @@ def tuned(changes: Mapping[str, Any], known: Mapping[str, Rule] | None = None) -
 class Checker:
     """Flags the turns of one run, which it must be given in order."""
 
-    __slots__ = ("_action_checks", "_memory", "_turn_checks", "repeats")
+    __slots__ = ("_in_force", "_memory", "_rules", "repeats")
 
     def __init__(self, in_force: Mapping[str, float]) -> None:
-        rules = [(rule, in_force[rule.name]) for rule in RULES if rule.name in in_force]
-        self._action_checks = [
-            (rule.name, rule.check_action, limit) for rule, limit in rules if rule.check_action
-        ]
-        self._turn_checks = [(rule.name, rule.check, limit) for rule, limit in rules if rule.check]
+        self._in_force = in_force
+        self._rules = [rule for rule in RULES if rule.name in in_force]
         self._memory = RunMemory()
         self.repeats = self._memory.repeats  # a guard reads it, so it counts even when its rule is off
 
@@ -237,10 +234,10 @@ class Checker:
         fired: dict[str, str] = {}
         # In reverse, so that the first action's reason overwrites the others.
         for action in reversed([*turn.actions, *(call for call in turn.provider_calls if call.error)]):
-            for name, check_action, threshold in self._action_checks:
-                if reason := check_action(action, threshold):
-                    fired[name] = reason
-        for name, check, threshold in self._turn_checks:
-            if reason := check(turn, threshold, self._memory):
-                fired[name] = reason
+            for rule in self._rules:
+                if rule.check_action and (reason := rule.check_action(action, self._in_force[rule.name])):
+                    fired[rule.name] = reason
+        for rule in self._rules:
+            if rule.check and (reason := rule.check(turn, self._in_force[rule.name], self._memory)):
+                fired[rule.name] = reason
         return fired

@@ -28,7 +28,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON
 
 import turnspan
 
-ROUNDS = 7
+MOST_OF_THE_FLOOR = 0.7
 TURNS_IN_A_ROUND = 1000
 TURNS_IN_A_RUN = 20
 RUNS_OF_A_USER = 5
@@ -162,12 +162,12 @@ def judge(figure, target, met):
     return met
 
 
-def measure_writing(folder):
+def measure_writing(folder, rounds):
     bytes_a_turn = []
     for turns in (10, 100, 1000):
         scripts = [Script(first, turns) for first in range(0, TURNS_IN_A_ROUND, turns)]
         floors, added = [], []
-        for number in range(ROUNDS):
+        for number in range(rounds):
             journal = folder / f"{turns}-{number}"
             floors.append(floor(TURNS_IN_A_ROUND))
             added.append(record(scripts, journal) - record(scripts, "off"))
@@ -177,7 +177,7 @@ def measure_writing(folder):
         figure = (
             f"runs of {turns} turns: adds {cost:.0f} us a turn, {cost / base:.2f}x the floor of {base:.0f} us"
         )
-        yield judge(figure, "at most 1x", cost <= base)
+        yield judge(figure, f"at most {MOST_OF_THE_FLOOR}x", cost <= MOST_OF_THE_FLOOR * base)
     figure = "bytes a turn in those runs: " + ", ".join(f"{count:,.0f}" for count in bytes_a_turn)
     yield judge(figure, "linear in turns", max(bytes_a_turn) < min(bytes_a_turn) * 1.15)
 
@@ -276,11 +276,16 @@ def measure_reading(journal, small, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100_000, help="the size of the large journal")
-    turns = max(parser.parse_args().turns // 2000, 1) * 2000
+    parser.add_argument("--rounds", type=int, default=7, help="samples of writing, about 12 s of CPU each")
+    parser.add_argument("--writing-only", action="store_true", help="leave out reading and erasing")
+    options = parser.parse_args()
+    turns = max(options.turns // 2000, 1) * 2000
     for name in [name for name in os.environ if name.startswith(("TURNSPAN_", "OTEL_"))]:
         del os.environ[name]
     with tempfile.TemporaryDirectory() as folder:
-        met = [*measure_writing(Path(folder))]
+        met = [*measure_writing(Path(folder), options.rounds)]
+        if options.writing_only:
+            return not all(met)
         large = large_journal(Path(folder, "large"), turns)
         small = large_journal(Path(folder, "small"), turns // 10)
         return not all([*met, *measure_erasing(large, small, turns), *measure_reading(large, small, turns)])

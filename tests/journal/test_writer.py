@@ -53,6 +53,16 @@ def test_what_is_read_back_is_what_was_written(folder):
     assert independent.verify(folder)
 
 
+@pytest.mark.parametrize("number", [1e-05, 2.5e-07, 1e16, 2.0, 0.00265])
+@pytest.mark.parametrize("result", ['"attributes":null', {"attributes": None}, "half a pair: \ud83d"])
+def test_a_turns_numbers_are_spelled_as_its_chain_hashed_them(folder, number, result):
+    attributes = {"cost": number, "costs": [number], "note": '\x1f\x7f\u2028/"attributes":null'}
+    story = Story().turn(attributes=attributes, result=result).end()
+    with Journal(record(folder, story)) as journal:
+        assert list(journal.run("last").spans()) == list(assemble(story.entries)[0].spans())
+    assert independent.verify(folder)
+
+
 def test_an_observation_is_stored_once_though_three_spans_carry_it(folder):
     observation = os.urandom(1000).hex()
     (path,) = segments(record(folder, Story().turn(observation).turn("ok").turn(observation).end()))

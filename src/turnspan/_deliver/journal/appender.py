@@ -15,7 +15,6 @@ from turnspan._deliver.journal.process import describe_process
 from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.journal.texts import Packer
 from turnspan._model.entries import Entry
-from turnspan._text.fit import to_json
 
 SEGMENT_BYTES = 32 * 1024 * 1024
 SEGMENT_SECONDS = 3600
@@ -104,7 +103,7 @@ class Appender:
 
     def _chain(self, kind: str, fields: Record) -> None:
         salt = {"salt": next(self._salts)} if kind in layout.ERASABLE else {}
-        self.head, line = layout.frame(self.head, self._seq + 1, to_json({**salt, "type": kind, **fields}))
+        self.head, line = layout.frame(self.head, self._seq + 1, {**salt, "type": kind, **fields})
         self._seq += 1
         self._size += len(line)
         self._unwritten += line

@@ -10,8 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
+import pydantic_core
+
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal.folders import Folders, as_list, walk
+from turnspan._text.fit import to_json
 
 FORMAT = 2
 NO_HASH = "0" * 64
@@ -45,6 +48,9 @@ _GIL_WORTH_RELEASING_BYTES = 256 * 1024
 
 Record = dict[str, Any]
 
+# Its first call imports modules, and panics if it cannot, as may happen once a program drops privileges.
+pydantic_core.to_json(None)
+
 
 def sha256_keeping_gil(data: bytes) -> str:
     """Hash the data in pieces too small for hashlib to release the GIL.
@@ -67,11 +73,29 @@ def is_text_with_hash(text: object, digest: object) -> TypeGuard[str]:
     return isinstance(text, str) and hashlib.sha256(text.encode(errors="replace")).hexdigest() == digest
 
 
-def frame(prev: str, seq: int, record_json: str) -> tuple[str, bytes]:
+def json_bytes(value: Any) -> bytes:
+    """Return a value as JSON with no white space. A float may be spelled otherwise than by `json`."""
+    try:
+        return pydantic_core.to_json(value)  # several times as quick as the standard library
+    except (ValueError, pydantic_core.PydanticSerializationError):
+        # A lone surrogate can only stand in a string, where this spells it as a JSON escape.
+        return to_json(value).encode(errors="backslashreplace")
+
+
+def _record_json(record: Record) -> bytes:
+    if record["type"] != "turn":
+        return json_bytes(record)
+    # A run's chain hashes the numbers in a turn's attributes as the standard library spells them.
+    turn, *others = record["spans"]
+    spelled = to_json({"attributes": turn["attributes"]})[1:-1].encode(errors="backslashreplace")
+    hollow = json_bytes({**record, "spans": [{**turn, "attributes": None}, *others]})
+    return hollow.replace(b'"attributes":null', spelled, 1)
+
+
+def frame(prev: str, seq: int, record: Record) -> tuple[str, bytes]:
     """Return the hash and the whole line of a record, which is salted if its first member is `salt`."""
     place = b'"prev":"%b","seq":%d,' % (prev.encode(), seq)
-    # A lone surrogate can only stand in a string, where this spells it as a JSON escape.
-    body = record_json[1:].encode(errors="backslashreplace")
+    body = _record_json(record)[1:]
     digest = sha256_keeping_gil(place + (_blank_body(body) if body.startswith(b'"salt":"') else body))
     return digest, b'%b%b",%b%b\n' % (_OPENING, digest.encode(), place, body)
 

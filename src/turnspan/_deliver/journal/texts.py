@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from turnspan._deliver.journal.layout import text_hash
-from turnspan._text.fit import to_json
+from turnspan._deliver.journal.layout import json_bytes, text_hash
 
 TEXT = "$text"
 JSON = "$json"
@@ -57,7 +56,7 @@ class Packer:
 
     def as_json(self, value: Any) -> Reference:
         """Store a value as one JSON text. This suits a structure of short strings that often repeats."""
-        return {JSON: self._keep(to_json(value))}
+        return {JSON: self._keep(json_bytes(value).decode())}
 
     def pack(self, value: Any) -> Any:
         """Return a copy of a JSON value with each long string replaced by a reference."""
@@ -74,7 +73,7 @@ class Packer:
                 packed["$" + key if type(key) is str and "$" in key and key[0] == "$" else key] = item
             return packed
         if isinstance(value, (list, tuple)):
-            return list(map(self.pack, value))
+            return [item if type(item) in _SCALARS else self.pack(item) for item in value]
         return self._long(value) if isinstance(value, str) and len(value) >= LONG else value
 
     def _keep(self, text: str) -> str:

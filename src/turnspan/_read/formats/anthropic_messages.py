@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -291,5 +292,6 @@ FORMAT = WireFormat(
     read_reply=read_reply,
     framing=server_sent_events.FRAMING,
     accumulator=_Accumulator,
+    urgent_mark=re.compile(rb'"(?:message_stop|error)"'),
     write_stream=_write_stream,
 )

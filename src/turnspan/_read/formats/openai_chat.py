@@ -1,5 +1,6 @@
 """Chat Completions, and the older Completions, as OpenAI and compatible servers speak them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -228,5 +229,6 @@ FORMAT = WireFormat(
     usage_option=UsageOption(
         _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices"), "api.openai.com"
     ),
+    urgent_mark=re.compile(rb'"(?:error"|usage"\s*:\s*\{)'),
     write_stream=_write_stream,
 )

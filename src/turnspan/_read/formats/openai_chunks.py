@@ -147,10 +147,11 @@ class ChunkAccumulator:
                 for choice in dicts(value):
                     index = count(choice.get("index")) or 0
                     (self._choices.get(index) or self._choices.setdefault(index, _Choice())).add(choice)
-                    self._inner_usage = mapping(choice.get("usage")) or self._inner_usage
+                    if "usage" in choice:
+                        self._inner_usage = mapping(choice["usage"]) or self._inner_usage
             elif value and not (type(value) is dict and key in self._head and wire.is_blank(value)):
                 self._head[key] = value  # some servers repeat running totals, so keep the last
-        return wire.error_of(self._head) is not None
+        return "error" in self._head and wire.error_of(self._head) is not None
 
     def body(self) -> Body:
         body = {**self._head, "choices": [self._choices[at].body(at) for at in sorted(self._choices)]}

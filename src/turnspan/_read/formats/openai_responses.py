@@ -1,5 +1,6 @@
 """The Responses API."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -217,5 +218,9 @@ FORMAT = WireFormat(
     read_reply=read_reply,
     framing=server_sent_events.FRAMING,
     accumulator=_Accumulator,
+    urgent_mark=re.compile(rb'"(?:response|error)"'),
+    has_whole_reply=lambda event: (
+        event.get("type") in TERMINAL_EVENTS and bool(mapping(event.get("response")).get("output"))
+    ),
     write_stream=_write_stream,
 )

@@ -8,6 +8,8 @@ from turnspan._read.formats.wire_format import Framing
 
 END_FRAME = b"data: [DONE]\n\n"
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
+_TWO_NEWLINES = re.compile(rb"\n\n")  # several times as quick to find, where no line ends in another way
+_CARRIAGE_RETURN = ord("\r")
 
 
 def frame(event: Body) -> bytes:
@@ -19,13 +21,22 @@ def named_frame(event: Body) -> bytes:
     return f"event: {event['type']}\n".encode(errors="replace") + frame(event)
 
 
+def is_one_frame(chunk: bytes) -> bool:
+    """Whether the bytes are one whole frame, with the usual line ends."""
+    return 0 < chunk.find(b"\n\n") == len(chunk) - 2 and _CARRIAGE_RETURN not in chunk
+
+
 def _frame_ends(buffer: bytearray, old_bytes: int) -> list[int]:
-    # The blank line may have begun in the old bytes.
-    return [found.end() for found in _BLANK_LINE.finditer(buffer, max(old_bytes - 2, 0))]
+    start = max(old_bytes - 2, 0)  # the blank line may have begun in the old bytes
+    blank_line = _TWO_NEWLINES if buffer.find(_CARRIAGE_RETURN, start) < 0 else _BLANK_LINE
+    return [found.end() for found in blank_line.finditer(buffer, start)]
 
 
 def _payload(frame: bytes) -> bytes:
-    return b"\n".join([line[5:] for line in frame.splitlines() if line.startswith(b"data:")]).strip()
+    lines = frame.splitlines()
+    if len(lines) == 2 and not lines[1] and lines[0][:5] == b"data:":  # the usual frame
+        return lines[0][5:].strip()
+    return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"]).strip()
 
 
 FRAMING = Framing("text/event-stream", _frame_ends, _payload, end_mark=b"[DONE]")

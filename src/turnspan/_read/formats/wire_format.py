@@ -75,6 +75,9 @@ class WireFormat:
     accumulator: Callable[[], Accumulator]
     is_event: Callable[[Body], bool] | None = None  # for what an `llm` function yields
     usage_option: UsageOption | None = None
+    # Found in each server-sent event that may end the stream or be the usage event. Others are read later.
+    urgent_mark: re.Pattern[bytes] | None = None
+    has_whole_reply: Callable[[Body], bool] | None = None  # whether an event repeats all that came before
 
     # A recorded reply as frames, given the request's body and whether the stream ran to its end.
     write_stream: Callable[[Body, Body, bool], Iterator[bytes]]

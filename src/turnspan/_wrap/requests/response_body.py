@@ -1,17 +1,22 @@
 """Turning the bytes of a model's response into a reply."""
 
-import json
 import zlib
 from typing import Any, NamedTuple
 
+import pydantic_core
+
 from turnspan._model import evidence
 from turnspan._model.records import Reply
+from turnspan._model.values import from_json
+from turnspan._read.formats import server_sent_events
 from turnspan._read.formats.billing_headers import add_billing_headers
 from turnspan._read.formats.wire import Body, as_text, dicts, mapping
 from turnspan._read.formats.wire_format import Framing, WireFormat
 
 MOST_BYTES = 64 * 2**20  # of a whole body, or of one frame. Past it the reply is not read.
 _MOST_ERROR_BYTES = 16_384
+_MOST_UNREAD_BYTES = 65_536
+_BRACE = ord("{")
 _KEPT_HEADERS = ("content-type", "location", "x-amzn-errortype")  # which a client acts on
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -33,6 +38,10 @@ class ResponseBody:
         self.is_error = head.status >= 300
         self._framing = None if self.is_error else framing
         self._hidden_usage = wire_format.usage_option if hides_usage else None
+        self._urgent_mark = wire_format.urgent_mark if self._framing is server_sent_events.FRAMING else None
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+        self.is_compressed = (head.headers.get("content-encoding") or "identity") != "identity"
         self._accumulator = wire_format.accumulator()
         self._inflater: Any = None
         self._buffer = bytearray()
@@ -49,11 +58,6 @@ class ResponseBody:
     def hides_usage(self) -> bool:
         """Whether one of its frames is not for the program."""
         return self._hidden_usage is not None and self.is_framed
-
-    @property
-    def is_compressed(self) -> bool:
-        """Whether its raw bytes are other than its content."""
-        return (self._head.headers.get("content-encoding") or "identity") != "identity"
 
     def abandon(self, chunk: bytes) -> list[bytes]:
         """Stop reading it, after a failure to take `chunk`. Gives the bytes that were in no frame yet."""
@@ -94,6 +98,21 @@ class ResponseBody:
             self._last_frame = bytes(self._buffer)
         return self._last_frame
 
+    def keep(self, frame: bytes) -> bool:
+        """Keep a frame to be read later, if nothing hangs on it. If False, give it to `add`."""
+        if self._urgent_mark is None or self._is_unreadable or self._unread_bytes > _MOST_UNREAD_BYTES:
+            return False
+        if _BRACE not in frame or self._urgent_mark.search(frame):  # an end mark has no brace
+            return False
+        self._unread.append(frame)
+        self._unread_bytes += len(frame)
+        return True
+
+    def keep_chunk(self, chunk: bytes, is_raw: bool) -> bool:
+        """As `keep`, for bytes from the server, which are often one frame. If False, give them to `take`."""
+        is_plain = not (self._buffer or (is_raw and self.is_compressed)) and type(chunk) is bytes
+        return is_plain and server_sent_events.is_one_frame(chunk) and self.keep(chunk)
+
     def add(self, frame: bytes) -> bool:
         """Add a frame's event to the reply. False for a usage event that the program did not ask for."""
         framing = self._framing or self._format.framing
@@ -102,9 +121,19 @@ class ResponseBody:
             self.is_over = True
             return True
         if type(event := _decoded(payload)) is not dict:
+            self._read_kept()
             return True  # the client will say so
+        if self._format.has_whole_reply is not None and self._format.has_whole_reply(event):
+            self._unread.clear()
+        self._read_kept()
         self._add_event(event)
         return self._hidden_usage is None or not self._hidden_usage.is_usage_event(event)
+
+    def _read_kept(self) -> None:
+        frames, self._unread, self._unread_bytes = self._unread, [], 0
+        for event in map(_decoded, map(server_sent_events.FRAMING.payload, frames)):
+            if type(event) is dict:
+                self._accumulator.add(event)
 
     def _add_event(self, event: Body) -> None:
         self.has_events = True
@@ -114,6 +143,7 @@ class ResponseBody:
         """The reply so far, and whether it is whole."""
         if self.is_error:
             return self._error(), True
+        self._read_kept()
         if not self.has_events:
             # A server may ignore a request to stream, or label its stream wrongly.
             whole = _decoded(self._buffer)
@@ -145,6 +175,6 @@ class ResponseBody:
 
 def _decoded(text: bytes | bytearray | str) -> Any:
     try:
-        return json.loads(text) if text else None
-    except (ValueError, RecursionError):
-        return None
+        return pydantic_core.from_json(text, cache_strings="keys") if text else None
+    except ValueError:  # the standard library is slower, and takes more, such as half a surrogate pair
+        return from_json(text)

@@ -38,6 +38,7 @@ class StreamReader:
         self._held: list[bytes] = []
         self._is_acting = call.guards_actions and (call.may_act_in_text or not body.is_framed)
         self._refusal: BaseException | None = None
+        self._may_read_later = False  # true from the first event, unless a guard must see each as it comes
         # Whether the program's bytes may be held back or left out. If so, `saw` puts them in `ready`.
         self.filters = call.guards_actions or body.hides_usage
         self.ready = bytearray()
@@ -99,7 +100,7 @@ class StreamReader:
                 with self:
                     chunk = next(source, None)
                 pieces = self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw)
-                yield from _cut(pieces, size) if self.filters else pieces
+                yield from _cut(pieces, size) if size and self.filters else pieces
                 if chunk is None:
                     return
         except GeneratorExit:
@@ -121,7 +122,7 @@ class StreamReader:
                     except StopAsyncIteration:
                         chunk = None
                 pieces = self._pass_on(chunk, by_frame=by_frame, is_raw=is_raw)
-                for piece in _cut(pieces, size) if self.filters else pieces:
+                for piece in _cut(pieces, size) if size and self.filters else pieces:
                     yield piece
                 if chunk is None:
                     return
@@ -133,11 +134,20 @@ class StreamReader:
             if hasattr(source, "aclose"):
                 await source.aclose()
 
-    def _pass_on(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
-        """Yield what the program may have now. Raises `Blocked`, dropping what is held, at a refusal."""
+    def _pass_on(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterable[bytes]:
+        """What the program may have now. Raises `Blocked`, dropping what is held, at a refusal."""
+        if self._may_read_later and chunk and self._body.keep_chunk(chunk, is_raw):
+            self.paused_at, self.read_at = None, time.monotonic()
+            return (chunk,)
+        return self._checked_pieces(chunk, by_frame=by_frame, is_raw=is_raw)
+
+    def _checked_pieces(self, chunk: bytes | None, *, by_frame: bool, is_raw: bool) -> Iterator[bytes]:
         for piece in self._pieces(chunk, by_frame=by_frame, is_raw=is_raw):
-            self._held.append(piece)
-            yield from self._release()
+            if self._may_read_later:
+                yield piece
+            else:
+                self._held.append(piece)
+                yield from self._release()
         if chunk is None:
             self.is_drained = True
             self.end(exhausted=True)
@@ -181,10 +191,13 @@ class StreamReader:
     def _record(self, frame: bytes) -> bool:
         """Add a frame's event to the reply. False for a usage event that the program did not ask for."""
         self.paused_at, body, is_shown = None, self._body, True
+        if self._may_read_later and body.keep(frame):
+            return True
         with contained("reading a stream", self._on_fault):
             is_shown = body.add(frame)
         if (call := self._call) is not None and body.has_events:
             call.first_chunk_at = call.first_chunk_at or time.time_ns()
+            self._may_read_later = not (call.guards_actions or self._is_acting) and call.refusal is None
         if call is not None and call.guards_actions and TOOL_CALL.search(frame):
             self._is_acting = True
         if body.is_over:
@@ -192,6 +205,7 @@ class StreamReader:
         return is_shown
 
     def _on_fault(self, error: Exception) -> None:
+        self._may_read_later = False
         if (call := self._call) is not None:
             call.on_fault(error)
 
@@ -199,7 +213,7 @@ class StreamReader:
         """End the call, once, with what has been read. `exhausted` says that there is no more."""
         if (call := self._call) is None or (call.ended and not exhausted):
             return
-        reply, is_whole = None, False
+        reply, is_whole, self._may_read_later = None, False, False
         with contained("reading a reply", call.on_fault):
             reply, is_whole = self._body.reply()
         is_whole = exhausted or is_whole

@@ -29,7 +29,7 @@ def body_after(wire_format, frames):
 
 
 def saying(*texts):
-    return sse([{"id": "c", "choices": [{"index": 0, "delta": {"content": text}}]} for text in texts])
+    return sse([{"id": "c" * 300, "choices": [{"index": 0, "delta": {"content": text}}]} for text in texts])
 
 
 def said(traced):
@@ -60,7 +60,7 @@ def test_frames_that_say_nothing_do_not_pile_up():
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
 @pytest.mark.parametrize("chunk_bytes", [None, 50, 1400])
 def test_a_long_stream_keeps_its_order_however_it_is_cut(traced, line_end, chunk_bytes):
-    words = [f"{'long' * 50}{number} " for number in range(300)]
+    words = [f"w{number} " for number in range(300)]
     chunks = [frame.replace(b"\n", line_end) for frame in saying(*words)]
     if chunk_bytes:
         content = b"".join(chunks)

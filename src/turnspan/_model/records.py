@@ -46,7 +46,7 @@ def frozen(item: Any) -> Any:
     copy = {}
     for key, value in fields.items():
         if value is not None and key[0] != "_":
-            copy[key] = value if type(value) is str else frozen(value)
+            copy[key] = value if type(value) in (str, int) else frozen(value)
     return copy
 
 

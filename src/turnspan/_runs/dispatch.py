@@ -135,6 +135,7 @@ class _RunSearch:
 
     def __init__(self, tracker: RunTracker, request: Request, start: int | None) -> None:
         self._tracker, self._request, self._start = tracker, request, start
+        self._found_sender: Sender | None = None
 
     def begin(self, scope: Scope) -> ModelCall:
         tool, run, request = scope.tool, scope.run, self._request
@@ -151,7 +152,8 @@ class _RunSearch:
         return call or self._in_inferred_run(scope._replace(run=None, turn=None, tool=None), None)
 
     def _sender(self, scope: Scope) -> Sender:
-        return sender_in(scope, self._request.path.calls)
+        self._found_sender = self._found_sender or sender_in(scope, self._request.path.calls)
+        return self._found_sender
 
     def _position(self, scope: Scope) -> HistoryPosition:
         return inferred_runs.position_of(self._request, scope.principal.owner)

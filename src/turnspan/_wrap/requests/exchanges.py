@@ -4,7 +4,6 @@ Each client has a subclass of `Exchange` for what is particular to its library. 
 request, and gives `trace_request` to `run_steps` or `run_steps_async`.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,8 +47,8 @@ def trace_request(exchange: "Exchange") -> Steps:
     try:
         if (found := exchange.read_request()) is not None:
             # An embedding alone does not show that a framework's nameless chain is an agent.
-            agent = scope.in_force().declared
-            here = scope.live(start=not found.is_billed_only or bool(agent and agent.name))
+            agent = (here := scope.in_force()).declared
+            here = scope.resolved(here, start=not found.is_billed_only or bool(agent and agent.name))
             if here.llm is not None and not found.is_billed_only:
                 call = here.llm.hand_over(found)
             if here.llm is None or found.api != UNREAD_CALL:  # or else that function's call stands for it
@@ -168,7 +167,7 @@ class Exchange:
                 return None
             self.unread_endpoint = unread_calls.endpoint_of(url)
         if server.provider is None:
-            server = dataclasses.replace(server, provider=wire_format.provider)
+            server = Server(wire_format.provider, server.address, server.port, server.url)
         self.body, self.format, self.request = body, wire_format, wire_format.read_request(url, body, server)
         return self.request
 

@@ -179,6 +179,8 @@ class Sanitizer:
 
     def parameters(self, raw: dict[str, Any]) -> dict[str, Any]:
         """Sanitize a request's parameters, some of which hold a schema."""
+        if not raw:
+            return {}
         schemas = {key: self.schema(raw[key]) for key in raw if key in _SCHEMA_PARAMETERS}
         clean: dict[str, Any] = self.value(raw | dict.fromkeys(schemas))
         return clean | schemas

@@ -69,10 +69,15 @@ _ATTRIBUTES = word_set(
 _LONGEST_NAME = 80
 NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
 
+# Every reply has counts such as `"prompt_tokens": 900`. Reading them as labels is slow, and finds nothing.
+_COUNTED = b"prompt completion total input output cached reasoning audio prediction max".split()
+_IN_A_COUNT = rb'(?:%b)s(?:": ?(?:\d{1,7}|null)[,}]|_details": ?(?:\{|null))' % b"|".join(
+    b"(?<=%b_token)" % kind for kind in _COUNTED
+)
 # Every label holds one of these stems. `re` is quick only at finding a literal, so each pattern starts at
 # the stem's rarest characters and looks back for the rest. Each key below is that literal.
 _STEMS = {
-    b"k": rb"e(?:y(?!word|board)(?<!ockey)|n(?<=token))|ie(?<=cookie)",
+    b"k": rb"e(?:y(?!word|board)(?<!ockey)|n(?<=token)(?!%b))|ie(?<=cookie)" % _IN_A_COUNT,
     b"p": rb"(?=[awsiel=: ])(?:laintext|(?<=[/&]p)[=: ]|ass(?!e[dns]|ing|age|ion|port|ive)"
     rb"|w|s[wk]|(?:in|epper|at(?<=_pat))(?![a-z]))",
     b"cre": rb"t(?<=secret)(?!ar)|d(?:s|ential)",

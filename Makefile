@@ -66,7 +66,7 @@ dashboards: .venv/group-test
 
 # Every benchmark runs, and the target fails if any missed a target.
 bench: .venv/group-test
-	@status=0; for name in call_path overhead stalls transports small_costs import_time soak journal redaction profiler; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	@status=0; for name in call_path overhead growth stalls transports small_costs import_time soak journal redaction profiler; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "turnspan needs Python 3.11 or later: make PYTHON=python3.11")'

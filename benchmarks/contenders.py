@@ -15,20 +15,13 @@ from workload import replace
 
 # The service's name on the stock provider, by which its spans are known in the exported bytes.
 STOCK = "stock-provider"
-# Those whose spans do not come from it. logfire has no way to be given a provider.
-OWN_PROVIDER = ("turnspan_own_agent", "turnspan_own_inferred", "logfire")
+# Those whose spans do not come from it.
+OWN_PROVIDER = ("turnspan_own_agent", "turnspan_own_inferred")
 
 # Encoded OTLP requests, in place of a backend.
 received: dict[str, list[bytes]] = {"spans": [], "metrics": []}
 # Whatever makes a figure worthless: a swallowed error, or a try at the network.
 faults: list[str] = []
-
-FLOOR_ATTRIBUTES = {
-    **{f"bench.text.{index}": f"value-{index}" for index in range(9)},
-    **{f"bench.count.{index}": 100 + index for index in range(4)},
-    "bench.ratio": 0.25,
-    "bench.flag": True,
-}
 
 
 def forbid_network(but=None):
@@ -93,23 +86,6 @@ def untraced(agent):
     return lambda: True
 
 
-def floor(agent):
-    provider = sdk_provider()
-    tracer = provider.get_tracer("floor")
-
-    def in_span(name, function):
-        def traced(*arguments):
-            with tracer.start_as_current_span(name, attributes=FLOOR_ATTRIBUTES):
-                return function(*arguments)
-
-        return traced
-
-    # The last turn calls no tool, and the run's span makes up for it.
-    agent.solve, agent.step = in_span("run", agent.solve), in_span("turn", agent.step)
-    agent.ask, agent.act = in_span("chat", agent.ask), in_span("tool", agent.act)
-    return provider.force_flush
-
-
 def _receive(transport, url, body, timeout):
     from turnspan._deliver.otlp.http_connection import Answer
 
@@ -126,11 +102,15 @@ def start_turnspan(**settings):
     return lambda: turnspan.flush(120)
 
 
+def wrap(agent, as_agent, as_tool):
+    agent.solve = as_agent(agent.solve)
+    agent.tools = {name: as_tool(function) for name, function in agent.tools.items()}
+
+
 def decorate(agent):
     import turnspan
 
-    agent.solve = turnspan.agent(agent.solve)
-    agent.tools = {name: turnspan.tool(function) for name, function in agent.tools.items()}
+    wrap(agent, turnspan.agent, turnspan.tool)
 
 
 def turnspan_inferred(agent):
@@ -164,18 +144,45 @@ def turnspan_own_agent(agent):
 def genai(agent):
     os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = "SPAN_ONLY"
     from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor
+    from opentelemetry.util.genai.handler import TelemetryHandler
+    from opentelemetry.util.genai.types import InputMessage, OutputMessage, TextPart
 
     provider = sdk_provider()
     OpenAIInstrumentor().instrument(tracer_provider=provider)
+    handler = TelemetryHandler(tracer_provider=provider)
+
+    def as_agent(solve):
+        def traced(question):
+            with handler.invoke_local_agent(agent_name=solve.__name__) as invocation:
+                invocation.input_messages = [InputMessage("user", [TextPart(question)])]
+                answer = solve(question)
+                invocation.output_messages = [OutputMessage("assistant", [TextPart(answer)])]
+                return answer
+
+        return traced
+
+    def as_tool(function):
+        def traced(**arguments):
+            with handler.tool(function.__name__, tool_type="function") as invocation:
+                invocation.arguments = arguments
+                invocation.tool_result = result = function(**arguments)
+                return result
+
+        return traced
+
+    wrap(agent, as_agent, as_tool)
     return provider.force_flush
 
 
 def openinference(agent):
+    from openinference.instrumentation import OITracer, TraceConfig
     from openinference.instrumentation.openai import OpenAIInstrumentor
 
     # It makes attributes for each message, and would lose most under the SDK's limit of 128.
     provider = sdk_provider(span_limits=SpanLimits(max_span_attributes=10_000))
     OpenAIInstrumentor().instrument(tracer_provider=provider)
+    tracer = OITracer(provider.get_tracer("agent"), TraceConfig())
+    wrap(agent, tracer.agent, tracer.tool)
     return provider.force_flush
 
 
@@ -192,12 +199,5 @@ def langfuse(agent):
         span_exporter=MemoryExporter(),
         should_export_span=lambda span: False,
     )
+    wrap(agent, langfuse.observe(as_type="agent"), langfuse.observe(as_type="tool"))
     return provider.force_flush
-
-
-def logfire(agent):
-    import logfire
-
-    logfire.configure(send_to_logfire=False, console=False, additional_span_processors=[batch_processor()])
-    logfire.instrument_openai(agent.client)
-    return logfire.force_flush

@@ -81,23 +81,6 @@ class Worker:
         self._directory.cleanup()
 
 
-def untraced_of(name):
-    return f"untraced {name}" if name in RIVALS else "untraced"
-
-
-def start_workers(stack, names, pythons):
-    """These contenders, then each rival and the untraced agent of its environment, all warmed up."""
-    workers = {name: stack.enter_context(Worker(name, script=script)) for name, script in names.items()}
-    for name, python in pythons.items():
-        workers[name] = stack.enter_context(Worker(name, python))
-        workers[untraced_of(name)] = stack.enter_context(Worker("untraced", python))
-    for worker in workers.values():
-        worker.send("warm_up")
-    for worker in workers.values():
-        worker.answer()
-    return workers
-
-
 def interleave(jobs, rounds, label):
     """Each job's answers, round by round. One works at a time, and every other round runs backwards."""
     answers = {key: [] for key in jobs}
@@ -126,9 +109,9 @@ def positive(text):
     return number
 
 
-def add_rivals_option(parser):
+def add_rivals_option(parser, choices=RIVALS):
     parser.add_argument(
-        "--rivals", nargs="*", choices=RIVALS, help="compare only with these; with no name, with none"
+        "--rivals", nargs="*", choices=choices, help="compare only with these; with no name, with none"
     )
 
 

@@ -4,16 +4,13 @@ A figure is the least of a few samples, less the least of the same loop untraced
 """
 
 import argparse
+import random
 
+import workload
 from harness import positive, print_table
+from overhead import CASES
+from parts import Sampler
 from worker import Contender
-
-CASES = {
-    "3": {"turns": 3, "runs": 20},
-    "10": {"turns": 10, "runs": 6},
-    "streamed": {"turns": 10, "runs": 2, "streamed": True},
-    "100": {"turns": 100, "runs": 1},
-}
 
 
 def least(contender, case, model_wait, samples):
@@ -21,6 +18,17 @@ def least(contender, case, model_wait, samples):
         contender.sample(seed=f"{case} {n}", model_wait=model_wait, **CASES[case]) for n in range(samples)
     ]
     return {clock: min(sample[clock] for sample in taken) for clock in ("cpu", "thread")}
+
+
+def print_parts(contender, case, model_wait):
+    rng, workload.Stage.model_wait = random.Random("parts"), model_wait
+    turns, runs, streamed = (CASES[case].get(key) for key in ("turns", "runs", "streamed"))
+    scripts = [workload.make_script(rng, turns, streamed=streamed) for _ in range(runs * 5)]
+    with Sampler() as sampler:
+        for script in scripts:
+            contender.agent.play(script)
+        contender.flush()
+    sampler.report(case)
 
 
 def parse_arguments():
@@ -33,6 +41,7 @@ def parse_arguments():
     parser.add_argument(
         "--profile", type=positive, nargs="?", const=45, metavar="LINES", help="print cProfile's view instead"
     )
+    parser.add_argument("--parts", action="store_true", help="print each part's share of the CPU instead")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -44,12 +53,16 @@ def main():
     cases, wait = arguments.cases or list(CASES), arguments.wait / 1e3
     contender = Contender("untraced")
     contender.warm_up()
-    bare = {} if arguments.profile else {case: least(contender, case, wait, 2) for case in cases}
+    is_timed = not (arguments.profile or arguments.parts)
+    bare = {case: least(contender, case, wait, 2) for case in cases if is_timed}
     contender.trace(f"turnspan_{arguments.kind}", contender.agent)
     contender.warm_up()
-    if arguments.profile:
+    if not is_timed:
         for case in cases:
-            print(f"{case}: {CASES[case]}", contender.profile(lines=arguments.profile, **CASES[case]))
+            if arguments.parts:
+                print_parts(contender, case, wait)
+            else:
+                print(f"{case}: {CASES[case]}", contender.profile(lines=arguments.profile, **CASES[case]))
         return
     rows = []
     for case in cases:

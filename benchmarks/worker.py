@@ -44,6 +44,12 @@ def service_names(payloads):
     }
 
 
+def is_tool_span(span):
+    """Whether it holds one observation and no thought, as no span of a model call does."""
+    marks = set(workload.MARK.findall(span.SerializeToString()))
+    return len(marks) == 1 and marks.pop().startswith(b"ref-o")
+
+
 def marks_in(scripts):
     return [mark for script in scripts for turn in script.turns[:CHECKED_TURNS] for mark in turn.marks]
 
@@ -80,8 +86,9 @@ class Contender:
         payloads = contenders.received["spans"]
         spans = list(exported_spans(payloads))
         records = self.name not in ("untraced", "turnspan_sampled_out")
-        is_ours = self.name.startswith("turnspan") or self.name == "sdk_alone"
-        wanted = records * runs * turns * (3 if is_ours or self.name == "floor" else 1)
+        is_ours = self.name.startswith("turnspan")
+        # A turn has a span for the model and one for the tool. The run's makes up for the last turn's tool.
+        wanted = records * runs * turns * (3 if is_ours else 2)
         # A rival may add a span of its own for a stream.
         if len(spans) < wanted or (len(spans) > wanted and (is_ours or not records)):
             raise Invalid(f"it exported {len(spans)} spans, not {wanted}: {Counter(s.name for s in spans)}")
@@ -95,16 +102,18 @@ class Contender:
             raise Invalid("it exported a span twice")
         if is_ours and not contenders.received["metrics"]:
             raise Invalid("it exported no metrics")
-        if not records or self.name == "floor":
+        if not records:
             return
         found = {mark.decode() for payload in payloads for mark in workload.MARK.findall(payload)}
         if missing := set(marks) - found:
             raise Invalid(f"its spans lack {len(missing)} of {len(marks)} thoughts, observations and answers")
+        if (traces := len({span.trace_id for span in spans})) != runs:
+            raise Invalid(f"it made {traces} traces of {runs} runs")
         if is_ours:
-            if (traces := len({span.trace_id for span in spans})) != runs:
-                raise Invalid(f"it made {traces} traces of {runs} runs")
             if sum(pair.key == PRICED for span in spans for pair in span.attributes) != runs * turns:
                 raise Invalid("it did not price every call")
+        elif (observed := sum(map(is_tool_span, spans))) != runs * (turns - 1):
+            raise Invalid(f"{observed} of its spans hold a tool's result alone, not {runs * (turns - 1)}")
 
     def sample(self, turns, runs, seed, streamed=False, model_wait=0.0):
         rng, workload.Stage.model_wait = random.Random(seed), model_wait
@@ -116,6 +125,13 @@ class Contender:
         seconds = self.timed(job, runs * turns)
         self.check(runs=runs, turns=turns, marks=marks_in(scripts))
         return {**seconds, "bytes": sum(map(len, contenders.received["spans"])) / runs}
+
+    def shrink_tools(self):
+        """Leaves each definition only its first parameter."""
+        for tool in workload.TOOLS:
+            schema = tool["function"]["parameters"]
+            schema["properties"] = {name: schema["properties"][name] for name in schema["required"]}
+            del schema["additionalProperties"]
 
     def warm_up(self):
         """Lazy imports and caches are paid once, and the collector need not walk them again."""

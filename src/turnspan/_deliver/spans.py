@@ -41,7 +41,7 @@ class _JournalSpan(NonRecordingSpan):
 class OpenSpan:
     """A span that has started: the provider's `span`, its `ids`, and the `data` that the sinks will get."""
 
-    __slots__ = ("_context", "_outer", "data", "ids", "span", "written")
+    __slots__ = ("context", "data", "ids", "span", "written")
 
     def __init__(
         self, span: Span, ids: SpanContext, outer: Context, data: SpanData, written: Attributes
@@ -50,15 +50,7 @@ class OpenSpan:
         self.span = span
         self.ids = ids
         self.data = data
-        self._outer = outer
-        self._context: Context | None = None
-
-    @property
-    def context(self) -> Context:
-        """The trace context in which this span is the current one."""
-        if self._context is None:
-            self._context = trace.set_span_in_context(self.span, self._outer)
-        return self._context
+        self.context = trace.set_span_in_context(span, outer)  # in which this span is the current one
 
 
 # Tells our provider's gate which parts of the span that is ending have been sanitized already.

@@ -40,6 +40,8 @@ class SpanData:
     # JSON values that only the journal keeps, because reproducing or auditing a run needs them.
     evidence: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    # Its tool definitions as exported, by size limit. Spans with the same definitions share this.
+    fitted_tools: dict[int, str] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(slots=True)

@@ -121,11 +121,18 @@ class Budget:
         for name, whole in span.content.items():
             limit = self._limit if name.startswith("react.") else self._limit * 2 // 3
             if self._used < limit or (span.role == "run" and (is_outermost or name == names.ANSWER)):
-                exported[name] = text = fit(name, whole, self._ceiling)
-                self._used += len(text) if text.isascii() else byte_length(text)
+                exported[name] = text = self._fit(span, name, whole)
+                self._used += byte_length(text)
             else:
                 exported[names.CONTENT_DROPPED] = True
         return exported
+
+    def _fit(self, span: SpanData, name: str, whole: Any) -> str:
+        if name != names.TOOL_DEFINITIONS or span.fitted_tools is None:
+            return fit(name, whole, self._ceiling)
+        if self._ceiling not in span.fitted_tools:
+            span.fitted_tools[self._ceiling] = fit(name, whole, self._ceiling)
+        return span.fitted_tools[self._ceiling]
 
     def spend_on_text(self, text: str) -> str:
         """Count the text and give it back, or give "" if the budget is spent."""

@@ -1,5 +1,7 @@
 """Most frames of a stream are kept unread until its end, which must not show in what is recorded."""
 
+import json
+import random
 import sys
 
 import pytest
@@ -10,6 +12,7 @@ from support.model import Model, Raw
 from support.wire import sse
 
 from turnspan._read.formats import anthropic_messages, openai_chat, openai_responses, server_sent_events
+from turnspan._read.formats.openai_chunks import join_alike
 from turnspan._wrap.requests.response_body import Head, ResponseBody
 
 REPLIES = {
@@ -77,3 +80,48 @@ def test_a_frame_with_half_a_surrogate_pair_is_read(traced):
     list(ask(Model(Raw(saying("One", " two \ud83d", " three"))).client(), "?", stream=True))
 
     assert said(traced).split()[:2] == ["One", "two"]
+
+
+def arguments(index, piece):
+    return {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
+
+
+DELTAS = [
+    lambda piece: {"content": piece},
+    lambda piece: {"reasoning_content": piece},
+    lambda piece: {"refusal": piece},
+    lambda piece: {"content": piece, "reasoning": "again"},
+    lambda piece: arguments(0, piece),
+    lambda piece: arguments(1, piece),
+    lambda piece: {**arguments(0, piece), "content": "again"},
+]
+PIECES = ["", " word", '"', "\\", "\n\n", "é😀", '"}]}', '{"content":"', ',"obfuscation":"a"}\n\n']
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_joining_like_frames_leaves_the_reply_as_it_was(seed):
+    rng, frames = random.Random(seed), []
+    separators = (",", ":") if seed % 2 else None
+    for delta in rng.choices(DELTAS, k=30):
+        indexes = rng.choice([[0], [0], [1], [0, 1]])
+        for piece in rng.choices(PIECES, k=rng.randint(1, 5)):
+            choices = [{"index": index, "delta": delta(piece), "finish_reason": None} for index in indexes]
+            event = {"id": "c", "choices": choices, "obfuscation": "x" * rng.randrange(9) * (seed % 2)}
+            text = json.dumps(event, separators=separators, ensure_ascii=seed < 10)
+            frames.append(f"data: {text}\n\n".encode())
+
+    def read(content):
+        events = events_in(server_sent_events.FRAMING, [content])
+        return len(events), joined(openai_chat.FORMAT, events)["choices"]
+
+    count, choices = read(join_alike(b"".join(frames)))
+    assert count < len(frames)
+    assert choices == read(b"".join(frames))[1]
+
+
+@pytest.mark.parametrize("damage", [b"\xff", b"\\x", b"\\u12", b"\t"])
+def test_a_damaged_frame_does_not_spoil_its_neighbours(damage):
+    frames = saying("a", "b", "c", "DAMAGE", "d", "e")
+    reply, _ = body_after(openai_chat.FORMAT, [frame.replace(b"DAMAGE", damage) for frame in frames]).reply()
+
+    assert reply.message["parts"][0]["content"].replace("\ufffd", "") == "abcde"

@@ -7,7 +7,7 @@ from typing import Any
 from turnspan._model import names
 from turnspan._model.records import Message, Part, Reply, Request, Server, text_part
 from turnspan._read.formats import fields, server_sent_events, wire
-from turnspan._read.formats.openai_chunks import ChunkAccumulator
+from turnspan._read.formats.openai_chunks import ChunkAccumulator, join_alike
 from turnspan._read.formats.usage import openai_usage
 from turnspan._read.formats.wire import Body, dicts, mapping, string
 from turnspan._read.formats.wire_format import Paths, UsageOption, WireFormat
@@ -230,5 +230,6 @@ FORMAT = WireFormat(
         _usage_fields, lambda event: bool(event.get("usage")) and not event.get("choices"), "api.openai.com"
     ),
     urgent_mark=re.compile(rb'"(?:error"|usage"\s*:\s*\{)'),
+    condense=lambda frames, next_event: join_alike(frames),
     write_stream=_write_stream,
 )

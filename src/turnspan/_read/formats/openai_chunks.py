@@ -1,5 +1,6 @@
 """Joining the chunks of a streamed Chat Completions or Completions reply."""
 
+import re
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +10,20 @@ from turnspan._read.formats.wire import Body, count, dicts, mapping, string
 # Fields whose text arrives in pieces to be joined. Any other field keeps its last value.
 _GROWING = frozenset({"text", "thinking", "summary", "refusal", "transcript", "data"})
 _PROSE = ("text", "thinking", "refusal", "reasoning.text", "reasoning.summary")
+_PADDING = re.compile(rb',"obfuscation":"\w*"(?=\}\n\n)')  # OpenAI's, which hides a chunk's length
+_INSIDE_STRING = rb'[^"\\\0-\37]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\\0-\37]*)*'
+# Frames in a row that each hold one piece of a text, or of a call's arguments, and differ in nothing else.
+_ALIKE = re.compile(
+    rb'(?<=\n\n)(?P<before>data: \{[^{\n]*"choices": ?\[\{"index": ?\d+, ?"delta": ?\{"(?:content|'
+    rb'reasoning_content|(?P<call>tool_calls)": ?\[\{"index": ?\d+, ?"function": ?\{"arguments)": ?")%b'
+    rb'(?P<after>"(?(call)\}\}\])\}[^{\n]*\n\n)(?:(?P=before)%b(?P=after))+' % ((_INSIDE_STRING,) * 2)
+)
+
+
+def join_alike(frames: bytes) -> bytes:
+    """Make one frame of each row of like frames, in a fraction of the time that parsing them all takes."""
+    frames = _PADDING.sub(b"", frames).decode(errors="replace").encode()  # or a bad byte would spoil its row
+    return _ALIKE.sub(lambda row: row[0].replace(row["after"] + row["before"], b""), b"\n\n" + frames)
 
 
 def _joined(pieces: list[Any]) -> Any:
@@ -147,11 +162,10 @@ class ChunkAccumulator:
                 for choice in dicts(value):
                     index = count(choice.get("index")) or 0
                     (self._choices.get(index) or self._choices.setdefault(index, _Choice())).add(choice)
-                    if "usage" in choice:
-                        self._inner_usage = mapping(choice["usage"]) or self._inner_usage
+                    self._inner_usage = mapping(choice.get("usage")) or self._inner_usage
             elif value and not (type(value) is dict and key in self._head and wire.is_blank(value)):
                 self._head[key] = value  # some servers repeat running totals, so keep the last
-        return "error" in self._head and wire.error_of(self._head) is not None
+        return wire.error_of(self._head) is not None
 
     def body(self) -> Body:
         body = {**self._head, "choices": [self._choices[at].body(at) for at in sorted(self._choices)]}

@@ -101,6 +101,10 @@ def read_reply(body: Body) -> Reply:
     )
 
 
+def _has_whole_reply(event: Body) -> bool:
+    return event.get("type") in TERMINAL_EVENTS and bool(mapping(event.get("response")).get("output"))
+
+
 class _Accumulator:
     """Joins a stream's events into a response."""
 
@@ -219,8 +223,6 @@ FORMAT = WireFormat(
     framing=server_sent_events.FRAMING,
     accumulator=_Accumulator,
     urgent_mark=re.compile(rb'"(?:response|error)"'),
-    has_whole_reply=lambda event: (
-        event.get("type") in TERMINAL_EVENTS and bool(mapping(event.get("response")).get("output"))
-    ),
+    condense=lambda frames, next_event: b"" if _has_whole_reply(next_event) else frames,
     write_stream=_write_stream,
 )

@@ -33,10 +33,13 @@ def _frame_ends(buffer: bytearray, old_bytes: int) -> list[int]:
 
 
 def _payload(frame: bytes) -> bytes:
-    lines = frame.splitlines()
-    if len(lines) == 2 and not lines[1] and lines[0][:5] == b"data:":  # the usual frame
-        return lines[0][5:].strip()
-    return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"]).strip()
+    return b"\n".join([line[5:] for line in frame.splitlines() if line[:5] == b"data:"]).strip()
+
+
+def payloads(frames: bytes) -> list[bytes]:
+    """The JSON text in each of several frames."""
+    blank_line = _BLANK_LINE if _CARRIAGE_RETURN in frames else _TWO_NEWLINES
+    return [_payload(frame) for frame in blank_line.split(frames) if frame]
 
 
 FRAMING = Framing("text/event-stream", _frame_ends, _payload, end_mark=b"[DONE]")

@@ -77,7 +77,8 @@ class WireFormat:
     usage_option: UsageOption | None = None
     # Found in each server-sent event that may end the stream or be the usage event. Others are read later.
     urgent_mark: re.Pattern[bytes] | None = None
-    has_whole_reply: Callable[[Body], bool] | None = None  # whether an event repeats all that came before
+    # Fewer frames that add up to the same reply as those left for later, given the event that follows them.
+    condense: Callable[[bytes, Body], bytes] = lambda frames, next_event: frames
 
     # A recorded reply as frames, given the request's body and whether the stream ran to its end.
     write_stream: Callable[[Body, Body, bool], Iterator[bytes]]

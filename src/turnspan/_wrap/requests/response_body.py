@@ -39,8 +39,7 @@ class ResponseBody:
         self._framing = None if self.is_error else framing
         self._hidden_usage = wire_format.usage_option if hides_usage else None
         self._urgent_mark = wire_format.urgent_mark if self._framing is server_sent_events.FRAMING else None
-        self._unread: list[bytes] = []
-        self._unread_bytes = 0
+        self._unread = bytearray()  # whole frames
         self.is_compressed = (head.headers.get("content-encoding") or "identity") != "identity"
         self._accumulator = wire_format.accumulator()
         self._inflater: Any = None
@@ -100,12 +99,11 @@ class ResponseBody:
 
     def keep(self, frame: bytes) -> bool:
         """Keep a frame to be read later, if nothing hangs on it. If False, give it to `add`."""
-        if self._urgent_mark is None or self._is_unreadable or self._unread_bytes > _MOST_UNREAD_BYTES:
+        if self._urgent_mark is None or self._is_unreadable or len(self._unread) > _MOST_UNREAD_BYTES:
             return False
         if _BRACE not in frame or self._urgent_mark.search(frame):  # an end mark has no brace
             return False
-        self._unread.append(frame)
-        self._unread_bytes += len(frame)
+        self._unread += frame
         return True
 
     def keep_chunk(self, chunk: bytes, is_raw: bool) -> bool:
@@ -121,17 +119,16 @@ class ResponseBody:
             self.is_over = True
             return True
         if type(event := _decoded(payload)) is not dict:
-            self._read_kept()
+            self._read_kept({})
             return True  # the client will say so
-        if self._format.has_whole_reply is not None and self._format.has_whole_reply(event):
-            self._unread.clear()
-        self._read_kept()
+        self._read_kept(event)
         self._add_event(event)
         return self._hidden_usage is None or not self._hidden_usage.is_usage_event(event)
 
-    def _read_kept(self) -> None:
-        frames, self._unread, self._unread_bytes = self._unread, [], 0
-        for event in map(_decoded, map(server_sent_events.FRAMING.payload, frames)):
+    def _read_kept(self, next_event: Body) -> None:
+        frames, self._unread = bytes(self._unread), bytearray()
+        payloads = server_sent_events.payloads(self._format.condense(frames, next_event)) if frames else []
+        for event in map(_decoded, payloads):
             if type(event) is dict:
                 self._accumulator.add(event)
 
@@ -143,7 +140,7 @@ class ResponseBody:
         """The reply so far, and whether it is whole."""
         if self.is_error:
             return self._error(), True
-        self._read_kept()
+        self._read_kept({})
         if not self.has_events:
             # A server may ignore a request to stream, or label its stream wrongly.
             whole = _decoded(self._buffer)

@@ -9,6 +9,7 @@ from turnspan._base.steps import run_steps, run_steps_async
 from turnspan._integrations.clients import httpx_responses
 from turnspan._model.records import Reply, Server
 from turnspan._read.formats.wire import Body
+from turnspan._runs import active
 from turnspan._runs.runtime import Runtime
 from turnspan._wrap.requests import http_calls
 from turnspan._wrap.requests.exchanges import Exchange, being_sent, trace_request
@@ -27,6 +28,8 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
 
     @patches.replacing(http.Client, "send")
     def traced_send(client: Any, request: Any, **options: Any) -> Any:
+        if _is_traced_further_out(request):
+            return _shown_to_outer(send(client, request, **options))
         if not _could_be_model_call(request):
             return send(client, request, **options)
         exchange = HttpxExchange(
@@ -36,12 +39,22 @@ def _patch(runtime: Runtime, patches: Patches, http: ModuleType) -> None:
 
     @patches.replacing(http.AsyncClient, "send")
     async def traced_send_async(client: Any, request: Any, **options: Any) -> Any:
+        if _is_traced_further_out(request):
+            return _shown_to_outer(await send_async(client, request, **options))
         if not _could_be_model_call(request):
             return await send_async(client, request, **options)
         exchange = HttpxExchange(
             runtime, http, functools.partial(send_async, client), request, options, is_async=True
         )
         return _shown_to_outer(await run_steps_async(trace_request(exchange)))
+
+
+def _is_traced_further_out(request: Any) -> bool:
+    """Whether a provider's client is sending its traced request. A replay must see it all the same."""
+    if (outer := being_sent()) is None or active.replayer is not None or request.method != "POST":
+        return False
+    url, server = request.url, outer.request.server
+    return (url.host, url.port or (443 if url.scheme == "https" else 80)) == (server.address, server.port)
 
 
 def _shown_to_outer(response: Any) -> Any:

@@ -22,7 +22,8 @@ def shares_of(writer: RunWriter, call: CallEnded) -> list[Share]:
         if action.name not in writer.tool_labels:
             _name_tool(writer, action)
     outputs = () if call.reply is None else call.reply.outputs
-    sent = writer.requests.read(
+    requests, ledger = writer.profiler()
+    sent = requests.read(
         placement.delta,
         instructions=placement.instructions_size,
         tools=placement.tools_size,
@@ -30,7 +31,7 @@ def shares_of(writer: RunWriter, call: CallEnded) -> list[Share]:
         reply=outputs[0] if len(outputs) == 1 else None,  # the usage of several choices is not told apart
         is_chained=placement.is_chained,
     )
-    return writer.ledger.charge(sent, usage, call.end.rates)
+    return ledger.charge(sent, usage, call.end.rates)
 
 
 def write_charge(writer: RunWriter, call: CallEnded, shares: list[Share], miss: Miss | None) -> None:

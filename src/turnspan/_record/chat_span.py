@@ -11,7 +11,7 @@ from turnspan._deliver.metrics import OTHER, Labels
 from turnspan._deliver.spans import OpenSpan
 from turnspan._model import evidence, names
 from turnspan._model.entries import Attributes, SpanData
-from turnspan._model.records import BILLED_ONLY, Message, Reply, Request, frozen, text_message, text_part
+from turnspan._model.records import BILLED_ONLY, Message, Reply, Request, frozen, text_part
 from turnspan._model.values import Snapshot
 from turnspan._profile.sources import unplaced
 from turnspan._read.questions import opening_messages
@@ -21,7 +21,6 @@ from turnspan._record.context import write_context
 from turnspan._record.records import CallEnded, UsageReported
 from turnspan._record.status import exception_evidence, mark_failed, mark_raised
 from turnspan._record.writer import RunWriter
-from turnspan._text.fit import CONTENT_BYTES, cut
 from turnspan._text.messages import TURN_KINDS, sanitized, without_kinds
 from turnspan._text.sanitizer import Sanitizer
 from turnspan._turns.history import Delta
@@ -80,7 +79,7 @@ def write_call(writer: RunWriter, call: CallEnded) -> None:
             _write_reply(writer, call.reply, call)
     with contained("profiling a call"):
         shares = shares_of(writer, call)
-        write_charge(writer, call, shares, write_context(writer, call, writer.ledger.resent))
+        write_charge(writer, call, shares, write_context(writer, call, writer.profiler().ledger.resent))
     writer.keep(writer.tracer.end(span, call.end.at), call.placement.turn)
     writer.model_time.add(data.start, data.end)
     if (metrics := writer.metrics) is not None:
@@ -178,10 +177,7 @@ def _write_input(writer: RunWriter, data: SpanData, messages: list[Message], pla
     is_partial, is_side = not writer.capture.kinds >= TURN_KINDS, placement.role is CallRole.SIDE
     data.content[names.INPUT_MESSAGES] = shown = sanitized(messages, writer.sanitizer)
     if placement.delta is not None and placement.delta.shape == "first" and (task := opening_messages(shown)):
-        # It is held until the run ends, so it is cut at once. The journal has it whole in this request.
-        writer.span.data.content[names.INPUT_MESSAGES] = [
-            text_message("user", cut("\n".join(task), CONTENT_BYTES))
-        ]
+        writer.keep_task("\n".join(task))  # the journal has it whole in this request
     if placement.instructions and not (is_partial and (is_side or not placement.is_first_turn)):
         data.content[names.SYSTEM_INSTRUCTIONS] = [text_part(writer.sanitizer.text(placement.instructions))]
     if placement.tools is not None:

@@ -18,6 +18,8 @@ def write_run(writer: RunWriter, run: RunEnded) -> None:
     """End a run's span, hand it to the sinks, and count the run in the metrics."""
     ending = run.ending
     with contained("ending a run"):
+        if task := writer.task():
+            writer.span.data.content[names.INPUT_MESSAGES] = [text_message("user", task)]
         if writer.capture.is_watched:
             _write_summary(writer, run)
             if ending.outcome == "final" and "answer" in writer.capture.kinds:

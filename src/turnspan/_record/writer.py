@@ -1,6 +1,8 @@
 """`RunWriter`: one run's open spans, where they go, and what text they may hold."""
 
 import json
+import pickle
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +27,7 @@ from turnspan._profile.pieces import RequestReader
 from turnspan._profile.sources import Ledger
 from turnspan._record.records import ToolEnded
 from turnspan._settings import Settings
-from turnspan._text.fit import Budget, cut
+from turnspan._text.fit import CONTENT_BYTES, Budget, cut
 from turnspan._text.messages import TURN_KINDS
 from turnspan._text.redact import Redactor
 from turnspan._text.sanitizer import NAME_BYTES, Sanitizer
@@ -87,6 +89,13 @@ class HashedTools(NamedTuple):
 
     definitions: list[Any]
     hash: str
+
+
+class Profiler(NamedTuple):
+    """What splits a run's tokens among their sources."""
+
+    requests: RequestReader
+    ledger: Ledger
 
 
 class PromptHashes:
@@ -177,7 +186,8 @@ class RunWriter:
         self.misses = MissFinder()
         self.context_tokens = 0  # the input of the loop's latest call
         self.model_time, self.tool_time = BusyTime(), BusyTime()
-        self.requests, self.ledger = RequestReader(), Ledger()
+        self.packed_task = b""  # compressed, since it is held until the run ends
+        self._profiler: Profiler | bytes | None = None
         self.tool_labels: dict[str, tuple[str, str]] = {}  # for each name: as it is stored, and in metrics
         self._hashes = hashes
         self._last_prompt: tuple[Prompt, HashedPrompt] | None = None
@@ -327,15 +337,33 @@ class RunWriter:
         """Whether the journal has yet to be given this prompt's text."""
         return self.capture.has_journal and self.hashed_prompt(prompt).hash != self.stored_prompt
 
-    def held_bytes(self, turn: Turn) -> int:
-        """Roughly the memory of the finished spans that wait for their turn to end."""
-        spans = self._turns.get(turn)
-        return sum(size_of(data.content) for data in (spans and spans.finished) or ())
+    def keep_task(self, text: str) -> None:
+        """Keep as much of the run's sanitized task as its span will carry."""
+        self.packed_task = zlib.compress(cut(text, CONTENT_BYTES).encode(), level=1)
 
-    def forget_texts(self) -> None:
-        """Drop the texts that are kept only to save work."""
+    def task(self) -> str:
+        """What `keep_task` kept, or ""."""
+        return zlib.decompress(self.packed_task).decode() if self.packed_task else ""
+
+    def profiler(self) -> Profiler:
+        """The run's profiler, made or unpacked if need be. Only the writing of a record may ask for it."""
+        held = self._profiler or Profiler(RequestReader(), Ledger())
+        self._profiler = profiler = pickle.loads(zlib.decompress(held)) if isinstance(held, bytes) else held
+        return profiler
+
+    def held_bytes(self, turn: Turn | None) -> int:
+        """Roughly the memory of the task, the profiler, and the finished spans that wait for `turn` to end."""
+        spans, profiler = None if turn is None else self._turns.get(turn), self._profiler or b""
+        held = len(profiler) if isinstance(profiler, bytes) else profiler.ledger.held_bytes
+        held += sum(size_of(data.content) for data in (spans and spans.finished) or ())
+        return held + len(self.packed_task)
+
+    def shrink(self) -> None:
+        """Drop the texts that only save work, and pack the profiler. Queue it as a record."""
         self._last_prompt = None
         self.sanitizer.forget_texts()
+        if isinstance(self._profiler, Profiler):
+            self._profiler = zlib.compress(pickle.dumps(self._profiler), level=1)
 
     def hashed_tools(self, tools: ToolDefinitions) -> HashedTools:
         """Sanitized tool definitions and their hash."""

@@ -14,7 +14,6 @@ from turnspan._base.faults import contained
 from turnspan._base.locks import RLock
 from turnspan._checks.permissions import Grant
 from turnspan._checks.specs import AgentSpec, ToolSpec, wrapped_tools
-from turnspan._model import names
 from turnspan._model.records import Message, Request
 from turnspan._model.values import Snapshot, printed, size_of
 from turnspan._read.failures.exceptions import awaits_a_person, outcome_of, signal_of
@@ -377,13 +376,13 @@ class Run:
 
     def _report_upwards(self, cost: float | None) -> None:
         """Give this run's own cost to each run above it, and its task to a group that has none."""
-        above, task = self.parent, self.writer.span.data.content.get(names.INPUT_MESSAGES)
+        above, task = self.parent, self.writer.packed_task
         while above is not None:
             with above._lock:
                 above._add_cost(cost)
                 # A crew or a graph asks no model itself, so only its members' requests show its task.
                 if task and above.declared is not None and not (above.state.turn_count or above.ended):
-                    above.writer.span.data.content.setdefault(names.INPUT_MESSAGES, task)
+                    above.writer.packed_task = above.writer.packed_task or task
             above = above.parent
 
     def last_answer(self) -> Any:
@@ -433,8 +432,8 @@ class Run:
             held += size_of(prompt.raw)
         if turn is not None:
             said = [turn.reply_text, *[[action.input, action.observation] for action in turn.actions]]
-            held += size_of(said) + self.writer.held_bytes(turn)
-        return held
+            held += size_of(said)
+        return held + self.writer.held_bytes(turn)
 
     def shrink(self, *, is_growing: bool) -> bool:
         """Drop the text that the next request will bring again. False if the run is not idle."""
@@ -447,7 +446,8 @@ class Run:
             if self.state.work_under_way or not self.state.takes_requests:
                 return False
             self.state.on_shortage_of_memory(hashes, is_growing=is_growing)
-        self.writer.forget_texts()
+            self.recorder.add(self.writer.shrink)
+        self.recorder.write_queued()
         return True
 
     def after_fork(self) -> None:

@@ -4,8 +4,7 @@ from typing import Any
 
 from turnspan._base.faults import contained
 from turnspan._checks.specs import AgentSpec
-from turnspan._model import evidence, names
-from turnspan._model.records import text_of
+from turnspan._model import evidence
 from turnspan._runs import dispatch, pauses, scope
 from turnspan._runs.budgets import note_unenforced
 from turnspan._runs.declared import agent_in
@@ -83,8 +82,8 @@ class AgentHooks(CallHooks):
     def _note_question(self) -> None:
         """Mark which part of the recorded task was the caller's. Being a part, it is already redacted."""
         writer, text = self.run.writer, self._longest_text
-        task = writer.span.data.content.get(names.INPUT_MESSAGES) if writer.capture.has_journal else None
-        if text and task and not self.run.ended and text.strip() in text_of(task[0]):
+        task = writer.task() if writer.capture.has_journal else ""
+        if text and task and not self.run.ended and text.strip() in task:
             evidence.QUESTION.write(writer.span.data, text)
 
 

@@ -7,6 +7,11 @@ at a tool call. Resident memory is read from /proc after each fifth, following a
 collection. The first fifth fills the bounded tables and caches, so growth is counted from its end. The
 exported spans must account for every run and turn.
 
+Then 3,000 inferred runs are left open at a tool call, each after a request of 200 KB of its own text: as
+the task, as one result, or as 100 results. The figure is the resident memory that they add to a warmed-up
+process, and no run may end. An `@agent` run shares its text with the program, which keeps it alive, so a
+tenth as many are held open, and the figure includes that text.
+
 A request's run is found with 1 and with 1,000 runs open, all with the same system prompt or template.
 Each request comes from an empty context, so nothing but its text identifies the run. The two processes
 take turns on the same runs of 6 turns. "Finding its run" is the median time of the look-up for a
@@ -26,6 +31,9 @@ READINGS = 5
 MANY_OPEN = 1000
 MOST_GROWTH_BYTES = 5_000_000
 MOST_SLOWDOWN = 1.5
+LARGE_RUNS = 3000
+MOST_OPEN_BYTES = 150_000_000
+SHAPES = ("a task", "one result", "100 results")
 PARTS = {"found": "finding its run", "new": "finding it new", "turn": "whole turn"}
 
 
@@ -78,9 +86,23 @@ def measure_memory(size, targets):
     print_table(("Resident MB", *shares, "runs by outcome"), *rows)
 
 
+def measure_open_runs(targets):
+    rows = []
+    for kind, runs in (("inferred", LARGE_RUNS), ("agent", LARGE_RUNS // 10)):
+        for shape in SHAPES:
+            with Worker(f"turnspan_own_{kind}", script="soak_worker.py") as worker:
+                added = worker.call("hold_large", shape=shape, runs=runs, is_wrapped=kind == "agent")
+            label = f"{runs:,} {kind} runs with {shape}"
+            rows.append((label, f"{added / 1e6:.0f}", f"{added / runs / 1e3:.0f}"))
+            if kind == "inferred":
+                target = f"under {MOST_OPEN_BYTES / 1e6:.0f}"
+                targets.add(label, f"{added / 1e6:.0f} MB", target, met=added < MOST_OPEN_BYTES)
+    print_table(("Open runs of 200 KB", "MB added", "KB a run"), *rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--only", choices=["finding", "memory"], help="measure one of the two")
+    parser.add_argument("--only", choices=["finding", "memory", "open"], help="measure one of the three")
     parser.add_argument("--rounds", type=positive, default=15, metavar="N", help="samples of finding (15)")
     parser.add_argument(
         "--size",
@@ -92,10 +114,12 @@ def main():
     arguments = parser.parse_args()
     targets = Targets()
     print_machine()
-    if arguments.only != "memory":
+    if arguments.only in (None, "finding"):
         measure_finding(arguments.rounds, targets)
-    if arguments.only != "finding":
+    if arguments.only in (None, "memory"):
         measure_memory(arguments.size, targets)
+    if arguments.only in (None, "open"):
+        measure_open_runs(targets)
     return targets.report()
 
 

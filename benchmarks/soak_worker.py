@@ -20,6 +20,21 @@ TEMPLATE = (
     f"{workload.SYSTEM_PROMPT}\n\nThe tools are get_order, search_help and refund. Reply with a Thought, "
     "an Action and an Action Input, or with a Thought and a Final Answer.\n\nQuestion: "
 )
+LARGE_BYTES = 200_000
+
+
+def large_history(shape, text, number):
+    """A request's messages, which hold a copy of `text` that no other run shares."""
+    if shape == "a task":
+        return workload.opening(f"{number} {text}")
+    messages, size = workload.opening(f"Where is order {number}?"), len(text)
+    size //= {"one result": 1, "100 results": 100}[shape]
+    for at in range(0, len(text), size):
+        call_id, arguments = f"call_{number:012x}{at:012x}", f'{{"query": "page {at}"}}'
+        call = {"id": call_id, "type": "function", "function": {"name": "search_help", "arguments": arguments}}
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": f"{number} {text[at : at + size]}"})
+    return messages
 
 
 def message_list(agent, script):
@@ -123,6 +138,35 @@ class Soaked(Contender):
         self.drain()
         if self.outcomes:
             raise Invalid(f"runs that should be open have ended: {self.outcomes}")
+
+    def hold_large(self, shape, runs, is_wrapped):
+        """The resident bytes that these open runs add."""
+        rng = random.Random("large")
+        text, held = workload.words(rng, LARGE_BYTES // 4)[:LARGE_BYTES], []
+
+        def loop(number):
+            workload.Stage.turn = workload.make_turn(rng, 0, final=False)
+            self.agent.ask(messages := large_history(shape, text, number))
+            yield messages
+
+        def resident():
+            self.flush()
+            self.drain()
+            gc.collect()
+            return resident_bytes()
+
+        self.agent.play(workload.make_script(rng, 3))
+        before, start = resident(), turnspan.agent(loop) if is_wrapped else loop
+        self.outcomes.clear()
+        for number in range(runs):
+            request_from_nowhere(begun := start(number))
+            if is_wrapped:
+                held.append(begun)
+            self.drain()
+        added = resident() - before
+        if self.outcomes:
+            raise Invalid(f"runs that should be open have ended: {self.outcomes}")
+        return added
 
     def find_runs(self, style, runs, turns, seed):
         rng = random.Random(seed)

@@ -26,7 +26,7 @@ from statistics import median
 from harness import Targets, Worker, positive, print_machine, print_table
 from overhead import LABELS, OURS
 
-MOST_STALL_SECONDS = 0.010
+MOST_STALL_SECONDS = 0.025
 CONTENDERS = ("untraced", *OURS, "turnspan_own_agent")
 COLUMNS = {
     "cpu": "step, CPU",

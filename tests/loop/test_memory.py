@@ -39,7 +39,7 @@ def noise(size):
     return os.urandom(size // 2).hex()
 
 
-@pytest.mark.parametrize("where", ["question", "system", "history"])
+@pytest.mark.parametrize("where", ["question", "system", "history", "short messages"])
 def test_an_idle_run_gives_up_its_text(traced, monkeypatch, where):
     monkeypatch.setattr(memory, "WHOLE_BYTES", 1)
 
@@ -48,12 +48,13 @@ def test_an_idle_run_gives_up_its_text(traced, monkeypatch, where):
             "question": [{"role": "user", "content": noise(400_000)}],
             "system": opening(system=noise(400_000)),
             "history": [{"role": role, "content": noise(20_000)} for role in ["assistant", "user"] * 10],
+            "short messages": [{"role": role, "content": noise(20)} for role in ["assistant", "user"] * 150],
         }
         client.post(
             "/chat/completions", cast_to=object, body={"model": "gpt-4o", "messages": messages[where]}
         )
 
-    assert held_by(make_run, traced) < 100_000
+    assert held_by(make_run, traced) < 70_000
     assert traced.spans().runs == []
 
 
@@ -148,3 +149,17 @@ def test_what_cannot_be_hashed_ends_the_oldest_runs(traced, monkeypatch):
 
     reasons = [run["react.run.end_reason"] for run in traced.final_spans().runs]
     assert reasons == ["evicted"] * 5 + ["exit"] * 5
+
+
+def test_the_tasks_of_idle_runs_count_against_the_limit(traced, monkeypatch):
+    monkeypatch.setattr(memory, "WHOLE_BYTES", 1)
+    monkeypatch.setattr(memory, "SHRUNK_BYTES", 50_000)
+    client = Model(decide=lambda _: call("lookup", order="7")).client()
+    tasks = [noise(12_000) for _ in range(10)]
+    for task in tasks:
+        contextvars.Context().run(ask, client, task, tools=[LOOKUP])
+
+    runs = traced.final_spans().runs
+    assert runs[0]["react.run.end_reason"] == "evicted"
+    assert runs[-1]["react.run.end_reason"] == "exit"
+    assert all(task in run["gen_ai.input.messages"] for task, run in zip(tasks, runs, strict=True))

@@ -31,9 +31,15 @@ def large_history(shape, text, number):
     size //= {"one result": 1, "100 results": 100}[shape]
     for at in range(0, len(text), size):
         call_id, arguments = f"call_{number:012x}{at:012x}", f'{{"query": "page {at}"}}'
-        call = {"id": call_id, "type": "function", "function": {"name": "search_help", "arguments": arguments}}
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": "search_help", "arguments": arguments},
+        }
         messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": f"{number} {text[at : at + size]}"})
+        messages.append(
+            {"role": "tool", "tool_call_id": call_id, "content": f"{number} {text[at : at + size]}"}
+        )
     return messages
 
 

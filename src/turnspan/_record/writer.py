@@ -352,7 +352,7 @@ class RunWriter:
         return profiler
 
     def held_bytes(self, turn: Turn | None) -> int:
-        """Roughly the memory of the task, the profiler, and the finished spans that wait for `turn` to end."""
+        """Roughly the memory of the task, the profiler, and the spans that wait for `turn` to end."""
         spans, profiler = None if turn is None else self._turns.get(turn), self._profiler or b""
         held = len(profiler) if isinstance(profiler, bytes) else profiler.ledger.held_bytes
         held += sum(size_of(data.content) for data in (spans and spans.finished) or ())

@@ -181,7 +181,7 @@ def _write_input(writer: RunWriter, data: SpanData, messages: list[Message], pla
     if placement.instructions and not (is_partial and (is_side or not placement.is_first_turn)):
         data.content[names.SYSTEM_INSTRUCTIONS] = [text_part(writer.sanitizer.text(placement.instructions))]
     if placement.tools is not None:
-        data.content[names.TOOL_DEFINITIONS] = writer.hashed_tools(placement.tools).definitions
+        data.content[names.TOOL_DEFINITIONS], _, data.fitted_tools = writer.hashed_tools(placement.tools)
 
 
 def _write_ending(writer: RunWriter, call: CallEnded) -> None:

@@ -39,6 +39,7 @@ from turnspan._turns.turn import Turn
 _MOST_SCORES = 32
 _REMEMBERED_PROMPTS = 32
 _LONGEST_REMEMBERED = 262_144
+_PROFILED_BYTES = 400  # the memory that the profiler holds for each message
 ALL_TEXT = TURN_KINDS | {"messages"}
 
 
@@ -89,6 +90,7 @@ class HashedTools(NamedTuple):
 
     definitions: list[Any]
     hash: str
+    fitted: dict[int, str]  # for `SpanData.fitted_tools`
 
 
 class Profiler(NamedTuple):
@@ -130,7 +132,7 @@ class PromptHashes:
             text = json.dumps(definitions, sort_keys=True, ensure_ascii=False)
             if is_withheld:
                 text = json.dumps([[tool.get("name") for tool in definitions], outline(text)])
-            hashed = self._tools[tools] = HashedTools(definitions, sha256(text))
+            hashed = self._tools[tools] = HashedTools(definitions, sha256(text), {})
         return hashed
 
 
@@ -354,7 +356,11 @@ class RunWriter:
     def held_bytes(self, turn: Turn | None) -> int:
         """Roughly the memory of the task, the profiler, and the spans that wait for `turn` to end."""
         spans, profiler = None if turn is None else self._turns.get(turn), self._profiler or b""
-        held = len(profiler) if isinstance(profiler, bytes) else profiler.ledger.held_bytes
+        held = (
+            len(profiler)
+            if isinstance(profiler, bytes)
+            else profiler.requests.message_count * _PROFILED_BYTES
+        )
         held += sum(size_of(data.content) for data in (spans and spans.finished) or ())
         return held + len(self.packed_task)
 

@@ -6,9 +6,11 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
+from turnspan._model.records import Request
 from turnspan._offline.journal.reader import Journal
 from turnspan._read.formats.openai_items import read_item
 from turnspan._turns.guesses.compaction import is_summarised
+from turnspan._turns.history import History
 
 SYSTEM, QUESTION = opening()
 
@@ -45,7 +47,14 @@ LOSSES = {
 def test_a_providers_compaction_stands_in_for_the_replies():
     before = [read_item(QUESTION), read_item({"role": "assistant", "content": "Order 7 has shipped."})]
     after = [read_item(QUESTION), read_item({"type": "compaction", "encrypted_content": "gAAA"})]
-    assert is_summarised(before, after, "") and not is_summarised(before, after[:1], "")
+
+    def is_summarised_in(messages):
+        history = History()
+        for sent in (before * 2, messages):
+            delta = history.advance(Request("responses", "gpt-4o", sent, dict))
+        return is_summarised(delta, messages, "")
+
+    assert is_summarised_in(after) and not is_summarised_in(after[:1])
 
 
 @pytest.mark.parametrize("case", [*DELIBERATE, *LOSSES])

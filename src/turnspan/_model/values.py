@@ -211,15 +211,32 @@ class TextHash:
         return self._hash
 
 
-def with_long_texts_hashed(value: Any) -> Any:
-    """A copy that is equal to `value`, with a `TextHash` for each long text."""
+class ModelCopy:
+    """Stands in for a pydantic model. On the left of `==`, it is equal to one with the same fields."""
+
+    __slots__ = ("_extra", "_fields")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, model: Any) -> None:
+        self._fields = {k: v if k[0] == "_" else comparable_copy(v) for k, v in model.__dict__.items()}
+        self._extra = comparable_copy(getattr(model, "__pydantic_extra__", None))
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = self._fields == getattr(other, "__dict__", None)
+        return is_alike and self._extra == getattr(other, "__pydantic_extra__", None)
+
+
+def comparable_copy(value: Any) -> Any:
+    """A copy that is equal to `value` until that changes, with a `TextHash` for each long text."""
     kind = type(value)
     if kind is str:
         return TextHash(value) if len(value) > _LONG else value
-    if kind is dict:
-        copy = value.copy()
-        for key, item in value.items():
-            if type(item) is not str or len(item) > _LONG:
-                copy[key] = with_long_texts_hashed(item)
+    if isinstance(value, dict):
+        copy = dict(value)
+        for key, item in copy.items():
+            if item is not None and (type(item) is not str or len(item) > _LONG):
+                copy[key] = comparable_copy(item)
         return copy
-    return list(map(with_long_texts_hashed, value)) if kind is list else value
+    if kind is list or kind is tuple:
+        return kind(map(comparable_copy, value))
+    return value if value is None or model_fields(value) is None else ModelCopy(value)

@@ -4,7 +4,7 @@ What a request adds comes to its input, less the last call's input and the reply
 several sources share that, or it does not hold, sizes decide, and the shares are marked as estimates.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -134,31 +134,38 @@ class Ledger:
                 position = at + length
             return new
         before, self._messages = messages[_HEAD:], messages[:_HEAD]
-        self._totals, self._estimated, self._reasoners = {}, set(), []
-        self._reasoning, self._undecided, self._is_blurred = 0, None, True
-        self._guessed = {
-            held: self._guessed[held] for held in chain(*self._messages) if held in self._guessed
-        }
-        self._recount(chain(*self._messages))
+        self._undecided, self._is_blurred = None, True
+        unsent = set(range(known)).difference(*[range(first, first + n) for _, first, n in carried])
+        self._forget([held for at in unsent for held in before[at]], before)
+        taken: set[int] = set()
         for at, earlier, length in carried:
             gap = at + _HEAD - len(self._messages)
             self._messages += map(self._hold, new[:gap])
             del new[:gap]
-            for message in before[earlier : earlier + length]:
-                self._messages.append(list(map(replace, message)))
-                self._recount(self._messages[-1])
+            stretch = before[earlier : earlier + length]
+            positions = range(earlier, earlier + len(stretch))
+            for twice in taken.intersection(positions):
+                stretch[twice - earlier] = list(map(self._copy, before[twice]))
+            taken.update(positions)
+            self._messages += stretch
             # A request that a guard refused is never seen here, so some messages may be missing.
-            self._messages += map(self._hold, [[_MISSING]] * (earlier + length - max(known, earlier)))
+            self._messages += map(self._hold, [[_MISSING]] * (length - len(stretch)))
         return new
 
-    def _recount(self, pieces: Iterable[_Held]) -> None:
-        for held in pieces:
-            self._totals[held.key] = self._totals.get(held.key, 0) + held.tokens
-            if held.is_estimate:
-                self._estimated.add(held.key)
-            if held.reasoning:
-                self._reasoners.append(held)
-                self._reasoning += held.reasoning
+    def _forget(self, pieces: list[_Held], among: list[list[_Held]]) -> None:
+        """Drop pieces. A source is exact again once the last of its estimated pieces has gone."""
+        self._drop(pieces)
+        for key in {held.key for held in pieces if held.is_estimate or not self._totals[held.key]}:
+            rest = chain.from_iterable(chain(self._messages, among))
+            if not any(held.key == key and held.is_estimate and held.tokens for held in rest):
+                self._estimated.discard(key)
+
+    def _copy(self, held: _Held) -> _Held:
+        """Count a piece that is sent a second time."""
+        self._add(copy := replace(held, tokens=0), held.tokens)
+        self._reasoners += [copy] if copy.reasoning else []
+        self._reasoning += copy.reasoning
+        return copy
 
     def _hold(self, pieces: Sequence[Piece]) -> list[_Held]:
         message = []

@@ -43,7 +43,7 @@ def begin_tool(
     turn = scope.turn if scope.run is run and scope.turn is not None else run.state.turn
     call = ToolCall(run, turn, None, spec, name, arguments, principal, start, call_id)
     if run.state.is_inferred:
-        tracker.inferred.tool_taken(run)
+        tracker.inferred.tool_taken(run, call.action)
     return call
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,6 +16,7 @@ from turnspan._read.failures.exceptions import TOOL_ERROR, Signal
 from turnspan._turns.history import Delta, reply_group
 
 _LONGEST_SEARCHED = 4096
+_MOST_SCANNED = 4  # so few actions are not worth a table
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
@@ -43,6 +45,11 @@ class Action(ActionFacts):
     def is_inferred(self) -> bool:
         """Whether an unwrapped tool ran for it, so that its span comes from the conversation."""
         return not self.ran and self.inferred_start is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a call of a wrapped tool may still carry it out."""
+        return not self.ran or self.is_paused
 
     def label(self, allowed: frozenset[str]) -> str:
         """Its name. An unknown name may be any text of the model's, and is withheld if actions are."""
@@ -90,28 +97,78 @@ def is_named_in(action: Action, arguments: Any) -> bool:
     return any(said.search(value, 0, _LONGEST_SEARCHED) for value in input_key(arguments))
 
 
-def action_for(actions: list[Action], name: str, arguments: Any, *taken: Collection[str]) -> Action | None:
-    """Find the action that a call of a wrapped tool answers: by name and arguments, then by name.
+def _hashable(value: Any) -> Hashable:
+    """A key that is equal for equal values in JSON types."""
+    if type(value) is dict:
+        return frozenset(zip(value, map(_hashable, value.values()), strict=True))
+    if type(value) is list:
+        return tuple(map(_hashable, value))
+    return value if isinstance(value, str | int | float) else (None, repr(value))
 
-    `taken` are sets of other functions' names, casefolded. An action with such a name is not for this tool.
+
+_KEYS: dict[str, Callable[[Action], Hashable]] = {
+    "all": lambda action: None,
+    "id": lambda action: action.call_id,
+    "name": lambda action: action.name.casefold(),
+    "values": lambda action: input_key(action.input),
+    "name and input": lambda action: (action.name.casefold(), _hashable(action.input)),
+    "name and values": lambda action: (action.name.casefold(), input_key(action.input)),
+}
+
+
+class WaitingActions:
+    """Finds the actions that no wrapped tool has taken, in a time that does not depend on their number.
+
+    It notices that an action has run. After any other change to the actions, make a new one.
     """
-    waiting = [action for action in actions if not action.ran or action.is_paused]
-    folded = name.casefold()
-    named = [action for action in waiting if action.name.casefold() == folded]
-    if len(named) == 1:
-        return named[0]
-    key = input_key(arguments)
-    if named:
-        same = (action for action in named if action.input == arguments)
-        alike = (action for action in named if input_key(action.input) == key)
-        return next(same, None) or next(alike, named[0])
-    # The loop may know the function by another name.
-    others = [a for a in waiting if not (a.is_inferred or any(a.name.casefold() in names for names in taken))]
-    alike = (action for action in others if input_key(action.input) == key)
-    passed_on = (action for action in others if is_named_in(action, arguments))
-    added_to = (action for action in others if is_passed_whole(action.input, arguments))
-    written = (action for action in others if not action.native)
-    return next(chain(alike, passed_on, added_to, written), None)
+
+    __slots__ = ("_actions", "_tables")
+
+    def __init__(self, actions: list[Action]) -> None:
+        self._actions = actions
+        self._tables: dict[str, dict[Hashable, deque[Action]]] = {}
+
+    def having(self, kind: str, key: Hashable) -> Iterator[Action]:
+        """The waiting actions that have this key, in order. `kind` is one of `_KEYS`."""
+        actions: Collection[Action] = self._actions
+        if len(actions) <= _MOST_SCANNED:
+            actions = [action for action in actions if _KEYS[kind](action) == key]
+        else:
+            if kind not in self._tables:
+                table = self._tables[kind] = {}
+                for action in actions:
+                    table.setdefault(_KEYS[kind](action), deque()).append(action)
+            actions = queue = self._tables[kind].get(key, deque())
+            while queue and not queue[0].is_waiting:
+                queue.popleft()
+        return (action for action in actions if action.is_waiting)
+
+    def for_call(self, name: str, arguments: Any, *taken: Collection[str]) -> Action | None:
+        """Find the action that a call of a wrapped tool answers: by name and arguments, then by name.
+
+        `taken` are sets of other functions' names, casefolded. An action with such a name is not for it.
+        """
+        name = name.casefold()
+        if (first := next(self.having("name", name), None)) is not None:
+            if first.input == arguments:
+                return first
+            same = next(self.having("name and input", (name, _hashable(arguments))), None)
+            return same or next(self.having("name and values", (name, input_key(arguments))), first)
+
+        # The loop may know the function by another name.
+        def others(kind: str = "all", key: Hashable = None) -> Iterator[Action]:
+            unrun = (action for action in self.having(kind, key) if not action.is_inferred)
+            return (a for a in unrun if not any(a.name.casefold() in names for names in taken))
+
+        passed_on = (action for action in others() if is_named_in(action, arguments))
+        added_to = (action for action in others() if is_passed_whole(action.input, arguments))
+        written = (action for action in others() if not action.native)
+        return next(chain(others("values", input_key(arguments)), passed_on, added_to, written), None)
+
+
+def action_for(actions: list[Action], name: str, arguments: Any, *taken: Collection[str]) -> Action | None:
+    """`WaitingActions.for_call`, for a single search."""
+    return WaitingActions(actions).for_call(name, arguments, *taken)
 
 
 def says_the_same(shown: str, observation: str, value: Any) -> bool:

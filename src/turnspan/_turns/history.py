@@ -1,16 +1,17 @@
 """What a run remembers of its requests, and what is new in the next one."""
 
-import itertools
 from array import array
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import ne
-from typing import Any, Literal
+from itertools import compress, islice, repeat
+from itertools import count as counting
+from operator import eq, itemgetter, ne, not_
+from typing import Any, Literal, NamedTuple
 
 from turnspan._model.call_paths import CallPath
 from turnspan._model.records import Message, Request, text_message, text_of
-from turnspan._model.values import size_of, with_long_texts_hashed
+from turnspan._model.values import comparable_copy, size_of
 from turnspan._read.grammar import SideRole
 from turnspan._turns.prompts import SYSTEM_ROLES
 
@@ -25,6 +26,15 @@ _KEPT_OF_A_MESSAGE = 256
 _WIRE_BYTES, _HASH_BYTES = 300, 24
 
 
+class Loss(NamedTuple):
+    """What became of a history from which replies were dropped."""
+
+    before: list[Message]
+    gone: list[Message]
+    unseen: list[int]  # the positions of the messages that were not sent before
+    window: int | None  # how many replies remain, if they are the latest and a new one follows them
+
+
 @dataclass(slots=True)
 class Delta:
     """How a request differs from the one before it."""
@@ -37,6 +47,7 @@ class Delta:
     dropped: int = 0  # earlier turns' messages that are no longer sent
     # Stretches of the previous request that are sent again: [position, earlier position, length].
     carried: list[list[int]] = field(default_factory=list)
+    loss: Loss | None = None  # if replies were dropped from a list of messages
 
 
 def _all_but(changed: Iterable[int], count: int) -> list[list[int]]:
@@ -69,7 +80,10 @@ def insertion(before: str, after: str) -> tuple[int, str, bool]:
 class History:
     """The messages of a run's previous request."""
 
-    __slots__ = ("_first_growth", "_hashes", "_is_weighed", "_on_server", "_wire", "held_bytes", "messages")
+    __slots__ = (
+        *("_first_growth", "_hashes", "_is_weighed", "_marks", "_on_server", "_wire"),
+        *("__weakref__", "held_bytes", "messages"),
+    )
 
     def __init__(self, *, is_weighed: bool = True) -> None:
         self._is_weighed = is_weighed  # if not, `held_bytes` stays 0
@@ -78,12 +92,13 @@ class History:
         self._on_server = 0  # how many earlier messages the provider keeps for the conversation
         self._first_growth: str | None = None  # the first text added to a growing prompt
         self._hashes: array[int] | None = None  # of the messages, while it is shrunk
+        self._marks: list[tuple[int, int]] = []  # the fingerprint and bytes of those that a rewrite has met
         self.held_bytes = 0
 
     def shrink(self, *, keeps_latest: bool) -> None:
         """Keep only each message's hash, the question and the start of the last, until the next request."""
         if self._hashes is None:
-            messages = self.messages
+            messages, self._marks = self.messages, []
             self._hashes = array("q", map(fingerprint, messages))
             count = max(len(messages) - _GROWING, 0) if keeps_latest else len(messages)
             blanks = {role: text_message(role, "") for role in {message["role"] for message in messages}}
@@ -104,22 +119,19 @@ class History:
                 self._wire[at], self.messages[at] = _read(request, sent[known])
         self.held_bytes = self._bytes_of(self.messages)
 
-    def changes(self, request: Request) -> dict[int, Message]:
-        """The messages that differ from those last sent at the same position."""
-        return self._changes_among(self._changed_on_wire(request), request)
+    def is_edited_in(self, request: Request) -> bool:
+        """Whether any message differs from the one last sent at the same position."""
+        return next(self._changes(request), None) is not None
 
-    def _changed_on_wire(self, request: Request) -> list[int]:
-        """The positions whose wire form has changed. This reads the whole history, so it runs in C."""
-        return list(itertools.compress(itertools.count(), map(ne, request.items, self._wire)))
+    def _changes(self, request: Request) -> Iterator[int]:
+        """The positions of such messages. The whole history is compared, so that part runs in C."""
+        differing = compress(counting(), map(ne, self._wire, request.items))
+        return (position for position in differing if self._differs(request, position))
 
-    def _changes_among(self, positions: list[int], request: Request) -> dict[int, Message]:
-        changed = {}
-        for position in positions:
-            message = request.message(position)
-            is_shrunk_copy = self._hashes is not None and fingerprint(message) == self._hashes[position]
-            if message != self.messages[position] and not is_shrunk_copy:
-                changed[position] = message
-        return changed
+    def _differs(self, request: Request, position: int) -> bool:
+        message = request.message(position)
+        is_shrunk_copy = self._hashes is not None and fingerprint(message) == self._hashes[position]
+        return message != self.messages[position] and not is_shrunk_copy
 
     def is_outgrown_by(self, request: Request) -> bool:
         """Whether the request has more messages than the last one."""
@@ -127,13 +139,13 @@ class History:
 
     def is_added_to_by(self, request: Request) -> bool:
         """Whether the request is the last one with more messages, and none changed."""
-        return self.is_outgrown_by(request) and not self.changes(request)
+        return self.is_outgrown_by(request) and not self.is_edited_in(request)
 
     def is_extended_by(self, request: Request) -> bool:
         """Whether the request is the last one with more messages, or with more text in its last message."""
-        changed, last = self.changes(request), len(self.messages) - 1
-        if changed.keys() == {last}:
-            return text_of(changed[last]).startswith(text_of(self.messages[last]) + "\n")
+        changed, last = list(islice(self._changes(request), 2)), len(self.messages) - 1
+        if changed == [last]:
+            return text_of(request.message(last)).startswith(text_of(self.messages[last]) + "\n")
         return not changed and self.is_outgrown_by(request)
 
     def resembles(self, request: Request) -> bool:
@@ -149,26 +161,27 @@ class History:
             self._restore(request)
         if request.chained and self.messages:
             self._on_server += len(self.messages) + 1
-            self.messages, self._wire, self.held_bytes = [], [], 0
+            self.messages, self._wire, self._marks, self.held_bytes = [], [], [], 0
             return Delta("extended", self._append(request), self._on_server)
         known, count = len(self.messages), len(request.items)
         if not known:
             return Delta("first", self._append(request), 0)
-        resent = self._changed_on_wire(request)
-        if count >= known and not resent:
-            return Delta("extended", self._append(request), known, carried=[[0, 0, known]])
-        changed = self._changes_among(resent, request)
-        for position in resent:
-            # A moved cache marker changes the wire form and nothing else, and need not be read again.
-            if position not in changed:
+        changed: dict[int, Message] = {}
+        for position in compress(counting(), map(ne, self._wire, request.items)):
+            if not self._differs(request, position):
+                # A moved cache marker changes the wire form and nothing else, and need not be read again.
                 self._wire[position] = _read(request, position)[0]
+                continue
+            changed[position] = request.message(position)
+            if len(changed) == 2 and (count <= known or self._differs(request, known - 1)):
+                return self._rewrite(request, min(changed))  # the rest may only have moved
         if count == known and len(changed) == 1:
             delta = self._text_change(request, *next(iter(changed.items())))
             if delta is not None:
                 delta.carried = _all_but(changed, known)
                 return delta
         if count < known or known - 1 in changed or (changed and count == known):
-            return self._rewrite(request)
+            return self._rewrite(request, min(changed, default=count))
         for position, message in changed.items():
             self._replace(request, position, message)
         new = [*changed.values(), *self._append(request)]
@@ -187,6 +200,11 @@ class History:
         wire = _read(request, position)[0]
         self.held_bytes += self._bytes_of([message]) - self._bytes_of([self.messages[position]])
         self._wire[position], self.messages[position] = wire, message
+        if position < len(self._marks):
+            self._marks[position] = self._mark(message)
+
+    def _mark(self, message: Message) -> tuple[int, int]:
+        return fingerprint(message), self._bytes_of([message])
 
     def _bytes_of(self, messages: list[Message]) -> int:
         """The memory that messages hold, with their wire forms, which share their texts."""
@@ -209,39 +227,73 @@ class History:
         rebuilt = len(after) - len(added) >= min(len(before) // 2, 200) > 8
         return Delta("rewritten", [message], offset, added if rebuilt else None, dropped=dropped)
 
-    def _rewrite(self, request: Request) -> Delta:
-        before, before_wire = self.messages, self._wire
-        wire, messages = [], []
-        for position, item in enumerate(request.items):
-            same = position < len(before) and item == before_wire[position]
-            copy, message = (before_wire[position], before[position]) if same else _read(request, position)
-            wire.append(copy)
-            messages.append(message)
-        self.messages, self._wire, self._on_server = messages, wire, 0
-        self.held_bytes = self._bytes_of(messages)
+    def _rewrite(self, request: Request, unchanged: int) -> Delta:
+        """Take a request that keeps only its first `unchanged` messages in their places."""
+        before = self.messages
+        self._marks += map(self._mark, before[len(self._marks) :])
+        earlier = list(map(itemgetter(0), self._marks))
+        stretches, unseen = self._align(request, unchanged, earlier)
+        messages, self._on_server = self.messages, 0
+        self.held_bytes = sum(map(itemgetter(1), self._marks))
         # The latest exchange is new even if a loop has sent the very same one before.
-        latest = reply_group(messages)[0] if any(m["role"] == "assistant" for m in messages) else len(wire)
-        seen = {fingerprint(message): at for at, message in enumerate(before)}
-        kept = {fingerprint(message) for message in messages}
-        new: list[Message] = []
-        carried: list[list[int]] = []
-        for at, message in enumerate(messages):
-            if at >= latest or (source := seen.get(fingerprint(message))) is None:
-                new.append(message)
-            elif carried and carried[-1][:2] == [at - carried[-1][2], source - carried[-1][2]]:
-                carried[-1][2] += 1
+        start, end = reply_group(messages)
+        latest = start if end else len(messages)
+        new = [messages[at] for at in unseen if at < latest] + messages[latest:]
+        carried = [[at, source, min(length, latest - at)] for at, source, length in stretches if at < latest]
+        delta = Delta("rewritten", new, len(messages) - len(new), carried=carried)
+        sent = set(now := list(map(itemgetter(0), self._marks)))
+        gone = list(compress(before, map(not_, map(sent.__contains__, earlier))))
+        delta.dropped = sum(message["role"] == "assistant" for message in gone)
+        if delta.dropped:
+            earlier, now = _of_replies(earlier, before), _of_replies(now, messages)
+            kept = list(filter(sent.__contains__, earlier))
+            is_window = kept == earlier[len(earlier) - len(kept) :] == now[: len(kept)] != now
+            delta.loss = Loss(before, gone, unseen, len(kept) if is_window else None)
+        return delta
+
+    def _align(self, request: Request, unchanged: int, known: list[int]) -> tuple[list[list[int]], list[int]]:
+        """Take the request's messages, and read only those that begin a stretch or are in none.
+
+        Returns the stretches, as in `Delta.carried`, and the positions of the rest. `known` are fingerprints.
+        """
+        before, wire, marks, items = self.messages, self._wire, self._marks, request.items
+        self.messages, self._wire, self._marks = before[:unchanged], wire[:unchanged], marks[:unchanged]
+        first_at = dict(zip(reversed(known), reversed(range(len(known))), strict=True))
+        stretches, unseen, source = [[0, 0, unchanged]] if unchanged else [], [], unchanged
+        while (at := len(self.messages)) < len(items):
+            copy, message = _read(request, at)
+            self.messages.append(message)
+            self._wire.append(copy)
+            self._marks.append(mark := self._mark(message))
+            if mark[0] not in first_at:
+                unseen.append(at)
+                continue
+            source = source if known[source : source + 1] == [mark[0]] else first_at[mark[0]]
+            differs = map(ne, islice(wire, source + 1, None), islice(items, at + 1, None))
+            length = next(compress(counting(1), differs), min(len(wire) - source, len(items) - at))
+            rest = slice(source + 1, source + length)
+            self.messages += before[rest]
+            self._wire += wire[rest]
+            self._marks += marks[rest]
+            if stretches and stretches[-1][:2] == [at - stretches[-1][2], source - stretches[-1][2]]:
+                stretches[-1][2] += length
             else:
-                carried.append([at, source, 1])
-        dropped = sum(m["role"] == "assistant" and fingerprint(m) not in kept for m in before)
-        return Delta("rewritten", new, len(messages) - len(new), dropped=dropped, carried=carried)
+                stretches.append([at, source, length])
+            source += length
+        return stretches, unseen
+
+
+def _of_replies(values: list[int], messages: list[Message]) -> list[int]:
+    """Of one value for each message, those of the model's messages."""
+    return list(compress(values, map(eq, repeat("assistant"), map(itemgetter("role"), messages))))
 
 
 def _read(request: Request, position: int) -> tuple[Any, Message]:
     """One message in wire form and as it is read. Of images and the like, both have only a hash."""
     wire, message = request.read(position)
-    parts = message["parts"]
-    is_plain = len(parts) == 1 and parts[0]["type"] == "text"
-    return (wire if is_plain else with_long_texts_hashed(wire)), message
+    parts, item = message["parts"], request.items[position]
+    is_plain = len(parts) == 1 and parts[0]["type"] == "text" and wire == item
+    return (wire if is_plain else comparable_copy(item)), message
 
 
 def fingerprint(message: Message) -> int:

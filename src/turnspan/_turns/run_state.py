@@ -123,7 +123,7 @@ class RunState:
         if not self.work_under_way and self.history.is_extended_by(request):
             return False  # a retry, whose failed step lives on only in a kept traceback
         is_elsewhere = any(call() is not None and call not in ours for call in self.trail.opener.calls)
-        is_same = len(request.items) == len(self.history.messages) and not self.history.changes(request)
+        is_same = len(request.items) == len(self.history.messages) and not self.history.is_edited_in(request)
         is_same = is_same and request.instructions == self.prompts.instructions  # as a hedged request is
         return is_elsewhere and not is_same and looks_like_agent_request(request)
 
@@ -244,6 +244,8 @@ class RunState:
         action.bad_arguments, action.bad_result = action.bad_arguments or end.bad_arguments, end.bad_result
         if turn is not None:
             turn.permissions = turn.permissions.joined(end.permissions)
+            if end.is_paused:
+                turn.on_actions_changed()
 
     def on_note(self, turn: Turn | None, note: notes.Note, now: int = 0) -> Turn | None:
         """Give a turn a note. With no `turn`, it goes to the open one, which begins at `now` if need be.
@@ -358,7 +360,7 @@ class RunState:
                 transitions.on_choice_taken(last, choices.sent_back_in(last, request), style, self.options)
                 last.choices = ()
             verdict = self._take_verdict(request)
-        before, side_reply = history.messages, self.trail.side_reply
+        side_reply = self.trail.side_reply
         self.trail.on_request(request)
         self.is_paused = False
         delta = history.advance(request)
@@ -375,8 +377,8 @@ class RunState:
         if delta.dropped > no_loss and not (
             is_fresh
             or is_next_task
-            or compaction.is_summarised(before, history.messages, side_reply)
-            or compaction.is_trimmed(before, history.messages, by_framework=self.options.is_declared)
+            or compaction.is_summarised(delta, history.messages, side_reply)
+            or compaction.is_trimmed(delta, history.messages, by_framework=self.options.is_declared)
         ):
             turn.facts.dropped_messages += delta.dropped - no_loss
         known = (None, None) if self.options.full_history else (prompts.instructions, prompts.tools)

@@ -94,7 +94,7 @@ def on_choice_taken(turn: Turn, taken: ReadReply | None, style: LoopStyle, optio
         return
     if turn.stated_actions or any(action.ran or action.inferred_start for action in turn.actions):
         return
-    turn.actions.clear()
+    turn.drop_actions()
     turn.choice, turn.read_as, turn.facts.invented_observation = taken, ReadAs.NO_REPLY, False
     if turn.facts.thought == assumed.reading.thought:
         turn.facts.thought = None
@@ -124,6 +124,7 @@ def _add_actions(turn: Turn, asked: list[Action]) -> None:
     for action in asked:
         action.known = True if action.name == "code" and turn.tools is None else turn.knows(action.name)
     turn.actions += asked
+    turn.on_actions_changed()
 
 
 def on_resume(turn: Turn, actions: list[Action], earlier: Sequence[EarlierCall]) -> None:
@@ -142,12 +143,9 @@ def on_tool(turn: Turn | None, call: ToolStart) -> Action:
     name, arguments = call.name, call.arguments
     action = None
     if turn is not None and call.is_action and not (grammar.is_finish(name) or _delivers_answer(turn, call)):
-        same_id = (a for a in turn.actions if call.call_id and a.call_id == call.call_id)
-        action = next((a for a in same_id if not a.ran or a.is_paused), None)
+        action = next(turn.waiting.having("id", call.call_id), None) if call.call_id else None
         action = action or _tried_again(turn, call)
-        action = action or action_for(
-            turn.actions, name, arguments, turn.wrapped_tools, call.running_functions
-        )
+        action = action or turn.waiting.for_call(name, arguments, turn.wrapped_tools, call.running_functions)
         if action is None:
             turn.actions.append(action := Action(name, arguments))
         _confirm(turn)
@@ -291,7 +289,7 @@ def on_result_in_prompt(turn: Turn, result: str, style: LoopStyle) -> None:
 def _overrule(turn: Turn, delta: Delta, style: LoopStyle, verdict: Verdict) -> None:
     """The loop has shown that the reply was not its answer."""
     facts = turn.facts
-    turn.actions.clear()
+    turn.drop_actions()
     turn.standing, answer, facts.answer = Standing.GOES_ON, facts.answer, None
     if verdict is Verdict.REJECTED:
         facts.outcome, style.rejects_prose = "unparsed", True
@@ -333,7 +331,7 @@ def _after_unclear_reply(
 
 def take_as_answer(turn: Turn) -> None:
     """Make an unclear reply the answer, and drop the actions that were read into it."""
-    turn.actions.clear()
+    turn.drop_actions()
     if turn.is_cut_off:
         return  # a reply that was cut off is no answer, even if the loop uses it as one
     turn.answer_is_whole_reply = True
@@ -376,7 +374,7 @@ def on_note(turn: Turn, note: notes.Note) -> None:
             action.missing, action.unneeded = missing, unneeded
             action.known = action.known if is_dispatcher else True
         case notes.Unparsed():
-            turn.actions.clear()
+            turn.drop_actions()
             turn.read_as, turn.standing = ReadAs.UNREADABLE, Standing.GOES_ON
             turn.facts.outcome, turn.facts.answer = "unparsed", None
         case notes.WorkInside(action):
@@ -389,13 +387,14 @@ def _state_action(turn: Turn, note: notes.StatedAction) -> None:
         (action for action in turn.actions if action.name == note.name and action not in stated), None
     )
     if not stated:
-        turn.actions[:] = [action for action in turn.actions if action is same or action.ran or action.native]
+        turn.drop_actions(action for action in turn.actions if action is same or action.ran or action.native)
     action = same or Action(note.name, asked_name=note.name, known=turn.knows(note.name))
     if note.input is not None:
         action.input, action.written = note.input, None
     if same is None:
         turn.actions.append(action)
     stated.append(action)
+    turn.on_actions_changed()
     _confirm(turn)
     if not turn.replied:
         turn.replied_at = note.at
@@ -428,7 +427,7 @@ def settle_outcome(
     has_run_a_tool = any(action.ran for action in turn.actions)
     is_answer = departure is not None and (was_returned or not turn.is_prose or departure.is_unseen)
     if has_run_a_tool and facts.outcome == "final" and is_answer:
-        turn.actions.clear()  # the tool stored or sent the answer
+        turn.drop_actions()  # the tool stored or sent the answer
     elif has_run_a_tool:
         style.runs_wrapped_tools = True
         style.has_dispatcher |= any(action.is_dispatched for action in turn.actions)
@@ -472,14 +471,14 @@ def _settle_last_action(
 
 def _settle_cut_off(turn: Turn) -> None:
     """Keep only the actions that the loop took up. If one of those was whole, the turn acted after all."""
-    turn.actions[:] = [
+    turn.drop_actions(
         action
         for action in turn.actions
         if action.ran
         or action.inferred_start
         or action.observation is not None
         or action in turn.stated_actions
-    ]
+    )
     if any(turn.argument_problem(action) is None for action in turn.actions):
         turn.facts.outcome = "action"
 
@@ -505,11 +504,11 @@ def _settle_unconfirmed(turn: Turn, style: LoopStyle, trail: Trail, *, was_retur
 def _prefer_what_ran(turn: Turn) -> None:
     """A wrapped tool ran, so the turn acted, and any other action read out of its text was a misreading."""
     facts = turn.facts
-    turn.actions[:] = [
+    turn.drop_actions(
         action
         for action in turn.actions
         if action.ran or action.native or action.inferred_start or action.observation is not None
-    ]
+    )
     if facts.outcome != "action":
         facts.thought = facts.thought or (facts.answer if turn.is_prose else None)
         facts.outcome = "action" if turn.failure is None else facts.outcome
@@ -523,7 +522,7 @@ def _prefer_what_was_stated(turn: Turn, *, has_run_a_tool: bool) -> None:
     if turn.stated_answer is not None:
         turn.standing = Standing.ANSWERED
         if not (has_run_a_tool or turn.stated_actions):
-            turn.actions.clear()
+            turn.drop_actions()
             facts.outcome = "final"
 
 

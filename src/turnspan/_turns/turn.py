@@ -1,6 +1,6 @@
 """What is known of one turn, and what the turns of a run add up to."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
@@ -8,7 +8,7 @@ from turnspan._checks.permissions import UNKNOWN, Permissions
 from turnspan._checks.schema import schema_problem
 from turnspan._model.facts import TurnFacts
 from turnspan._read import grammar
-from turnspan._turns.actions import Action
+from turnspan._turns.actions import Action, WaitingActions
 from turnspan._turns.inputs import Failure, Interruption, ReadReply, Refusal, Spent
 from turnspan._turns.notes import Approval
 from turnspan._turns.prompts import Prompt, PromptState, ToolDefinitions
@@ -73,6 +73,7 @@ class Turn:
 
     # What was asked, said and done
     actions: list[Action] = field(init=False)  # the same list as `facts.actions`
+    _waiting: WaitingActions | None = None
     prompt: Prompt | None = None
     tools: ToolDefinitions | None = None
     model: str | None = None
@@ -169,9 +170,23 @@ class Turn:
         """The actions that are not yet known to have run."""
         return [action for action in self.actions if not action.ran and action.observation is None]
 
+    @property
+    def waiting(self) -> WaitingActions:
+        """The actions that a wrapped tool may still carry out. It needs the run's lock."""
+        self._waiting = self._waiting or WaitingActions(self.actions)
+        return self._waiting
+
+    def on_actions_changed(self) -> None:
+        """An action has been added, removed, edited or paused. One that has only run needs no notice."""
+        self._waiting = None
+
     def awaits_call_of(self, tool: str) -> bool:
         """Whether an action of this name has yet to run."""
-        return any(not action.ran and action.name.casefold() == tool.casefold() for action in self.actions)
+        return any(not action.ran for action in self.waiting.having("name", tool.casefold()))
+
+    def drop_actions(self, kept: Iterable[Action] = ()) -> None:
+        """Remove every action but these."""
+        self.actions[:], self._waiting = kept, None
 
     def unwrapped_actions(self, style: LoopStyle) -> list[Action]:
         """The actions that the loop ran without a wrapper, or may have run, if this is its last turn."""

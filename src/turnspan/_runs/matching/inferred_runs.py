@@ -11,7 +11,7 @@ call starts a new run too, since it could be another person's.
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from turnspan._base.locks import RLock
@@ -43,8 +43,7 @@ MOST_REMEMBERED = 4096  # ended runs, for their follow-up questions
 GRACE_SECONDS = 30.0  # for a run that has probably ended: its last call failed, or held code
 HOLD_SECONDS = 2.0  # for a run that has answered, in case its loop goes straight on
 _MOST_COMPARED = 64
-_TOOL_KEYS = ("tool", "tool call")
-_ONLY_WHILE_OPEN = (*_TOOL_KEYS, "retry", "fallback", "line", "prompt")
+_ONLY_WHILE_OPEN = ("retry", "fallback", "line", "prompt")
 
 
 class HistoryPosition(NamedTuple):
@@ -210,7 +209,8 @@ class RunMatchState:
     position: HistoryPosition  # of its last request
     conversation_id: str | None
     began_mid_loop: bool  # its first request already followed a reply
-    keys: list[Key] = field(default_factory=list)  # what the index lists it under
+    keys: list[Key] = field(default_factory=list)  # what the index lists it under, but for its tools
+    tool_keys: dict[Action, tuple[Key, Key]] = field(default_factory=dict)  # of each unclaimed action
     origin: Origin = field(default_factory=Origin)  # of its last request
     shares_worker: bool = False  # its thread or task has served another open run between its requests
     server_conversation: str | None = None
@@ -243,7 +243,7 @@ class RunMatchState:
     def is_repeated_in(self, request: Request) -> bool:
         """Whether the request repeats the run's last one unchanged. Of an ended run, its system prompt."""
         run = self.run
-        is_edited = run is not None and not request.chained and bool(run.state.history.changes(request))
+        is_edited = run is not None and not request.chained and run.state.history.is_edited_in(request)
         return not is_edited and self.system_hash == hash(system_of(request))
 
     def could_be_for(self, request: Request) -> bool:
@@ -315,6 +315,7 @@ class Found(NamedTuple):
     match: RunMatchState
     certain: bool = True
     keys: list[Key] | None = None  # the keys that it was listed under, for `give_back`
+    had_tools: bool = False  # it was listed under actions too
 
 
 class InferredRunIndex:
@@ -325,7 +326,7 @@ class InferredRunIndex:
 
     def __init__(self) -> None:
         self._lock = RLock()
-        self._by_key: dict[Key, dict[RunMatchState, None]] = {}
+        self._by_key: dict[Key, dict[RunMatchState, int]] = {}  # with how often each is listed there
         self._growing: GrowingPrompts[RunMatchState] = GrowingPrompts()
         self._open: dict[Run, RunMatchState] = {}  # the least lately used first
         self._ended: dict[RunMatchState, None] = {}
@@ -380,13 +381,15 @@ class InferredRunIndex:
                 return None
             if match is None:
                 return Found(next(iter(candidates)), certain=False)
-            keys = match.keys
-            return Found(self._take(match), keys=keys)
+            keys, had_tools = match.keys, bool(match.tool_keys)
+            return Found(self._take(match), keys=keys, had_tools=had_tools)
 
     def give_back(self, found: Found) -> None:
         """Undo a claim, for a request that turned out to be a side call."""
         with self._lock:
-            self._list(found.match, found.keys or [])
+            run, keys = found.match.run, found.keys or []
+            turn = run.state.turn if run is not None and found.had_tools else None
+            self._list(found.match, keys, () if turn is None else turn.pending())
 
     def _candidates(
         self, request: Request, position: HistoryPosition, sender: Sender, latest: LatestMessages
@@ -496,13 +499,16 @@ class InferredRunIndex:
             ):
                 match.shares_worker = other.shares_worker = True
 
-    def tool_taken(self, run: Run) -> None:
+    def tool_taken(self, run: Run, action: Action) -> None:
         """List a run under only those of its actions that no tool call has claimed."""
         with self._lock:
             match, turn = self._open.get(run), run.state.turn
-            if match is not None and turn is not None and match.keys:
-                kept = [key for key in match.keys if key[0] not in _TOOL_KEYS]
-                self._list(match, kept + _tool_keys(match.owner, turn.pending()))
+            if match is None or turn is None or not match.keys:
+                return
+            if action in match.tool_keys:
+                self._unlist(match, match.tool_keys.pop(action))
+            elif action.asked_name is not None:  # the turn's actions have changed since its reply
+                self._list(match, match.keys, turn.pending())
 
     def expect_retry(self, run: Run) -> None:
         """List a run whose last request failed under that same request."""
@@ -539,9 +545,9 @@ class InferredRunIndex:
                 self._growing.add(match)
             elif match.text and match not in self._growing:
                 match.text = match.opening = ""
-            keys += _tool_keys(position.owner, pending)
-            # A run that has answered is listed as an ended one, so that open runs are preferred.
-            self._list(match, _once_ended(keys) if turn.answered else keys)
+            if turn.answered:  # it is listed as an ended run, so that open runs are preferred
+                keys, pending = _once_ended(keys), []
+            self._list(match, keys, pending)
 
     def take(self, match: RunMatchState) -> None:
         """Claim a run for a request that none of its keys found."""
@@ -574,15 +580,21 @@ class InferredRunIndex:
             run.active_at = time.monotonic()
         return match
 
-    def _list(self, match: RunMatchState, keys: list[Key]) -> None:
-        for key in match.keys:
-            if (holders := self._by_key.get(key)) is not None:
-                holders.pop(match, None)
+    def _list(self, match: RunMatchState, keys: list[Key], actions: Iterable[Action] = ()) -> None:
+        self._unlist(match, chain(match.keys, *match.tool_keys.values()))
+        match.keys, match.tool_keys = keys, {action: _tool_keys(match.owner, action) for action in actions}
+        for key in chain(keys, *match.tool_keys.values()):
+            holders = self._by_key.setdefault(key, {})
+            holders[match] = holders.get(match, 0) + 1
+
+    def _unlist(self, match: RunMatchState, keys: Iterable[Key]) -> None:
+        for key in keys:
+            holders = self._by_key[key]
+            holders[match] -= 1
+            if not holders[match]:
+                del holders[match]
                 if not holders:
                     del self._by_key[key]
-        match.keys = keys
-        for key in keys:
-            self._by_key.setdefault(key, {})[match] = None
 
 
 def _idle_limit(state: RunState, grace: float, idle_timeout: float) -> float:
@@ -604,17 +616,14 @@ def _prompt_key(match: RunMatchState) -> Key:
     return "prompt", match.owner, hash((match.text, *match.expected_snippets))
 
 
-def _tool_keys(owner: Owner, actions: Iterable[Action]) -> list[Key]:
-    keys: list[Key] = []
-    for action in actions:
-        name, values = action.name.casefold(), input_key(action.input)
-        keys += [("tool", owner, name), ("tool call", owner, name, values)]
-    return keys
+def _tool_keys(owner: Owner, action: Action) -> tuple[Key, Key]:
+    name = action.name.casefold()
+    return ("tool", owner, name), ("tool call", owner, name, input_key(action.input))
 
 
 def _asked_with(match: RunMatchState, name: str, given: frozenset[str]) -> bool:
     """Whether the run asked for this tool with some of these values. The loop may have added others."""
-    asked = [key[3] for key in match.keys if key[0] == "tool call" and key[2] == name]
+    asked = (key[3] for _, key in match.tool_keys.values() if key[2] == name)
     return any(isinstance(values, frozenset) and values <= given for values in asked)
 
 

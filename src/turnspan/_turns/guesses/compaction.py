@@ -6,18 +6,17 @@ from turnspan._base.lazy_patterns import lazy
 from turnspan._model.records import Message, parts_of, text_of
 from turnspan._read import grammar
 from turnspan._turns.guesses.quotations import share_quoted
-from turnspan._turns.history import fingerprint, reply_group
+from turnspan._turns.history import Delta, reply_group
 
 _INSTRUCTS = ("system", "developer")
 _SAYS_SUMMARY = lazy(r"(?i)\b(?:summar(?:y|i[sz]ed)|condensed|compacted|recap|so far)\b|总结|摘要")
 
 
-def is_summarised(before: Sequence[Message], after: Sequence[Message], side_reply: str) -> bool:
+def is_summarised(delta: Delta, after: Sequence[Message], side_reply: str) -> bool:
     """Whether something stands in for the replies that are gone. `side_reply` may be the summary."""
-    seen, (latest, has_replies) = set(map(fingerprint, before)), reply_group(after)
-    for at, message in enumerate(after):
-        if fingerprint(message) in seen:
-            continue
+    latest, has_replies = reply_group(after)
+    for at in () if delta.loss is None else delta.loss.unseen:
+        message = after[at]
         text = text_of(message)
         is_providers = any(part.get("name") == "compaction" for part in parts_of(message, "other"))
         if is_providers or share_quoted(side_reply, text):
@@ -31,20 +30,23 @@ def is_summarised(before: Sequence[Message], after: Sequence[Message], side_repl
     return False
 
 
-def is_trimmed(before: Sequence[Message], after: Sequence[Message], *, by_framework: bool) -> bool:
+def is_trimmed(delta: Delta, after: Sequence[Message], *, by_framework: bool) -> bool:
     """Whether only the oldest exchanges are gone, and the instructions and the user's last words remain.
 
     A loop of one's own that keeps nothing but its latest exchange has probably overwritten its history.
     """
-    sent = set(map(fingerprint, after))
-    earlier, now = ([fingerprint(m) for m in each if m["role"] == "assistant"] for each in (before, after))
-    kept = [reply for reply in earlier if reply in sent]
-    is_window = kept == earlier[len(earlier) - len(kept) :] == now[: len(kept)] and len(now) > len(kept)
-    asked = [message for message in (*before, *after[-1:]) if message["role"] == "user" and _is_said(message)]
-    keeps_task = all(fingerprint(message) in sent for message in asked[-1:])
-    had_prompt, has_prompt = (any(m["role"] in _INSTRUCTS for m in each) for each in (before, after))
-    keeps_prompt = has_prompt or not had_prompt
-    return is_window and keeps_task and keeps_prompt and (by_framework or bool(kept))
+    if (loss := delta.loss) is None or loss.window is None or not (by_framework or loss.window):
+        return False
+    if any(m["role"] in _INSTRUCTS for m in loss.gone) and not any(m["role"] in _INSTRUCTS for m in after):
+        return False
+    lost_tasks = list(filter(_is_task, loss.gone))
+    if not lost_tasks or _is_task(after[-1]):
+        return True
+    return next(filter(_is_task, reversed(loss.before))) is not lost_tasks[-1]
+
+
+def _is_task(message: Message) -> bool:
+    return message["role"] == "user" and _is_said(message)
 
 
 def _is_said(message: Message) -> bool:

@@ -65,7 +65,7 @@ def verdict_on(
         return Verdict.RAN
     if request.chained or (history.is_outgrown_by(request) and not _starts_afresh(request, history)):
         return _in_same_conversation(turn, request, history, prompts, trail)
-    if len(request.items) == len(history.messages) and not history.changes(request):
+    if len(request.items) == len(history.messages) and not history.is_edited_in(request):
         return Verdict.REJECTED if turn.is_prose and trail.answered_tools else None
     if has_history(request) and _echoes(request, turn):
         return _in_same_conversation(turn, request, history, prompts, trail)  # its history is trimmed
@@ -97,7 +97,7 @@ def result_beside_quotation(turn: Turn, request: Request) -> str | None:
 
 
 def _starts_afresh(request: Request, history: History) -> bool:
-    return not has_history(request) and bool(history.changes(request))
+    return not has_history(request) and history.is_edited_in(request)
 
 
 def _echoes(request: Request, turn: Turn) -> bool:

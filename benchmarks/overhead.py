@@ -6,8 +6,8 @@ chunk. Each observation is 2 KB, JSON and prose in turn, and no two are alike. T
 building grows with the history and would hide the figures, so it is stubbed for all alike, with the transport
 and the parsing of replies. The stubs lie beneath `create` and `request`, where the contenders patch.
 
-The definitions have one to three parameters, and come to 10 KB. The rivals write them at every call and
-turnspan once for each run, so their size favours turnspan. `--small-tools` leaves each one parameter.
+Each definition has one parameter. The rivals write them at every call and turnspan once for each run, so
+larger ones favour turnspan. `--large-tools` gives each up to three parameters, and 10 KB in all.
 
 Each contender records the agent, the model call and the tool, with content, in the way that it offers:
 langfuse with its openai client and `@observe`, OpenTelemetry with its openai instrumentation and util-genai's
@@ -184,7 +184,7 @@ def parse_arguments():
     add_rivals_option(parser, THEIRS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="measure only these")
     parser.add_argument("--rounds", type=positive, metavar="N", help=f"samples of each ({ROUNDS})")
-    parser.add_argument("--small-tools", action="store_true", help="give each tool only one parameter")
+    parser.add_argument("--large-tools", action="store_true", help="give each tool up to three parameters")
     return parser.parse_args()
 
 
@@ -199,7 +199,7 @@ def main():
         field = Field(
             stack,
             {**extras, **dict.fromkeys(OURS, sys.executable), **rivals},
-            small_tools=arguments.small_tools,
+            small_tools=not arguments.large_tools,
         )
         for model, measured in results.items():
             for case in arguments.cases:

@@ -27,6 +27,7 @@ def check_import(address, recording, journal):
     ]
     for span in spans:
         sent = recording.spans[span["span_id"]].attributes
+        sent = {key: json.loads(value) if key.endswith(".messages") else value for key, value in sent.items()}
         changed = {key for key, value in sent.items() if span["attributes"].get(key) != value}
         assert changed <= OWN_CHAIN, changed
     absent = turnspan("import", address, "1" * 32)

@@ -26,6 +26,7 @@ from turnspan._runs import active, budgets, dispatch, scope, silence
 from turnspan._runs.enforcing.claims import Claim
 from turnspan._runs.model_call import ModelCall, unread
 from turnspan._runs.runtime import Runtime
+from turnspan._wrap.requests import growing_bodies
 from turnspan._wrap.requests.response_body import Head, ResponseBody
 from turnspan._wrap.requests.stream_reader import StreamReader
 from turnspan._wrap.requests.usage_request import UsageRequest
@@ -122,6 +123,7 @@ class Exchange:
     usage: UsageRequest | None = None
     inner_headers: Any = None  # of the response that an HTTP client further in got for this request
     # Set by `read_request`:
+    _settled: growing_bodies.Settled | None = None
     body: Body
     format: WireFormat
     request: Request
@@ -161,6 +163,8 @@ class Exchange:
         if self.runtime.stopped or _is_own_request.get() or (sent := self.read()) is None:
             return None
         url, body, server = sent
+        if isinstance(body, growing_bodies.GrowingBody):
+            self._settled, body = body.settled, dict(body)
         if (wire_format := format_of_request(url, body)) is None:
             is_providers = self.is_from_model_client or unread_calls.is_model_endpoint(url)
             if not is_providers or (wire_format := unread_calls.format_of_unread(url, body)) is None:
@@ -192,6 +196,8 @@ class Exchange:
         self.is_traced = self.is_being_sent = True
         self.is_streamed = self.request.sampling.get(names.STREAM) is True
         with contained("preparing a request"):
+            if self._settled is not None:
+                growing_bodies.keep(self._settled, call.run.state.history)
             self.prepare()
             if self.is_streamed and self.can_add_fields and (option := self.format.usage_option) is not None:
                 self.usage = UsageRequest.of(

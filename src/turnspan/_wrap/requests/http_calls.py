@@ -7,7 +7,8 @@ from typing import Any
 from turnspan._model.records import Server
 from turnspan._read.formats import formats_at, unread_calls
 from turnspan._read.formats.servers import server_at
-from turnspan._read.formats.wire import Body, json_body
+from turnspan._read.formats.wire import Body
+from turnspan._wrap.requests import growing_bodies
 from turnspan._wrap.requests.exchanges import being_sent
 from turnspan._wrap.requests.response_body import MOST_BYTES
 
@@ -37,8 +38,8 @@ def read(url: str, body: Any) -> tuple[str, Body, Server] | None:
         if (theirs.address, theirs.port) == (server.address, server.port):
             return None
     if isinstance(body, bytes | bytearray | str) and len(body) <= MOST_BYTES:
-        body = json_body(body.encode(errors="replace") if isinstance(body, str) else body)
-    if type(body) is not dict:
+        body = growing_bodies.decode(body.encode(errors="replace") if isinstance(body, str) else body)
+    if type(body) not in (dict, growing_bodies.GrowingBody):
         return (url, {}, server) if outer is None else None
     return (url, body, server) if outer is None or _outline(outer.body) != _outline(body) else None
 

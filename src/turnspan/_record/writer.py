@@ -355,14 +355,11 @@ class RunWriter:
 
     def held_bytes(self, turn: Turn | None) -> int:
         """Roughly the memory of the task, the profiler, and the spans that wait for `turn` to end."""
-        spans, profiler = None if turn is None else self._turns.get(turn), self._profiler or b""
-        held = (
-            len(profiler)
-            if isinstance(profiler, bytes)
-            else profiler.requests.message_count * _PROFILED_BYTES
-        )
-        held += sum(size_of(data.content) for data in (spans and spans.finished) or ())
-        return held + len(self.packed_task)
+        spans = None if turn is None else self._turns.get(turn)
+        held = len(self.packed_task) + sum(size_of(data.content) for data in (spans and spans.finished) or ())
+        if isinstance(profiler := self._profiler, Profiler):
+            return held + profiler.requests.message_count * _PROFILED_BYTES
+        return held + len(profiler or b"")
 
     def shrink(self) -> None:
         """Drop the texts that only save work, and pack the profiler. Queue it as a record."""

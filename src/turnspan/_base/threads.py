@@ -8,12 +8,23 @@ gevent's patches would fail as it ended.
 import contextvars
 import os
 import sys
+import time
+from collections import deque
 from collections.abc import Callable
+from weakref import WeakMethod
 
-from turnspan._base.gevent import main_hub, native_thread_id, own_thread_ids, start_native_thread
-from turnspan._base.locks import Event
+from turnspan._base.gevent import (
+    main_hub,
+    native_thread_id,
+    own_thread_ids,
+    sleep_without_yielding,
+    start_native_thread,
+)
+from turnspan._base.locks import Condition, Event
 
 _JOIN_SECONDS = 0.1
+_MOST_JOBS = 256
+_PAUSE_SECONDS = 0.00005
 
 _current: "contextvars.ContextVar[Thread | None]" = contextvars.ContextVar("turnspan thread", default=None)
 
@@ -56,6 +67,50 @@ def join_briefly(thread: Thread | None) -> None:
     """Wait for a thread that was told to stop. One that is held up by a slow backend ends by itself."""
     if thread is not None and thread is not _current.get():
         thread.join(_JOIN_SECONDS)
+
+
+class DelayedJobs:
+    """A thread that calls each method `delay` seconds after it was added, if its object is still alive."""
+
+    def __init__(self, name: str, delay: float) -> None:
+        self._name, self._delay = name, delay
+        self._jobs: deque[tuple[float, WeakMethod[Callable[[], None]]]] = deque()
+        self._changed = Condition()
+        self._is_stopped = False
+        self._thread: Thread | None = None
+
+    def add(self, method: Callable[[], None]) -> bool:
+        """Add a job. False if the thread has stopped or is too far behind."""
+        with self._changed:
+            if self._is_stopped or len(self._jobs) >= _MOST_JOBS:
+                return False
+            try:
+                self._thread = self._thread or start_thread(self._name, self._work)
+            except RuntimeError:  # the interpreter is exiting
+                return False
+            self._jobs.append((time.monotonic() + self._delay, WeakMethod(method)))
+            self._changed.notify_all()
+        return True
+
+    def stop(self) -> None:
+        """End the thread, and drop the jobs that it has not begun."""
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify_all()
+        join_briefly(self._thread)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._is_stopped)
+                if self._is_stopped:
+                    return
+                due, job = self._jobs.popleft()
+            # Even a late job pauses, or an event loop would wait 5 ms for the GIL after each system call.
+            sleep_without_yielding(max(due - time.monotonic(), _PAUSE_SECONDS))
+            if method := job():
+                method()
+                del method  # or it would keep its object alive until the next job
 
 
 def call_program(job: Callable[[], object]) -> None:

@@ -46,7 +46,7 @@ class Route(NamedTuple):
     metrics: Metrics | None
     has_journal: bool
     ceiling: int  # the longest value that the provider keeps whole
-    is_ours: bool = False  # every span and metric goes to a queue of ours, and nowhere else
+    may_wait: bool = False  # no terminal, test or replay follows the run as it goes
 
 
 NOWHERE = Route(trace.NoOpTracer(), (), metrics=None, has_journal=False, ceiling=CONTENT_BYTES)
@@ -138,7 +138,7 @@ class Destinations:
         return known[1]
 
     def _build(self, tracer_provider: Any, meter_provider: Any) -> Route:
-        settings, metrics, is_applications = self._settings, None, tracer_provider is not None
+        settings, metrics = self._settings, None
         for provider in (tracer_provider, meter_provider):
             if provider is not None and id(provider) not in self._providers:
                 self._providers[id(provider)] = provider
@@ -164,8 +164,7 @@ class Destinations:
         tracer = (tracer_provider or trace.NoOpTracerProvider()).get_tracer(names.SCOPE, VERSION)
         limit = sdk_compat.attribute_length_limit(tracer_provider)
         ceiling = CONTENT_BYTES if limit is None else min(CONTENT_BYTES, limit)
-        is_ours = not (is_applications or sinks) and meter_provider is None
-        return Route(tracer, sinks, metrics, has_journal, ceiling, is_ours)
+        return Route(tracer, sinks, metrics, has_journal, ceiling, may_wait=self._console not in sinks)
 
     def _resource(self) -> Attributes:
         """The resource that this process's spans carry, or would if they were exported."""

@@ -1,15 +1,19 @@
 """`Recorder`: the queue of a run's records, and the one place from which they are written."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import Context, ContextVar, copy_context
 
 from turnspan._base.faults import contained
 from turnspan._base.locks import Lock
+from turnspan._base.threads import DelayedJobs
 from turnspan._record import chat_span, records, run_span, tool_span, turn_span
 from turnspan._record.writer import RunWriter
+from turnspan._turns.states import RunKind
 
-MOST_WAITING = 2048  # records, over all runs. Past that, each thread writes its own.
+MOST_WAITING = 64  # records of one run. Past that, the program's thread writes them.
+# A span processor on the background thread may need a lock that the waiting thread holds.
+_WAIT_SECONDS = 2.0
 
 is_writing = ContextVar("turnspan is writing spans", default=False)
 
@@ -17,43 +21,85 @@ is_writing = ContextVar("turnspan is writing spans", default=False)
 class Recorder:
     """Writes a run's records in order, as spans, metrics and journal entries.
 
+    Records wait until the run asks its model, and are written in the `background` meanwhile. They never wait
+    past a moment at which the program may be done with the run. With no `background`, they do not wait.
+
     Writing calls the user's redactor, rules and span processors, which may block or call a tool. So `add`
     only queues, and is the one method that may be called under the run's lock.
     """
 
-    __slots__ = ("_queue", "_writer", "_writing", "may_wait")
+    __slots__ = (
+        "__weakref__",
+        "_background",
+        "_is_due",
+        "_is_in_background",
+        "_queue",
+        "_writer",
+        "_writing",
+        "may_wait",
+    )
 
-    _waiting = 0  # approximate, since threads add to it without a lock
-
-    def __init__(self, writer: RunWriter, *, may_wait: bool = False) -> None:
-        # Whether the reaper's thread may do the writing. True only if that calls none of the user's code.
-        self.may_wait = may_wait
+    def __init__(self, writer: RunWriter, background: DelayedJobs | None = None) -> None:
+        self.may_wait, self._background = background is not None, background
         self._writer = writer
-        self._queue: list[records.Record | Callable[[], None]] = []
+        self._queue: list[tuple[records.Record | Callable[[], None], Context | None]] = []
         self._writing = Lock()
+        self._is_due = self._is_in_background = False
 
     def add(self, record: records.Record | Callable[[], None]) -> None:
         """Queue a record, or a function to call once the records before it are written."""
-        self._queue.append(record)
-        if self.may_wait:
-            Recorder._waiting += 1
+        if isinstance(record, records.RunEnded):
+            self.may_wait = False
+        # A span processor may read the program's context variables.
+        self._queue.append((record, copy_context() if self.may_wait else None))
 
     def hand_on(self) -> None:
-        """Write the queued records now, unless they may wait for the reaper's thread."""
-        if self._queue and not (self.may_wait and Recorder._waiting <= MOST_WAITING):
+        """Write the queued records, unless they may wait: only a wrapped run is sure to show its end."""
+        is_wrapped = self._writer.identity.kind is RunKind.WRAPPED
+        if not (self.may_wait and is_wrapped) or len(self._queue) > MOST_WAITING:
             self.write_queued()
 
+    def write_meanwhile(self) -> None:
+        """Have the queued records written while the program waits, as it is about to for its model."""
+        if self._queue:
+            self._is_due = True
+            if not (self.may_wait and self._background and self._background.add(self._write_in_background)):
+                self.write_queued()
+
     def write_queued(self) -> None:
-        """Write the queued records. If another thread is doing so, leave them to it."""
+        """Write the queued records. If another thread of the program's is doing so, leave them to it."""
+        self._write_all()
+        if self._is_in_background and not is_writing.get():
+            self.wait_until_written(_WAIT_SECONDS)
+
+    def _write_in_background(self) -> None:
+        self._is_in_background = True
+        try:
+            if self.may_wait:
+                self._write_all()
+        finally:
+            self._is_in_background = False
+
+    def _write_all(self) -> None:
         while self._queue and self._writing.acquire(blocking=False):
-            token = is_writing.set(True)
             try:
                 while self._queue:
-                    with contained("writing a span"):
-                        self._write(self._queue.pop(0))
+                    record, context = self._queue.pop(0)
+                    if context is None:
+                        self._write_contained(record)
+                    else:
+                        context.run(self._write_contained, record)
+                self._is_due = False
             finally:
-                is_writing.reset(token)
                 self._writing.release()
+
+    def _write_contained(self, record: records.Record | Callable[[], None]) -> None:
+        token = is_writing.set(True)
+        try:
+            with contained("writing a span"):
+                self._write(record)
+        finally:
+            is_writing.reset(token)
 
     def _write(self, record: records.Record | Callable[[], None]) -> None:
         writer = self._writer
@@ -71,7 +117,6 @@ class Recorder:
             case records.ToolJoinedTurn():
                 writer.move_into(record.turn, record.span)
             case records.RunEnded():
-                self.may_wait = False  # the reaper will not come back for a call that outlives its run
                 run_span.write_run(writer, record)
             case _:
                 record()
@@ -79,6 +124,8 @@ class Recorder:
     def journal_now(self, record: records.ToolStarted | records.ToolEnded) -> None:
         """Fill in a tool's span and give the journal a copy, ahead of the queue, in case the process dies."""
         if isinstance(record, records.ToolStarted):
+            if self._is_due or self._is_in_background:  # the turns before this one go first
+                self.write_queued()
             with contained("recording a tool's start"):
                 tool_span.journal_start(self._writer, record)
         else:
@@ -92,13 +139,5 @@ class Recorder:
             self._writing.release()
             if not self._queue:
                 return True
-            self.write_queued()
+            self._write_all()
         return False
-
-    @staticmethod
-    def write_waiting(recorders: Iterable["Recorder"]) -> None:
-        """Write the records that were left for the reaper's thread."""
-        for recorder in recorders:
-            if recorder.may_wait:
-                recorder.write_queued()
-        Recorder._waiting = 0

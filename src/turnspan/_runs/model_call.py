@@ -80,7 +80,8 @@ def begin_loop_call(
     finally:
         if conversation is not None:
             run.writer.join_conversation(conversation)
-        run.recorder.hand_on()  # the turn that this request has closed
+        if not run.recorder.may_wait:
+            run.recorder.write_queued()  # the turn that this request has closed
     return ModelCall(tracker, run, placement, run.writer.turn_span(placement.turn), request, start)
 
 
@@ -171,6 +172,7 @@ class ModelCall:
         self._note_request(request)
         # It loads while the model thinks. A model with the user's own price needs it for its context window.
         price_table.is_ready_for(request, {})
+        run.recorder.write_meanwhile()
 
     @property
     def ended(self) -> bool:
@@ -243,8 +245,6 @@ class ModelCall:
                 end.side_reply = text_of(good_reply.message)
         if self.claim is not None:
             self.claim.release()
-        if error is not None:
-            run.write_promptly()
         afterwards = None
         with run.changing() as state:
             with contained("reading a reply", self.on_fault):
@@ -270,7 +270,10 @@ class ModelCall:
                 self._stream = None
             with contained("ending a model call", self.on_fault):
                 afterwards = self._next_step(state, good_reply)
-        run.recorder.hand_on()
+        if is_answer or error is not None:  # the program may stop here, and will change the exception
+            run.recorder.write_queued()
+        else:
+            run.recorder.hand_on()
         if isinstance(self.refusal, Blocked) and turn is not None:
             run.note(turn, notes.ToolRefused(Refusal.of(self.refusal), withholds_reply=True))
         elif self._guard is not None and reply is not None and error is None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from opentelemetry.context import Context
 
 from turnspan._base.faults import contained
-from turnspan._base.gevent import main_hub
+from turnspan._base.gevent import yielding_greenlet
+from turnspan._base.threads import DelayedJobs
 from turnspan._checks.specs import AgentSpec
 from turnspan._deliver.destinations import NOWHERE, Destinations
 from turnspan._deliver.spans import new_id
@@ -29,6 +30,8 @@ from turnspan._turns.states import RunKind
 # A program that peeks at a stream comes back to it at once. One that broke out does not.
 _PAUSE_SECONDS = 2.0
 _CLOSING_SECONDS = 2.2
+# Time for a client to send its request, before the writing of spans competes with it for the GIL.
+_SENDING_SECONDS = 0.005
 
 
 class RunTracker:
@@ -55,6 +58,7 @@ class RunTracker:
         self.conversations = Conversations()
         self.memory = MemoryLimit(self.inferred)
         self.reaper = Reaper(self._sweep, lambda: min(self.settings.idle_timeout / 2, 1.0))
+        self._background = DelayedJobs("recorder", _SENDING_SECONDS)
         self.has_begun = False  # whether this process has started a run
         self._runs: dict[Run, Destinations] = {}  # until their spans are written
 
@@ -120,6 +124,8 @@ class RunTracker:
             kind, spec.name, principal.user_id, known or made_up, bool(known), principal.tags, program
         )
         route = destinations.current() if principal.is_traced else NOWHERE
+        if parent is not None:  # the journal and the limit on the trace's size take its spans first
+            parent.recorder.write_queued()
         writer = RunWriter(
             settings,
             self.sanitizer.for_run(),
@@ -143,10 +149,10 @@ class RunTracker:
             is_declared=is_declared,
             tool_lists=self._tool_lists,
         )
-        may_wait = (
-            route.is_ours and not (rules or principal.guards) and self._reaper_can_write(kind, principal)
-        )
-        recorder = Recorder(writer, may_wait=may_wait)
+        # The user's own functions stay on the program's thread, and so does everything under gevent.
+        calls_program = rules or principal.guards or settings.redactor or any(map(callable, principal.grants))
+        may_wait = route.may_wait and not calls_program and yielding_greenlet() is None
+        recorder = Recorder(writer, self._background if may_wait else None)
         run = Run(spec, principal, spending, parent, outer, RunState(options), writer, recorder, self)
         run.policy_grant, run.takes_over = grant, takes_over
         if (
@@ -162,12 +168,6 @@ class RunTracker:
                 with contained("wrapping tools"):
                     hook()
         return run
-
-    def _reaper_can_write(self, kind: RunKind, principal: Principal) -> bool:
-        """Whether the reaper's thread can write a run's spans later, and call none of the program's code."""
-        if kind is RunKind.TOOL_ONLY or self.settings.redactor or any(map(callable, principal.grants)):
-            return False
-        return main_hub() is None and not self.destinations.is_ephemeral_process()
 
     def run_ended(self, run: Run) -> None:
         """Stop offering a run that has ended to new requests."""
@@ -215,6 +215,7 @@ class RunTracker:
     def stop(self, timeout: float) -> None:
         """End every open run."""
         self.reaper.stop()
+        self._background.stop()
         self.reaper.catch_up()
         for run in self.open_runs():
             with contained("ending a run"):
@@ -236,6 +237,8 @@ class RunTracker:
                     stream.end()
         for run in self.inferred.overdue(idle_timeout, impatient=impatient):
             run.end("idle_timeout")
-        Recorder.write_waiting([run.recorder for run in list(self._runs)])
         if not impatient:
+            for run in list(self._runs):
+                if run.recorder.may_wait:  # a tool may take long
+                    run.recorder.write_meanwhile()
             self._close_retired()

@@ -30,6 +30,7 @@ import turnspan
 
 MOST_OF_THE_FLOOR = 0.7
 TURNS_IN_A_ROUND = 1000
+TURNS_IN_A_SAMPLE = 200  # short, so that the load is much the same with the journal and without
 TURNS_IN_A_RUN = 20
 RUNS_OF_A_USER = 5
 HEAVY_USER = "user-heavy"  # has every other run of a large journal
@@ -165,15 +166,16 @@ def judge(figure, target, met):
 def measure_writing(folder, rounds):
     bytes_a_turn = []
     for turns in (10, 100, 1000):
-        scripts = [Script(first, turns) for first in range(0, TURNS_IN_A_ROUND, turns)]
+        sampled = max(turns, TURNS_IN_A_SAMPLE)
+        scripts = [Script(first, turns) for first in range(0, sampled, turns)]
         floors, added = [], []
-        for number in range(rounds):
+        for number in range(rounds * TURNS_IN_A_ROUND // sampled):
             journal = folder / f"{turns}-{number}"
-            floors.append(floor(TURNS_IN_A_ROUND))
+            floors.append(floor(sampled))
             added.append(record(scripts, journal) - record(scripts, "off"))
-        assert command(journal, "verify")[0]["turns"] == TURNS_IN_A_ROUND
-        base, cost = (statistics.median(seconds) / TURNS_IN_A_ROUND * 1e6 for seconds in (floors, added))
-        bytes_a_turn.append(size(journal) / TURNS_IN_A_ROUND)
+        assert command(journal, "verify")[0]["turns"] == sampled
+        base, cost = (statistics.median(seconds) / sampled * 1e6 for seconds in (floors, added))
+        bytes_a_turn.append(size(journal) / sampled)
         figure = (
             f"runs of {turns} turns: adds {cost:.0f} us a turn, {cost / base:.2f}x the floor of {base:.0f} us"
         )
@@ -276,7 +278,7 @@ def measure_reading(journal, small, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100_000, help="the size of the large journal")
-    parser.add_argument("--rounds", type=int, default=7, help="samples of writing, about 12 s of CPU each")
+    parser.add_argument("--rounds", type=int, default=7, help="rounds of writing, about 12 s of CPU each")
     parser.add_argument("--writing-only", action="store_true", help="leave out reading and erasing")
     options = parser.parse_args()
     turns = max(options.turns // 2000, 1) * 2000

@@ -163,9 +163,8 @@ class ModelCall:
         self._finishing = threading.Lock()  # taken once, by whoever finishes the call, and never waited for
         self._model, self._server = request.model or None, request.server
         self._items = request.items  # until it is priced
-        # The journal, a replay and a run above this one each read the request from its span.
-        is_read = run.writer.capture.has_journal or replayer is not None or run.parent is not None
-        schedule = run.recorder.add if run.recorder.may_wait and not is_read else operator.call
+        # A replay reads the request from its span.
+        schedule = run.recorder.add if run.recorder.may_wait and replayer is None else operator.call
         self.span = chat_span.start_call(run.writer, placement, parent, request, start, schedule)
         self._asked: Asked | None = None
         self._is_unread = False

@@ -202,15 +202,11 @@ class Run:
         if self.state.for_rules is not None and not self.state.for_rules.is_whole:
             note_unenforced(guards, ["rules"], "the run is longer than the history that is kept for them")
 
-    def write_promptly(self) -> None:
-        """From here on, write records on the program's thread: they call its code, or hold its objects."""
-        self.recorder.may_wait = False
-
     def set_grants(self, turn: Turn, grants: tuple[Grant, ...]) -> None:
         """Say which grants were in force at a turn's request, since an inferred run's may vary."""
         self.writer.spans_of(turn).grants = grants
         if any(map(callable, grants)):
-            self.write_promptly()
+            self.recorder.may_wait = False  # they are the user's code, which stays on its thread
 
     def start_call(self, placement: Placement, request: Request, now: int, *, is_step: bool = False) -> None:
         """From inside `changing`, let a placed request go ahead. Raises `Blocked` if a budget is used up.
@@ -325,8 +321,7 @@ class Run:
         self.end_streams()
         departure, is_paused, answer = Departure(), False, result if type(result) is str else None
         stated = None
-        if error is not None:
-            self.write_promptly()
+        self.recorder.write_queued()  # these hold its task, which a run above it may take
         with contained("reading an agent's result"):
             is_paused = awaits_a_person(result)
             if self.declared is not None and error is None:

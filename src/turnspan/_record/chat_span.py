@@ -44,11 +44,16 @@ def start_call(
     """
     attributes: Attributes = {}
     span = writer.tracer.start("chat", _identify(writer, attributes, request), parent, attributes, start)
+
+    def write_input(messages: list[Message]) -> None:
+        with contained("reading a request"):
+            _write_input(writer, span.data, messages, placement)
+
     if writer.capture.is_watched:
         with contained("reading a request"):
             _write_parameters(writer, span.data, request)
             if (messages := _new_messages(writer, span.data, request, placement)) is not None:
-                schedule(partial(_write_input, writer, span.data, messages, placement))
+                schedule(partial(write_input, messages))
             # A replay gives a tool's result, so it has no use for what the tool retrieved.
             is_in_loop = isinstance(parent, OpenSpan) and parent.data.role != "tool"
             if request.query is not None and is_in_loop and writer.capture.keeps_evidence:

@@ -67,13 +67,12 @@ def _observed(acted: Acted, size: int) -> list[Piece]:
 class RequestReader:
     """Reads one run's requests, in order, and remembers which tool each call's id stands for."""
 
-    __slots__ = ("_reply_size", "_tools", "_unanswered", "message_count")
+    __slots__ = ("_reply_size", "_tools", "_unanswered")
 
     def __init__(self) -> None:
         self._tools: dict[str, str] = {}
         self._unanswered: list[str] = []  # for an API whose results have no ids
         self._reply_size = 0
-        self.message_count = 0  # in the latest request, with those that the server holds
 
     def read(
         self,
@@ -87,7 +86,6 @@ class RequestReader:
     ) -> Sent:
         """Read a request and its reply. `acted` is of the turn before, and the two numbers are sizes."""
         messages, kept = delta.new, None
-        self.message_count = delta.offset + len(messages)
         kinds = {part["type"] for message in messages for part in message["parts"]}
         acted = () if "tool_call_response" in kinds else acted
         is_rebuilt = delta.shape == "rewritten" and len(messages) == 1 and bool(delta.added or acted)

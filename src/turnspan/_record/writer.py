@@ -39,7 +39,6 @@ from turnspan._turns.turn import Turn
 _MOST_SCORES = 32
 _REMEMBERED_PROMPTS = 32
 _LONGEST_REMEMBERED = 262_144
-_PROFILED_BYTES = 400  # the memory that the profiler holds for each message
 ALL_TEXT = TURN_KINDS | {"messages"}
 
 
@@ -354,12 +353,9 @@ class RunWriter:
         return profiler
 
     def held_bytes(self, turn: Turn | None) -> int:
-        """Roughly the memory of the task, the profiler, and the spans that wait for `turn` to end."""
+        """Roughly the memory of the task, and of the finished spans that wait for `turn` to end."""
         spans = None if turn is None else self._turns.get(turn)
-        held = len(self.packed_task) + sum(size_of(data.content) for data in (spans and spans.finished) or ())
-        if isinstance(profiler := self._profiler, Profiler):
-            return held + profiler.requests.message_count * _PROFILED_BYTES
-        return held + len(profiler or b"")
+        return len(self.packed_task) + sum(size_of(data.content) for data in (spans and spans.finished) or ())
 
     def shrink(self) -> None:
         """Drop the texts that only save work, and pack the profiler. Queue it as a record."""

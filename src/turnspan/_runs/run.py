@@ -30,6 +30,8 @@ from turnspan._turns.run_state import Ending, Placement, RunState
 from turnspan._turns.states import RunKind, RunPhase
 from turnspan._turns.turn import Turn
 
+_PROFILED_BYTES, _PACKED_BYTES = 400, 24  # what the profiler holds for a message, as it is and once packed
+
 
 class Outcome(Enum):
     """Stands in for the answer of a framework's agent that has returned without one."""
@@ -419,10 +421,13 @@ class Run:
         if is_unchecked and any(g.check_answer and s is self.spending for g, s in self.principal.guards):
             self.spending.unmeasured.add("check_answer")
 
-    def held_bytes(self) -> int:
-        """Roughly the memory that the run's text holds."""
+    def held_bytes(self, *, is_shrunk: bool) -> int:
+        """Roughly the memory that the run's text and its profiler hold."""
         state, turn = self.state, self.state.turn
         held = state.history.held_bytes + (0 if state.for_rules is None else state.for_rules.held_bytes)
+        # The profiler is not asked, since another thread may have yet to fill it or pack it.
+        messages = max(len(state.history.messages), 2 * state.turn_count)  # a server may keep the history
+        held += messages * (_PACKED_BYTES if is_shrunk else _PROFILED_BYTES)
         if (prompt := state.prompts.current) is not None and prompt.is_long:
             held += size_of(prompt.raw)
         if turn is not None:

@@ -60,7 +60,7 @@ class MemoryLimit:
             self._shrunk.discard(run)
 
     def _put(self, run: Run, weights: _Weights, limit: int) -> list[Run]:
-        size = run.held_bytes() + self._index.held_bytes(run)
+        size = run.held_bytes(is_shrunk=weights is self._shrunk) + self._index.held_bytes(run)
         with self._lock:
             self._whole.discard(run)
             self._shrunk.discard(run)

@@ -30,7 +30,7 @@ from turnspan._turns.run_state import Ending, Placement, RunState
 from turnspan._turns.states import RunKind, RunPhase
 from turnspan._turns.turn import Turn
 
-_PROFILED_BYTES, _PACKED_BYTES = 400, 24  # what the profiler holds for a message, as it is and once packed
+_PROFILED_BYTES, _PACKED_BYTES = 400, 16  # what the profiler holds for a message, as it is and once packed
 
 
 class Outcome(Enum):

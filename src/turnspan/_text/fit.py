@@ -15,6 +15,8 @@ _MARK_BYTES = len(CUT_MARK.encode())
 _SHORTEST_STRING = 64
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+# Its first call imports modules, and panics if it cannot, as may happen once a program drops privileges.
+pydantic_core.to_json(None)
 
 
 def byte_length(text: str) -> int:

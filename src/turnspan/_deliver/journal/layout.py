@@ -48,9 +48,6 @@ _GIL_WORTH_RELEASING_BYTES = 256 * 1024
 
 Record = dict[str, Any]
 
-# Its first call imports modules, and panics if it cannot, as may happen once a program drops privileges.
-pydantic_core.to_json(None)
-
 
 def sha256_keeping_gil(data: bytes) -> str:
     """Hash the data in pieces too small for hashlib to release the GIL.

@@ -12,6 +12,7 @@ from support.model import Model
 from support.wire import call
 
 import turnspan
+from turnspan._profile.sources import Ledger
 from turnspan._runs.matching import memory
 
 RUNS = 30
@@ -39,7 +40,7 @@ def noise(size):
     return os.urandom(size // 2).hex()
 
 
-@pytest.mark.parametrize("where", ["question", "system", "history", "short messages"])
+@pytest.mark.parametrize("where", ["question", "system", "history"])
 def test_an_idle_run_gives_up_its_text(traced, monkeypatch, where):
     monkeypatch.setattr(memory, "WHOLE_BYTES", 1)
 
@@ -48,13 +49,27 @@ def test_an_idle_run_gives_up_its_text(traced, monkeypatch, where):
             "question": [{"role": "user", "content": noise(400_000)}],
             "system": opening(system=noise(400_000)),
             "history": [{"role": role, "content": noise(20_000)} for role in ["assistant", "user"] * 10],
-            "short messages": [{"role": role, "content": noise(20)} for role in ["assistant", "user"] * 150],
         }
         client.post(
             "/chat/completions", cast_to=object, body={"model": "gpt-4o", "messages": messages[where]}
         )
 
     assert held_by(make_run, traced) < 70_000
+    assert traced.spans().runs == []
+
+
+def test_an_idle_run_packs_its_ledger(traced, monkeypatch):
+    def ledgers():
+        traced.spans()
+        gc.collect()
+        return sum(type(each) is Ledger for each in gc.get_objects())
+
+    monkeypatch.setattr(memory, "WHOLE_BYTES", 1)
+    client, before = Model(decide=lambda _: call("lookup", order="7")).client(), ledgers()
+    for _ in range(5):
+        contextvars.Context().run(ask, client, noise(20), tools=[LOOKUP])
+
+    assert ledgers() - before <= 1  # the newest run stays whole
     assert traced.spans().runs == []
 
 

@@ -97,8 +97,7 @@ class _Tally:
 
 def main(arguments: argparse.Namespace) -> int:
     rules, tally = _rules(arguments), _Tally()
-    if arguments.runs and options.selection(arguments) != EVERYTHING:
-        raise UsageError("name runs or give filters, not both")
+    options.selection_unless_named(arguments)
     limit = (0 if arguments.runs else 20) if arguments.limit is None else arguments.limit
     with ExitStack() as stack:
         judge = None if arguments.judge is None else stack.enter_context(closing(_judge(arguments.judge)))

@@ -15,7 +15,7 @@ from turnspan._deliver.journal.folders import as_list
 from turnspan._model import names
 from turnspan._model.scores import typed_score
 from turnspan._offline.journal.reader import Journal
-from turnspan._offline.journal.selection import Selection
+from turnspan._offline.journal.selection import EVERYTHING, Selection
 from turnspan._offline.printing.progress import show_progress
 from turnspan._text.redact import DEFAULT_KINDS, Redactor
 from turnspan._text.sanitizer import Sanitizer
@@ -89,6 +89,14 @@ def selection(arguments: argparse.Namespace) -> Selection:
         tags=tuple(arguments.tag or ()),
         scores=tuple(arguments.score or ()),
     )
+
+
+def selection_unless_named(arguments: argparse.Namespace) -> Selection:
+    """Return the filters of a command that also takes runs by name, and refuse both at once."""
+    filters = selection(arguments)
+    if arguments.runs and filters != EVERYTHING:
+        raise UsageError("name runs or give filters, not both")
+    return filters
 
 
 def _hash_start(word: str) -> str:

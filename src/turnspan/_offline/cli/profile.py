@@ -5,11 +5,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from turnspan._base.errors import UsageError
 from turnspan._model.recorded import RecordedRun
 from turnspan._offline.cli import options
 from turnspan._offline.journal.reader import Journal
-from turnspan._offline.journal.selection import EVERYTHING, Selection
+from turnspan._offline.journal.selection import Selection
 from turnspan._offline.printing import tables
 from turnspan._offline.printing.progress import show_progress
 from turnspan._offline.profile.terminal import print_profile
@@ -27,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    selection = options.selection(arguments)
-    if arguments.runs and selection != EVERYTHING:
-        raise UsageError("name runs or give filters, not both")
+    selection = options.selection_unless_named(arguments)
     profile, timing = Profile(), Timing()
     with options.open_journal(arguments) as journal:
         named = journal.with_nested(map(journal.find, arguments.runs)) if arguments.runs else None

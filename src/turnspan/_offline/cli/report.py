@@ -18,7 +18,7 @@ from turnspan._offline.cli import verify as verify_command
 from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.family import with_families
 from turnspan._offline.journal.reader import Journal
-from turnspan._offline.journal.selection import EVERYTHING, Selection
+from turnspan._offline.journal.selection import Selection
 from turnspan._offline.printing.progress import show_progress
 from turnspan._offline.printing.tables import iso_time
 from turnspan._offline.report.checks import JournalChecks
@@ -43,9 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    selection, output = options.selection(arguments), Path(os.path.expanduser(arguments.output))
-    if arguments.runs and selection != EVERYTHING:
-        raise UsageError("name runs or give filters, not both")
+    selection, output = options.selection_unless_named(arguments), Path(os.path.expanduser(arguments.output))
     _check_output(output)
     policy = None if arguments.policy is None else read_policy(arguments.policy)
     with options.open_journal(arguments) as journal:

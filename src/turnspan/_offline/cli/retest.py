@@ -16,7 +16,6 @@ from turnspan._offline.cli.diff import add_ignore
 from turnspan._offline.cli.run import add_wrapping, settings_from
 from turnspan._offline.journal.conversations import Conversations
 from turnspan._offline.journal.reader import Journal
-from turnspan._offline.journal.selection import EVERYTHING
 from turnspan._offline.printing import tables
 from turnspan._offline.replay.new_runs import NewRuns, silence_providers
 from turnspan._offline.replay.verdict import Halt
@@ -109,9 +108,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _select(journal: Journal, arguments: argparse.Namespace) -> dict[str, float | None]:
     """Return the outermost run of each one that is selected, with what it cost."""
-    selection = options.selection(arguments)
-    if arguments.runs and selection != EVERYTHING:
-        raise UsageError("name runs or give filters, not both")
+    selection = options.selection_unless_named(arguments)
     passing = (run.id for run in journal.summaries(selection) if not run.is_lone_call)
     found = map(journal.outermost, map(journal.find, arguments.runs) if arguments.runs else passing)
     if not (selected := {run.id: run.cost for run in map(journal.summary, found) if run}):

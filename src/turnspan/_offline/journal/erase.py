@@ -14,7 +14,6 @@ from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._offline.journal import blanks
 from turnspan._offline.journal.blanks import Lines, Listing
 from turnspan._offline.journal.erased_runs import RunFinder, Wanted, run_of
-from turnspan._offline.journal.findings import Verification
 from turnspan._offline.journal.progress import TrackProgress
 from turnspan._offline.journal.prune import key_for
 from turnspan._offline.journal.side_files import clear_side_files, delete_caches
@@ -152,7 +151,7 @@ class Erasure:
         """Change the other files, list the lines in every folder, and only then blank any."""
         unlisted = self._unlisted()
         if unlisted and self._key is None:
-            key_for(Verification(signed=self._is_signed), None)  # refuses if the journal is signed
+            key_for(None, is_signed=self._is_signed)  # refuses if the journal is signed
         self._delete_drafts()
         self.problems += self.undelivered.carry_out()
         self.problems += clear_side_files(self._folders)

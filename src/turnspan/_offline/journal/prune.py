@@ -28,9 +28,9 @@ class PrunePlan:
     problems: list[JournalFinding] = field(default_factory=list)  # in those segments
 
 
-def key_for(verification: Verification, signing_key: Path | None) -> SigningKey | None:
+def key_for(signing_key: Path | None, *, is_signed: bool) -> SigningKey | None:
     """Return the key for a segment that a command adds. Raises `UsageError` if a signed journal gets none."""
-    if signing_key is None and verification.signed:
+    if signing_key is None and is_signed:
         raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign what is added to it")
     return SigningKey(signing_key) if signing_key else None
 
@@ -38,7 +38,8 @@ def key_for(verification: Verification, signing_key: Path | None) -> SigningKey 
 def checkpoint(directory: Path, verification: Verification, signing_key: Path | None) -> str:
     """Record every writer's head, and return the one hash that now stands for them all."""
     record = {"time": time.time_ns(), "heads": verification.heads}
-    return append_segment(directory, "checkpoint", [record], key_for(verification, signing_key))
+    key = key_for(signing_key, is_signed=bool(verification.signed))
+    return append_segment(directory, "checkpoint", [record], key)
 
 
 def _is_older(segment: Segment, before: int) -> bool:
@@ -92,7 +93,9 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "problems": len(plan.problems),
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
-    append_segment(directory, "prune", [record], key_for(plan.verification, signing_key))
+    append_segment(
+        directory, "prune", [record], key_for(signing_key, is_signed=bool(plan.verification.signed))
+    )
     delete_indexes_over(directory)
     try:
         for segment in plan.segments:

@@ -9,6 +9,8 @@ from support import programs
 from support.model import Model
 from support.wire import call
 
+from turnspan._text.terminal import dollars
+
 AGENT = """\
 import asyncio, json, os, signal, sys, threading
 import turnspan
@@ -126,6 +128,22 @@ def test_an_answer_in_other_words_is_shown_as_text_and_the_try_is_the_users(rete
     new_id = done.stdout.split("`")[-2].split()[-1]
     shown = programs.turnspan("show", new_id, "--json", "--journal", "journal").stdout
     assert all(f'"{fact}"' in shown for fact in ("ann", "a", "pro", "money"))
+
+
+def test_the_cost_that_is_announced_includes_nested_runs():
+    desk = """
+if __name__ == "__main__":
+    turnspan.agent(name="desk")(lambda: turnspan.agent(solve)("order 5", "d", "ann"))()
+"""
+    programs.write("agent.py", AGENT.partition('if __name__ == "__main__":')[0] + desk)
+    with Model(decide=decide) as model:
+        env = {**model.environment, "PROMPT": "Help.", "TURNSPAN_JOURNAL": "journal"}
+        assert programs.turnspan("run", "agent.py", env=env).returncode == 0
+        inner, outer = json.loads(programs.turnspan("runs", "--json", env=env).stdout)
+        done = programs.turnspan("retest", "agent:solve", env=env)
+
+    assert (outer["cost_usd"], outer["nested_runs"]) == (None, 1)
+    assert f"Trying 1 run. When recorded, that cost {dollars(inner['cost_usd'])}." in done.stderr
 
 
 def test_a_run_whose_forerunner_is_not_selected_is_refused(retest, recorded):

@@ -15,6 +15,7 @@ from turnspan._offline.cli import options
 from turnspan._offline.cli.diff import add_ignore
 from turnspan._offline.cli.run import add_wrapping, settings_from
 from turnspan._offline.journal.conversations import Conversations
+from turnspan._offline.journal.family import cost_with_nested
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.printing import tables
 from turnspan._offline.replay.new_runs import NewRuns, silence_providers
@@ -111,7 +112,7 @@ def _select(journal: Journal, arguments: argparse.Namespace) -> dict[str, float 
     selection = options.selection_unless_named(arguments)
     passing = (run.id for run in journal.summaries(selection) if not run.is_lone_call)
     found = map(journal.outermost, map(journal.find, arguments.runs) if arguments.runs else passing)
-    if not (selected := {run.id: run.cost for run in map(journal.summary, found) if run}):
+    if not (selected := {run_id: cost_with_nested(journal, run_id) for run_id in dict.fromkeys(found)}):
         filters = ", ".join(selection.in_words())
         raise UsageError("there is no run to try" + (filters and f" with {filters}"))
     return selected

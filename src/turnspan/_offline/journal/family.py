@@ -102,6 +102,14 @@ def with_families(journal: Journal, runs: Iterable[RecordedRun]) -> Iterator[tup
         yield run, family
 
 
+def cost_with_nested(journal: Journal, run_id: str) -> float | None:
+    """Return the known cost of a run and those nested in it. A run with none is not read."""
+    if journal.nested_ids(run_id):
+        return Family(journal, run_id).root.total.cost.value
+    summary = journal.summary(run_id)
+    return None if summary is None else summary.cost
+
+
 def _may_have_made(maker: SpanData, span: SpanData) -> bool:
     is_timed_tool = maker.role == "tool" and not maker.attributes.get(names.INFERRED)
     has_ended = 0 < maker.end < max(span.start, span.end)

@@ -13,6 +13,7 @@ from turnspan._base.errors import Blocked, UsageError
 from turnspan._model import names
 from turnspan._model.recorded import RecordedRun, tags_of
 from turnspan._offline.diff.text import Ignoring
+from turnspan._offline.journal.family import cost_with_nested
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.printing.tables import SHORT_ID
 from turnspan._offline.replay import session
@@ -88,8 +89,7 @@ class Retest:
                 yield tried
 
     def _refused(self, run_id: str, reason: str) -> Try:
-        summary = self.journal.summary(run_id)
-        return Try("refused", Figures(run_id, cost=summary and summary.cost), now=reason)
+        return Try("refused", Figures(run_id, cost=cost_with_nested(self.journal, run_id)), now=reason)
 
     def _try(self, run_id: str, suffix: str, *, is_first: bool) -> Try:
         try:

@@ -281,6 +281,18 @@ def test_a_signed_journal_needs_its_key_and_ignores_an_unsigned_erasure(folder, 
     assert {problem.kind for problem in verify(folder, public_keys=[public]).problems} == {"signature"}
 
 
+def test_another_key_cannot_erase_and_changes_nothing(folder, command, monkeypatch):
+    private, public = make_keys(folder.parent)
+    record(folder, story("ada", "diagnosis"), signing_key=private)
+    before = files(folder)
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(make_keys(folder.parent, "other")[0]))
+    refused = command("erase", "--user", "ada")
+    assert refused.status == 2
+    assert "other.key did not" in refused.err
+    assert files(folder) == before
+    assert verify(folder, public_keys=[public]).intact
+
+
 def test_the_lock_on_a_tree_keeps_out_whoever_wants_a_folder_in_it(folder):
     (folder / "below").mkdir(parents=True)
     order = []

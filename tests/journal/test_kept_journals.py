@@ -63,6 +63,7 @@ def test_it_opens_whole_and_verifies(sources, folder, command):
 def test_one_user_after_another_can_be_erased(sources, folder, command, tmp_path, monkeypatch):
     private, public = make_keys(tmp_path)
     monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
+    assert command("verify", "--checkpoint").status == 0  # brings in the key, since theirs are not kept
     users = users_of(sources)
     runs = assert_holds(folder, users)
     for user in ("ada-1815", "bo-1902"):

@@ -116,6 +116,19 @@ def test_a_signed_journal_needs_a_signed_and_sealed_prune(folder, tmp_path, comm
     assert [p.kind for p in verify(folder, public_keys=[public], allow_open=True).problems] == ["removed"]
 
 
+def test_a_new_key_prunes_only_once_it_has_signed_a_checkpoint(folder, tmp_path, command, monkeypatch):
+    (old, old_public), (new, new_public) = make_keys(tmp_path), make_keys(tmp_path, "new")
+    record(folder, Story().end(), signing_key=old)
+    before, kept = now(), segments(folder)
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(new))
+    assert "new.key did not" in command("prune", "--before", before).err
+    assert segments(folder) == kept
+    assert command("verify", "--checkpoint").status == 0
+    assert command("prune", "--before", before).status == 0
+    assert not kept[0].exists()
+    assert verify(folder, public_keys=[old_public, new_public]).intact
+
+
 def holders_of(text, top):
     return [path for path in top.rglob("*") if path.is_file() and text in path.read_bytes()]
 

@@ -14,8 +14,8 @@ from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._offline.journal import blanks
 from turnspan._offline.journal.blanks import Lines, Listing
 from turnspan._offline.journal.erased_runs import RunFinder, Wanted, run_of
+from turnspan._offline.journal.own_key import own_key, signers_of
 from turnspan._offline.journal.progress import TrackProgress
-from turnspan._offline.journal.prune import key_for
 from turnspan._offline.journal.side_files import clear_side_files, delete_caches
 from turnspan._offline.journal.undelivered_erasure import UndeliveredErasure
 from turnspan._offline.journal.verify import problems_in
@@ -30,7 +30,7 @@ class Erasure:
         self.records = 0  # that it has blanked
         self.unfinished: set[str] = set()  # runs with a record in a file that it could not change
         self._folders, self._track = folders, track
-        self._key = SigningKey(key) if key else None
+        self._key_file, self._key = key, SigningKey(key) if key else None
         self._copies = _every_file(folders, self.problems)
         # Asked before they are read, since a segment may grow and then close.
         self._live: set[str] = set()
@@ -50,7 +50,7 @@ class Erasure:
         traces = {trace_id for run in self.runs.values() for trace_id in run.trace_ids}
         self.undelivered = _undelivered(folders, wanted, set(self.runs), traces)
         self.run_ids = self.runs.keys() | (self.undelivered.runs - self.waiting)
-        self._is_signed = any("signature" in _seal_of(copy) for copy in self._copies)
+        self._signers = set(signers_of(self._copies))
         self._listings = blanks.read_listings(self._copies)
         self._erasures = [listing for listing in self._listings if self._is_genuine(listing)]
         self.due = self._without_damaged(self._due_lines())
@@ -80,9 +80,9 @@ class Erasure:
         seal = listing.seal
         if listing.record["type"] != "erase" or problems_in([listing.segment], []):
             return False
-        if self._key and self._is_signed:
+        if self._key and self._signers:
             return self._key.sign(seal["prev"], seal["time"]).items() <= seal.items()
-        return "signature" in seal or not self._is_signed
+        return "signature" in seal or not self._signers
 
     def _due_lines(self) -> dict[Segment, Lines]:
         """Return the copies to rewrite, each with the lines that it has yet to lose."""
@@ -150,8 +150,8 @@ class Erasure:
     def carry_out(self) -> None:
         """Change the other files, list the lines in every folder, and only then blank any."""
         unlisted = self._unlisted()
-        if unlisted and self._key is None:
-            key_for(None, is_signed=self._is_signed)  # refuses if the journal is signed
+        if unlisted:
+            own_key(self._key_file, self._signers)  # refuses before anything has changed
         self._delete_drafts()
         self.problems += self.undelivered.carry_out()
         self.problems += clear_side_files(self._folders)
@@ -249,12 +249,6 @@ def _every_file(folders: list[Path], unreadable: list[str]) -> list[Segment]:
     copies = list(layout.every_copy(folders, unreadable))
     twins = [Segment(copy.directory, copy.name, closed=False) for copy in copies if copy.closed]
     return sorted(copies + [twin for twin in twins if twin.path.exists()], key=lambda copy: copy.name)
-
-
-def _seal_of(copy: Segment) -> layout.Record:
-    with suppress(OSError):  # the search has named it
-        return copy.seal() or {}
-    return {}
 
 
 def _count(lines: Lines) -> int:

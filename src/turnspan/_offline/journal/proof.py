@@ -16,6 +16,7 @@ from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._offline.journal.blanks import Lines, blanked, write_listing
 from turnspan._offline.journal.extract import require_whole
 from turnspan._offline.journal.findings import Verification
+from turnspan._offline.journal.own_key import own_key
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.verify import verify
 
@@ -26,7 +27,7 @@ def write_proof(journal: Journal, run_ids: list[str], target: Path, signing_key:
     No other run's text is ever written there, not even for a moment.
     """
     _check_target(journal, target)
-    key = _key(journal, signing_key)
+    key = own_key(signing_key, journal.signers(), "ask its holder to make the proof")
     require_whole(journal, run_ids)
     # A damaged line cannot be blanked, and blanking would hide an edit in format 1.
     if problems := verify(journal.folders, track=journal.track).problems:
@@ -56,17 +57,6 @@ def _check_target(journal: Journal, target: Path) -> None:
             raise UsageError(f"{target} is not empty; a proof needs a folder of its own")
     except OSError as error:
         raise UsageError(f"cannot write to {target}: {error.strerror}") from None
-
-
-def _key(journal: Journal, signing_key: Path | None) -> SigningKey | None:
-    key, signers = SigningKey(signing_key) if signing_key else None, set(journal.signers())
-    if signers and not (key and key.public_hex in signers):
-        raise UsageError(
-            "this journal is signed, and its public key accepts only a proof that is signed too. "
-            "Set TURNSPAN_SIGNING_KEY to the file of the private key that signed the journal"
-            + (f", which {signing_key} did not" if key else ", or ask its holder to make the proof")
-        )
-    return key
 
 
 def _copy_all(journal: Journal, shown: Collection[str], target: Path, key: SigningKey | None) -> None:

@@ -14,6 +14,7 @@ from turnspan._deliver.journal.signing import SigningKey
 from turnspan._offline.journal.blanks import read_listings
 from turnspan._offline.journal.findings import JournalFinding, Verification
 from turnspan._offline.journal.index import delete_indexes_over
+from turnspan._offline.journal.own_key import own_key, signers_of
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.verify import verify
 from turnspan._offline.journal.writers import ABANDONED_NANOSECONDS
@@ -28,18 +29,15 @@ class PrunePlan:
     problems: list[JournalFinding] = field(default_factory=list)  # in those segments
 
 
-def key_for(signing_key: Path | None, *, is_signed: bool) -> SigningKey | None:
-    """Return the key for a segment that a command adds. Raises `UsageError` if a signed journal gets none."""
-    if signing_key is None and is_signed:
-        raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign what is added to it")
-    return SigningKey(signing_key) if signing_key else None
-
-
 def checkpoint(directory: Path, verification: Verification, signing_key: Path | None) -> str:
-    """Record every writer's head, and return the one hash that now stands for them all."""
+    """Record every writer's head, and return the one hash that now stands for them all.
+
+    Any key may sign it, since this is how a journal that no program writes to gets a new key.
+    """
+    if signing_key is None and verification.signed:
+        raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY to sign the checkpoint")
     record = {"time": time.time_ns(), "heads": verification.heads}
-    key = key_for(signing_key, is_signed=bool(verification.signed))
-    return append_segment(directory, "checkpoint", [record], key)
+    return append_segment(directory, "checkpoint", [record], SigningKey(signing_key) if signing_key else None)
 
 
 def _is_older(segment: Segment, before: int) -> bool:
@@ -93,9 +91,8 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "problems": len(plan.problems),
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
-    append_segment(
-        directory, "prune", [record], key_for(signing_key, is_signed=bool(plan.verification.signed))
-    )
+    key = own_key(signing_key, set(signers_of(layout.require_journal(directory))))
+    append_segment(directory, "prune", [record], key)
     delete_indexes_over(directory)
     try:
         for segment in plan.segments:

@@ -19,6 +19,7 @@ from turnspan._model.entries import Entry
 from turnspan._model.recorded import Evaluation, Process, RecordedRun, assemble
 from turnspan._model.scores import LateScore
 from turnspan._offline.journal.index import Index
+from turnspan._offline.journal.own_key import signers_of
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.questions import user_text
 from turnspan._offline.journal.rows import text_key
@@ -443,14 +444,11 @@ class Journal:
 
     def is_signed(self) -> bool:
         """True if any segment's seal has a signature."""
-        return any(self.signers())
+        return any(signers_of(self.index.segments.values()))
 
-    def signers(self) -> Iterator[str]:
-        """Yield the public key that each signed seal names, in hex."""
-        for segment in self.index.segments.values():
-            with suppress(OSError):  # `warnings` has named the file
-                if "signature" in (seal := segment.seal() or {}):
-                    yield str(seal.get("key"))
+    def signers(self) -> set[str]:
+        """Return the public keys that signed its segments, in hex."""
+        return set(signers_of(self.index.segments.values()))
 
 
 class TextCache:

@@ -8,14 +8,13 @@ from typing import cast
 
 from opentelemetry.sdk import metrics, trace
 
-from turnspan._base.errors import UsageError
 from turnspan._base.naming import program_name
 from turnspan._base.patching import Patches
-from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.journal.writer import JournalWriter
 from turnspan._deliver.resource import make_resource
 from turnspan._model import evidence, hashing, names
 from turnspan._model.entries import Attributes, Entry, SpanData
+from turnspan._offline.journal.own_key import own_key
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.replay.player import Player
 from turnspan._record.writer import ALL_TEXT
@@ -47,14 +46,10 @@ class NewRuns:
         self._writers: dict[frozenset[str], JournalWriter] = {}  # by the content that they store
         self.ids: list[str] = []  # of the outermost runs that have been stored
         self._is_writable = os.access(self._directory, os.W_OK)
-        own_key = SigningKey(signing_key).public_hex if signing_key else None
-        if not self._is_writable:
+        if self._is_writable:
+            own_key(signing_key, journal.signers(), "work on a copy from `turnspan export RUN... --to DIR`")
+        else:
             warn(f"the journal in {journal.directory} is read-only, so the new runs will not be recorded.")
-        elif journal.is_signed() and own_key not in set(journal.signers()):
-            raise UsageError(
-                "this journal is signed, so set TURNSPAN_SIGNING_KEY to its key to sign the new runs, "
-                "or work on a copy from `turnspan export RUN... --to DIR`"
-            )
 
     def write(self, entry: Entry) -> None:
         player, runtime = active.replayer, active.runtime

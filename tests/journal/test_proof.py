@@ -187,7 +187,7 @@ def test_a_blanked_turn_fails_even_if_the_list_is_rewritten(folder, out, prove, 
 
 def test_a_signed_journal_needs_its_own_key(folder, out, prove, ann, tmp_path, monkeypatch):
     record(folder, ann, signing_key=forgery.make_keys(tmp_path)[0])
-    assert "set TURNSPAN_SIGNING_KEY to the private key that signed it" in prove(ann.id).err
+    assert "set TURNSPAN_SIGNING_KEY to the file of the key that signed it" in prove(ann.id).err
     monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(forgery.make_keys(tmp_path, "other")[0]))
     assert "other.key did not" in prove(ann.id).err
     assert not out.exists()

@@ -25,7 +25,7 @@ def own_key(signing_key: Path | None, signers: Collection[str], otherwise: str =
     key = SigningKey(signing_key) if signing_key else None
     if signers and not (key and key.public_hex in signers):
         raise UsageError(
-            "this journal is signed, so set TURNSPAN_SIGNING_KEY to the private key that signed it"
+            "this journal is signed, so set TURNSPAN_SIGNING_KEY to the file of the key that signed it"
             + (f", which {signing_key} did not" if key else "")
             + (f"; or {otherwise}" if otherwise else "")
         )

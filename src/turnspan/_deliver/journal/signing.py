@@ -40,7 +40,7 @@ class SigningKey:
                 f"the signing key {path} is not an Ed25519 private key in PEM form. "
                 "Make one with: openssl genpkey -algorithm ed25519 -out journal.key"
             )
-        self._key = key
+        self._key, self.path = key, path
         self.public_hex = key.public_key().public_bytes_raw().hex()
 
     def sign(self, prev: str, time: int) -> Record:

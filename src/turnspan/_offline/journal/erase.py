@@ -14,7 +14,7 @@ from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._offline.journal import blanks
 from turnspan._offline.journal.blanks import Lines, Listing
 from turnspan._offline.journal.erased_runs import RunFinder, Wanted, run_of
-from turnspan._offline.journal.own_key import own_key, signers_of
+from turnspan._offline.journal.own_key import require_own_key, signers_of
 from turnspan._offline.journal.progress import TrackProgress
 from turnspan._offline.journal.side_files import clear_side_files, delete_caches
 from turnspan._offline.journal.undelivered_erasure import UndeliveredErasure
@@ -30,7 +30,7 @@ class Erasure:
         self.records = 0  # that it has blanked
         self.unfinished: set[str] = set()  # runs with a record in a file that it could not change
         self._folders, self._track = folders, track
-        self._key_file, self._key = key, SigningKey(key) if key else None
+        self._key = SigningKey(key) if key else None
         self._copies = _every_file(folders, self.problems)
         # Asked before they are read, since a segment may grow and then close.
         self._live: set[str] = set()
@@ -151,7 +151,7 @@ class Erasure:
         """Change the other files, list the lines in every folder, and only then blank any."""
         unlisted = self._unlisted()
         if unlisted:
-            own_key(self._key_file, self._signers)  # refuses before anything has changed
+            require_own_key(self._key, self._signers)  # refuses before anything has changed
         self._delete_drafts()
         self.problems += self.undelivered.carry_out()
         self.problems += clear_side_files(self._folders)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from turnspan._base.errors import UsageError
 from turnspan._deliver.journal.layout import Segment
@@ -17,16 +16,14 @@ def signers_of(segments: Iterable[Segment]) -> Iterator[str]:
                 yield str(seal.get("key"))
 
 
-def own_key(signing_key: Path | None, signers: Collection[str], otherwise: str = "") -> SigningKey | None:
-    """Return the key to sign with. Raises `UsageError` if the journal is signed, and not by this key.
+def require_own_key(key: SigningKey | None, signers: Collection[str], otherwise: str = "") -> None:
+    """Raise `UsageError` if the journal is signed, and not by this key.
 
     What another key signed would fail against the auditor's public key for good.
     """
-    key = SigningKey(signing_key) if signing_key else None
     if signers and not (key and key.public_hex in signers):
         raise UsageError(
             "this journal is signed, so set TURNSPAN_SIGNING_KEY to the file of the key that signed it"
-            + (f", which {signing_key} did not" if key else "")
+            + (f", which {key.path} did not" if key else "")
             + (f"; or {otherwise}" if otherwise else "")
         )
-    return key

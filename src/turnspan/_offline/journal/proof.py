@@ -16,7 +16,7 @@ from turnspan._deliver.journal.texts import REFERENCE
 from turnspan._offline.journal.blanks import Lines, blanked, write_listing
 from turnspan._offline.journal.extract import require_whole
 from turnspan._offline.journal.findings import Verification
-from turnspan._offline.journal.own_key import own_key
+from turnspan._offline.journal.own_key import require_own_key
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.journal.verify import verify
 
@@ -27,7 +27,8 @@ def write_proof(journal: Journal, run_ids: list[str], target: Path, signing_key:
     No other run's text is ever written there, not even for a moment.
     """
     _check_target(journal, target)
-    key = own_key(signing_key, journal.signers(), "ask its holder to make the proof")
+    key = SigningKey(signing_key) if signing_key else None
+    require_own_key(key, journal.signers(), "ask its holder to make the proof")
     require_whole(journal, run_ids)
     # A damaged line cannot be blanked, and blanking would hide an edit in format 1.
     if problems := verify(journal.folders, track=journal.track).problems:

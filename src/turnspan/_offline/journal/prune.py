@@ -14,7 +14,7 @@ from turnspan._deliver.journal.signing import SigningKey
 from turnspan._offline.journal.blanks import read_listings
 from turnspan._offline.journal.findings import JournalFinding, Verification
 from turnspan._offline.journal.index import delete_indexes_over
-from turnspan._offline.journal.own_key import own_key, signers_of
+from turnspan._offline.journal.own_key import require_own_key, signers_of
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.verify import verify
 from turnspan._offline.journal.writers import ABANDONED_NANOSECONDS
@@ -91,7 +91,8 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "problems": len(plan.problems),
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
-    key = own_key(signing_key, set(signers_of(layout.require_journal(directory))))
+    key = SigningKey(signing_key) if signing_key else None
+    require_own_key(key, set(signers_of(layout.require_journal(directory))))
     append_segment(directory, "prune", [record], key)
     delete_indexes_over(directory)
     try:

@@ -10,11 +10,12 @@ from opentelemetry.sdk import metrics, trace
 
 from turnspan._base.naming import program_name
 from turnspan._base.patching import Patches
+from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.journal.writer import JournalWriter
 from turnspan._deliver.resource import make_resource
 from turnspan._model import evidence, hashing, names
 from turnspan._model.entries import Attributes, Entry, SpanData
-from turnspan._offline.journal.own_key import own_key
+from turnspan._offline.journal.own_key import require_own_key
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.replay.player import Player
 from turnspan._record.writer import ALL_TEXT
@@ -46,8 +47,9 @@ class NewRuns:
         self._writers: dict[frozenset[str], JournalWriter] = {}  # by the content that they store
         self.ids: list[str] = []  # of the outermost runs that have been stored
         self._is_writable = os.access(self._directory, os.W_OK)
+        key = SigningKey(signing_key) if signing_key else None
         if self._is_writable:
-            own_key(signing_key, journal.signers(), "work on a copy from `turnspan export RUN... --to DIR`")
+            require_own_key(key, journal.signers(), "work on a copy from `turnspan export RUN... --to DIR`")
         else:
             warn(f"the journal in {journal.directory} is read-only, so the new runs will not be recorded.")
 

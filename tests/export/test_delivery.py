@@ -4,6 +4,7 @@ import contextlib
 import email.utils
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,6 +16,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stu
 from support.otlp import decode_spans
 
 import turnspan
+from turnspan._deliver.otlp.delivery import Delivery
 from turnspan._offline.cli import main
 
 LIMIT = 20_000
@@ -92,6 +94,23 @@ def test_an_outage_loses_nothing(backend):
 
     assert turnspan.flush()
     assert len(decode_spans(backend.bodies)) > 1
+
+
+@pytest.mark.parametrize("status", [200, 401])
+def test_spans_are_freed_once_the_backend_has_answered(backend, monkeypatch, status):
+    backend.status, queued, on_end = status, [], Delivery.on_end
+    monkeypatch.setattr(
+        Delivery, "on_end", lambda self, span: queued.append(weakref.ref(span)) or on_end(self, span)
+    )
+    turnspan.instrument()
+    for _ in range(3):
+        echo("hi")
+    assert turnspan.flush() == (status == 200)
+
+    deadline = time.monotonic() + 10  # a flush returns just before the sending thread does
+    while any(span() for span in queued) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [span() for span in queued] == [None] * 3
 
 
 @pytest.mark.parametrize("as_date", [False, True])

@@ -178,10 +178,9 @@ class Delivery(SpanProcessor):
                 self._changed.wait_for(self._is_due, self._delay)
                 if self._closed:
                     break
-                batch, size = self._next_batch()
-                self._sending = batch
-            if batch:
-                self._export(batch, size)
+                self._sending, size = self._next_batch()  # a local would keep sent spans through the wait
+            if self._sending:
+                self._export(self._sending, size)
         if self._client is not None:
             self._client.close()
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from journal.forgery import make_keys
 from support import programs
 
 import turnspan
@@ -50,6 +51,37 @@ def backend(receiver, monkeypatch):
 
 def score_spans(spans):
     return [span for span in spans if span.get("gen_ai.operation.name") == "score"]
+
+
+def test_the_command_scores_a_signed_journal_only_with_its_own_key(command, tmp_path, monkeypatch):
+    private, public = make_keys(tmp_path)
+    turnspan.instrument(console=False, signing_key=private)
+    support()
+    turnspan.uninstrument()
+    status, said = command("score", "last", "stars=1")
+    assert (status, "set TURNSPAN_SIGNING_KEY" in said) == (2, True)
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(make_keys(tmp_path, "other")[0]))
+    assert "other.key did not" in command("score", "last", "stars=2")[1]
+    assert "stars" not in command("show")[1]
+
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
+    assert command("score", "last", "stars=3")[0] == 0
+    assert "stars=3" in command("show")[1]
+    assert command("verify", "--public-key", str(public))[0] == 0
+
+
+@pytest.mark.parametrize("key", [None, "other", "own"])
+def test_a_programs_score_is_kept_whatever_its_key(command, tmp_path, monkeypatch, caplog, key):
+    keys = {name: make_keys(tmp_path, name)[0] for name in ("own", "other")}
+    turnspan.instrument(console=False, signing_key=keys["own"])
+    run_id = support()
+    turnspan.uninstrument()
+    if key:
+        monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(keys[key]))
+    turnspan.score("stars", 2, run=run_id)
+
+    assert ("will fail `verify --public-key`" in caplog.text) == (key != "own")
+    assert "stars=2" in command("show")[1]
 
 
 def test_the_command_scores_a_run_in_the_journal(run_id, command):

@@ -273,6 +273,9 @@ def test_a_signed_journal_takes_only_signed_imports(
     assert command("verify", "--public-key", public).status == 0
     monkeypatch.delenv("TURNSPAN_SIGNING_KEY")
     assert "TURNSPAN_SIGNING_KEY" in command("import", save(groups)).err
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(make_keys(tmp_path, "other")[0]))
+    assert "other.key did not" in command("import", save(groups)).err
+    assert command("verify", "--public-key", public).status == 0
 
 
 @pytest.mark.parametrize(

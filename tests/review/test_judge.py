@@ -50,14 +50,19 @@ def stored(capsys):
     return [evaluation["attributes"] for turn in turns for evaluation in turn["evaluations"]]
 
 
-def test_unsigned_verdicts_in_a_signed_journal_get_a_warning(capsys, judge, tmp_path, monkeypatch):
-    private, _ = make_keys(tmp_path)
-    record("journal", Story().end(), signing_key=private)
-    judge()
+def test_a_signed_journal_is_judged_only_with_its_own_key(capsys, judge, tmp_path, monkeypatch):
+    private, public = make_keys(tmp_path)
+    two_turns(signing_key=private)
+    model = judge(decide=lambda _: verdict())
+    assert "set TURNSPAN_SIGNING_KEY" in audit(capsys, *JUDGE)[2]
+    monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(make_keys(tmp_path, "other")[0]))
+    assert "other.key did not" in audit(capsys, *JUDGE)[2]
+    assert (model.requests, stored(capsys)) == ([], [])
+
     monkeypatch.setenv("TURNSPAN_SIGNING_KEY", str(private))
-    assert "TURNSPAN_SIGNING_KEY" not in audit(capsys, *JUDGE)[2]
-    monkeypatch.delenv("TURNSPAN_SIGNING_KEY")
-    assert "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail" in audit(capsys, *JUDGE)[2]
+    audit(capsys, *JUDGE)
+    assert stored(capsys)
+    assert command(capsys, "verify", "--public-key", str(public))[0] == 0
 
 
 def test_verdicts_are_reported_stored_and_exported(capsys, judge, receiver, monkeypatch):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class ScoredRun:
     id: str
     not_found: str | None = None  # why the journal does not have it
     origin: RunOrigin | None = None
-    is_signed: bool = False
+    signers: Collection[str] = ()  # the public keys that signed the journal
     is_retest: bool = False  # so its scores stay in the journal
 
 
@@ -47,16 +47,15 @@ def find_run(directory: Path, name: str, track: TrackProgress = no_progress) -> 
         with Journal(directory, track) as journal:
             run_id = journal.find(name)
             origin = find_origin(journal, run_id)
-            return ScoredRun(run_id, None, origin, journal.is_signed(), journal.is_retest(run_id))
+            return ScoredRun(run_id, None, origin, journal.signers(), journal.is_retest(run_id))
     except UsageError as error:
         if (whole := full_run_id(name)) is None:
             raise
         return ScoredRun(whole, str(error))
 
 
-def store(scores: Sequence[LateScore], run: ScoredRun, directory: Path, signing_key: Path | None) -> None:
+def store(scores: Sequence[LateScore], run: ScoredRun, directory: Path, key: SigningKey | None) -> None:
     """Append scores to a journal, in a segment of their own. Raises `UsageError` if it cannot."""
-    key = SigningKey(signing_key) if signing_key else None
     append_segment(directory, late_scores.RECORD_TYPE, map(late_scores.encode, scores), key)
     if not run.not_found:
         with Journal(directory) as journal:
@@ -114,8 +113,9 @@ def _deliver(settings: _settings.Settings, run_id: str, name: str, value: bool |
         if not has_backend:
             warn(run.id, "was not recorded: no backend is set, and the journal is off")
     elif settings.journal or not run.not_found or not has_backend:
-        store([score], run, directory, settings.signing_key)
+        key = SigningKey(settings.signing_key) if settings.signing_key else None
+        store([score], run, directory, key)  # whatever the key, since a program cannot give the score again
         if run.not_found and not has_backend:
             warn(run.id, f"is stored in {directory.absolute()}, which lacks that run; see TURNSPAN_JOURNAL")
-        elif run.is_signed and not settings.signing_key:
-            warn(run.id, "is not signed, so `verify --public-key` will fail; set TURNSPAN_SIGNING_KEY")
+        elif run.signers and not (key and key.public_hex in run.signers):
+            warn(run.id, "will fail `verify --public-key`; set TURNSPAN_SIGNING_KEY to the journal's own key")

@@ -106,11 +106,7 @@ def main(arguments: argparse.Namespace) -> int:
         named = sorted({(run.span.start, run.id) for run in map(journal.run, arguments.runs)})
         arguments.runs = [run_id for _, run_id in named]
         if judge is not None:
-            if (key := options.signing_key()) is None and journal.is_signed():
-                options.warn(
-                    "without TURNSPAN_SIGNING_KEY, the segment of verdicts will fail `verify --public-key`"
-                )
-            journal.add_evaluations(_verdicts(judge, journal, arguments), key)
+            journal.add_evaluations(_verdicts(judge, journal, arguments), options.signing_key())
             journal = stack.enter_context(Journal(journal.folders, show_progress))
         ranking = stack.enter_context(closing(Ranking(rules, arguments.siblings)))
         total = _total(journal, arguments)

@@ -73,7 +73,7 @@ def _prove(arguments: argparse.Namespace, journal: Journal, run_ids: list[str], 
         print_json({"to": str(target), "runs": run_ids, "blank_records": result.blanks, "resource": resource})
         return 0
     check = f"turnspan verify --journal {shlex.quote(str(target))} --head HASH"
-    if journal.is_signed():
+    if journal.signers():
         is_open = any(note.kind == "open" for note in result.notes)
         check += " --public-key FILE" + (" --allow-open" if is_open else "")
     blank = counted(result.blanks, "other record")

@@ -5,10 +5,12 @@ import json
 import time
 
 from turnspan._base.errors import UsageError
+from turnspan._deliver.journal.signing import SigningKey
 from turnspan._deliver.otlp import targets
 from turnspan._model.scores import LateScore, checked_score, typed_score
 from turnspan._offline import score_delivery
 from turnspan._offline.cli import options
+from turnspan._offline.journal.own_key import require_own_key
 from turnspan._offline.printing.progress import show_progress
 from turnspan._offline.printing.tables import print_json
 from turnspan._text.terminal import harmless
@@ -57,10 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
     scores = [LateScore(run.id, name, value, now) for name, value in values.items()]
     places = []
     if not run.not_found:
-        if (key := options.signing_key()) is None and run.is_signed:
-            options.warn(
-                "without TURNSPAN_SIGNING_KEY, the segment of scores will fail `verify --public-key`"
-            )
+        key = SigningKey(path) if (path := options.signing_key()) else None
+        require_own_key(key, run.signers)
         score_delivery.store(scores, run, directory, key)
         places.append(f"stored in {directory}")
     elif directory.is_dir():

@@ -7,6 +7,8 @@ from turnspan._base.errors import UsageError
 from turnspan._deliver.journal.layout import Segment
 from turnspan._deliver.journal.signing import SigningKey
 
+WORK_ON_A_COPY = "work on a copy from `turnspan export RUN... --to DIR`"
+
 
 def signers_of(segments: Iterable[Segment]) -> Iterator[str]:
     """Yield the public key that each signed seal names, in hex."""

@@ -19,7 +19,7 @@ from turnspan._model.entries import Entry
 from turnspan._model.recorded import Evaluation, Process, RecordedRun, assemble
 from turnspan._model.scores import LateScore
 from turnspan._offline.journal.index import Index
-from turnspan._offline.journal.own_key import signers_of
+from turnspan._offline.journal.own_key import WORK_ON_A_COPY, require_own_key, signers_of
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.questions import user_text
 from turnspan._offline.journal.rows import text_key
@@ -432,6 +432,7 @@ class Journal:
                     self.check_not_erased(evaluation.run_id)
 
         key = SigningKey(signing_key) if signing_key else None
+        require_own_key(key, self.signers(), WORK_ON_A_COPY)
         append_segment(self.directory, "evaluation", records(), key)
 
     def check_not_erased(self, run_id: str) -> None:
@@ -441,10 +442,6 @@ class Journal:
                 f"run {run_id} was erased or pruned while a score or verdict was stored for it; "
                 f"`turnspan erase {run_id}` removes that too"
             )
-
-    def is_signed(self) -> bool:
-        """True if any segment's seal has a signature."""
-        return any(signers_of(self.index.segments.values()))
 
     def signers(self) -> set[str]:
         """Return the public keys that signed its segments, in hex."""

@@ -15,7 +15,7 @@ from turnspan._deliver.journal.writer import JournalWriter
 from turnspan._deliver.resource import make_resource
 from turnspan._model import evidence, hashing, names
 from turnspan._model.entries import Attributes, Entry, SpanData
-from turnspan._offline.journal.own_key import require_own_key
+from turnspan._offline.journal.own_key import WORK_ON_A_COPY, require_own_key
 from turnspan._offline.journal.reader import Journal
 from turnspan._offline.replay.player import Player
 from turnspan._record.writer import ALL_TEXT
@@ -49,7 +49,7 @@ class NewRuns:
         self._is_writable = os.access(self._directory, os.W_OK)
         key = SigningKey(signing_key) if signing_key else None
         if self._is_writable:
-            require_own_key(key, journal.signers(), "work on a copy from `turnspan export RUN... --to DIR`")
+            require_own_key(key, journal.signers(), WORK_ON_A_COPY)
         else:
             warn(f"the journal in {journal.directory} is read-only, so the new runs will not be recorded.")
 

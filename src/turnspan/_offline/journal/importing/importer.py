@@ -21,6 +21,7 @@ from turnspan._offline.journal.importing.additions import Additions, additions_o
 from turnspan._offline.journal.importing.runs import TracedRun, runs_in
 from turnspan._offline.journal.importing.sources import TraceSource
 from turnspan._offline.journal.importing.values import BadValue, typed_attributes
+from turnspan._offline.journal.own_key import require_own_key, signers_of
 from turnspan._offline.journal.reader import Journal, TextCache
 from turnspan._offline.journal.tree_lock import locked
 from turnspan._text.fit import to_json
@@ -56,28 +57,27 @@ def import_traces(
     try:
         prepare_directory(directory)
         with locked(directory):  # so that two imports do not add the same trace
-            known, scored = _known(directory, runs, can_sign=key is not None)
+            require_own_key(key, set(signers_of(layout.list_segments(directory))), "name another --journal")
+            known, scored = _known(directory, runs)
             name = fix_surrogates(source.name)
             planned = [
                 (run, additions_of(run, known.get(run.id), scored.get(run.id, []), name)) for run in runs
             ]
             _write(directory, planned, key)
-            now, _ = _known(directory, runs, can_sign=True)
+            now, _ = _known(directory, runs)
     except OSError as error:
         raise UsageError(f"cannot write to the journal in {directory}: {error.strerror}") from None
     return [_result(run.id, added, run.id in known, now.get(run.id)) for run, added in planned]
 
 
 def _known(
-    directory: Path, runs: list[TracedRun], *, can_sign: bool
+    directory: Path, runs: list[TracedRun]
 ) -> tuple[dict[str, RecordedRun], dict[str, list[LateScore]]]:
     """Return those of the runs that the journal has, and the late scores that it has for each, by id."""
     if not layout.list_segments(directory):
         return {}, {}
     layout.require_journal(directory)  # a folder that cannot be listed might hold these runs
     with Journal(directory) as journal:
-        if not can_sign and journal.is_signed():
-            raise UsageError("this journal is signed, so set TURNSPAN_SIGNING_KEY, or name another --journal")
         held = {summary.id for summary in journal.summaries()}
         known = {run.id: journal.run(run.id) for run in runs if run.id in held}
         return known, {run.id: _late_scores(journal, run.id) for run in runs if run.scores}

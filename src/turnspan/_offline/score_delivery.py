@@ -24,6 +24,7 @@ from turnspan._deliver.score_spans import emit_score
 from turnspan._model import names
 from turnspan._model.scores import LateScore, full_run_id
 from turnspan._offline.export.journal_sender import RunOrigin, find_origin, late_score_span
+from turnspan._offline.journal.own_key import lacks_own_key
 from turnspan._offline.journal.progress import TrackProgress, no_progress
 from turnspan._offline.journal.reader import Journal
 from turnspan._record.writer import score_name
@@ -117,5 +118,5 @@ def _deliver(settings: _settings.Settings, run_id: str, name: str, value: bool |
         store([score], run, directory, key)  # whatever the key, since a program cannot give the score again
         if run.not_found and not has_backend:
             warn(run.id, f"is stored in {directory.absolute()}, which lacks that run; see TURNSPAN_JOURNAL")
-        elif run.signers and not (key and key.public_hex in run.signers):
+        elif lacks_own_key(key, run.signers):
             warn(run.id, "will fail `verify --public-key`; set TURNSPAN_SIGNING_KEY to the journal's own key")

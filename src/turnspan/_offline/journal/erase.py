@@ -50,7 +50,7 @@ class Erasure:
         traces = {trace_id for run in self.runs.values() for trace_id in run.trace_ids}
         self.undelivered = _undelivered(folders, wanted, set(self.runs), traces)
         self.run_ids = self.runs.keys() | (self.undelivered.runs - self.waiting)
-        self._signers = set(signers_of(self._copies))
+        self._signers = signers_of(self._copies)
         self._listings = blanks.read_listings(self._copies)
         self._erasures = [listing for listing in self._listings if self._is_genuine(listing)]
         self.due = self._without_damaged(self._due_lines())

@@ -92,7 +92,7 @@ def prune(directory: Path, plan: PrunePlan, before: int, signing_key: Path | Non
         "heads": [{"segment": name, "hash": hashes.get(name) or layout.NO_HASH} for name in last.values()],
     }
     key = SigningKey(signing_key) if signing_key else None
-    require_own_key(key, set(signers_of(layout.require_journal(directory))))
+    require_own_key(key, signers_of(layout.require_journal(directory)))
     append_segment(directory, "prune", [record], key)
     delete_indexes_over(directory)
     try:

@@ -445,7 +445,7 @@ class Journal:
 
     def signers(self) -> set[str]:
         """Return the public keys that signed its segments, in hex."""
-        return set(signers_of(self.index.segments.values()))
+        return signers_of(self.index.segments.values())
 
 
 class TextCache:

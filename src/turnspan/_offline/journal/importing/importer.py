@@ -57,7 +57,7 @@ def import_traces(
     try:
         prepare_directory(directory)
         with locked(directory):  # so that two imports do not add the same trace
-            require_own_key(key, set(signers_of(layout.list_segments(directory))), "name another --journal")
+            require_own_key(key, signers_of(layout.list_segments(directory)), "name another --journal")
             known, scored = _known(directory, runs)
             name = fix_surrogates(source.name)
             planned = [
